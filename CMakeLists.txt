@@ -1,0 +1,64 @@
+cmake_minimum_required(VERSION 3.24)
+project(tegula LANGUAGES CXX)
+
+option(TEGULA_PYTHON "Build the Python extension" ON)
+option(TEGULA_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(Threads REQUIRED)
+if(TEGULA_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
+
+# Only {fmt}'s headers are used: pip's copy when the build environment has one, else the system's.
+if(TEGULA_PYTHON)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(p + '/cmeel.prefix/include' for p in sys.path), sep=';', end='')"
+    OUTPUT_VARIABLE pip_include_folders)
+endif()
+find_path(FMT_INCLUDE_DIR fmt/format.h HINTS ${pip_include_folders} NO_CACHE REQUIRED)
+
+include(cmake/Embed.cmake)
+
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/src/bindings/[^/]*$")
+add_library(tegula_core STATIC ${core_sources})
+target_include_directories(tegula_core PUBLIC src)
+target_include_directories(tegula_core SYSTEM PUBLIC ${FMT_INCLUDE_DIR})
+target_compile_options(tegula_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+target_link_libraries(tegula_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+tegula_embed(tegula_core)
+
+if(TEGULA_PYTHON)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+                  OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
+  find_package(nanobind CONFIG REQUIRED)
+  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
+  target_link_libraries(_core PRIVATE tegula_core)
+  install(TARGETS _core LIBRARY DESTINATION tegula)
+endif()
+
+if(TEGULA_TESTS)
+  enable_testing()
+  find_package(GTest REQUIRED)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  add_executable(tegula_tests ${test_sources})
+  target_link_libraries(tegula_tests PRIVATE tegula_core GTest::gtest_main)
+  add_test(NAME core COMMAND tegula_tests)
+endif()

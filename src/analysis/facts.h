@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "ir/program.h"
+
+namespace tegula {
+
+/// Inclusive bounds. The limits of int64_t stand for "unbounded".
+struct Interval {
+  int64_t least = INT64_MIN;
+  int64_t most = INT64_MAX;
+};
+
+/// What is known about integers at a point of a program. Immutable and cheap to copy.
+///
+/// An Int32 or Int64 expression has one normal form: a constant plus constant multiples of atoms. An atom is a floor
+/// quotient or remainder by a constant, or anything else, opaque. Each form has an interval and a divisor. What does
+/// not follow from those is not proved. Arithmetic in these two types is taken not to overflow; other types wrap.
+class Facts {
+ public:
+  /// What holds on entry to a launch: its block and thread ranges, and the program's symbols and assumptions.
+  static Facts on_entry(const Program& program, const Launch& launch);
+
+  /// With 0 <= variable < extent.
+  Facts within(const Expr& variable, const Expr& extent) const;
+  /// With `condition` true. Parts of it that read memory teach nothing, since memory changes.
+  Facts assuming(const Expr& condition) const;
+  /// With `variable` bound to a snapshot of `value`.
+  Facts binding(const Expr& variable, const Expr& value) const;
+  /// What holds after `stmt` in its Block: this, with what a Let or an Assume adds.
+  Facts after(const Stmt& stmt) const;
+
+  /// An equal expression of the same type, with its integer and Bool parts in normal form.
+  Expr simplify(const Expr& expr) const;
+  bool prove(const Expr& condition) const { return simplify(condition).is(1); }
+  Interval bounds(const Expr& expr) const;
+  /// A number that divides every value of `expr`; 0 if that is always 0.
+  int64_t divisor(const Expr& expr) const;
+  bool divisible(const Expr& expr, int64_t by) const { return divisor(expr) % by == 0; }
+
+  struct Entry;
+
+ private:
+  std::shared_ptr<const Entry> newest_;
+};
+
+/// Rebuilds one statement from `change(child, facts that hold in it)` of each statement directly inside it.
+Stmt map_children(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& change);
+/// Rebuilds `stmt` from the leaves up, telling `change` what holds just before each statement.
+Stmt rewrite(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& change);
+
+}  // namespace tegula

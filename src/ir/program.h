@@ -1,0 +1,72 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/stmt.h"
+
+namespace tegula {
+
+/// One `T.Kernel`: `body` runs once for each point of `grid`, in any order.
+struct Launch {
+  /// The user's hint on the order of blocks: panels of `panel` values of y (of x, if `by_columns`).
+  struct Order {
+    int panel = 0;
+    bool by_columns = false;
+  };
+
+  SourceLocation where;
+  /// One to three axes, x first; extents depend only on symbols and scalar parameters. `order_blocks` leaves one.
+  std::vector<Var> blocks;
+  Exprs grid;
+  int threads = 128;
+  Var thread{"thread"};  ///< From 0 to `threads`, x fastest.
+  Stmt body;
+  Order order;
+  int blocks_per_processor = 0;  ///< How many must fit a processor at once; 0 if any number will do.
+
+  // Set by the passes.
+  Var warp{"warp"};  ///< thread / warp size, computed so that the device's compiler knows a warp agrees on it.
+  Var lane{"lane"};  ///< thread % warp size.
+  Var launched{"launched"};  ///< The number of blocks really launched, which is less than the grid if `persistent`.
+  bool persistent = false;
+  /// Consecutive blocks that run together. None starts the body before all have initialised their phase barriers.
+  int cluster = 1;
+  int64_t shared_bytes = 0;
+};
+
+/// A tensor or a scalar.
+struct Parameter {
+  Buffer tensor;
+  Var scalar;
+};
+
+struct Options {
+  bool fast_math = false;
+  // Hints, from `pass_configs`.
+  bool allow_teams = true;
+  bool allow_bulk_copies = true;
+  bool allow_asynchronous_units = true;
+};
+
+/// A fact about the arguments that the code relies on: `value` lies in a range and is a multiple of something.
+struct Assumption {
+  Expr value;
+  int64_t least = 0;
+  int64_t most = INT64_MAX;
+  int64_t multiple_of = 1;
+};
+
+/// Launches that run in sequence and see each other's writes.
+struct Program {
+  std::string name;
+  SourceLocation where;
+  std::vector<Parameter> parameters;
+  std::vector<Var> symbols;  ///< Dynamic sizes and strides, never negative. Each stands alone in some parameter's type.
+  std::vector<Buffer> workspaces;
+  std::vector<Launch> launches;
+  Options options;
+  std::vector<Assumption> assumptions;  ///< Set by the passes, as is each tensor's `alignment`.
+};
+
+}  // namespace tegula

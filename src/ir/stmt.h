@@ -1,0 +1,428 @@
+// The statements, from the builder to the emitters. Each is a plain struct; walking, rewriting and printing all come
+// from TEGULA_FIELDS, so none can miss a member.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "ir/buffer.h"
+
+#define TEGULA_FIELDS(Type, ...)                          \
+  static constexpr const char* kName = #Type;             \
+  static constexpr const char* kFieldNames = #__VA_ARGS__; \
+  auto fields() { return std::tie(__VA_ARGS__); }         \
+  auto fields() const { return std::tie(__VA_ARGS__); }
+
+namespace tegula {
+
+struct MatrixUnit;
+enum class CopyInstruction : uint8_t;
+
+/// An immutable statement with its source location. Null does nothing.
+class Stmt {
+ public:
+  Stmt() = default;
+  template <class Node>
+  Stmt(Node node, SourceLocation where)
+      : node_(std::make_shared<const Node>(std::move(node))), kind_(Node::kName), where_(std::move(where)) {}
+
+  explicit operator bool() const { return node_ != nullptr; }
+  const SourceLocation& where() const { return where_; }
+  /// The node's address, which identifies the statement.
+  const void* id() const { return node_.get(); }
+
+  template <class Node>
+  const Node* as() const {
+    return kind_ == Node::kName ? static_cast<const Node*>(node_.get()) : nullptr;
+  }
+  template <class... Nodes>
+  bool is() const {
+    return (as<Nodes>() || ...);
+  }
+  /// This statement, which must be a Node, with one field changed.
+  template <class Node, class Field, class Value>
+  Stmt with(Field Node::*field, Value value) const {
+    Node copy = *as<Node>();
+    copy.*field = std::move(value);
+    return {std::move(copy), where_};
+  }
+
+ private:
+  std::shared_ptr<const void> node_;
+  std::string_view kind_;
+  SourceLocation where_;
+};
+
+using Stmts = std::vector<Stmt>;
+
+// ---- Control flow and scalars. Outside a Parallel, every thread of the team runs these.
+
+/// Made by `block`, so it has two or more statements, none of them null or a Block.
+struct Block {
+  Stmts body;
+  TEGULA_FIELDS(Block, body)
+};
+
+/// Binds a snapshot, visible to the end of the enclosing Block.
+struct Let {
+  Var variable;
+  Expr value;
+  TEGULA_FIELDS(Let, variable, value)
+};
+
+/// Makes a Local buffer with undefined contents, or puts a Global one at `address` (a UInt64). Scoped as Let.
+struct Allocate {
+  Buffer buffer;
+  Expr address;
+  TEGULA_FIELDS(Allocate, buffer, address)
+};
+
+/// `value` has the buffer's type.
+struct Store {
+  Element to;
+  Expr value;
+  TEGULA_FIELDS(Store, to, value)
+};
+
+struct If {
+  Expr condition;
+  Stmt then;
+  Stmt otherwise;
+  TEGULA_FIELDS(If, condition, then, otherwise)
+};
+
+/// Runs `variable` from 0 up to `extent`, which reads no memory and may be negative.
+struct For {
+  enum class Kind : uint8_t {
+    Serial,
+    Vectorized,   ///< Serial, with a hint to use vector accesses.
+    Independent,  ///< No iteration touches what another writes, Local buffers aside.
+    Blocks,       ///< Each iteration is another block of the user's grid.
+  };
+  static constexpr int kUnrollFully = -1;
+
+  Var variable;
+  Expr extent;
+  Stmt body;
+  Kind kind = Kind::Serial;
+  int unroll = 0;  ///< A hint: a factor or kUnrollFully; 0 leaves it to the device's compiler.
+  int stages = 0;  ///< A hint: how many copies of each loaded tile to keep in flight.
+  TEGULA_FIELDS(For, variable, extent, body, kind, unroll, stages)
+};
+
+struct While {
+  Expr condition;
+  Stmt body;
+  TEGULA_FIELDS(While, condition, body)
+};
+
+/// Break or continue, of the innermost For or While. It never crosses a Parallel or a Team.
+struct Jump {
+  bool breaks = true;
+  TEGULA_FIELDS(Jump, breaks)
+};
+
+/// The ways to combine two values. MaxNan and MinNan give NaN if either is; Max and Min skip it.
+enum class Combiner : uint8_t { Add, Max, Min, MaxNan, MinNan, BitAnd, BitOr, BitXor };
+Expr combine(Combiner combiner, const Expr& a, const Expr& b);
+Expr identity(Combiner combiner, DType type);
+
+enum class MemoryOrder : uint8_t { Relaxed, Acquire, Release, AcquireRelease, Sequential };
+
+/// One atomic access to global or shared memory.
+struct Atomic {
+  enum class Kind : uint8_t { Add, Max, Min, BitAnd, BitOr, Load, Store };
+
+  Kind kind;
+  Element at;
+  Expr value;    ///< Of the buffer's type; null for Load.
+  Var previous;  ///< Optional. Bound, as by Let, to the old value; to zero outside the tensor.
+  MemoryOrder order = MemoryOrder::Relaxed;
+  TEGULA_FIELDS(Atomic, kind, at, value, previous, order)
+};
+
+/// Binds `result`, as by Let, to the `value` of another lane. Every lane of the warp runs it.
+struct Shuffle {
+  /// For Ballot, `value` is a Bool and `result` a UInt32 with a bit for each lane.
+  enum class Kind : uint8_t { Xor, Up, Down, Index, Ballot };
+
+  Kind kind;
+  Var result;
+  Expr value;
+  Expr lane;
+  int width = 32;
+  TEGULA_FIELDS(Shuffle, kind, result, value, lane, width)
+};
+
+/// Prints one line: pieces[0], values[0], pieces[1], ... The pieces are the user's text, one more than the values.
+struct Print {
+  std::vector<std::string> pieces;
+  Exprs values;
+  TEGULA_FIELDS(Print, pieces, values)
+};
+
+/// Fails the launch with the user's `message` unless `condition` holds.
+struct Assert {
+  Expr condition;
+  std::string message;
+  TEGULA_FIELDS(Assert, condition, message)
+};
+
+/// The user's promise that `condition` holds to the end of the enclosing Block. Emits nothing.
+struct Assume {
+  Expr condition;
+  TEGULA_FIELDS(Assume, condition)
+};
+
+// ---- Tile operations. The team runs each together, with arguments that its threads agree on.
+
+/// Runs each iteration once, on some thread, in no order. Holds no tile operation, Team, Barrier or other Parallel.
+struct Parallel {
+  std::vector<Var> axes;
+  Exprs extents;  ///< Read no memory. Constant if there is a layout.
+  Stmt body;
+  /// Which thread runs which iteration; its shape is `extents`. The user's counts threads from the first of the team,
+  /// and inference, which fills in the rest, makes them all count from the first of the block.
+  std::optional<Layout> layout;
+  bool annotated = false;     ///< The layout is the user's.
+  int coalesced_width = 0;    ///< A hint.
+  bool asynchronous = false;  ///< Its copies from global to shared memory may join Queue::Loads.
+  TEGULA_FIELDS(Parallel, axes, extents, body, layout, annotated, coalesced_width, asynchronous)
+};
+
+enum class Eviction : uint8_t { Normal, First, Last };
+
+/// Copies a region, converting its elements. The two have equal `squeezed()` extents.
+struct Copy {
+  Region from;
+  Region to;
+  std::optional<Layout> layout;  ///< The user's, as in Parallel; its shape is the squeezed extents.
+  int coalesced_width = 0;       ///< A hint, as are the next two.
+  bool allow_bulk = true;
+  Eviction eviction = Eviction::Normal;
+  /// A bulk copy that nothing waits for. A load holds the phase of `barrier` open until it lands; a store, which has
+  /// no barrier, joins Queue::Stores.
+  bool asynchronous = false;
+  std::optional<Element> barrier;
+  TEGULA_FIELDS(Copy, from, to, layout, coalesced_width, allow_bulk, eviction, asynchronous, barrier)
+};
+
+/// `value` has the buffer's type and reads no memory.
+struct Fill {
+  Region to;
+  Expr value;
+  TEGULA_FIELDS(Fill, to, value)
+};
+
+enum class WarpPolicy : uint8_t { Square, FullRow, FullColumn };
+
+/// c += op(a) @ op(b). Each matrix is the last two axes of its region, whose other extents are 1.
+struct Gemm {
+  Region a, b, c;
+  bool transpose_a = false;  ///< a is (K, M).
+  bool transpose_b = false;  ///< b is (N, K).
+  Expr clear;                ///< A Bool. If true, the old c is not read.
+  WarpPolicy policy = WarpPolicy::Square;
+  bool user_waits = false;  ///< It joins Queue::Matrix, and the program has the Wait.
+  /// Chosen by `select_units`: the instruction, and the grid of its issuing groups over c.
+  const MatrixUnit* unit = nullptr;
+  int groups_m = 1, groups_n = 1;
+
+  int64_t m() const { return c.extents.end()[-2]; }
+  int64_t n() const { return c.extents.back(); }
+  int64_t k() const { return a.extents.end()[transpose_a ? -2 : -1]; }
+  TEGULA_FIELDS(Gemm, a, b, c, transpose_a, transpose_b, clear, policy, user_waits, unit, groups_m, groups_n)
+};
+
+/// Folds `axis` of `from` into `to`, in `to`'s type. `to` has the other elements of `from`, in row-major order.
+/// Both are fragments or shared, or both Local, which makes it a loop in each thread.
+struct Reduce {
+  Buffer from;
+  Buffer to;
+  int axis = 0;
+  Combiner combiner = Combiner::Add;
+  bool absolute = false;  ///< Of absolute values.
+  bool clear = true;      ///< If false, the old value of `to` takes part.
+  TEGULA_FIELDS(Reduce, from, to, axis, combiner, absolute, clear)
+};
+
+/// An inclusive scan in `to`'s type, along `axis` of the regions' equal squeezed extents. May be in place.
+struct Scan {
+  Region from;
+  Region to;
+  int axis = 0;
+  Combiner combiner = Combiner::Add;
+  bool reverse = false;
+  TEGULA_FIELDS(Scan, from, to, axis, combiner, reverse)
+};
+
+/// Inside a Parallel: folds `value` into an element of a partial fragment. Many iterations may name one element.
+struct Update {
+  Element to;
+  Expr value;
+  Combiner combiner = Combiner::Add;
+  TEGULA_FIELDS(Update, to, value, combiner)
+};
+
+/// Folds together the partial results of each element of a partial fragment.
+struct Combine {
+  Buffer buffer;
+  Combiner combiner = Combiner::Add;
+  TEGULA_FIELDS(Combine, buffer, combiner)
+};
+
+// ---- Teams and synchronisation.
+
+/// Only threads `first` to `first + count - 1` of the block run `body`; its tile operations and barriers span them.
+struct Team {
+  int first = 0;
+  int count = 0;
+  Stmt body;
+  int registers = 0;  ///< If set, the team's threads first give up or take registers until each has this many.
+  TEGULA_FIELDS(Team, first, count, body, registers)
+};
+
+/// Waits for other threads, and orders their earlier accesses to shared and global memory before later ones.
+struct Barrier {
+  enum class Span : uint8_t { Warp, Team, Grid };
+
+  Span span = Span::Team;
+  /// Set by lowering for Span::Team: the hardware barrier, and how many threads meet there. 0 is the whole block's.
+  int name = 0;
+  int threads = 0;
+  bool waits = true;  ///< If false, the threads are counted and go on.
+  TEGULA_FIELDS(Barrier, span, name, threads, waits)
+};
+
+/// Each thread that runs it arrives on a phase barrier, having first told it to expect `bytes` more of bulk copies.
+struct Arrive {
+  Element barrier;
+  int64_t bytes = 0;
+  bool counts = true;  ///< If false, it only adds the bytes.
+  Expr block;          ///< If set, the barrier is that of this block of the cluster.
+  TEGULA_FIELDS(Arrive, barrier, bytes, counts, block)
+};
+
+/// Returns once the barrier's phase of this parity (Int32) is complete. On a fresh barrier, parity 1 passes at once.
+struct AwaitPhase {
+  Element barrier;
+  Expr parity;
+  TEGULA_FIELDS(AwaitPhase, barrier, parity)
+};
+
+/// Each thread has one of each; work joins it in groups, which retire in order.
+enum class Queue : uint8_t {
+  Loads,   ///< CopyInstruction::Asynchronous.
+  Matrix,  ///< Asynchronous matrix units.
+  Stores,  ///< Bulk stores. One has retired when it has read its shared memory.
+};
+
+/// Closes the current group, even if it is empty.
+struct Commit {
+  Queue queue;
+  TEGULA_FIELDS(Commit, queue)
+};
+
+/// Returns once at most `pending` groups are unfinished.
+struct Wait {
+  Queue queue;
+  int pending = 0;
+  /// What the retiring work reads and writes. Emitters keep uses of the Local ones from moving above the wait.
+  std::vector<Buffer> reads, writes;
+  TEGULA_FIELDS(Wait, queue, pending, reads, writes)
+};
+
+struct Fence {
+  enum class Kind : uint8_t {
+    AsyncProxy,  ///< Orders this thread's plain accesses to shared memory before those of bulk copies and matrix units.
+    Matrix,      ///< Orders accesses to `registers` (Local) before the asynchronous matrix instructions that follow.
+  };
+
+  Kind kind;
+  std::vector<Buffer> registers;
+  TEGULA_FIELDS(Fence, kind, registers)
+};
+
+/// One step in the protocol of a ring: shared buffers with several slots, which a producer team fills and a consumer
+/// team reads. Each step goes through the slots in order with a running count of its own.
+struct RingStep {
+  enum class Kind : uint8_t {
+    Acquire,  ///< The producer waits until the next slot is free, and announces the bytes that will fill it.
+    Await,    ///< The consumers wait until the next slot is full.
+    Release,  ///< The consumers have finished with their oldest slot.
+  };
+
+  Kind kind;
+  std::vector<Buffer> tiles;
+  Buffer barriers;  ///< Each slot's "full" barrier, then each slot's "free" barrier.
+  Buffer cursor;    ///< Local: the slot that this step last took, and its parity.
+  TEGULA_FIELDS(RingStep, kind, tiles, barriers, cursor)
+};
+
+// ---- Instructions, which only lowering makes. Their elements are placed.
+
+/// Moves `count` consecutive elements of one type with one instruction.
+///
+/// Vector: one side is Local. Asynchronous: global to shared, joining Queue::Loads. Matrix loads and stores: the Local
+/// side is 4, 8 or 16 bytes, and on the shared side lane l names row l % 8 of matrix l / 8.
+struct Move {
+  CopyInstruction instruction;
+  Element to;
+  Element from;
+  int count = 1;
+  Expr valid;         ///< Asynchronous only, optional: if false, nothing is read and zeros are written.
+  bool adds = false;  ///< Vector only, floats to global memory: adds atomically (relaxed) instead of storing.
+  TEGULA_FIELDS(Move, instruction, to, from, count, valid, adds)
+};
+
+/// Converts two consecutive Local elements' worth of Float32 values to a 16-bit float type with one instruction.
+struct StorePair {
+  Element to;  ///< At an even offset.
+  Expr low, high;
+  TEGULA_FIELDS(StorePair, to, low, high)
+};
+
+/// One thread starts the bulk copy of the box of `tensor` that has this corner (Int32) and these extents.
+struct BulkMove {
+  Buffer tensor;
+  Exprs corner;
+  Shape box;
+  Element shared;  ///< The box's start, before swizzling. The swizzle is that of the buffer's placement.
+  std::optional<Element> barrier;  ///< Set for a load, which counts its bytes there. A store joins Queue::Stores.
+  Eviction eviction = Eviction::Normal;
+  bool multicast = false;  ///< A load that lands, and counts, at the same places in every block of the cluster.
+  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, multicast)
+};
+
+/// One instruction of a matrix unit, `n` columns wide: c += a @ b, or c = a @ b unless `accumulate`.
+struct MatrixMultiply {
+  /// Local: the first of the operand's consecutive slots. Shared: its first element, before swizzling.
+  struct Operand {
+    Element start;
+    bool k_major = true;        ///< Shared only, as are the rest: rows of the tile run along K.
+    int64_t leading_bytes = 0;  ///< The descriptor's two strides. Its swizzle is that of the buffer's placement.
+    int64_t stride_bytes = 0;
+    TEGULA_FIELDS(Operand, start, k_major, leading_bytes, stride_bytes)
+  };
+
+  const MatrixUnit* unit = nullptr;
+  int n = 0;
+  Operand a, b;
+  Element c;
+  Expr accumulate;  ///< Always true unless the unit is asynchronous.
+  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate)
+};
+
+// ---- Construction.
+
+/// The statements in sequence, with Blocks spliced in and nulls dropped.
+Stmt block(const Stmts& statements);
+/// The inverse of `block`.
+Stmts statements_of(const Stmt& stmt);
+/// An If, or the side that a constant condition takes.
+Stmt when(const Expr& condition, const Stmt& then, const Stmt& otherwise = {});
+
+}  // namespace tegula

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "support/dtype.h"
+
+namespace tegula {
+
+/// An integer known at the call: a postfix program over the values of Artifact::symbols.
+struct Formula {
+  enum class Op : uint8_t { Constant, Symbol, Add, Subtract, Multiply, FloorDivide, FloorModulo, Min, Max };
+  struct Step {
+    Op op;
+    int64_t operand = 0;  ///< The constant, or the symbol's index.
+  };
+  std::vector<Step> steps;
+
+  int64_t evaluate(std::span<const int64_t> symbols) const;
+};
+
+/// Code and the plan to launch it: all that a runtime needs.
+///
+/// Every entry point takes, in order: each parameter (a tensor's address, or a scalar by value), each size symbol by
+/// value, each workspace's address, and then the launch's own tensor maps by value.
+struct Artifact {
+  /// A dynamic size, or the value of an integer scalar parameter.
+  struct Symbol {
+    std::string name;
+    DType type = DType::Int32;
+    int parameter = -1;  ///< The scalar parameter that gives it; -1 for a size, which is read from the tensors.
+  };
+  struct Parameter {
+    std::string name;
+    DType type = DType::Float32;
+    bool is_tensor = true;
+    bool written = false;
+    std::vector<Formula> shape;
+    std::vector<Formula> strides;  ///< In elements.
+  };
+  /// A TMA descriptor, encoded at each call. Axes run outermost first, and the last has stride 1.
+  struct TensorMap {
+    int tensor = 0;  ///< Counts parameters, then workspaces.
+    int element_bytes = 0;
+    std::vector<Formula> shape;
+    std::vector<Formula> strides;  ///< In elements.
+    std::vector<int64_t> box;
+    int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+  };
+  struct Launch {
+    std::string entry;
+    Formula blocks;  ///< The grid has one axis. No block runs if this is not positive.
+    int threads = 0;
+    int64_t shared_bytes = 0;
+    int cluster = 1;  ///< Blocks in a cluster; divides `blocks`.
+    /// The blocks loop over the work, so launch no more of them than the device runs at once.
+    bool persistent = false;
+    bool cooperative = false;  ///< Every block must be resident, because they wait for each other.
+    std::vector<TensorMap> tensor_maps;
+  };
+  /// What the code takes for granted. A call that breaks any of it runs the general variant, which assumes nothing.
+  struct Assumptions {
+    struct Range {
+      Formula value;
+      int64_t least = 0;
+      int64_t most = INT64_MAX;
+      int64_t multiple_of = 1;
+    };
+    std::vector<int> aligned_parameters;  ///< Tensors whose address is a multiple of 16 bytes.
+    std::vector<Range> ranges;
+  };
+
+  std::string name;    ///< The user's name for the function.
+  std::string target;  ///< As Target::name.
+  std::string source;
+  std::vector<Symbol> symbols;
+  std::vector<Parameter> parameters;
+  std::vector<Parameter> workspaces;  ///< Uninitialised scratch tensors, aligned to 256 bytes.
+  std::vector<Launch> launches;
+  Assumptions assumptions;
+};
+
+}  // namespace tegula

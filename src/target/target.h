@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layout/layout.h"
+#include "support/dtype.h"
+
+namespace tegula {
+
+/// One matrix instruction: d (m x n) = a (m x k) @ b (k x n) + d.
+struct MatrixUnit {
+  /// Which emitter spelling issues it.
+  enum class Family : uint8_t { MmaSync, Wgmma };
+  struct Types {
+    DType a, b, c;
+    bool operator==(const Types&) const = default;
+  };
+  /// Which thread and slot hold each element of an operand: axis 0 is its rows, axis 1 its columns.
+  struct Lanes {
+    Digits thread;
+    Digits slot;
+  };
+  struct Operand {
+    std::optional<Lanes> registers;  ///< Empty if it cannot come from registers.
+    bool shared_k_major = false;     ///< Whether it can be read from a swizzled shared tile whose rows run along K,
+    bool shared_mn_major = false;    ///< and from one whose rows run along M or N.
+  };
+
+  Family family;
+  std::string name;
+  int m, n, k;
+  int widest_n;  ///< The instruction exists for every multiple of `n` up to this; its slots then repeat along N.
+  int threads;   ///< How many issue it together.
+  bool asynchronous = false;
+  std::vector<Types> types;
+  Operand a, b;
+  Lanes c;
+};
+
+/// A way to move data besides plain loads and stores.
+enum class CopyInstruction : uint8_t {
+  Vector,                 ///< 2 to 16 consecutive bytes, aligned to their size.
+  Asynchronous,           ///< cp.async: 4, 8 or 16 bytes from global to shared memory.
+  MatrixLoad,             ///< ldmatrix: 1, 2 or 4 matrices of eight 16-byte rows, for a warp.
+  MatrixLoadTransposed,   ///< ldmatrix.trans, for 16-bit elements.
+  MatrixStore,            ///< stmatrix.
+  MatrixStoreTransposed,  ///< stmatrix.trans.
+  Bulk,                   ///< TMA: a box of a tensor, to or from shared memory.
+};
+
+std::string_view name_of(CopyInstruction instruction);
+
+/// What a device can do. Passes ask about these facts, never about the name.
+struct Target {
+  enum class Dialect : uint8_t { Cpp, Cuda };
+  struct BulkLimits {
+    int rank = 5;
+    int64_t box_side = 256;
+    int alignment = 16;          ///< Of addresses, strides and the start and length of a box's rows, in bytes.
+    int shared_alignment = 128;  ///< Of a box in shared memory.
+  };
+
+  std::string name;          ///< "cpu", "cuda:sm_80", "cuda:sm_90a".
+  std::string architecture;  ///< For the device's compiler: "sm_90a".
+  Dialect dialect = Dialect::Cpp;
+  /// Whether a block is one task of a host thread, so that the pipeline stops before threads are assigned.
+  bool blocks_are_tasks = false;
+
+  int warp_size = 32;
+  int max_threads = 1024;
+  int max_processor_threads = 2048;
+  int64_t shared_bytes = 0;            ///< For one block.
+  int64_t processor_shared_bytes = 0;  ///< For all blocks of a processor, each of which also costs `reserved`.
+  int64_t reserved_shared_bytes = 0;
+  int processor_registers = 65536;
+  int max_registers = 255;
+  int named_barriers = 16;
+
+  std::vector<const MatrixUnit*> units;  ///< Best first. Plain FMA comes after them on every target.
+  std::vector<CopyInstruction> copies;
+  BulkLimits bulk;
+  bool phase_barriers = false;  ///< mbarriers.
+  /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
+  int register_group = 0;
+  int max_cluster = 1;
+  int atomic_vector_bytes = 0;  ///< The widest atomic addition of floats to global memory; 0 for scalars only.
+
+  bool has(CopyInstruction instruction) const;
+
+  /// Parses "cpu" or "cuda:sm_XX". Throws Error for anything else.
+  static Target named(std::string_view name);
+  /// The target for `cpu` kernels that name their threads: CUDA text with no special instruction, for host fibers.
+  static Target host_fibers();
+};
+
+}  // namespace tegula
