@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/module.h"
+
+namespace tegula {
+
+/// Runs an artifact's CUDA text on the host, with a fiber for each thread. All addresses in a Call are the host's.
+///
+/// With `check_faults`, races, accesses out of range, reads of unwritten shared memory, misaligned accesses and
+/// deadlocks throw an Error, and blocks run one group at a time, so that every run is the same. Without it, blocks run
+/// in parallel and only deadlocks and failed assertions are reported.
+std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults);
+
+}  // namespace tegula
