@@ -1,0 +1,151 @@
+#include "runtime/host_compiler.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+#include <system_error>
+
+#include "support/environment.h"
+#include "support/error.h"
+
+extern char** environ;  // NOLINT(readability-redundant-declaration): macOS has it in no header.
+
+namespace tegula {
+namespace {
+
+constexpr size_t kLongestLog = 4000;
+
+std::string reason_for(int code) { return std::generic_category().message(code); }
+
+bool is_program(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) && access(path.c_str(), X_OK) == 0;
+}
+
+/// The path of the program called `name`; empty if there is none.
+std::string find_program(const std::string& name) {
+  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
+  std::istringstream folders(environment("PATH", "/usr/bin:/bin"));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    std::string path = text("{}/{}", folder, name);
+    if (!folder.empty() && is_program(path)) return path;
+  }
+  return "";
+}
+
+/// The compiler's path, then any arguments that $CXX gives it ("ccache g++").
+std::vector<std::string> find_compiler() {
+  const std::string chosen = environment("CXX");
+  if (chosen.empty()) {
+    for (const char* name : {"c++", "g++", "clang++"}) {
+      if (const std::string path = find_program(name); !path.empty()) return {path};
+    }
+    throw UnsupportedError({},
+                           "running a kernel on the host needs a C++ compiler, and the PATH has no c++, g++ or clang++")
+        .hint("install one, or name it in the environment variable CXX");
+  }
+  if (is_program(chosen)) return {chosen};
+  std::istringstream words(chosen);
+  std::vector<std::string> command;
+  for (std::string word; words >> word;) command.push_back(command.empty() ? find_program(word) : word);
+  if (command.empty() || command.front().empty()) {
+    throw UnsupportedError({}, "the C++ compiler `{}`, named by the environment variable CXX, was not found", chosen);
+  }
+  return command;
+}
+
+/// A folder that only this user can enter. It is removed with the files that it named.
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    const std::string parent = environment("TMPDIR", "/tmp");
+    path_ = (parent.starts_with('/') ? parent : "./" + parent) + "/tegula-XXXXXX";
+    if (mkdtemp(path_.data()) == nullptr) {
+      throw Error({}, "cannot make a temporary folder in {}: {}", parent, reason_for(errno))
+          .hint("set TMPDIR to a folder that can be written");
+    }
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() {
+    for (const std::string& file : files_) unlink(file.c_str());
+    rmdir(path_.c_str());
+  }
+
+  std::string file(std::string_view name) { return files_.emplace_back(text("{}/{}", path_, name)); }
+
+ private:
+  std::string path_;
+  std::vector<std::string> files_;
+};
+
+/// Runs a program, with no shell, sending all that it prints to the file `log`. Returns its wait status.
+int run_program(std::vector<std::string> command, const std::string& log) {
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRUSR | S_IWUSR);
+  posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int failure = posix_spawn(&child, arguments.front(), &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  if (failure != 0) throw UnsupportedError({}, "cannot start the C++ compiler {}: {}", command[0], reason_for(failure));
+
+  // Where the process ignores SIGCHLD there is no status to collect, and the missing library reports a failure.
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status;
+}
+
+std::string start_of_file(const std::string& path) {
+  std::string start(kLongestLog, '\0');
+  start.resize(std::ifstream(path).read(start.data(), kLongestLog).gcount());
+  return start;
+}
+
+}  // namespace
+
+SharedLibrary compile_shared_library(std::string_view source, const std::vector<std::string>& flags) {
+  // The loader takes a path that it has open for the same library, so no two may share one.
+  static std::atomic<uint64_t> serial = 0;
+  std::vector<std::string> command = find_compiler();
+  TemporaryFolder folder;
+  const std::string input = folder.file("kernel.cpp");
+  const std::string output = folder.file(text("kernel{}.so", serial++));
+  const std::string log = folder.file("log");
+  if (!(std::ofstream(input, std::ios::binary) << source << std::flush)) {
+    throw Error({}, "cannot write {}: {}", input, reason_for(errno)).hint("set TMPDIR to a folder with free space");
+  }
+
+  command.insert(command.end(), {"-std=c++20", "-fPIC", "-shared", "-pipe", "-o", output, input});
+  command.insert(command.end(), flags.begin(), flags.end());
+  const int status = run_program(command, log);
+  if (WIFSIGNALED(status))
+    throw Error({}, "the C++ compiler {} was stopped by signal {}", command[0], WTERMSIG(status));
+  if (status != 0 || access(output.c_str(), F_OK) != 0) {
+    throw Error({}, "the C++ compiler {} refused the generated code:\n{}", command[0], start_of_file(log));
+  }
+
+  SharedLibrary library(output);
+  if (!library) {
+    throw Error({}, "cannot load the compiled kernel: {}", library.failure())
+        .hint("if programs may not run from that folder, set TMPDIR to another");
+  }
+  return library;
+}
+
+}  // namespace tegula
