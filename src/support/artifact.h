@@ -38,6 +38,7 @@ struct Artifact {
     DType type = DType::Float32;
     bool is_tensor = true;
     bool written = false;
+    bool may_overlap = false;  ///< It may share memory with other such tensors.
     std::vector<Formula> shape;
     std::vector<Formula> strides;  ///< In elements.
   };
