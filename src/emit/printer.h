@@ -8,7 +8,8 @@
 //   set_nibble(u8*, i64 index, int value), which must not disturb a thread that sets the other half of the byte
 //   each Function, as `spelling_of` names it, on float and double; popcount and clz on u32 and u64
 //
-// Floats narrower than 32 bits are enumerations that hold their bits. An operation on them is done in float and rounded.
+// Floats narrower than 32 bits are enumerations that hold their bits. An operation on them is done in float and
+// rounded.
 #pragma once
 
 #include <map>
@@ -104,10 +105,9 @@ class Printer {
   virtual std::string table_qualifiers() const { return "static const"; }
 
  private:
-  class Splitter;
-
-  Code constant(const Expr& expr) const;
-  Code convert(DType to, DType from, const Code& value) const;
+  static Code constant(const Expr& expr);
+  static Code convert(DType to, DType from, Code value);
+  Code reinterpretation(const Expr& expr);
   Code arithmetic(const Expr& expr);
   Code division(const Expr& expr);
   Code function_call(const Expr& expr);
@@ -120,16 +120,21 @@ class Printer {
   void print_while(const While& loop);
   /// Whether `code` would write lines for it.
   static bool is_large(const Expr& expr);
-  Code split(const Expr& expr);
+  std::string bind_part(const Expr& expr);
+  void assign_lazily(const std::string& result, const Expr& expr);
 
   std::string text_;
   std::string tables_text_;
   int depth_ = 0;
   std::string location_;
+  SourceLocation where_;
   Names names_;
   std::unordered_map<int64_t, std::string> variables_;
   std::unordered_map<int64_t, std::string> buffers_;
   std::map<std::vector<int32_t>, std::string> tables_;
+  /// The names bound to the large parts of the expression being printed: one map for each lazy operand entered.
+  std::vector<std::unordered_map<const ExprNode*, std::string>> parts_;
+  int64_t part_count_ = 0;
 };
 
 }  // namespace tegula

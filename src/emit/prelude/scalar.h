@@ -35,6 +35,10 @@ template <class T>
 TG_FUNCTION T max(T a, T b) {
   return a < b ? b : a;
 }
+template <class T>
+TG_FUNCTION T magnitude(T a) {
+  return a < 0 ? T(0 - u64(a)) : a;
+}
 
 // Division never traps: by zero the quotient and the remainder are 0, and the lowest value over -1 wraps.
 template <class T>
