@@ -63,10 +63,10 @@ TG_FUNCTION double ldexp(double x, int n) { return __builtin_ldexp(x, n); }
 TG_FUNCTION float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 TG_FUNCTION double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
-TG_FUNCTION float min(float a, float b) { return (b < a) | (a != a) ? b : a; }
-TG_FUNCTION float max(float a, float b) { return (a < b) | (a != a) ? b : a; }
-TG_FUNCTION double min(double a, double b) { return (b < a) | (a != a) ? b : a; }
-TG_FUNCTION double max(double a, double b) { return (a < b) | (a != a) ? b : a; }
+TG_FUNCTION float min(float a, float b) { return ((b < a) | (a != a)) ? b : a; }
+TG_FUNCTION float max(float a, float b) { return ((a < b) | (a != a)) ? b : a; }
+TG_FUNCTION double min(double a, double b) { return ((b < a) | (a != a)) ? b : a; }
+TG_FUNCTION double max(double a, double b) { return ((a < b) | (a != a)) ? b : a; }
 
 template <class T>
 TG_FUNCTION T rsqrt(T x) {
@@ -130,7 +130,7 @@ TG_FUNCTION float logarithm(float x, float log_e, float high, float low) {
   const float whole = float(n) - (subnormal ? 23 : 0);
   const float result = whole * high + (f * log_e + (whole * low - rest * log_e));
   const float special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
-  return (x > 0) & (x < __builtin_inff()) ? result : special;
+  return ((x > 0) & (x < __builtin_inff())) ? result : special;
 }
 TG_FUNCTION float log(float x) { return logarithm(x, 1, kLn2High, kLn2Low); }
 TG_FUNCTION float log2(float x) { return logarithm(x, kLog2E, 1, 0); }
