@@ -26,8 +26,8 @@ struct Launch {
   int blocks_per_processor = 0;  ///< How many must fit a processor at once; 0 if any number will do.
 
   // Set by the passes.
-  Var warp{"warp"};  ///< thread / warp size, computed so that the device's compiler knows a warp agrees on it.
-  Var lane{"lane"};  ///< thread % warp size.
+  Var warp{"warp"};          ///< thread / warp size, computed so that the device's compiler knows a warp agrees on it.
+  Var lane{"lane"};          ///< thread % warp size.
   Var launched{"launched"};  ///< The number of blocks really launched, which is less than the grid if `persistent`.
   bool persistent = false;
   /// Consecutive blocks that run together. None starts the body before all have initialised their phase barriers.

@@ -10,10 +10,10 @@
 
 #include "ir/buffer.h"
 
-#define TEGULA_FIELDS(Type, ...)                          \
-  static constexpr const char* kName = #Type;             \
+#define TEGULA_FIELDS(Type, ...)                           \
+  static constexpr const char* kName = #Type;              \
   static constexpr const char* kFieldNames = #__VA_ARGS__; \
-  auto fields() { return std::tie(__VA_ARGS__); }         \
+  auto fields() { return std::tie(__VA_ARGS__); }          \
   auto fields() const { return std::tie(__VA_ARGS__); }
 
 namespace tegula {

@@ -35,7 +35,8 @@ constexpr int32_t kHole = -1;
 ///   thread = {{4, column, 2}, {8, row, 1}}     slot = {{2, column, 1}, {2, row, 8}}
 ///
 /// The digits may span a box larger than the tile; what falls outside is a hole. Layouts are never composed or
-/// inverted symbolically: they are enumerated, and `fit` finds the digits of the result. One that has none stays a table.
+/// inverted symbolically: they are enumerated, and `fit` finds the digits of the result. One that has none stays a
+/// table.
 class Layout {
  public:
   /// Digits are put in a canonical form, so equal layouts compare equal.

@@ -7,11 +7,12 @@
 
 namespace tegula {
 
-/// Says where in shared memory each element of a tile lies. The tile is seen as rows (all axes but the last) by columns.
+/// Says where in shared memory each element of a tile lies. The tile is seen as rows (all axes but the last) by
+/// columns.
 ///
 /// The columns are cut into panels, stored one after another, each row-major. In a swizzled tile a panel's row is
-/// `swizzle_bytes` long, and its 16-byte chunks are permuted by XOR with the index of the 128-byte line. Then eight rows
-/// of one chunk column fall in different banks. It is the order that TMA writes and wgmma reads.
+/// `swizzle_bytes` long, and its 16-byte chunks are permuted by XOR with the index of the 128-byte line. Then eight
+/// rows of one chunk column fall in different banks. It is the order that TMA writes and wgmma reads.
 struct Placement {
   static constexpr int kChunkBytes = 16;
   static constexpr int kLineBytes = 128;

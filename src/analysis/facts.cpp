@@ -1,0 +1,149 @@
+#include "analysis/facts.h"
+
+#include <numeric>
+
+#include "analysis/form.h"
+#include "ir/visit.h"
+
+namespace tegula {
+namespace {
+
+using Chain = std::shared_ptr<const Facts::Entry>;
+
+/// Adds that `form` lies in `range` and is a multiple of `divisor`.
+Chain learn(const Chain& older, Form form, Interval range, int64_t divisor = 1) {
+  if (form.terms.empty()) return older;
+  // Facts are kept about sums with no constant, no common factor and a positive first coefficient.
+  int64_t factor = 0;
+  for (const Term& term : form.terms) factor = std::gcd(factor, term.coefficient);
+  const int64_t sign = form.terms.front().coefficient < 0 ? -1 : 1;
+  range = (range + Interval{-form.constant, -form.constant}) * Interval{sign, sign};
+  if (range.least != INT64_MIN) range.least = ceil_divide(range.least, factor);
+  if (range.most != INT64_MAX) range.most = floor_divide(range.most, factor);
+  divisor = form.constant % divisor == 0 ? divisor / std::gcd(divisor, factor) : 1;
+  for (Term& term : form.terms) term.coefficient /= sign * factor;
+  form.constant = 0;
+
+  Chain chain = std::make_shared<const Facts::Entry>(Facts::Entry{form, range, divisor, older});
+  // A bound on x // a is a bound on x. In k < x // a, the same gives a * k + a <= x.
+  for (const Term& term : form.terms) {
+    if (!term.dividend || term.atom->op != Op::FloorDivide || std::abs(term.coefficient) != 1) continue;
+    const int64_t by = term.atom->operands[1]->integer;
+    const Form others = sum(form, {0, {term}}, -1);
+    const Interval lost = Interval{0, by - 1} * Interval{term.coefficient, term.coefficient};
+    return learn(chain, sum(scaled(others, by), *term.dividend, term.coefficient), range * Interval{by, by} + lost);
+  }
+  return chain;
+}
+
+}  // namespace
+
+Facts Facts::on_entry(const Program& program, const Launch& launch) {
+  Facts facts;
+  for (const Var& symbol : program.symbols) facts = facts.assuming(symbol >= 0);
+  for (const Assumption& assumption : program.assumptions) {
+    const Form form = Normaliser(facts, facts.newest_.get()).form(assumption.value);
+    facts.newest_ = learn(facts.newest_, form, {assumption.least, assumption.most}, assumption.multiple_of);
+  }
+  for (size_t axis = 0; axis < launch.blocks.size(); ++axis)
+    facts = facts.within(launch.blocks[axis], launch.grid[axis]);
+  return facts.within(launch.thread, launch.threads).assuming(launch.launched > 0);
+}
+
+Facts Facts::within(const Expr& variable, const Expr& extent) const {
+  Facts facts = *this;
+  const int64_t most = bounds(extent).most;
+  const Form itself{0, {{variable, 1, range_of(variable->type)}}};
+  facts.newest_ = learn(newest_, itself, {0, most == INT64_MAX ? most : std::max<int64_t>(most, 1) - 1});
+  return extent.constant() ? facts : facts.assuming(variable < extent);
+}
+
+Facts Facts::assuming(const Expr& condition) const {
+  const bool negated = condition->op == Op::Not;
+  const Expr& test = negated ? condition->operands[0] : condition;
+  const Exprs& sides = test->operands;
+  if (test->op == (negated ? Op::Or : Op::And)) {
+    return assuming(negated ? negation(sides[0]) : sides[0]).assuming(negated ? negation(sides[1]) : sides[1]);
+  }
+  if (test->op < Op::Equal || test->op > Op::LessEqual || test->reads_memory || !is_linear(sides[0]->type))
+    return *this;
+
+  Facts facts = *this;
+  const Normaliser normaliser(*this, newest_.get());
+  try {
+    const Form gap = sum(normaliser.form(sides[0]), normaliser.form(sides[1]), -1);
+    if (test->op == Op::Less || test->op == Op::LessEqual) {
+      const int64_t limit = test->op == Op::Less ? -1 : 0;
+      facts.newest_ = learn(newest_, gap, negated ? Interval{limit + 1, INT64_MAX} : Interval{INT64_MIN, limit});
+    } else if (negated == (test->op == Op::NotEqual)) {
+      facts.newest_ = learn(newest_, gap, {0, 0});
+      if (sides[0]->op == Op::FloorModulo && sides[0]->operands[1].constant() > 0 && sides[1].is(0)) {
+        facts.newest_ =
+            learn(facts.newest_, normaliser.form(sides[0]->operands[0]), {}, sides[0]->operands[1]->integer);
+      }
+    }
+  } catch (const FormOverflow&) {
+    return *this;
+  }
+  return facts;
+}
+
+Facts Facts::binding(const Expr& variable, const Expr& value) const {
+  if (!is_linear(value->type)) return *this;
+  // Arithmetic on data may wrap, so a range that leaves the type tells nothing, and only powers of two still divide.
+  const Interval range = bounds(value);
+  const Interval room = range_of(value->type);
+  const bool fits = range.least >= room.least && range.most <= room.most;
+  const bool trusted = fits || !value->reads_memory;
+  const int64_t step = std::max<int64_t>(divisor(value), 1);
+  Facts facts = *this;
+  facts.newest_ = learn(newest_, {0, {{variable, 1, room}}}, trusted ? range : room, trusted ? step : step & -step);
+  return facts;
+}
+
+Facts Facts::after(const Stmt& stmt) const {
+  if (const auto* let = stmt.as<Let>()) return binding(let->variable, let->value);
+  if (const auto* assume = stmt.as<Assume>()) return assuming(assume->condition);
+  return *this;
+}
+
+Expr Facts::simplify(const Expr& expr) const { return Normaliser(*this, newest_.get()).simplify(expr); }
+
+Interval Facts::bounds(const Expr& expr) const {
+  const Normaliser normaliser(*this, newest_.get());
+  try {
+    return normaliser.bounds(normaliser.form(expr));
+  } catch (const FormOverflow&) {
+    return {};
+  }
+}
+
+int64_t Facts::divisor(const Expr& expr) const { return divisor_of(Normaliser(*this, newest_.get()).form(expr)); }
+
+Stmt map_children(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& change) {
+  Facts inside = facts;
+  if (const auto* branch = stmt.as<If>()) {
+    const Stmt then = branch->then ? change(branch->then, facts.assuming(branch->condition)) : Stmt();
+    const Stmt other =
+        branch->otherwise ? change(branch->otherwise, facts.assuming(negation(branch->condition))) : Stmt();
+    return {If{branch->condition, then, other}, stmt.where()};
+  }
+  if (const auto* loop = stmt.as<For>()) inside = facts.within(loop->variable, loop->extent);
+  if (const auto* loop = stmt.as<Parallel>()) {
+    for (size_t axis = 0; axis < loop->axes.size(); ++axis)
+      inside = inside.within(loop->axes[axis], loop->extents[axis]);
+  }
+  return map_fields(stmt, {.stmt = [&](const Stmt& child) {
+                      Stmt result = change(child, inside);
+                      inside = inside.after(child);
+                      return result;
+                    }});
+}
+
+Stmt rewrite(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& change) {
+  const Stmt rebuilt =
+      map_children(stmt, facts, [&](const Stmt& child, const Facts& known) { return rewrite(child, known, change); });
+  return rebuilt && (!stmt.is<Block>() || rebuilt.is<Block>()) ? change(rebuilt, facts) : rebuilt;
+}
+
+}  // namespace tegula

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ir/program.h"
+
+namespace tegula {
+
+/// The number of blocks in the grid, as an Int64.
+Expr block_count(const Launch& launch);
+/// Binds the launch's block indices to those of the block at `position` in `order`.
+Stmt locate_block(const Launch& launch, const Launch::Order& order, const Expr& position);
+
+}  // namespace tegula

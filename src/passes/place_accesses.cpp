@@ -1,0 +1,58 @@
+// Turns every element into an offset, and guards the accesses to global tensors that are not proved to be inside.
+#include "analysis/address.h"
+#include "ir/visit.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+Element placed(const Element& element) { return {element.buffer, {offset_of(element)}, true}; }
+
+Expr place_loads(const Expr& expr, const Facts& facts) {
+  if (!expr->reads_memory) return expr;
+  Exprs operands;
+  for (const Expr& operand : expr->operands) {
+    const bool lazy = !operands.empty() && (expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or);
+    const bool when_true = expr->op != Op::Or && operands.size() == 1;
+    const Expr& first = expr->operands[0];
+    operands.push_back(place_loads(operand, lazy ? facts.assuming(when_true ? first : negation(first)) : facts));
+  }
+  Expr rebuilt = with_operands(expr, std::move(operands));
+  if (expr->op != Op::Load) return rebuilt;
+  const Element element = element_of(rebuilt);
+  return select(in_bounds(element, facts), load(placed(element)), outside_value(element.buffer));
+}
+
+/// An atomic under a guard, whose result must still be visible after it.
+Stmt guard_atomic(const Stmt& stmt, const Expr& inside) {
+  const Var& previous = stmt.as<Atomic>()->previous;
+  if (!previous || inside.is(1)) return when(inside, stmt);
+  const SourceLocation& where = stmt.where();
+  const Element cell{make_buffer(previous->name, previous->type, Scope::Local, {1}), {0}, true};
+  const Var found(previous->name, previous->type);
+  return block({{Allocate{cell.buffer}, where},
+                {Store{cell, number(0, previous->type)}, where},
+                when(inside, block({stmt.with(&Atomic::previous, found), {Store{cell, found}, where}})),
+                {Let{previous, load(cell)}, where}});
+}
+
+Stmt place(const Stmt& stmt, const Facts& facts) {
+  if (stmt.is<Block>()) return stmt;
+  Expr inside = boolean(true);
+  const Stmt result = map_fields(stmt, {.expr = [&](const Expr& expr) { return place_loads(expr, facts); },
+                                        .element =
+                                            [&](const Element& element) {
+                                              inside = both(inside, in_bounds(element, facts));
+                                              return placed(element);
+                                            }});
+  return result.is<Atomic>() ? guard_atomic(result, inside) : when(inside, result);
+}
+
+}  // namespace
+
+Launch place_accesses(Launch launch, const Context& context) {
+  launch.body = rewrite(launch.body, context.facts(launch), place);
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,99 @@
+// Puts indices, conditions and loop bounds in normal form, and drops what then does nothing. Arithmetic on data is left
+// as the user wrote it, since it may wrap on purpose.
+#include <algorithm>
+#include <unordered_set>
+
+#include "analysis/effects.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+/// Division that rounds toward zero is cheaper than division that rounds down, and the same on non-negative numbers.
+Expr truncating(const Expr& expr, const Facts& facts) {
+  return rewrite(expr, [&](const Expr& node) {
+    if (node->op != Op::FloorDivide && node->op != Op::FloorModulo) return node;
+    const Exprs& sides = node->operands;
+    if (is_power_of_two(sides[1].constant().value_or(0)) || sides[0]->reads_memory) return node;
+    if (facts.bounds(sides[0]).least < 0 || facts.bounds(sides[1]).least < 0) return node;
+    return binary(node->op == Op::FloorDivide ? Op::TruncDivide : Op::TruncModulo, sides[0], sides[1]);
+  });
+}
+
+Expr simplify_index(const Expr& expr, const Facts& facts) { return truncating(facts.simplify(expr), facts); }
+
+/// Whether no step of an expression without loads can leave its type.
+bool cannot_wrap(const Expr& expr, const Facts& facts) {
+  if (expr->op == Op::Add || expr->op == Op::Subtract || expr->op == Op::Multiply || expr->op == Op::Negate) {
+    const Interval range = facts.bounds(expr);
+    if (is_float(expr->type) || range.least < INT32_MIN || range.most > INT32_MAX) return false;
+  }
+  return std::ranges::all_of(expr->operands, [&](const Expr& operand) { return cannot_wrap(operand, facts); });
+}
+
+Expr simplify_value(const Expr& expr, const Facts& facts) {
+  if (expr->operands.empty()) return expr;
+  constexpr int64_t kLargestChecked = 200;
+  if (!expr->reads_memory && !is_float(expr->type) && expr->size < kLargestChecked && cannot_wrap(expr, facts)) {
+    return simplify_index(expr, facts);
+  }
+  Exprs operands;
+  for (const Expr& operand : expr->operands) {
+    operands.push_back(expr->op == Op::Load ? simplify_index(operand, facts) : simplify_value(operand, facts));
+  }
+  return with_operands(expr, std::move(operands));
+}
+
+Stmt simplify_statement(const Stmt& stmt, const Facts& facts) {
+  if (stmt.is<Assume>()) return {};
+  if (const auto* loop = stmt.as<For>()) {
+    const Expr extent = simplify_index(loop->extent, facts);
+    return !loop->body || facts.bounds(extent).most <= 0 ? Stmt() : stmt.with(&For::extent, extent);
+  }
+  if (const auto* branch = stmt.as<If>()) {
+    const Stmt result = when(simplify_value(branch->condition, facts), branch->then, branch->otherwise);
+    return result.is<If>() ? Stmt(*result.as<If>(), stmt.where()) : result;
+  }
+  if (const auto* store = stmt.as<Store>()) {
+    Element to = store->to;
+    for (Expr& index : to.indices) index = simplify_index(index, facts);
+    return {Store{to, simplify_value(store->value, facts)}, stmt.where()};
+  }
+  const bool addresses_only = stmt.is<Move, BulkMove, MatrixMultiply, Arrive, AwaitPhase>();
+  return map_fields(stmt, {.expr = [&](const Expr& expr) {
+                      return addresses_only ? simplify_index(expr, facts) : simplify_value(expr, facts);
+                    }});
+}
+
+/// Drops the bindings that nothing uses, going backwards so that a chain of them goes at once.
+class Pruner {
+ public:
+  Stmt prune(const Stmt& stmt) {
+    if (const auto* sequence = stmt.as<Block>()) {
+      Stmts kept(sequence->body.size());
+      for (size_t index = kept.size(); index-- > 0;) kept[index] = prune(sequence->body[index]);
+      return block(kept);
+    }
+    if (const auto* let = stmt.as<Let>(); let && !used_.contains(let->variable.get())) return {};
+    if (const auto* allocate = stmt.as<Allocate>(); allocate && !used_.contains(allocate->buffer.get())) return {};
+    Stmt pruned = map_fields(stmt, {.stmt = [&](const Stmt& inner) { return prune(inner); }});
+    const auto note = [&](const Expr& node) {
+      used_.insert(node->op == Op::Load ? static_cast<const void*>(root(node->buffer).get()) : node.get());
+    };
+    visit_fields(pruned, {.expr = [&](const Expr& expr) { walk(expr, note); },
+                          .buffer = [&](const Buffer& buffer) { used_.insert(root(buffer).get()); }});
+    return pruned;
+  }
+
+ private:
+  std::unordered_set<const void*> used_;
+};
+
+}  // namespace
+
+Launch simplify(Launch launch, const Context& context) {
+  launch.body = Pruner().prune(rewrite(launch.body, context.facts(launch), simplify_statement));
+  return launch;
+}
+
+}  // namespace tegula
