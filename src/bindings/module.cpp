@@ -1,3 +1,49 @@
 #include <nanobind/nanobind.h>
 
-NB_MODULE(_core, module) { module.doc() = "Internal: Tegula's compiler and runtimes."; }
+#include <cstring>
+
+#include "bindings/kernel.h"
+#include "support/error.h"
+
+namespace tegula {
+
+void bind_builder(nanobind::module_& module);
+
+namespace {
+
+namespace nb = nanobind;
+
+/// Makes a Python exception class, and has `Failure` raise it. Later classes are tried first.
+template <class Failure>
+nb::handle bind_error(nb::module_& module, const char* name, const char* description, nb::handle base) {
+  PyObject* type = PyErr_NewExceptionWithDoc(text("tegula.{}", name).c_str(), description, base.ptr(), nullptr);
+  if (type == nullptr) nb::raise_python_error();
+  module.attr(name) = nb::handle(type);
+  const auto translate = [](const std::exception_ptr& thrown, void* python_type) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Failure& failure) {
+      // A message may quote a path or a compiler, neither of which need be UTF-8.
+      const auto length = static_cast<Py_ssize_t>(std::strlen(failure.what()));
+      const nb::object message = nb::steal(PyUnicode_DecodeUTF8(failure.what(), length, "replace"));
+      PyErr_SetObject(static_cast<PyObject*>(python_type), message.ptr());
+    }
+  };
+  nb::register_exception_translator(translate, type);
+  return type;
+}
+
+}  // namespace
+}  // namespace tegula
+
+NB_MODULE(_core, module) {
+  using namespace tegula;
+  module.doc() = "Internal: Tegula's compiler and runtimes.";
+  // Kernels and programs may live until the interpreter ends, in a user's globals or caches.
+  nb::set_leak_warnings(false);
+  const nb::handle error = bind_error<Error>(module, "Error", "A mistake in a program or in a call.", PyExc_Exception);
+  bind_error<UnsupportedError>(module, "UnsupportedError",
+                               "A feature or resource that the target or the machine lacks.", error);
+  bind_builder(module);
+  bind_kernel(module);
+}

@@ -1,0 +1,48 @@
+"""Internal: ways into the compiler, for its tests and for those who work on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tegula import _core
+from tegula.kernel import JITKernel, LoweredKernel, _compile, _request
+from tegula.language import PrimFunc
+
+_PassConfigs = Mapping[Any, object] | None
+
+
+class Assembled(NamedTuple):
+    """NVRTC's result. The report has ptxas's log, registers and spills."""
+
+    cubin: bytes
+    report: _core.Report
+
+
+def passes(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> list[tuple[str, str]]:
+    """The name of each pass, with the IR after it."""
+    seen: list[tuple[str, str]] = []
+    _core.passes(*_request(func, target, pass_configs), lambda name, ir: seen.append((name, ir)))
+    return seen
+
+
+def print_passes(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> None:
+    """Prints the IR after each pass as it ends, which also shows how far a failing compile got."""
+    _core.passes(*_request(func, target, pass_configs), lambda name, ir: print(f"==== {name}\n{ir}", flush=True))
+
+
+def lower_general(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> LoweredKernel:
+    """The variant that runs when a call breaks the usual one's assumptions."""
+    return LoweredKernel(_core.lower(*_request(func, target, pass_configs), general=True))
+
+
+def compile_edited(
+    func: PrimFunc, source: str, target: str, simulate: bool = True, pass_configs: _PassConfigs = None
+) -> JITKernel:
+    """A kernel with the launch plan of `func` that runs `source`, an edit of its generated text."""
+    return _compile(func, target=target, pass_configs=pass_configs, simulate=simulate, source=source)
+
+
+def assemble(lowered: LoweredKernel, flags: Sequence[str] = ()) -> Assembled:
+    """Compiles CUDA text with NVRTC for its own architecture. Needs no GPU."""
+    return Assembled(*_core.assemble(lowered._lowered, list(flags)))

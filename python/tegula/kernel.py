@@ -1,0 +1,185 @@
+"""Turns a traced program into source text, or into a kernel to call."""
+
+from __future__ import annotations
+
+import operator
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tegula import _core
+from tegula._core import Error, Report
+from tegula.language import PrimFunc
+from tegula.pass_config import _options
+
+__all__ = ["JITKernel", "LoweredKernel", "compile", "lower"]
+
+# NVRTC is looked for in NVIDIA's pip packages too.
+_core.set_package_folders([os.fsencode(path).decode(errors="replace") for path in sys.path if os.path.isabs(path)])
+
+
+class LoweredKernel:
+    """A program as source text, made by `lower`."""
+
+    def __init__(self, lowered: _core.Lowered) -> None:
+        self._lowered = lowered
+
+    @property
+    def kernel_source(self) -> str:
+        """The generated CUDA C++ or C++."""
+        return self._lowered.source
+
+    @property
+    def report(self) -> Report:
+        """What the compiler chose, and why."""
+        return self._lowered.report
+
+    @property
+    def target(self) -> str:
+        """The target in full, such as "cpu" or "cuda:sm_90a"."""
+        return self._lowered.target
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        """The generated source. There is no host code, so `kernel_only` has no effect."""
+        return self.kernel_source
+
+    def show_source(self, which: str = "kernel") -> None:
+        """Prints the generated source."""
+        if which not in ("kernel", "both"):
+            raise Error(f"show_source takes 'kernel' or 'both', since no host code is generated, but got {which!r}")
+        print(self.kernel_source)
+
+    def export_sources(
+        self, kernel_path: str | os.PathLike[str] | None = None, host_path: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Writes the generated source to `kernel_path`, making its folder if need be."""
+        if host_path is not None:
+            raise _core.UnsupportedError("no host code is generated\n  hint: give kernel_path alone")
+        if kernel_path is None:
+            raise Error("export_sources needs a kernel_path")
+        path = Path(kernel_path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(self.kernel_source, encoding="utf-8")
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._lowered.name} for {self.target}>"
+
+
+class JITKernel(LoweredKernel):
+    """A compiled kernel, made by `compile`. Call it with one argument for each parameter outside `out_idx`."""
+
+    def __init__(self, kernel: _core.Kernel) -> None:
+        super().__init__(kernel.lowered)
+        self._kernel = kernel
+
+    def __call__(self, *arguments: object, **keywords: object) -> Any:
+        """Checks the arguments and runs. Returns the outputs of `out_idx`: one by itself, several as a list."""
+        if keywords:
+            raise Error(f"{self._lowered.name}() takes its arguments by position, but got `{next(iter(keywords))}=`")
+        return self._kernel.call(arguments)
+
+    @property
+    def out_idx(self) -> list[int]:
+        """The parameters that a call allocates and returns."""
+        return self._kernel.outputs
+
+
+def compile(
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: str | None = None,
+    target_host: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, object] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    *,
+    simulate: bool | None = None,
+) -> JITKernel:
+    """Compiles a `T.prim_func`.
+
+    Args:
+        func: The program.
+        out_idx: The parameters that each call allocates, uninitialised, and returns. Negative ones count from the end.
+        execution_backend: Has no effect.
+        target: "auto", "cpu", "cuda" or "cuda:sm_XX". The default is $TEGULA_TARGET, else "auto".
+        target_host: Has no effect.
+        verbose: Whether to print the report.
+        pass_configs: Options, keyed by `PassConfigKey`. They win over those that the program sets.
+        compile_flags: More flags for NVRTC or the host's compiler.
+        simulate: Whether to run CUDA text on the host, checking for faults. The default is $TEGULA_SIMULATE.
+    """
+    kernel = _compile(func, out_idx, target, pass_configs, compile_flags, simulate)
+    if verbose:
+        print(f"{kernel!r}\n{kernel.report}")
+    return kernel
+
+
+def lower(
+    func: PrimFunc, target: str | None = None, *, pass_configs: Mapping[Any, object] | None = None
+) -> LoweredKernel:
+    """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
+    return LoweredKernel(_core.lower(*_request(func, target, pass_configs)))
+
+
+def _compile(
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None = None,
+    target: str | None = None,
+    pass_configs: Mapping[Any, object] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    simulate: bool | None = None,
+    source: str | None = None,
+) -> JITKernel:
+    request = _request(func, target, pass_configs)
+    if out_idx is not None and func.out_idx is not None:
+        raise Error("out_idx cannot be given for a program that makes its outputs with T.empty")
+    outputs = _indices(func.out_idx if out_idx is None else out_idx)
+    simulated = _simulates_by_default() if simulate is None else bool(simulate)
+    return JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
+
+
+def _request(
+    func: PrimFunc, target: str | None, pass_configs: Mapping[Any, object] | None
+) -> tuple[_core.Program, _core.Options, str]:
+    if not isinstance(func, PrimFunc):
+        raise Error(f"expected a T.prim_func, but got {func!r}\n  hint: decorate the function with @T.prim_func")
+    if target is None:
+        target = os.environ.get("TEGULA_TARGET") or "auto"
+    if not isinstance(target, str):
+        raise Error(f"target must be a string such as 'cpu' or 'cuda:sm_90a', but got {target!r}")
+    return func.program, _options(func.pass_configs, pass_configs), target
+
+
+def _simulates_by_default() -> bool:
+    value = os.environ.get("TEGULA_SIMULATE", "").lower()
+    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
+        raise Error(f"TEGULA_SIMULATE must be 0 or 1, but is {value!r}")
+    return value in ("1", "true", "yes", "on")
+
+
+def _indices(out_idx: Any) -> list[int]:
+    if out_idx is None:
+        return []
+    try:
+        indices = [operator.index(index) for index in (out_idx if isinstance(out_idx, Iterable) else [out_idx])]
+    except TypeError:
+        indices = None
+    if indices is None or any(abs(index) > sys.maxsize for index in indices):
+        raise Error(f"out_idx must be a parameter's index or a list of them, but got {out_idx!r}")
+    return indices
+
+
+def _flags(compile_flags: Any) -> list[str]:
+    if compile_flags is None:
+        return []
+    parts = compile_flags if isinstance(compile_flags, list | tuple) else [compile_flags]
+    if not all(isinstance(part, str) for part in parts):
+        raise Error(f"compile_flags must be a string or a list of strings, but got {compile_flags!r}")
+    try:
+        return [flag for part in parts for flag in shlex.split(part)]
+    except ValueError as error:
+        raise Error(f"compile_flags {compile_flags!r} cannot be split into words: {error}") from None

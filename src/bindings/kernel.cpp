@@ -1,0 +1,225 @@
+#include "bindings/kernel.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "bindings/arguments.h"
+#include "driver/kernel.h"
+#include "ir/print.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/nvrtc.h"
+
+namespace tegula {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+Program with_options(Program program, const Options& options) {
+  program.options = options;
+  return program;
+}
+
+/// The parameters that `out_idx` names, in its order.
+std::vector<size_t> find_outputs(const Program& program, const std::vector<int64_t>& out_idx) {
+  const auto count = static_cast<int64_t>(program.parameters.size());
+  std::vector<size_t> outputs;
+  for (const int64_t given : out_idx) {
+    if (given < -count || given >= count) {
+      throw Error(program.where, "out_idx has {}, but `{}` has {} parameters", given, program.name, count);
+    }
+    const size_t index = floor_modulo(given, count);
+    const Parameter& parameter = program.parameters[index];
+    if (!parameter.tensor) {
+      throw Error(program.where, "out_idx has {}, but parameter `{}` is a scalar", given, to_string(parameter.scalar));
+    }
+    if (std::ranges::count(outputs, index) != 0) {
+      throw Error(program.where, "out_idx names parameter `{}` twice", parameter.tensor->name);
+    }
+    outputs.push_back(index);
+  }
+  return outputs;
+}
+
+/// A kernel that takes Python objects and allocates some of its outputs.
+class CallableKernel {
+ public:
+  CallableKernel(Program program, CompileSettings settings, const std::vector<int64_t>& out_idx)
+      : outputs_(find_outputs(program, out_idx)), kernel_(std::move(program), std::move(settings)) {}
+
+  const Lowered& lowered() const { return kernel_.lowered(); }
+  const std::vector<size_t>& outputs() const { return outputs_; }
+
+  nb::object call(const nb::tuple& given) {
+    const std::vector<nb::handle> objects = spread(given);
+    CallArguments arguments(objects);
+    nb::object result = outputs_.empty() ? nb::none() : allocate_outputs(objects, arguments);
+    {
+      const nb::gil_scoped_release without_gil;
+      kernel_.run(arguments.arguments(), arguments.stream());
+    }
+    return result;
+  }
+
+ private:
+  bool is_output(size_t index) const { return std::ranges::count(outputs_, index) != 0; }
+
+  /// One object for each parameter, null for an output.
+  std::vector<nb::handle> spread(const nb::tuple& given) const {
+    const Artifact& artifact = lowered().artifact;
+    std::vector<nb::handle> objects(artifact.parameters.size());
+    if (given.size() != objects.size() - outputs_.size()) {
+      std::vector<std::string> names;
+      for (size_t index = 0; index < objects.size(); ++index) {
+        if (!is_output(index)) names.push_back(text("`{}`", artifact.parameters[index].name));
+      }
+      const Error error({}, "{}() takes {} argument{} ({}), but got {}", artifact.name, names.size(),
+                        names.size() == 1 ? "" : "s", join(names), given.size());
+      throw outputs_.empty() ? error : error.hint("the outputs that the kernel allocates are left out of the call");
+    }
+    for (size_t index = 0, next = 0; index < objects.size(); ++index) {
+      if (!is_output(index)) objects[index] = given[next++];
+    }
+    return objects;
+  }
+
+  nb::object allocate_outputs(const std::vector<nb::handle>& objects, CallArguments& arguments) const {
+    static nb::handle allocate;
+    if (!allocate) allocate = nb::object(nb::module_::import_("tegula._outputs").attr("allocate")).release();
+
+    const Artifact& artifact = lowered().artifact;
+    const Binding binding = bind_arguments(artifact, arguments.arguments());
+    nb::list inputs;
+    for (size_t index = 0; index < objects.size(); ++index) {
+      if (arguments.arguments()[index].kind == Argument::Kind::Tensor) inputs.append(objects[index]);
+    }
+    const Device device = inputs.size() != 0 ? binding.device : kernel_.device();
+    nb::list results;
+    for (const size_t index : outputs_) {
+      const Argument wanted = tensor_for(artifact.parameters[index], binding.symbols);
+      Shape strides = wanted.byte_strides;
+      for (int64_t& stride : strides) stride /= wanted.element_bytes;
+      const nb::object output =
+          allocate(inputs, to_string(device), wanted.shape, strides, name_of(wanted.type.value_or(DType::UInt8)));
+      arguments.supply(index, output);
+      results.append(output);
+    }
+    return outputs_.size() == 1 ? nb::object(results[0]) : nb::object(results);
+  }
+
+  std::vector<size_t> outputs_;
+  Kernel kernel_;
+};
+
+template <class Value>
+auto largest(Value Report::Resources::*field) {
+  return [field](const Report& report) {
+    Value most = 0;
+    for (const Report::Resources& launch : report.launches) most = std::max(most, launch.*field);
+    return most;
+  };
+}
+
+void bind_report(nb::module_& module) {
+  using Entry = Report::Entry;
+  using Resources = Report::Resources;
+  nb::class_<Report> report(module, "Report", "What the compiler chose for a kernel, and why. Print it.");
+  nb::class_<Entry>(report, "Entry", "One choice, made for one line of the program.")
+      .def_prop_ro("file", [](const Entry& entry) { return entry.where ? *entry.where.file : ""; })
+      .def_prop_ro("line", [](const Entry& entry) { return entry.where.line; })
+      .def_ro("subject", &Entry::subject)
+      .def_ro("choice", &Entry::choice)
+      .def_ro("reason", &Entry::reason)
+      .def_ro("bytes", &Entry::bytes)
+      .def("__repr__", [](const Entry& entry) { return text("<{}>", to_string(entry)); });
+  nb::class_<Resources>(report, "Launch", "What one launch uses.")
+      .def_ro("threads", &Resources::threads)
+      .def_ro("shared_bytes", &Resources::shared_bytes)
+      .def_ro("registers", &Resources::registers)
+      .def_ro("spilled_bytes", &Resources::spilled_bytes)
+      .def("__repr__", [](const Resources& launch) { return text("<{}>", to_string(launch)); });
+  report.def_ro("gemms", &Report::gemms)
+      .def_ro("copies", &Report::copies)
+      .def_ro("conversions", &Report::conversions)
+      .def_ro("schedule", &Report::schedule)
+      .def_ro("launches", &Report::launches)
+      .def_ro("compiler_log", &Report::compiler_log)
+      .def_prop_ro("shared_bytes", largest(&Resources::shared_bytes))
+      .def_prop_ro("registers", largest(&Resources::registers))
+      .def_prop_ro("spilled_bytes", largest(&Resources::spilled_bytes))
+      .def("__repr__", [](const Report& self) { return to_string(self); });
+}
+
+void bind_lowering(nb::module_& module) {
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("fast_math", &Options::fast_math)
+      .def_rw("allow_teams", &Options::allow_teams)
+      .def_rw("allow_bulk_copies", &Options::allow_bulk_copies)
+      .def_rw("allow_asynchronous_units", &Options::allow_asynchronous_units);
+  nb::class_<Lowered>(module, "Lowered")
+      .def_prop_ro("name", [](const Lowered& lowered) { return lowered.artifact.name; })
+      .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })
+      .def_prop_ro("source", [](const Lowered& lowered) { return lowered.artifact.source; })
+      .def_ro("report", &Lowered::report);
+
+  const auto target_named = [](const std::string& name) {
+    return Destination(name, /*use_device=*/false).target(nullptr);
+  };
+  module.def(
+      "lower",
+      [=](const Program& program, const Options& options, const std::string& target, bool general) {
+        return lower(with_options(program, options), target_named(target),
+                     general ? Variant::General : Variant::Aligned);
+      },
+      "program"_a, "options"_a, "target"_a, "general"_a = false, WithoutGil());
+  module.def(
+      "passes",
+      [=](const Program& program, const Options& options, const std::string& target, const nb::callable& show) {
+        lower(with_options(program, options), target_named(target), Variant::Aligned,
+              [&](std::string_view pass, const Program& after) { show(pass, to_string(after)); });
+      },
+      "program"_a, "options"_a, "target"_a, "show"_a);
+  module.def(
+      "assemble",
+      [](const Lowered& lowered, const std::vector<std::string>& flags) {
+        Report report = lowered.report;
+        std::string cubin;
+        {
+          const nb::gil_scoped_release without_gil;
+          cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report);
+        }
+        return std::pair(nb::bytes(cubin.data(), cubin.size()), report);
+      },
+      "lowered"_a, "flags"_a);
+}
+
+}  // namespace
+
+void bind_kernel(nb::module_& module) {
+  bind_report(module);
+  bind_lowering(module);
+  nb::class_<CallableKernel>(module, "Kernel")
+      .def(
+          "__init__",
+          [](CallableKernel* self, const Program& program, const Options& options, const std::string& target,
+             bool simulate, const std::vector<std::string>& flags, const std::vector<int64_t>& out_idx,
+             const std::optional<std::string>& source) {
+            const nb::gil_scoped_release without_gil;
+            new (self) CallableKernel(with_options(program, options), {target, simulate, flags, source}, out_idx);
+          },
+          "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "source"_a.none())
+      .def("call", &CallableKernel::call)
+      .def_prop_ro("lowered", &CallableKernel::lowered)
+      .def_prop_ro("outputs", &CallableKernel::outputs);
+  module.def("gpu_present", &cuda::Gpu::present, WithoutGil());
+  module.def("set_package_folders", &cuda::set_package_folders);
+}
+
+}  // namespace tegula

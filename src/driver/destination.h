@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "target/target.h"
+
+namespace tegula {
+
+namespace cuda {
+class Gpu;
+}
+
+/// The user's choice of target, checked, with the spellings of other compilers translated.
+class Destination {
+ public:
+  /// Takes "auto", "cpu", "cuda" or "cuda:sm_XX". An "auto" that may not `use_device` means CUDA, and one that may
+  /// means the best device present. Throws Error for an unknown name.
+  Destination(std::string name, bool use_device);
+
+  bool is_cuda() const { return name_ != "cpu"; }
+  /// The target for that device, or for none. Throws UnsupportedError if the device cannot run it.
+  Target target(const cuda::Gpu* gpu) const;
+
+ private:
+  std::string name_;
+};
+
+/// What NVRTC calls a device's own architecture.
+std::string architecture_of(const cuda::Gpu& gpu);
+
+}  // namespace tegula

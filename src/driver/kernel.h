@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "driver/destination.h"
+#include "driver/lower.h"
+#include "runtime/binding.h"
+
+namespace tegula {
+
+struct CompileSettings {
+  std::string target = "auto";
+  bool simulate = false;
+  std::vector<std::string> flags;  ///< For NVRTC or the host's compiler.
+  /// For tests: text to run in place of what the emitter prints for the usual call.
+  std::optional<std::string> source;
+};
+
+/// A compiled program. Every method may be called from several threads at once.
+///
+/// The code for the usual call is compiled at once. A call that breaks its assumptions, or whose tensors are on a GPU
+/// of another architecture, compiles what it needs and keeps it.
+class Kernel {
+ public:
+  Kernel(Program program, CompileSettings settings);
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  ~Kernel();
+
+  /// The code for the usual call.
+  const Lowered& lowered() const;
+  /// The GPU that runs it when no argument names one; else the host.
+  Device device() const;
+
+  /// Checks the arguments, one for each parameter, and runs. Tensors on a GPU are used in the order of `stream`.
+  void run(std::span<const Argument> arguments, void* stream);
+
+ private:
+  struct Build;
+
+  Build& build_for(Variant variant, const cuda::Gpu* gpu);
+  std::unique_ptr<Build> compile(Variant variant, const cuda::Gpu* gpu) const;
+  void check_on_host(std::span<const Argument> arguments, const Device& device) const;
+
+  Program program_;
+  CompileSettings settings_;
+  Destination destination_;
+  bool on_gpu_;
+  /// A list that only grows, at its head. It needs no lock, so a call never waits for another's compile, nor the child
+  /// of a fork for a thread that is gone.
+  std::atomic<Build*> builds_ = nullptr;
+  const Build* usual_;
+};
+
+}  // namespace tegula

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+
+#include "passes/pipeline.h"
+#include "support/artifact.h"
+
+namespace tegula {
+
+/// A program as source text and a launch plan.
+struct Lowered {
+  Target target;
+  Artifact artifact;
+  Report report;
+};
+
+/// Runs the passes and the emitter; opens no device and runs no other compiler. Where blocks are tasks, a program that
+/// names its threads is lowered for Target::host_fibers instead.
+Lowered lower(const Program& program, const Target& target, Variant variant = Variant::Aligned,
+              const PassObserver& observer = {});
+
+/// A line of the report, and the whole of it, as text to read.
+std::string to_string(const Report::Entry& entry);
+std::string to_string(const Report::Resources& launch);
+std::string to_string(const Report& report);
+
+}  // namespace tegula

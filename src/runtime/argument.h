@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "support/dtype.h"
+#include "support/integers.h"
+
+namespace tegula {
+
+/// Where a tensor's memory is.
+struct Device {
+  enum class Kind : uint8_t { Host, Cuda, Other };
+  Kind kind = Kind::Host;
+  int index = 0;
+
+  bool operator==(const Device&) const = default;
+};
+
+/// "cpu" or "cuda:0".
+std::string to_string(const Device& device);
+
+/// The addresses from `first` up to, but without, `last`.
+struct ByteRange {
+  uint64_t first = 0;
+  uint64_t last = 0;
+};
+
+/// What a caller gave for one parameter, not yet checked.
+struct Argument {
+  enum class Kind : uint8_t {
+    Absent,  ///< An output that is still to be allocated.
+    Tensor,
+    Number,
+    Other,
+  };
+  Kind kind = Kind::Absent;
+  /// For messages: the type of an Other, the element type of a tensor without `type`, or an integer past 64 bits.
+  std::string description;
+
+  // A number.
+  double real = 0;
+  bool is_integer = false;
+  std::optional<__int128> integer;  ///< Empty if it fits neither int64 nor uint64.
+
+  // A tensor.
+  uint64_t address = 0;
+  std::optional<DType> type;  ///< Empty if the language has no such type. Two 4-bit elements count as one.
+  int64_t element_bytes = 0;
+  Shape shape;
+  Shape byte_strides;
+  Device device;
+  bool read_only = false;
+
+  bool is_empty() const { return volume(shape) == 0; }
+  /// The bytes from a tensor's lowest element to the end of its highest.
+  ByteRange span() const;
+};
+
+/// Whether two tensors are the same elements in the same order.
+bool same_elements(const Argument& a, const Argument& b);
+/// Whether two tensors have a byte in common. Views that interleave, such as two halves of each row, have none. Strides
+/// too tangled to decide quickly count as sharing.
+bool share_memory(const Argument& a, const Argument& b);
+
+/// `value` rounded to a floating-point type, as that type's bits. Empty if the type's range lacks it.
+std::optional<uint64_t> encode_float(double value, DType type);
+
+}  // namespace tegula

@@ -1,0 +1,264 @@
+#include "runtime/cuda/launch.h"
+
+#include <algorithm>
+#include <list>
+
+#include "runtime/cuda/gpu.h"
+#include "support/error.h"
+
+namespace tegula::cuda {
+namespace {
+
+constexpr size_t kMostMapAxes = 5;
+constexpr uint64_t kAllocationAlignment = 256;
+
+void* as_pointer(uint64_t address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
+
+/// A launch's geometry in the driver's terms.
+class Geometry {
+ public:
+  Geometry(const Artifact::Launch& launch, int64_t blocks, Handle stream)
+      : config_{.grid = {static_cast<unsigned>(blocks), 1, 1},
+                .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
+                .stream = stream} {
+    if (launch.cluster > 1) add({LaunchAttribute::Kind::ClusterShape, {static_cast<unsigned>(launch.cluster), 1, 1}});
+    if (launch.cooperative) add({LaunchAttribute::Kind::Cooperative, {1}});
+  }
+  Geometry(const Geometry&) = delete;
+  Geometry& operator=(const Geometry&) = delete;
+
+  const LaunchConfig* config() const { return &config_; }
+
+ private:
+  void add(const LaunchAttribute& attribute) {
+    attributes_[config_.attribute_count++] = attribute;
+    config_.attributes = attributes_.data();
+  }
+
+  std::array<LaunchAttribute, 2> attributes_{};
+  LaunchConfig config_;
+};
+
+MapElement map_element(int bytes) {
+  switch (bytes) {
+    case 1: return MapElement::Bytes1;
+    case 2: return MapElement::Bytes2;
+    case 4: return MapElement::Bytes4;
+    case 8: return MapElement::Bytes8;
+    default: internal_error(text("a tensor map has elements of {} bytes", bytes));
+  }
+}
+
+MapSwizzle map_swizzle(int bytes) {
+  switch (bytes) {
+    case 0: return MapSwizzle::None;
+    case 32: return MapSwizzle::Bytes32;
+    case 64: return MapSwizzle::Bytes64;
+    case 128: return MapSwizzle::Bytes128;
+    default: internal_error(text("a tensor map has a swizzle of {} bytes", bytes));
+  }
+}
+
+class CubinModule final : public Module {
+ public:
+  CubinModule(const Artifact& artifact, std::string cubin)
+      : name_(artifact.name),
+        launches_(artifact.launches),
+        parameter_count_(artifact.parameters.size()),
+        size_count_(std::ranges::count_if(artifact.symbols, [](const auto& symbol) { return symbol.parameter < 0; })),
+        cubin_(std::move(cubin)),
+        loaded_(Gpu::count()) {}
+  CubinModule(const CubinModule&) = delete;
+  CubinModule& operator=(const CubinModule&) = delete;
+
+  ~CubinModule() override {
+    if (Gpu::lost_to_fork()) return;
+    for (size_t index = 0; index < loaded_.size(); ++index) {
+      if (loaded_[index].module == nullptr) continue;
+      try {
+        Gpu& gpu = Gpu::get(static_cast<int>(index));
+        const CurrentContext context(gpu, name_);
+        gpu.api.unload_module(loaded_[index].module);
+      } catch (const Error&) {  // The driver has shut down, and the module with it.
+      }
+    }
+  }
+
+  void run(const Call& call) override {
+    Gpu& gpu = Gpu::get(call.device);
+    Loaded& loaded = loaded_[call.device];
+    std::call_once(loaded.once, [&] { load(gpu, loaded); });
+    for (size_t index = 0; index < launches_.size(); ++index)
+      launch(gpu, launches_[index], loaded.entries[index], call);
+  }
+
+ private:
+  struct Entry {
+    Handle function = nullptr;
+    int64_t resident_blocks = 0;  ///< How many the device runs at once; only if the launch needs to know.
+  };
+  struct Loaded {
+    std::once_flag once;
+    Handle module = nullptr;
+    std::vector<Entry> entries;
+  };
+
+  void load(const Gpu& gpu, Loaded& loaded) const {
+    if (loaded.module == nullptr) {
+      Handle module = nullptr;
+      gpu.check(gpu.api.load_module(&module, cubin_.data()), name_, "loading the code");
+      loaded.module = module;
+    }
+    loaded.entries.clear();
+    for (const Artifact::Launch& launch : launches_) {
+      Entry& entry = loaded.entries.emplace_back();
+      gpu.check(gpu.api.function(&entry.function, loaded.module, launch.entry.c_str()), name_,
+                "finding the entry point");
+      gpu.check(gpu.api.set_function_attribute(entry.function, FunctionAttribute::DynamicSharedBytes,
+                                               static_cast<int>(launch.shared_bytes)),
+                name_, text("asking for {} bytes of shared memory", launch.shared_bytes));
+      if (launch.persistent || launch.cooperative) entry.resident_blocks = resident_blocks(gpu, launch, entry.function);
+    }
+  }
+
+  int64_t resident_blocks(const Gpu& gpu, const Artifact::Launch& launch, Handle function) const {
+    int count = 0;
+    const Geometry geometry(launch, int64_t{launch.cluster} * gpu.processors, nullptr);
+    gpu.check(launch.cluster > 1 ? gpu.api.resident_clusters(&count, function, geometry.config())
+                                 : gpu.api.blocks_per_processor(&count, function, launch.threads, launch.shared_bytes),
+              name_, "measuring the occupancy");
+    if (count <= 0) {
+      throw UnsupportedError({}, "{}(): cuda:{} cannot hold a block of {} threads and {} bytes of shared memory", name_,
+                             gpu.index, launch.threads, launch.shared_bytes);
+    }
+    return int64_t{count} * (launch.cluster > 1 ? launch.cluster : gpu.processors);
+  }
+
+  void launch(Gpu& gpu, const Artifact::Launch& launch, const Entry& entry, const Call& call) const {
+    int64_t blocks = launch.blocks.evaluate(call.symbols);
+    if (blocks <= 0) return;
+    if (launch.persistent) blocks = std::min(blocks, entry.resident_blocks);
+    if (launch.cooperative && blocks > entry.resident_blocks) {
+      throw UnsupportedError({}, "{}(): its {} blocks wait for each other, but cuda:{} runs only {} at once", name_,
+                             blocks, gpu.index, entry.resident_blocks)
+          .hint("launch fewer blocks, and loop over the work with T.Persistent");
+    }
+    if (blocks > INT32_MAX)
+      throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", name_, blocks, INT32_MAX);
+
+    std::vector<EncodedTensorMap> maps(launch.tensor_maps.size());
+    std::vector<void*> arguments;
+    arguments.reserve(call.words.size() + maps.size());
+    for (const uint64_t& word : call.words) arguments.push_back(const_cast<uint64_t*>(&word));
+    for (size_t index = 0; index < maps.size(); ++index) {
+      encode(gpu, launch.tensor_maps[index], call, maps[index]);
+      arguments.push_back(&maps[index]);
+    }
+    const Geometry geometry(launch, blocks, call.stream);
+    gpu.check(gpu.api.launch(geometry.config(), entry.function, arguments.data(), nullptr), name_, "the launch");
+    gpu.note_launch(name_);
+  }
+
+  /// The driver lists axes innermost first, and leaves out the stride of that one.
+  void encode(const Gpu& gpu, const Artifact::TensorMap& map, const Call& call, EncodedTensorMap& encoded) const {
+    const size_t rank = map.shape.size();
+    if (rank > kMostMapAxes) internal_error(text("a tensor map has {} axes", rank));
+    std::array<uint64_t, kMostMapAxes> extents{};
+    std::array<uint64_t, kMostMapAxes> strides{};
+    std::array<uint32_t, kMostMapAxes> box{};
+    constexpr std::array<uint32_t, kMostMapAxes> kSteps{1, 1, 1, 1, 1};
+    for (size_t place = 0; place < rank; ++place) {
+      const size_t axis = rank - 1 - place;
+      extents[place] = map.shape[axis].evaluate(call.symbols);
+      box[place] = map.box[axis];
+      if (place > 0) strides[place - 1] = map.strides[axis].evaluate(call.symbols) * map.element_bytes;
+    }
+    const uint64_t address = call.words[map.tensor + (map.tensor < parameter_count_ ? 0 : size_count_)];
+    gpu.check(gpu.api.encode_tensor_map(&encoded, map_element(map.element_bytes), rank, as_pointer(address),
+                                        extents.data(), strides.data(), box.data(), kSteps.data(), MapInterleave::None,
+                                        map_swizzle(map.swizzle_bytes), MapPromotion::Bytes128, MapFill::Zero),
+              name_, "encoding a tensor map");
+  }
+
+  std::string name_;
+  std::vector<Artifact::Launch> launches_;
+  size_t parameter_count_;
+  size_t size_count_;
+  std::string cubin_;
+  std::vector<Loaded> loaded_;  ///< For each device.
+};
+
+/// The device's memory for one call.
+class CallMemory {
+ public:
+  CallMemory(const Artifact& artifact, Gpu& gpu, Handle stream) : artifact_(artifact), gpu_(gpu), stream_(stream) {}
+
+  Address allocate(size_t bytes) { return blocks_.emplace_back(gpu_, stream_, bytes, artifact_.name).address(); }
+
+  /// Copies the host's tensors to the device and points their words there. Tensors that overlap still do, and each
+  /// keeps its alignment.
+  void upload(std::span<const Argument> arguments, std::span<uint64_t> words) {
+    std::vector<size_t> order;
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      if (arguments[index].kind == Argument::Kind::Tensor && !arguments[index].is_empty()) order.push_back(index);
+    }
+    std::ranges::sort(order, {}, [&](size_t index) { return arguments[index].span().first; });
+    for (auto next = order.begin(); next != order.end();) {
+      ByteRange range = arguments[*next].span();
+      auto end = next;
+      for (; end != order.end() && arguments[*end].span().first < range.last; ++end) {
+        range.last = std::max(range.last, arguments[*end].span().last);
+      }
+      const uint64_t bytes = range.last - range.first;
+      const uint64_t skew = range.first % kAllocationAlignment;
+      const Address copy = allocate(skew + bytes) + skew;
+      gpu_.check(gpu_.api.upload(copy, as_pointer(range.first), bytes, stream_), artifact_.name,
+                 "copying to the device");
+      for (; next != end; ++next) words[*next] += copy - range.first;
+    }
+  }
+
+  /// Waits for the kernel, and copies back what it may have written: its outputs, and what it has pointers to.
+  void download(std::span<const Argument> arguments, std::span<const uint64_t> words) {
+    gpu_.check(gpu_.api.synchronise(stream_), artifact_.name, "the kernel");
+    for (size_t index = 0; index < arguments.size(); ++index) {
+      const Argument& tensor = arguments[index];
+      const Artifact::Parameter& parameter = artifact_.parameters[index];
+      if (tensor.kind != Argument::Kind::Tensor || tensor.is_empty() || tensor.read_only) continue;
+      if (parameter.is_tensor && !parameter.written) continue;
+      const ByteRange range = tensor.span();
+      const Address copy = words[index] - (tensor.address - range.first);
+      gpu_.check(gpu_.api.download(as_pointer(range.first), copy, range.last - range.first, stream_), artifact_.name,
+                 "copying from the device");
+    }
+    gpu_.check(gpu_.api.synchronise(stream_), artifact_.name, "copying from the device");
+  }
+
+ private:
+  const Artifact& artifact_;
+  Gpu& gpu_;
+  Handle stream_;
+  std::list<DeviceMemory> blocks_;
+};
+
+}  // namespace
+
+std::unique_ptr<Module> load_cubin(const Artifact& artifact, std::string cubin) {
+  return std::make_unique<CubinModule>(artifact, std::move(cubin));
+}
+
+void run_on_gpu(Module& module, const Artifact& artifact, Binding binding, std::span<const Argument> arguments,
+                Gpu& gpu, void* stream) {
+  const CurrentContext context(gpu, artifact.name);
+  CallMemory memory(artifact, gpu, stream);
+  const bool staged = binding.device.kind == Device::Kind::Host;
+  if (staged) memory.upload(arguments, binding.words);
+  for (const Artifact::Parameter& workspace : artifact.workspaces) {
+    binding.words.push_back(memory.allocate(tensor_for(workspace, binding.symbols).span().last));
+  }
+  module.run({.words = binding.words, .symbols = binding.symbols, .device = gpu.index, .stream = stream});
+  if (staged) memory.download(arguments, binding.words);
+}
+
+}  // namespace tegula::cuda

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <climits>
+#include <string>
+#include <vector>
+
+#include "support/artifact.h"
+#include "support/report.h"
+
+namespace tegula::cuda {
+
+/// Names the folders in which pip may have put NVIDIA's packages. Call it before anything is compiled.
+void set_package_folders(std::vector<std::string> folders);
+
+/// Compiles an artifact's text to a cubin for an architecture such as "sm_90a", and puts the compiler's log, with each
+/// launch's registers and spills, in `report`. Opens no device.
+///
+/// NVRTC is opened at the first need; `cuda_version` is the newest major version that will do. Throws UnsupportedError
+/// if there is none.
+std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
+                          const std::vector<std::string>& flags, Report& report, int cuda_version = INT_MAX);
+
+}  // namespace tegula::cuda

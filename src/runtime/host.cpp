@@ -1,0 +1,105 @@
+#include "runtime/host.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
+#include "runtime/host_compiler.h"
+#include "runtime/thread_pool.h"
+#include "support/error.h"
+
+namespace tegula {
+namespace {
+
+constexpr int64_t kAlignment = 256;
+
+#if defined(__x86_64__)
+constexpr const char* kThisProcessor = "-march=native";
+#else
+constexpr const char* kThisProcessor = "-mcpu=native";
+#endif
+
+/// Uninitialised memory.
+class HostMemory {
+ public:
+  HostMemory() = default;
+  HostMemory(int64_t bytes, std::string_view purpose)
+      : bytes_(bytes), data_(std::aligned_alloc(kAlignment, round_up(bytes + 1, kAlignment))) {
+    if (!data_) throw UnsupportedError({}, "out of memory: `{}` needs {} bytes", purpose, bytes);
+  }
+
+  int64_t bytes() const { return bytes_; }
+  void* data() const { return data_.get(); }
+
+ private:
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  int64_t bytes_ = 0;
+  std::unique_ptr<void, Free> data_;
+};
+
+/// Programs written for CUDA pass these to its compiler; they mean nothing to the host's.
+bool is_for_cuda(std::string_view flag) {
+  constexpr std::array kPrefixes{"--use_fast_math", "-use_fast_math", "--expt-",  "--ptxas-options",
+                                 "-Xptxas",         "--ftz",          "--prec-",  "--fmad",
+                                 "--maxrregcount",  "-maxrregcount",  "-lineinfo"};
+  return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return flag.starts_with(prefix); });
+}
+
+std::vector<std::string> all_flags(const std::vector<std::string>& extra) {
+  std::vector<std::string> flags{
+      "-O3", kThisProcessor, "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"};
+  std::remove_copy_if(extra.begin(), extra.end(), std::back_inserter(flags), is_for_cuda);
+  return flags;
+}
+
+class TaskModule final : public Module {
+ public:
+  TaskModule(const Artifact& artifact, const std::vector<std::string>& flags)
+      : name_(artifact.name),
+        launches_(artifact.launches),
+        library_(compile_shared_library(artifact.source, all_flags(flags))) {
+    for (const Artifact::Launch& launch : launches_) entries_.push_back(library_.get<Entry>(launch.entry));
+  }
+
+  void run(const Call& call) override {
+    for (size_t index = 0; index < launches_.size(); ++index) {
+      const int64_t bytes = launches_[index].shared_bytes;
+      parallel_for(launches_[index].blocks.evaluate(call.symbols), [&](int64_t first, int64_t last) {
+        thread_local HostMemory scratch;
+        if (scratch.bytes() < bytes) scratch = HostMemory(bytes, name_);
+        if (const char* failure = entries_[index](call.words.data(), first, last, scratch.data())) {
+          throw Error({}, "{}(): {}", name_, failure);
+        }
+      });
+    }
+  }
+
+ private:
+  using Entry = const char* (*)(const uint64_t* words, int64_t first, int64_t last, void* scratch);
+
+  std::string name_;
+  std::vector<Artifact::Launch> launches_;
+  SharedLibrary library_;
+  std::vector<Entry> entries_;
+};
+
+}  // namespace
+
+std::unique_ptr<Module> load_tasks(const Artifact& artifact, const std::vector<std::string>& flags) {
+  return std::make_unique<TaskModule>(artifact, flags);
+}
+
+void run_on_host(Module& module, const Artifact& artifact, Binding binding) {
+  std::vector<HostMemory> workspaces;
+  for (const Artifact::Parameter& workspace : artifact.workspaces) {
+    workspaces.emplace_back(tensor_for(workspace, binding.symbols).span().last, workspace.name);
+    binding.words.push_back(reinterpret_cast<uint64_t>(workspaces.back().data()));
+  }
+  module.run({.words = binding.words, .symbols = binding.symbols});
+  std::fflush(stdout);  // What the kernel printed comes before what its caller prints next.
+}
+
+}  // namespace tegula

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/binding.h"
+#include "runtime/module.h"
+
+namespace tegula {
+
+/// Compiles a `cpu` artifact for this machine's processor, with `flags` after the usual ones. Blocks run on the pool.
+///
+/// Each launch is `extern "C" const char* entry(const uint64_t* words, int64_t first, int64_t last, void* scratch)`. It
+/// runs the blocks from `first` up to `last`, and returns null or the message of a failed assertion. The scratch memory
+/// has Launch::shared_bytes, aligned to 128.
+std::unique_ptr<Module> load_tasks(const Artifact& artifact, const std::vector<std::string>& flags);
+
+/// Allocates the workspaces in the host's memory, and runs a module that takes the host's addresses.
+void run_on_host(Module& module, const Artifact& artifact, Binding binding);
+
+}  // namespace tegula

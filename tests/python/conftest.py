@@ -1,0 +1,31 @@
+import functools
+import os
+
+import numpy as np
+import pytest
+
+os.environ["TEGULA_VERIFY"] = "1"
+for variable in ("TEGULA_TARGET", "TEGULA_SIMULATE"):
+    os.environ.pop(variable, None)
+
+import tegula
+from tegula import _core
+
+DESTINATIONS = {
+    "cpu": {"target": "cpu"},
+    "sm_80": {"target": "cuda:sm_80", "simulate": True},
+    "sm_90a": {"target": "cuda:sm_90a", "simulate": True},
+}
+if _core.gpu_present():
+    DESTINATIONS |= {"gpu": {"target": "cuda"}, "gpu_sm_80": {"target": "cuda:sm_80"}}
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=DESTINATIONS, scope="session")
+def compile_for(request):
+    """`tegula.compile` for each place where a kernel can run here. `.keywords` holds its target."""
+    return functools.partial(tegula.compile, **DESTINATIONS[request.param])
