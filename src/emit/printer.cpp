@@ -108,6 +108,20 @@ void Printer::statement(const Stmt& stmt) {
   internal_error("a statement reached an emitter that cannot print it", stmt.where());
 }
 
+std::string Printer::printf_arguments(const Print& message) {
+  std::string format;
+  std::string values;
+  for (size_t index = 0; index < message.pieces.size(); ++index) {
+    for (const char c : message.pieces[index]) format += c == '%' ? "%%" : c == '\0' ? "\\0" : std::string(1, c);
+    if (index == message.values.size()) break;
+    const DType type = message.values[index]->type;
+    const DType passed = is_float(type) ? DType::Float64 : type == DType::UInt64 ? type : DType::Int64;
+    format += type == DType::Float64 ? "%.16g" : is_float(type) ? "%.7g" : type == DType::UInt64 ? "%llu" : "%lld";
+    values += ", " + convert(passed, type, code(message.values[index])).text;
+  }
+  return string_literal(format + '\n') + values;
+}
+
 void Printer::print_allocate(const Allocate& allocate) {
   const Buffer& buffer = allocate.buffer;
   const std::string storage = storage_name(buffer->type);

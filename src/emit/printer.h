@@ -55,6 +55,9 @@ class Printer {
 
   // ---- Names. Each lasts to the end of the scope that was open when it was declared.
 
+  /// A scope without braces, for names that a header declares, such as a function's parameters.
+  void enter_scope() { names_.enter(); }
+  void leave_scope() { names_.leave(); }
   std::string declare(const Expr& variable);
   std::string declare(const Buffer& buffer);
   /// An identifier for the emitter's own use.
@@ -87,6 +90,8 @@ class Printer {
 
   /// Writes the location comment and the statement.
   void print(const Stmt& stmt);
+  /// The format and the values with which printf writes this line.
+  std::string printf_arguments(const Print& message);
 
   // ---- Hooks.
 

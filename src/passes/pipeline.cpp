@@ -19,6 +19,8 @@ struct Pass {
 const std::vector<Pass> kForTasks{
     PASS(use_fast_math),
     PASS(order_blocks),
+    PASS(lower_tasks),
+    PASS(hoist_guards),
     PASS(place_accesses),
     PASS(simplify),
 };

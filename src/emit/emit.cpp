@@ -1,0 +1,18 @@
+#include "emit/emit.h"
+
+#include "emit/cpu.h"
+#include "emit/plan.h"
+
+namespace tegula {
+
+Artifact emit(const Program& program, const Target& target) {
+  Artifact artifact = plan_artifact(program);
+  artifact.target = target.name;
+  switch (target.dialect) {
+    case Target::Dialect::Cpp: emit_cpu(program, target, artifact); break;
+    case Target::Dialect::Cuda: internal_error("no emitter prints CUDA");
+  }
+  return artifact;
+}
+
+}  // namespace tegula
