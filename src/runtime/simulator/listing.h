@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/simulator/prelude/interface.h"
+#include "support/artifact.h"
+#include "support/error.h"
+
+namespace tegula::simulator {
+
+/// Translates lines of kernel text, counted from 1 after the prelude, back into the user's terms.
+class Listing {
+ public:
+  Listing(std::string_view kernels, const Artifact& artifact);
+
+  /// What the nearest `// file.py:12` comment above the line says.
+  SourceLocation where(int line) const;
+  std::string name(const Span& buffer) const;
+  /// At least the size of all of a thread's arrays.
+  size_t local_bytes() const;
+
+ private:
+  std::vector<std::string> lines_;
+  std::vector<std::string> tensors_;
+};
+
+}  // namespace tegula::simulator

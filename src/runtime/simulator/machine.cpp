@@ -1,0 +1,206 @@
+#include "runtime/simulator/machine.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "support/integers.h"
+
+namespace tegula::simulator {
+
+// After this many polls in a row that see nothing new, another cluster is started in case it is the one awaited.
+constexpr int64_t kPollsBeforeAdmission = 1 << 12;
+constexpr int64_t kPollsBeforeDeadlock = 1 << 22;
+
+static thread_local Thread* running_thread = nullptr;
+
+Thread& running() { return *running_thread; }
+
+std::string describe(const Thread& thread) { return text("thread {} of block {}", thread.index, thread.block->index); }
+
+SourceLocation source_of(int line) { return machine_of(running()).grid.listing.where(line); }
+
+void WorkQueue::retire(uint32_t time) {
+  auto work = pending.begin();
+  for (; work != pending.end() && work->time <= time; ++work) work->effect();
+  pending.erase(pending.begin(), work);
+}
+
+void Machine::run() {
+  try {
+    while (admit()) {
+      if (grid.launch.cooperative && grid.next_block < grid.blocks) continue;
+      while (!ready_.empty()) {
+        Thread* thread = ready_.front();
+        ready_.pop_front();
+        resume(*thread);
+      }
+      if (!resident_.empty()) report_deadlock();
+    }
+  } catch (const Error&) {
+    grid.next_block = grid.blocks;
+    report_suspicion();
+    throw;
+  }
+}
+
+bool Machine::admit() {
+  const int64_t first = grid.next_block.fetch_add(grid.launch.cluster);
+  if (first >= grid.blocks) return false;
+  Cluster& cluster = resident_.emplace_back();
+  cluster.machine = this;
+  cluster.running = grid.launch.cluster * grid.launch.threads;
+  cluster.blocks.resize(grid.launch.cluster);
+  for (int rank = 0; rank < grid.launch.cluster; rank++) {
+    Block& block = cluster.blocks[rank];
+    block.cluster = &cluster;
+    block.index = static_cast<int>(first) + rank;
+    populate(block, rank);
+  }
+  return true;
+}
+
+void Machine::populate(Block& block, int rank) {
+  const int threads = grid.launch.threads;
+  block.memory.resize(grid.launch.shared_bytes / sizeof(Block::Chunk) + 1);
+  if (grid.checked) {
+    std::memset(block.shared(), 0xff, grid.launch.shared_bytes);
+    block.history.emplace(grid.launch.shared_bytes);
+  }
+  block.threads.resize(threads);
+  const std::span<Thread> all(block.threads);
+  for (int index = 0; index < threads; index++) {
+    Thread& thread = all[index];
+    thread.block = &block;
+    thread.index = index;
+    thread.observer.thread = rank * threads + index;
+    thread.observer.group = thread.observer.thread - index % kGroupSize;
+    thread.observer.threads = grid.launch.cluster * threads;
+    thread.stack = stacks_.take();
+    thread.context = make_context(thread_main, thread.stack, stacks_.bytes());
+    ready_.push_back(&thread);
+    if (index % kWarpSize == 0) block.warps.push_back({all.subspan(index, std::min(kWarpSize, threads - index))});
+    if (index % kGroupSize == 0) block.groups.push_back({{all.subspan(index, std::min(kGroupSize, threads - index))}});
+  }
+}
+
+void Machine::thread_main() {
+  Thread& thread = running();
+  Machine& machine = machine_of(thread);
+  try {
+    machine.grid.entry(machine.grid.arguments);
+  } catch (...) {
+    machine.fault_ = std::current_exception();
+  }
+  thread.finished = true;
+  switch_context(thread.context, machine.scheduler_);
+}
+
+void Machine::resume(Thread& thread) {
+  running_thread = &thread;
+  switch_context(scheduler_, thread.context);
+  if (fault_) std::rethrow_exception(fault_);
+  if (thread.finished) finish(thread);
+}
+
+void Machine::check_drained(const WorkQueue& queue, const Thread& thread, const char* work) const {
+  if (queue.pending.empty() || !grid.checked) return;
+  const Place& shared = queue.pending.front().shared;
+  throw Error(grid.listing.where(shared.line), "block {} ends while {} `{}` is still pending", thread.block->index, work,
+              grid.listing.name(shared.span))
+      .hint("wait for it before the kernel ends");
+}
+
+void Machine::finish(Thread& thread) {
+  note_progress();
+  stacks_.give_back(thread.stack);
+  check_drained(thread.stores, thread, "a bulk store from");
+  check_drained(thread.block->groups[thread.index / kGroupSize].products, thread, "a matrix product that reads");
+  Cluster* cluster = thread.block->cluster;
+  if (--cluster->running > 0) return;
+  report_suspicion();
+  for (const Block& block : cluster->blocks) {
+    for (const auto& entry : block.phase_barriers) {
+      check_drained(entry.second.loads, block.threads.front(), "a bulk load into");
+    }
+  }
+  resident_.remove_if([&](const Cluster& other) { return &other == cluster; });
+}
+
+void Machine::sleep(Threads& waiting, const char* what, int line, const Place* on) {
+  Thread& thread = running();
+  thread.waits_for = what;
+  thread.waits_at = line;
+  thread.waits_on = on;
+  waiting.push_back(&thread);
+  switch_context(thread.context, scheduler_);
+}
+
+void Machine::wake(Threads& waiting) {
+  ready_.insert(ready_.end(), waiting.begin(), waiting.end());
+  waiting.clear();
+}
+
+void Machine::poll(const Place& place) {
+  Thread& thread = running();
+  const char* address = place.span.base + place.offset;
+  if (std::exchange(thread.polled, address) != address) return;
+  thread.waits_for = "a change of";
+  thread.waits_at = place.line;
+  thread.waits_on = &place;
+  if (++idle_polls_ % kPollsBeforeAdmission == 0 && admit()) note_progress();
+  // Unchecked, the awaited block may be at work on another host thread.
+  if (idle_polls_ > kPollsBeforeDeadlock && grid.checked) report_deadlock();
+  ready_.push_back(&thread);
+  switch_context(thread.context, scheduler_);
+}
+
+bool Machine::meet(Meeting& meeting, int instruction, void* request, const char* what, int line) {
+  if (!meeting.waiting.empty() && meeting.instruction != instruction) {
+    // Each of the two instructions needs every thread, so neither will ever run.
+    static thread_local Threads stuck;
+    stuck.clear();
+    sleep(stuck, what, line);
+  }
+  meeting.instruction = instruction;
+  running().request = request;
+  if (meeting.waiting.size() + 1 == meeting.members.size()) return true;
+  sleep(meeting.waiting, what, line);
+  return false;
+}
+
+void Machine::suspect(Error error) {
+  if (!suspicion_) suspicion_ = std::move(error);
+}
+
+void Machine::report_suspicion() {
+  if (suspicion_) throw Error(*suspicion_);
+}
+
+void Machine::report_deadlock() const {
+  const auto state_of = [&](const Thread& thread) -> std::string {
+    if (thread.finished) return "finished";
+    if (thread.waits_for == nullptr) return "not started";
+    std::string state = text("waiting for {}", thread.waits_for);
+    if (const Place* on = thread.waits_on) state += text(" `{}` (byte {})", grid.listing.name(on->span), on->offset);
+    const SourceLocation where = grid.listing.where(thread.waits_at);
+    return where ? state + " at " + where.brief() : state;
+  };
+  constexpr size_t kMostLines = 16;
+  std::vector<std::string> lines;
+  SourceLocation where;
+  for (const Cluster& cluster : resident_) {
+    for (const Block& block : cluster.blocks) {
+      for (size_t first = 0, end = 0; first < block.threads.size() && lines.size() < kMostLines; first = end) {
+        const Thread& thread = block.threads[first];
+        const std::string state = state_of(thread);
+        while (end < block.threads.size() && state_of(block.threads[end]) == state) end++;
+        const std::string who = end - first == 1 ? text("thread {}", first) : text("threads {} to {}", first, end - 1);
+        lines.push_back(text("  {} of block {}: {}", who, block.index, state));
+        if (!where && !thread.finished) where = grid.listing.where(thread.waits_at);
+      }
+    }
+  }
+  throw Error(where, "deadlock: no thread can go on\n{}", join(lines, "\n"));
+}
+
+}  // namespace tegula::simulator

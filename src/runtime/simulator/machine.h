@@ -1,0 +1,191 @@
+// The state of the simulated device, and the scheduler of its threads. A thread runs until it has to wait.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <list>
+#include <map>
+#include <optional>
+
+#include "runtime/simulator/fiber.h"
+#include "runtime/simulator/history.h"
+#include "runtime/simulator/listing.h"
+
+namespace tegula::simulator {
+
+constexpr int kWarpSize = 32;
+constexpr int kGroupSize = 128;
+constexpr int kNamedBarriers = 16;
+
+struct Block;
+struct Cluster;
+class Machine;
+struct Thread;
+using Threads = std::vector<Thread*>;
+
+/// Asynchronous work, which takes effect when something waits for its group or phase.
+struct Deferred {
+  uint32_t time;  ///< As in its accesses' stamps.
+  Place shared;   ///< What it uses, for reports.
+  std::function<void()> effect;
+};
+
+struct WorkQueue {
+  std::vector<Deferred> pending;
+
+  /// Carries out the work up to and including `time`.
+  void retire(uint32_t time);
+};
+
+struct Thread {
+  Block* block = nullptr;
+  int index = 0;  ///< In the block.
+  char* stack = nullptr;
+  Context context;
+  bool finished = false;
+  Observer observer;
+
+  WorkQueue loads, stores;
+  uint32_t committed[3] = {};  ///< Groups closed so far, for each Queue.
+  int registers = 0;           ///< 0 until it first trades them.
+
+  void* request = nullptr;  ///< Its arguments to the instruction that its warp is meeting for.
+  const char* polled = nullptr;
+
+  // Where it waits, for the report of a deadlock.
+  const char* waits_for = nullptr;
+  int waits_at = 0;
+  const Place* waits_on = nullptr;
+
+  int lane() const { return index % kWarpSize; }
+};
+
+/// Where the threads of a warp or warpgroup gather to run one instruction.
+struct Meeting {
+  std::span<Thread> members;
+  Threads waiting;
+  int instruction = 0;
+};
+
+struct Warpgroup {
+  Meeting meeting;
+  WorkQueue products;
+};
+
+struct ThreadBarrier {
+  int arrived = 0;
+  int expected = 0;
+  Threads waiting;
+  Gathering gathering;
+};
+
+struct PhaseBarrier {
+  int number = 0;
+  int arrivals = 0;
+  int missing_arrivals = 0;
+  int64_t missing_bytes = 0;
+  uint32_t completed = 0;
+  Threads waiting;
+  Gathering gathering;
+  WorkQueue loads;
+};
+
+struct Block {
+  struct alignas(16) Chunk {
+    char bytes[16];
+  };
+
+  Cluster* cluster = nullptr;
+  int index = 0;  ///< In the grid.
+  std::vector<Chunk> memory;
+  std::optional<History> history;
+  std::vector<Thread> threads;
+  std::vector<Meeting> warps;
+  std::vector<Warpgroup> groups;
+  ThreadBarrier named[kNamedBarriers];
+  std::map<int64_t, PhaseBarrier> phase_barriers;  ///< By address.
+  int spare_registers = 0;
+  Threads wanting_registers;
+
+  char* shared() { return reinterpret_cast<char*>(memory.data()); }
+  /// From the start of this block's shared memory.
+  int64_t address(const Place& place) { return place.span.base + place.offset - shared(); }
+};
+
+struct Cluster {
+  Machine* machine = nullptr;
+  std::vector<Block> blocks;
+  int running = 0;
+  int phase_barriers = 0;
+  ThreadBarrier barrier;
+  std::map<const char*, Gathering> flags;  ///< What atomics have released at each address.
+};
+
+/// One launch, shared by the machines that run it.
+struct Grid {
+  const Artifact::Launch& launch;
+  const Listing& listing;
+  void (*entry)(const Span* arguments);
+  const Span* arguments;
+  int blocks;
+  bool checked;
+  bool elects_together;  ///< Whether electing a lane takes the whole warp.
+  size_t stack_bytes;
+  std::atomic<int64_t> next_block = 0;
+};
+
+/// Runs clusters of a grid on the calling host thread: one at a time, unless they wait for each other.
+class Machine {
+ public:
+  explicit Machine(Grid& grid) : grid(grid), stacks_(grid.stack_bytes) {}
+
+  /// Returns when no cluster is left. Throws the first fault.
+  void run();
+
+  /// Suspends the running thread until `wake` is called on `waiting`.
+  void sleep(Threads& waiting, const char* what, int line, const Place* on = nullptr);
+  void wake(Threads& waiting);
+  /// Lets others run, for a thread that has found an unchanged value at `place`.
+  void poll(const Place& place);
+  void note_progress() { idle_polls_ = 0; }
+  /// Joins a meeting. The last thread to come gets true, runs the instruction for all, and wakes the others.
+  bool meet(Meeting& meeting, int instruction, void* request, const char* what, int line);
+
+  /// A read of unwritten memory is often half of a race, which says more. So it is reported only once it is clear that
+  /// no write is coming: at the block's next barrier, at its end, or in place of another fault.
+  void suspect(Error error);
+  void report_suspicion();
+  void drop_suspicion() { suspicion_.reset(); }
+
+  Grid& grid;
+  ThreadBarrier grid_barrier;
+
+ private:
+  static void thread_main();
+  bool admit();
+  void populate(Block& block, int rank);
+  void resume(Thread& thread);
+  void check_drained(const WorkQueue& queue, const Thread& thread, const char* work) const;
+  void finish(Thread& thread);
+  [[noreturn]] void report_deadlock() const;
+
+  Stacks stacks_;
+  std::list<Cluster> resident_;
+  std::deque<Thread*> ready_;
+  Context scheduler_;
+  std::exception_ptr fault_;
+  std::optional<Error> suspicion_;
+  int64_t idle_polls_ = 0;
+};
+
+/// The thread whose fiber is running.
+Thread& running();
+inline Machine& machine_of(const Thread& thread) { return *thread.block->cluster->machine; }
+/// "thread 3 of block 0".
+std::string describe(const Thread& thread);
+/// The user's line behind a line of the running kernel.
+SourceLocation source_of(int line);
+
+}  // namespace tegula::simulator

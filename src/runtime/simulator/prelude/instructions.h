@@ -1,0 +1,196 @@
+// The device's instructions, as calls to the simulator.
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define threadIdx tg::position(tg::Position::Thread)
+#define blockIdx tg::position(tg::Position::Block)
+#define gridDim tg::position(tg::Position::Blocks)
+#define TG_LINE int line = __builtin_LINE()
+
+extern "C" int printf(const char*, ...);
+extern "C" int fflush(void*);
+
+namespace tg {
+
+struct Coordinates {
+  u32 x;
+};
+TG_FUNCTION Coordinates position(Position which) { return {u32(host->position(which))}; }
+
+template <class... Values>
+TG_FUNCTION void print(const char* format, Values... values) {
+  printf(format, values...);
+  fflush(nullptr);
+}
+TG_FUNCTION void fail(const char* message, TG_LINE) { host->fail_assertion(message, line); }
+
+// The device has instructions for these, which round as the operation in float and a conversion do.
+template <class T>
+TG_FUNCTION T add(T a, T b) {
+  return narrow(to_float(a) + to_float(b), T());
+}
+template <class T>
+TG_FUNCTION T subtract(T a, T b) {
+  return narrow(to_float(a) - to_float(b), T());
+}
+template <class T>
+TG_FUNCTION T multiply(T a, T b) {
+  return narrow(to_float(a) * to_float(b), T());
+}
+
+// ---- Warps and barriers.
+
+template <class T>
+TG_FUNCTION T exchange(Exchange kind, T value, int lane, int width, int line) {
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof(T));
+  bits = host->shuffle(kind, bits, lane, width, line);
+  __builtin_memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+#define TG_SHUFFLE(NAME, KIND)                                 \
+  template <class T>                                           \
+  TG_FUNCTION T NAME(T value, int lane, int width, TG_LINE) {  \
+    return exchange(Exchange::KIND, value, lane, width, line); \
+  }
+TG_SHUFFLE(shuffle_xor, Xor)
+TG_SHUFFLE(shuffle_up, Up)
+TG_SHUFFLE(shuffle_down, Down)
+TG_SHUFFLE(shuffle, Index)
+TG_FUNCTION u32 ballot(bool value, TG_LINE) { return u32(host->shuffle(Exchange::Ballot, value, 0, 32, line)); }
+TG_FUNCTION int warp_index() { return host->position(Position::Thread) / 32; }
+TG_FUNCTION bool elect(TG_LINE) { return host->elect(line); }
+
+TG_FUNCTION void sync_warp(TG_LINE) { host->sync_warp(line); }
+TG_FUNCTION void sync_block(TG_LINE) { host->sync_team(0, 0, true, line); }
+TG_FUNCTION void sync_team(int name, int threads, TG_LINE) { host->sync_team(name, threads, true, line); }
+TG_FUNCTION void signal_team(int name, int threads, TG_LINE) { host->sync_team(name, threads, false, line); }
+TG_FUNCTION void sync_cluster(TG_LINE) { host->sync_cluster(line); }
+TG_FUNCTION void sync_grid(TG_LINE) { host->sync_grid(line); }
+template <int From, int To>
+TG_FUNCTION void set_registers(TG_LINE) {
+  host->set_registers(From, To, line);
+}
+
+TG_SERVICE void init_barrier(Pointer<u64> barrier, int arrivals) { host->init_barrier(barrier.place(), arrivals); }
+TG_FUNCTION void publish_barriers() {}
+template <int Bytes = 0, bool Counts = true>
+TG_SERVICE void arrive(Pointer<u64> barrier, int block = -1) {
+  host->arrive(barrier.place(), Bytes, Counts, block);
+}
+TG_SERVICE void await_phase(Pointer<u64> barrier, int parity) { host->await_phase(barrier.place(), parity); }
+
+// ---- Asynchronous work.
+
+#define TG_QUEUE(NAME, QUEUE)                                      \
+  TG_FUNCTION void commit_##NAME() { host->commit(Queue::QUEUE); } \
+  template <int Pending>                                           \
+  TG_FUNCTION void wait_##NAME() {                                 \
+    host->wait(Queue::QUEUE, Pending);                             \
+  }
+TG_QUEUE(loads, Loads)
+TG_QUEUE(matrix, Matrix)
+TG_QUEUE(stores, Stores)
+TG_FUNCTION void fence_async_proxy() { host->fence_async_proxy(); }
+TG_FUNCTION void fence_matrix() {}
+template <class T>
+TG_FUNCTION void pin(T&) {}
+
+template <int Bytes, class To, class From>
+TG_SERVICE void copy_async(Pointer<To> to, Pointer<From> from, bool valid = true) {
+  host->copy_async(to.place(), from.place(), Bytes, valid);
+}
+template <int Count, bool Transposed = false, class To, class From>
+TG_SERVICE void load_matrices(Pointer<To> to, Pointer<From> row) {
+  host->move_matrices(to.place(), row.place(), Count, Transposed, false);
+}
+template <int Count, bool Transposed = false, class To, class From>
+TG_SERVICE void store_matrices(Pointer<To> row, Pointer<From> from) {
+  host->move_matrices(from.place(), row.place(), Count, Transposed, true);
+}
+
+struct TensorMap {
+  const void* encoded;
+};
+TG_FUNCTION void prefetch(const TensorMap&) {}
+template <Eviction = EvictNormal, int Blocks = 1, class T, class... Corner>
+TG_SERVICE void bulk_load(Pointer<T> to, Pointer<u64> barrier, const TensorMap& map, Corner... corner) {
+  host->bulk_load(to.place(), {map.encoded, sizeof...(corner), {int(corner)...}}, barrier.place(), Blocks);
+}
+template <Eviction = EvictNormal, class T, class... Corner>
+TG_SERVICE void bulk_store(Pointer<T> from, const TensorMap& map, Corner... corner) {
+  host->bulk_store(from.place(), {map.encoded, sizeof...(corner), {int(corner)...}});
+}
+
+// ---- Matrix units. They read only the upper 19 bits of a float that they multiply.
+
+template <class T, bool Factor>
+static void read_elements(const char* elements, int count, double* values) {
+  for (int i = 0; i < count; i++) {
+    const T element = ((const T*)elements)[i];
+    if constexpr (__is_enum(T)) {
+      values[i] = to_float(element);
+    } else if constexpr (Factor && sizeof(T) == 4) {
+      values[i] = bit_cast<float>(bit_cast<u32>(element) & ~0x1fffu);
+    } else {
+      values[i] = element;
+    }
+  }
+}
+template <class T>
+static void write_element(char* element, double value) {
+  if constexpr (__is_enum(T)) {
+    *(T*)element = narrow(to_odd(value), T());
+  } else if constexpr (T(0.5) == 0) {
+    *(T*)element = T(i64(value));
+  } else {
+    *(T*)element = T(value);
+  }
+}
+
+template <class T>
+TG_FUNCTION Operand factor(Pointer<T> start) {
+  return {start.place(), {sizeof(T), read_elements<T, true>, nullptr}, 0, 0, 0, true};
+}
+TG_FUNCTION const Operand& factor(const Operand& tile) { return tile; }
+template <class T>
+TG_FUNCTION Operand accumulator(Pointer<T> start) {
+  return {start.place(), {sizeof(T), read_elements<T, false>, write_element<T>}, 0, 0, 0, true};
+}
+
+template <int Swizzle, int Leading, int Stride, bool KMajor = true, class T>
+TG_SERVICE Operand tile(const Array<T>& buffer, Index chunk) {
+  Operand operand = factor(Pointer<T>{buffer.span, chunk.value * 16, chunk.line});
+  return {operand.start, operand.format, Swizzle, Leading, Stride, KMajor};
+}
+template <int M, int N, int K, class C, class A, class B>
+TG_SERVICE void mma(Pointer<C> c, Pointer<A> a, Pointer<B> b) {
+  host->mma({M, N, K, factor(a), factor(b), accumulator(c), true});
+}
+template <int N, class C, class A>
+TG_SERVICE void wgmma(Pointer<C> c, const A& a, const Operand& b, bool accumulate) {
+  host->wgmma({64, N, 32 / b.format.bytes, factor(a), b, accumulator(c), accumulate});
+}
+
+// ---- Entry.
+
+template <class T>
+TG_FUNCTION T unpack(const Span& argument) {
+  T value;
+  __builtin_memcpy((void*)&value, &argument, sizeof(T));
+  return value;
+}
+template <class... Parameters>
+TG_FUNCTION void enter(void (*kernel)(Parameters...), const Span* arguments) {
+  // Braces fix the order in which the arguments are taken.
+  struct InOrder {
+    InOrder(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); }
+  };
+  InOrder{kernel, unpack<Parameters>(*arguments++)...};
+}
+
+}  // namespace tg
+
+extern "C" void tegula_connect(const tg::Host* host) { tg::host = host; }

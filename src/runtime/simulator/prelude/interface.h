@@ -1,0 +1,96 @@
+// What a simulated kernel and the simulator know of each other. Both compile this text.
+#ifndef TEGULA_SIMULATOR_INTERFACE
+#define TEGULA_SIMULATOR_INTERFACE
+
+namespace tegula::simulator {
+
+enum class Space : int { Global, Shared, Local };
+
+/// A buffer. It is also the form of an entry point's argument, where a scalar is in the low bytes of `base`.
+struct Span {
+  char* base;
+  long long bytes;
+  Space space;
+  int origin;  ///< The line of kernel text that declares it; for a tensor, -1 less its index in the artifact.
+};
+
+/// A byte of a buffer, as a line of kernel text names it.
+struct Place {
+  Span span;
+  long long offset;
+  int line;
+};
+
+/// AtomicStore and the atomic kinds after it do not race with each other.
+enum class Use : int { Read, Write, AtomicStore, AtomicLoad, AtomicUpdate };
+/// Which 4-bit halves of each byte an access touches.
+enum Halves : int { kLowHalf = 1, kHighHalf = 2, kWholeByte = 3 };
+enum class Exchange : int { Xor, Up, Down, Index, Ballot };
+enum class Queue : int { Loads, Matrix, Stores };
+enum class Position : int { Thread, Block, Blocks };
+
+/// An element type, as a matrix unit sees it.
+struct Format {
+  int bytes;
+  void (*read)(const char* elements, int count, double* values);
+  void (*write)(char* element, double value);
+};
+
+/// An operand of a matrix instruction: registers, or the fields of a shared-memory descriptor.
+struct Operand {
+  Place start;
+  Format format;
+  int swizzle_bytes, leading_bytes, stride_bytes;
+  bool k_major;
+};
+
+struct Product {
+  int m, n, k;
+  Operand a, b, c;
+  bool accumulate;
+};
+
+struct Box {
+  const void* map;
+  int rank;
+  int corner[5];  ///< Outermost first.
+};
+
+/// The simulator's services. Each acts for the running thread.
+struct Host {
+  int (*position)(Position which);
+  /// Reports an access of `bytes` that is out of range or not aligned to `alignment`.
+  void (*reject)(const Place& place, int bytes, int alignment);
+  /// Precedes an access to shared memory. For a Write, `value` points to the new bytes.
+  void (*access)(const Place& place, int bytes, Use use, const void* value, int halves);
+  /// Follows an atomic. `polls` says that it left the memory as it was and that the kernel uses what it found.
+  void (*after_atomic)(const Place& place, bool acquires, bool releases, bool polls);
+  char* (*shared_memory)(long long offset, long long bytes, int line);
+  void (*fail_assertion)(const char* message, int line);
+
+  unsigned long long (*shuffle)(Exchange kind, unsigned long long value, int lane, int width, int line);
+  bool (*elect)(int line);
+  void (*sync_warp)(int line);
+  void (*sync_team)(int name, int threads, bool waits, int line);  ///< No threads means the whole block.
+  void (*sync_cluster)(int line);
+  void (*sync_grid)(int line);
+  void (*set_registers)(int from, int to, int line);
+
+  void (*init_barrier)(const Place& barrier, int arrivals);
+  void (*arrive)(const Place& barrier, int bytes, bool counts, int block);  ///< Block -1 is the thread's own.
+  void (*await_phase)(const Place& barrier, int parity);
+  void (*commit)(Queue queue);
+  void (*wait)(Queue queue, int pending);
+  void (*fence_async_proxy)();
+
+  void (*copy_async)(const Place& to, const Place& from, int bytes, bool valid);
+  void (*move_matrices)(const Place& registers, const Place& row, int count, bool transposed, bool stores);
+  void (*bulk_load)(const Place& to, const Box& box, const Place& barrier, int blocks);
+  void (*bulk_store)(const Place& from, const Box& box);
+  void (*mma)(const Product& product);
+  void (*wgmma)(const Product& product);
+};
+
+}  // namespace tegula::simulator
+
+#endif

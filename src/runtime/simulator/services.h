@@ -1,0 +1,79 @@
+// The entries of Host, which prelude/interface.h describes, and the checks that they share.
+#pragma once
+
+#include "runtime/simulator/machine.h"
+
+namespace tegula::simulator {
+
+/// Tells apart the instructions that a Meeting may be for. Each named barrier has its own, from kNamedBarrier up.
+enum Instruction : int { kSyncWarp, kShuffle, kElect, kSetRegisters, kMoveMatrices, kMma, kWgmma, kNamedBarrier };
+
+inline Meeting& warp_of(const Thread& thread) { return thread.block->warps[thread.index / kWarpSize]; }
+inline Warpgroup& group_of(const Thread& thread) { return thread.block->groups[thread.index / kGroupSize]; }
+/// The time of the work that the thread adds to a queue now.
+inline uint32_t open_group(const Thread& thread, Queue queue) { return thread.committed[static_cast<int>(queue)] + 1; }
+
+// ---- memory.cpp
+
+[[noreturn]] void reject(const Place& place, int bytes, int alignment);
+/// The address of `bytes` at `place`, having checked that they are in range and aligned.
+char* locate(const Place& place, int bytes, int alignment);
+/// Checks and records an access by the running thread, or by its asynchronous work, to shared memory. `place` is in the
+/// thread's own block, and stands for the same address in `target`.
+void record(Block& target, const Place& place, int bytes, Use use, const Stamp& stamp,
+            std::span<const Observer* const> observers = {});
+void access(const Place& place, int bytes, Use use, const void* value, int halves);
+/// `access` on behalf of another thread of the warp.
+void access_as(const Thread& thread, const Place& place, int bytes, Use use, const void* value,
+               int halves = kWholeByte);
+void after_atomic(const Place& place, bool acquires, bool releases, bool polls);
+char* shared_memory(long long offset, long long bytes, int line);
+/// Where the hardware puts the byte at a shared-memory address, under a swizzle of 32, 64 or 128 bytes, or none (0).
+int64_t swizzled(int64_t address, int swizzle_bytes);
+
+// ---- barriers.cpp
+
+unsigned long long shuffle(Exchange kind, unsigned long long value, int lane, int width, int line);
+bool elect(int line);
+void sync_warp(int line);
+void sync_team(int name, int threads, bool waits, int line);
+void sync_cluster(int line);
+void sync_grid(int line);
+void set_registers(int from, int to, int line);
+void init_barrier(const Place& place, int arrivals);
+/// The barrier that `block` has at the address of `place`.
+PhaseBarrier& phase_barrier(Block& block, const Place& place);
+/// Counts bytes towards the current phase.
+void deliver(PhaseBarrier& barrier, int64_t bytes);
+void arrive(const Place& place, int bytes, bool counts, int block);
+void await_phase(const Place& place, int parity);
+void commit(Queue queue);
+void wait(Queue queue, int pending);
+
+// ---- copies.cpp
+
+/// A tensor map for one call. Axes run outermost first.
+struct TensorMap {
+  char* base;
+  int element_bytes;
+  std::vector<int64_t> shape;
+  std::vector<int64_t> strides;  ///< In bytes.
+  std::vector<int64_t> box;
+  int swizzle_bytes;
+  Span tensor;
+};
+
+/// Throws for what the driver would refuse to encode.
+TensorMap encode(const Artifact::TensorMap& map, const Span& tensor, std::span<const int64_t> symbols,
+                 const Listing& listing);
+void copy_async(const Place& to, const Place& from, int bytes, bool valid);
+void move_matrices(const Place& registers, const Place& row, int count, bool transposed, bool stores);
+void bulk_load(const Place& to, const Box& box, const Place& barrier, int blocks);
+void bulk_store(const Place& from, const Box& box);
+
+// ---- products.cpp
+
+void mma(const Product& product);
+void wgmma(const Product& product);
+
+}  // namespace tegula::simulator
