@@ -53,7 +53,7 @@ bool elect(int line) {
   const Thread& thread = running();
   Machine& machine = machine_of(thread);
   Meeting& warp = warp_of(thread);
-  if (machine.grid.elects_together && machine.meet(warp, kElect, nullptr, "the rest of the warp to elect", line)) {
+  if (machine.meet(warp, kElect, nullptr, "the rest of the warp to elect", line)) {
     machine.wake(warp.waiting);
   }
   return thread.lane() == 0;

@@ -131,7 +131,6 @@ struct Grid {
   const Span* arguments;
   int blocks;
   bool checked;
-  bool elects_together;  ///< Whether electing a lane takes the whole warp.
   size_t stack_bytes;
   std::atomic<int64_t> next_block = 0;
 };

@@ -64,7 +64,7 @@ using Input = Array<const T>;
 template <class T>
 using Output = Array<T>;
 template <class T>
-using Overlapping = Array<T>;
+using Aliased = Array<T>;
 
 template <class T, int Count>
 struct Local : Array<T> {

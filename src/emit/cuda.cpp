@@ -1,0 +1,239 @@
+// A CUDA kernel's frame and its memory. The instructions are in cuda_statements.cpp.
+#include "emit/cuda.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "emit/cuda_printer.h"
+#include "emit/plan.h"
+#include "support/cuda_text.h"
+
+namespace tegula {
+namespace {
+
+Expr is_member(const Team& team, const Launch& launch, int warp_size) {
+  const int end = team.first + team.count;
+  const bool whole_warps = team.first % warp_size == 0 && (end % warp_size == 0 || end == launch.threads);
+  const int unit = whole_warps ? warp_size : 1;
+  const Expr index = whole_warps ? launch.warp : launch.thread;
+  if (team.count == unit && team.count < launch.threads) return equal(index, team.first / unit);
+  return both(team.first == 0 ? boolean(true) : index >= team.first / unit,
+              end == launch.threads ? boolean(true) : index < end / unit);
+}
+
+/// Puts each Team under a test of its threads. Neighbours that share no thread become the arms of one branch, which is
+/// how ptxas sees that their registers are never needed together.
+Stmt branch_on_teams(const Stmt& stmt, const Launch& launch, int warp_size) {
+  FieldMap inside;
+  inside.stmt = [&](const Stmt& inner) { return branch_on_teams(inner, launch, warp_size); };
+  Stmts result;
+  Stmts arms;
+  const auto end_branch = [&] {
+    int threads = 0;
+    for (const Stmt& arm : arms) threads += arm.as<Team>()->count;
+    Stmt branch;
+    for (; !arms.empty(); arms.pop_back()) {
+      const Stmt& arm = arms.back();
+      const bool is_the_rest = !branch && threads == launch.threads && arms.size() > 1;
+      branch = is_the_rest ? arm : Stmt(If{is_member(*arm.as<Team>(), launch, warp_size), arm, branch}, arm.where());
+    }
+    result.push_back(branch);
+  };
+  for (const Stmt& original : statements_of(stmt)) {
+    const Stmt next = map_fields(original, inside);
+    const Team* team = next.as<Team>();
+    const auto overlaps = [&](const Stmt& arm) {
+      const Team& other = *arm.as<Team>();
+      return team->first < other.first + other.count && other.first < team->first + team->count;
+    };
+    if (team == nullptr || std::ranges::any_of(arms, overlaps)) end_branch();
+    (team != nullptr ? arms : result).push_back(next);
+  }
+  end_branch();
+  return block(result);
+}
+
+/// What ptxas gives each thread of a kernel that trades registers: all that the launch bounds allow.
+int registers_at_entry(const Launch& launch, const Target& target) {
+  constexpr int kPartitions = 4;  // Each has its share of the register file and of the warps.
+  constexpr int kGranule = 8;
+  const int64_t warps = ceil_divide(launch.threads, target.warp_size) * std::max(launch.blocks_per_processor, 1);
+  const int64_t share = target.processor_registers / (round_up(warps, kPartitions) * target.warp_size);
+  return static_cast<int>(std::min<int64_t>(share, target.max_registers)) / kGranule * kGranule;
+}
+
+int index_of(const Buffer& tensor, const Program& program) {
+  const auto parameter = std::ranges::find(program.parameters, tensor, &Parameter::tensor);
+  if (parameter != program.parameters.end()) return static_cast<int>(parameter - program.parameters.begin());
+  const auto workspace = std::ranges::find(program.workspaces, tensor);
+  if (workspace == program.workspaces.end()) internal_error(text("`{}` cannot have a tensor map", tensor->name));
+  return static_cast<int>(std::ssize(program.parameters) + (workspace - program.workspaces.begin()));
+}
+
+int swizzle_of(const BulkMove& move) { return root(move.shared.buffer)->placement.swizzle_bytes; }
+
+bool share_a_map(const BulkMove& a, const BulkMove& b) {
+  return root(a.tensor) == root(b.tensor) && a.tensor->type == b.tensor->type && a.box == b.box &&
+         swizzle_of(a) == swizzle_of(b) && same(a.tensor->shape, b.tensor->shape) &&
+         same(strides_of(a.tensor), strides_of(b.tensor));
+}
+
+}  // namespace
+
+void emit_cuda(const Program& program, const Target& target, Artifact& artifact) {
+  CudaPrinter printer(program, target);
+  for (size_t index = 0; index < program.launches.size(); index++) {
+    printer.print_kernel(program.launches[index], artifact.launches[index]);
+  }
+  artifact.source = printer.source();
+}
+
+std::string CudaPrinter::source() const {
+  const std::string kernels = finish();
+  return prelude_.text_for(kernels).append(kKernelsMarker) + kernels;
+}
+
+void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
+  launch_ = &launch;
+  body_ = branch_on_teams(launch.body, launch, target_.warp_size);
+  registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)), registers_at_entry(launch, target_));
+  plan.entry = fresh(program_.name + "_kernel");
+  plan.cooperative = any_of(body_, [](const Stmt& stmt) {
+    return stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Grid;
+  });
+
+  line("");
+  locate(launch.where);
+  line(text("extern \"C\" __global__ void __launch_bounds__({}, {}){}", launch.threads,
+            std::max(launch.blocks_per_processor, 1),
+            launch.cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", launch.cluster) : ""));
+  enter_scope();
+  plan_tensor_maps(plan);
+  open(text("{}(\n    {})", plan.entry, join(declare_parameters(plan.tensor_maps.size()), ",\n    ")));
+  print_setup();
+  print(body_);
+  if (launch.cluster > 1) {
+    // No block may end while another can still write to its shared memory.
+    locate(launch.where);
+    invoke("tg::sync_cluster");
+  }
+  close();
+  leave_scope();
+}
+
+void CudaPrinter::plan_tensor_maps(Artifact::Launch& plan) {
+  std::vector<const BulkMove*> distinct;
+  map_of_.clear();
+  map_names_.clear();
+  walk(body_, [&](const Stmt& stmt) {
+    const auto* move = stmt.as<BulkMove>();
+    if (move == nullptr) return;
+    const auto found = std::ranges::find_if(distinct, [&](const BulkMove* other) { return share_a_map(*move, *other); });
+    map_of_[move] = found - distinct.begin();
+    if (found != distinct.end()) return;
+    distinct.push_back(move);
+    map_names_.push_back(fresh(root(move->tensor)->name + "_map"));
+    Artifact::TensorMap& map = plan.tensor_maps.emplace_back();
+    map.tensor = index_of(root(move->tensor), program_);
+    map.element_bytes = bytes_of(move->tensor->type);
+    for (const Expr& extent : move->tensor->shape) map.shape.push_back(formula_of(extent, program_, stmt.where()));
+    for (const Expr& stride : strides_of(move->tensor)) map.strides.push_back(formula_of(stride, program_, stmt.where()));
+    map.box = move->box;
+    map.swizzle_bytes = swizzle_of(*move);
+  });
+}
+
+std::vector<std::string> CudaPrinter::declare_parameters() {
+  const Effects effects = effects_of(body_);
+  // The compiler may move a restricted pointer's accesses across barriers and fences.
+  const bool threads_communicate = contains<Barrier, Arrive, AwaitPhase, Atomic>(body_);
+  std::vector<std::string> parameters;
+  for (const Parameter& parameter : entry_arguments(program_)) {
+    if (!parameter.tensor) {
+      parameters.push_back(text("const {} {}", type_name(parameter.scalar->type), declare(parameter.scalar)));
+      continue;
+    }
+    const bool written = effects.writes.contains(parameter.tensor);
+    const std::string element = storage_name(parameter.tensor->type);
+    const std::string type = parameter.tensor->may_overlap || (written && threads_communicate)
+                                 ? text("Aliased<{}{}>", written ? "" : "const ", element)
+                                 : text("{}<{}>", written ? "Output" : "Input", element);
+    parameters.push_back(text("tg::{} {}", type, declare(parameter.tensor)));
+  }
+  for (const std::string& map : map_names_) parameters.push_back("const __grid_constant__ tg::TensorMap " + map);
+  return parameters;
+}
+
+void CudaPrinter::print_setup() {
+  const std::pair<Expr, std::string_view> indices[] = {
+      {launch_->blocks.front(), "blockIdx.x"}, {launch_->launched, "gridDim.x"},    {launch_->thread, "threadIdx.x"},
+      {launch_->warp, "tg::warp_index()"},     {launch_->lane, "threadIdx.x % 32"},
+  };
+  for (const auto& [variable, value] : indices) {
+    if (uses(body_, variable)) line(text("const {} {} = {};", type_name(variable->type), declare(variable), value));
+  }
+
+  std::vector<Buffer> barriers;
+  for (const Buffer& buffer : buffers_in(body_)) {
+    if (buffer->scope != Scope::Shared) continue;
+    if (buffer->offset < 0) internal_error(text("`{}` has no place in shared memory", buffer->name), buffer->where);
+    line(text("const auto {} = tg::shared<{}>({}, {});", declare(buffer), storage_name(buffer->type), buffer->offset,
+              storage_bytes(buffer)));
+    if (!buffer->arrivals.empty()) barriers.push_back(buffer);
+  }
+
+  if (!barriers.empty() || !map_names_.empty()) {
+    open("if (threadIdx.x == 0)");
+    for (const std::string& map : map_names_) invoke("tg::prefetch", {map});
+    for (const Buffer& buffer : barriers) {
+      for (size_t index = 0; index < buffer->arrivals.size(); index++) {
+        line(text("tg::init_barrier({} + {}, {});", name(buffer), index, buffer->arrivals[index]));
+      }
+    }
+    if (!barriers.empty()) invoke("tg::publish_barriers");
+    close();
+  }
+  if (!barriers.empty()) invoke("tg::sync_block");
+  if (launch_->cluster > 1) invoke("tg::sync_cluster");
+}
+
+std::string CudaPrinter::array(const Buffer& buffer) const {
+  const std::string storage = storage_name(buffer->type);
+  if (is_scalar(buffer)) return text("tg::view<{}>(&{})", storage, name(buffer));
+  return storage == storage_name(root(buffer)->type) ? name(buffer) : text("tg::view<{}>({})", storage, name(buffer));
+}
+
+std::string CudaPrinter::place(const Element& element) {
+  if (!element.placed) internal_error(text("an element of `{}` has not been placed", element.buffer->name), location_);
+  const Expr& index = element.indices.front();
+  return text("{} + {}", array(element.buffer),
+              print(bits_of(element.buffer->type) < 8 ? index / 2 : index, Level::Product));
+}
+
+Printer::Code CudaPrinter::spell(const Expr& expr) {
+  if (expr->type != DType::Float16 && expr->type != DType::BFloat16) return Printer::spell(expr);
+  const char* function = expr->op == Op::Add        ? "add"
+                         : expr->op == Op::Subtract ? "subtract"
+                         : expr->op == Op::Multiply ? "multiply"
+                                                    : nullptr;
+  if (function == nullptr) return Printer::spell(expr);
+  const std::string first = print(expr->operands[0]);
+  return {text("tg::{}({}, {})", function, first, print(expr->operands[1]))};
+}
+
+void CudaPrinter::store_element(const Element& element, const Expr& value) {
+  const Scope scope = element.buffer->scope;
+  if (bits_of(element.buffer->type) < 8 && scope == Scope::Local) {
+    return invoke("tg::set_own_nibble",
+                  {pointer(element.buffer), print(element.indices.front()), text("int({})", print(value))});
+  }
+  if (bits_of(element.buffer->type) < 8 || scope != Scope::Shared) return Printer::store_element(element, value);
+  invoke("tg::store", {place(element), print(value)});
+}
+
+void CudaPrinter::loop_hints(const For& loop) {
+  if (loop.unroll == For::kUnrollFully) line("#pragma unroll");
+  if (loop.unroll > 0) line(text("#pragma unroll {}", loop.unroll));
+}
+
+}  // namespace tegula

@@ -1,0 +1,209 @@
+#include "emit/cuda_prelude.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "emit/printer.h"
+#include "target/target.h"
+
+namespace tegula {
+namespace {
+
+constexpr std::string_view kHeading = R"(#define TG_FUNCTION __device__ __forceinline__
+#if __CUDA_ARCH__ >= 890
+#define TG_NATIVE_FLOAT8
+#endif
+)";
+
+constexpr std::string_view kFiles[] = {
+#include "emit/prelude/scalar.h.inc"
+    ,
+#include "emit/prelude/cuda_scalar.cuh.inc"
+    ,
+#include "emit/prelude/cuda_common.h.inc"
+    ,
+#include "emit/prelude/cuda_memory.cuh.inc"
+    ,
+#include "emit/prelude/cuda_instructions.cuh.inc"
+};
+
+using Words = std::set<std::string_view>;
+
+Words words_in(std::string_view code) {
+  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  Words words;
+  for (auto end = code.begin(); end != code.end();) {
+    const auto start = std::find_if(end, code.end(), is_letter);
+    end = std::find_if_not(start, code.end(), is_letter);
+    if (start != end) words.emplace(start, end);
+  }
+  return words;
+}
+
+/// The sections of `file` that define any of `needed`, to which the names that they use are added.
+std::string sections_of(std::string_view file, Words& needed) {
+  constexpr std::string_view kLabel = "\n// for:";
+  std::string kept;
+  while (!file.empty()) {
+    const size_t label = file.rfind(kLabel);
+    if (label == std::string_view::npos) return std::string(file) + kept;
+    const size_t start = file.find('\n', label + 1);
+    const std::string_view section = file.substr(start);
+    // A long list goes on over several labels.
+    size_t first = label;
+    while (file.substr(file.rfind('\n', first - 1)).starts_with(kLabel)) first = file.rfind('\n', first - 1);
+    Words names = words_in(file.substr(first, start - first));
+    names.erase("for");
+    if (names.empty() || std::ranges::any_of(names, [&](std::string_view name) { return needed.contains(name); })) {
+      needed.merge(words_in(section));
+      kept.insert(0, section);
+    }
+    file = file.substr(0, first);
+  }
+  return kept;
+}
+
+/// The operands of one asm statement, which must list those that it writes first.
+class AsmOperands {
+ public:
+  /// Returns the operand's place in the text, such as "%3".
+  std::string add(std::string_view constraint, std::string_view value) {
+    (constraint.starts_with('+') ? outputs_ : inputs_).push_back(text("\"{}\"({})", constraint, value));
+    return text("%{}", outputs_.size() + inputs_.size() - 1);
+  }
+
+  /// The registers that hold `count` elements at `pointer`, in braces.
+  std::string add_registers(bool written, std::string_view pointer, DType type, int count) {
+    const bool floats = type == DType::Float64 || (written && type == DType::Float32);
+    const std::string constraint = text("{}{}", written ? "+" : "", !floats ? 'r' : type == DType::Float32 ? 'f' : 'd');
+    std::vector<std::string> places;
+    for (int index = 0; index < (floats ? count : count * bytes_of(type) / 4); index++) {
+      places.push_back(add(constraint, floats ? text("{}[{}]", pointer, index) : text("((u32*){})[{}]", pointer, index)));
+    }
+    return text("{{{}}}", join(places));
+  }
+
+  /// A specialisation whose body is the statement.
+  std::string define(std::string_view signature, std::string_view instruction, bool touches_memory) const {
+    return text("template <>\nTG_FUNCTION void {} {{\n  asm volatile(\"{}\"\n      : {}\n      : {}{});\n}}\n", signature,
+                instruction, join(outputs_), join(inputs_), touches_memory ? " : \"memory\"" : "");
+  }
+
+ private:
+  std::vector<std::string> outputs_, inputs_;
+};
+
+std::string_view ptx_type(DType type, bool accumulates) {
+  switch (type) {
+    case DType::Int8: return "s8";
+    case DType::UInt8: return "u8";
+    case DType::Int32: return "s32";
+    case DType::Float8E4M3: return "e4m3";
+    case DType::Float8E5M2: return "e5m2";
+    case DType::Float16: return "f16";
+    case DType::BFloat16: return "bf16";
+    case DType::Float32: return accumulates ? "f32" : "tf32";
+    case DType::Float64: return "f64";
+    default: internal_error(text("no matrix instruction takes {}", name_of(type)));
+  }
+}
+
+std::string parameter_for(const MatrixMultiply::Operand& operand) {
+  const std::string type = Printer::type_name(operand.start.buffer->type);
+  return operand.start.buffer->scope == Scope::Shared ? text("Tile<{}, {}>", type, operand.k_major) : type + "*";
+}
+
+}  // namespace
+
+std::string CudaPrelude::function_for(const MatrixMultiply& product) {
+  const MatrixUnit& unit = *product.unit;
+  const DType a = product.a.start.buffer->type;
+  const DType b = product.b.start.buffer->type;
+  const DType c = product.c.buffer->type;
+  const std::string shape = text("m{}n{}k{}", unit.m, product.n, unit.k);
+  const std::string types = text("{}.{}.{}", ptx_type(c, true), ptx_type(a, false), ptx_type(b, false));
+  const std::string parameters =
+      text("{}* c, {} a, {} b", Printer::type_name(c), parameter_for(product.a), parameter_for(product.b));
+
+  AsmOperands operands;
+  const bool a_is_shared = product.a.start.buffer->scope == Scope::Shared;
+  const std::string sums = operands.add_registers(true, "c", c, unit.m * product.n / unit.threads);
+  const std::string left = a_is_shared ? operands.add("l", "a.descriptor")
+                                       : operands.add_registers(false, "a", a, unit.m * unit.k / unit.threads);
+  if (unit.family == MatrixUnit::Family::MmaSync) {
+    const std::string right = operands.add_registers(false, "b", b, product.n * unit.k / unit.threads);
+    const std::string function = text("mma<{}, {}, {}>", unit.m, product.n, unit.k);
+    definitions_.insert(operands.define(
+        text("{}({})", function, parameters),
+        text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape, types, ptx_type(c, true), sums, left, right),
+        false));
+    return "tg::" + function;
+  }
+
+  const std::string right = operands.add("l", "b.descriptor");
+  const std::string accumulate = operands.add("r", "u32(accumulate)");
+  // Floats take a sign for each factor, and 16-bit ones also a flag for each shared factor that is transposed.
+  std::string options = is_float(a) ? ", 1, 1" : "";
+  if (bits_of(a) == 16 && a_is_shared) options += product.a.k_major ? ", 0" : ", 1";
+  if (bits_of(a) == 16) options += product.b.k_major ? ", 0" : ", 1";
+  const std::string function = text("wgmma<{}>", product.n);
+  definitions_.insert(operands.define(
+      text("{}({}, bool accumulate)", function, parameters),
+      text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; wgmma.mma_async.sync.aligned.{}.{} {}, {}, {}, adds{};}}",
+           accumulate, shape, types, sums, left, right, options),
+      false));
+  return "tg::" + function;
+}
+
+std::string CudaPrelude::function_for(const BulkMove& move, int cluster) {
+  const bool multicast = move.multicast && cluster > 1;
+  const std::string_view eviction = move.eviction == Eviction::First  ? "tg::EvictFirst"
+                                    : move.eviction == Eviction::Last ? "tg::EvictLast"
+                                                                      : "tg::EvictNormal";
+  AsmOperands operands;
+  const std::string shared = text("[{}]", operands.add("r", "shared_address(shared)"));
+  const std::string map = operands.add("l", "&map");
+  std::string parameters = move.barrier ? "void* shared, u64* barrier" : "const void* shared";
+  parameters += ", const TensorMap& map";
+  std::vector<std::string> innermost_first;
+  for (size_t axis = 0; axis < move.corner.size(); axis++) {
+    parameters += text(", int i{}", axis);
+    innermost_first.insert(innermost_first.begin(), operands.add("r", text("i{}", axis)));
+  }
+  const std::string global = text("[{}, {{{}}}]", map, join(innermost_first));
+
+  std::string opcode = text("cp.async.bulk.tensor.{}d.", move.corner.size());
+  opcode += move.barrier ? "shared::cluster.global.mbarrier::complete_tx::bytes" : "global.shared::cta.bulk_group";
+  std::vector<std::string> arguments{global, shared};
+  if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", "shared_address(barrier)"))};
+  if (multicast) {
+    opcode += ".multicast::cluster";
+    arguments.push_back(operands.add("h", text("u16({})", (1 << cluster) - 1)));
+  }
+  if (move.eviction != Eviction::Normal) {
+    opcode += ".L2::cache_hint";
+    arguments.push_back(operands.add("l", text("cache_policy<{}>()", eviction)));
+  }
+
+  std::string function = move.barrier ? "bulk_load" : "bulk_store";
+  if (multicast) {
+    function += text("<{}, {}>", eviction, cluster);
+  } else if (move.eviction != Eviction::Normal) {
+    function += text("<{}>", eviction);
+  }
+  definitions_.insert(operands.define(text("{}({})", function, parameters), text("{} {};", opcode, join(arguments)), true));
+  return "tg::" + function;
+}
+
+std::string CudaPrelude::text_for(std::string_view kernels) const {
+  const std::string definitions = join({definitions_.begin(), definitions_.end()}, "\n");
+  Words needed = words_in(kernels);
+  needed.merge(words_in(definitions));
+  std::string prelude = definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
+  for (auto file = std::rbegin(kFiles); file != std::rend(kFiles); ++file) {
+    prelude.insert(0, sections_of(*file, needed) + "\n");
+  }
+  return std::string(kHeading) + prelude;
+}
+
+}  // namespace tegula

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "ir/stmt.h"
+
+namespace tegula {
+
+/// The device code that a module's kernels call. Instructions with many forms are written out for each form in use.
+class CudaPrelude {
+ public:
+  /// Each defines the function that issues the instruction, and returns its name with its template arguments.
+  std::string function_for(const MatrixMultiply& product);
+  std::string function_for(const BulkMove& move, int cluster);
+
+  /// All that `kernels` needs.
+  std::string text_for(std::string_view kernels) const;
+
+ private:
+  std::set<std::string> definitions_;
+};
+
+}  // namespace tegula

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "emit/cuda_prelude.h"
+#include "emit/printer.h"
+#include "support/artifact.h"
+#include "target/target.h"
+
+namespace tegula {
+
+/// Prints a program's launches as CUDA kernels.
+///
+/// In the simulator a buffer is an object that checks its accesses. So the text only ever indexes a buffer or adds an
+/// offset to it, never casts it or takes an element's address, and it writes shared memory through tg::store.
+class CudaPrinter : public Printer {
+ public:
+  CudaPrinter(const Program& program, const Target& target) : program_(program), target_(target) {}
+
+  void print_kernel(const Launch& launch, Artifact::Launch& plan);
+  std::string source() const;
+
+ private:
+  // ---- cuda.cpp: a kernel's frame, and its memory.
+
+  void plan_tensor_maps(Artifact::Launch& plan);
+  std::vector<std::string> declare_parameters(size_t tensor_maps);
+  void declare_indices(const Stmt& body);
+  void print_setup(const Stmt& body);
+  /// The whole buffer, as elements of its own type.
+  std::string array(const Buffer& buffer) const;
+  /// A pointer to a placed element.
+  std::string place(const Element& element);
+  Code load_element(const Element& element) override;
+  void store_element(const Element& element, const Expr& value) override;
+  Code spell(const Expr& expr) override;
+  void loop_hints(const For& loop) override;
+  std::string table_qualifiers() const override { return "static __device__ const"; }
+
+  // ---- cuda_statements.cpp
+
+  void statement(const Stmt& stmt) override;
+  template <class... Nodes>
+  bool print_any(const Stmt& stmt);
+  void invoke(std::string_view function, const std::vector<std::string>& arguments = {});
+  void bind(const Var& variable, std::string_view function, const std::vector<std::string>& arguments);
+  void pin(const std::vector<Buffer>& buffers);
+  std::string factor(const MatrixMultiply::Operand& operand);
+  void print_node(const Allocate& allocate);
+  void print_node(const Atomic& atomic);
+  void print_node(const Shuffle& shuffle);
+  void print_node(const Print& output);
+  void print_node(const Assert& check);
+  void print_node(const Team& team);
+  void print_node(const Barrier& barrier);
+  void print_node(const Arrive& arrive);
+  void print_node(const AwaitPhase& await);
+  void print_node(const Commit& commit);
+  void print_node(const Wait& wait);
+  void print_node(const Fence& fence);
+  void print_node(const Move& move);
+  void print_node(const StorePair& pair);
+  void print_node(const BulkMove& move);
+  void print_node(const MatrixMultiply& product);
+
+  const Program& program_;
+  const Target& target_;
+  CudaPrelude prelude_;
+
+  // Of the kernel being printed.
+  const Launch* launch_ = nullptr;
+  Stmt body_;
+  std::vector<std::string> map_names_;
+  std::unordered_map<const BulkMove*, size_t> map_of_;
+  std::vector<int> registers_;  ///< What each thread of each register group has at this point.
+  SourceLocation location_;
+};
+
+}  // namespace tegula

@@ -1,0 +1,207 @@
+// The thread-level statements that CUDA spells in its own way.
+#include <algorithm>
+
+#include "analysis/facts.h"
+#include "emit/cuda_printer.h"
+
+namespace tegula {
+namespace {
+
+std::string_view spelling_of(Queue queue) {
+  return queue == Queue::Loads ? "loads" : queue == Queue::Matrix ? "matrix" : "stores";
+}
+
+std::string spelling_of(MemoryOrder order) {
+  constexpr const char* kOrders[] = {"Relaxed", "Acquire", "Release", "AcquireRelease", "Sequential"};
+  return text("tg::{}", kOrders[static_cast<int>(order)]);
+}
+
+std::string spelling_of(Atomic::Kind kind) {
+  constexpr const char* kCombiners[] = {"Add", "Max", "Min", "And", "Or"};
+  return text("tg::{}", kCombiners[static_cast<int>(kind)]);
+}
+
+std::string with_arguments(std::string_view function, const std::vector<std::string>& arguments) {
+  return arguments.empty() ? std::string(function) : text("{}<{}>", function, join(arguments));
+}
+
+}  // namespace
+
+template <class... Nodes>
+bool CudaPrinter::print_any(const Stmt& stmt) {
+  return ((stmt.is<Nodes>() && (print_node(*stmt.as<Nodes>()), true)) || ...);
+}
+
+void CudaPrinter::statement(const Stmt& stmt) {
+  if (stmt.where()) location_ = stmt.where();
+  if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
+                 StorePair, BulkMove, MatrixMultiply>(stmt)) {
+    Printer::statement(stmt);
+  }
+}
+
+void CudaPrinter::invoke(std::string_view function, const std::vector<std::string>& arguments) {
+  line(text("{}({});", function, join(arguments)));
+}
+
+void CudaPrinter::bind(const Var& variable, std::string_view function, const std::vector<std::string>& arguments) {
+  invoke(text("const {} {} = {}", type_name(variable->type), declare(variable), function), arguments);
+}
+
+void CudaPrinter::print_node(const Allocate& allocate) {
+  const Buffer& buffer = allocate.buffer;
+  const std::string storage = storage_name(buffer->type);
+  if (allocate.address) {
+    const std::string start = print(allocate.address);
+    return line(text("const auto {} = tg::tensor_at<{}>({});", declare(buffer), storage, start));
+  }
+  if (is_scalar(buffer)) return line(text("{} {};", storage, declare(buffer)));
+  const int64_t count = std::max<int64_t>(storage_bytes(buffer) / bytes_of(buffer->type), 1);
+  line(text("alignas(16) tg::Local<{}, {}> {};", storage, count, declare(buffer)));
+}
+
+void CudaPrinter::print_node(const Atomic& atomic) {
+  const Buffer& buffer = atomic.at.buffer;
+  if (bits_of(buffer->type) < 8) {
+    throw UnsupportedError(location_, "`{}` has {} elements, which have no atomics", buffer->name, name_of(buffer->type))
+        .hint("use a type of 8 bits or more");
+  }
+  std::vector<std::string> options;
+  if (atomic.order != MemoryOrder::Relaxed) options.push_back(spelling_of(atomic.order));
+  std::vector<std::string> arguments{place(atomic.at)};
+  if (atomic.value) arguments.push_back(print(atomic.value));
+
+  std::string_view function = atomic.previous ? "tg::atomic_fetch" : "tg::atomic";
+  if (atomic.kind == Atomic::Kind::Load) {
+    function = "tg::atomic_load";
+  } else if (atomic.kind == Atomic::Kind::Store) {
+    if (atomic.previous) internal_error("an atomic store gives no value", location_);
+    function = "tg::atomic_store";
+  } else {
+    options.insert(options.begin(), spelling_of(atomic.kind));
+  }
+  if (atomic.previous) return bind(atomic.previous, with_arguments(function, options), arguments);
+  invoke(with_arguments(function, options), arguments);
+}
+
+void CudaPrinter::print_node(const Shuffle& shuffle) {
+  if (shuffle.kind == Shuffle::Kind::Ballot) return bind(shuffle.result, "tg::ballot", {print(shuffle.value)});
+  constexpr const char* kSuffixes[] = {"_xor", "_up", "_down", ""};
+  bind(shuffle.result, text("tg::shuffle{}<{}>", kSuffixes[static_cast<int>(shuffle.kind)], type_name(shuffle.value->type)),
+       {print(shuffle.value), print(shuffle.lane), text("{}", shuffle.width)});
+}
+
+void CudaPrinter::print_node(const Print& output) { invoke("tg::print", printf_arguments(output)); }
+
+void CudaPrinter::print_node(const Assert& check) {
+  const std::string condition = print(check.condition, Level::Prefix);
+  const std::string file = location_ ? *location_.file : "";
+  line(text("if (!{}) tg::fail({}, {}, {});", condition, string_literal(check.message), string_literal(file), location_.line));
+}
+
+// The test of the thread's index is already around it.
+void CudaPrinter::print_node(const Team& team) {
+  const int group = target_.register_group;
+  if (team.registers != 0 && group != 0) {
+    if (team.first % group != 0 || team.count % group != 0) {
+      internal_error("a team that trades registers is not whole warpgroups", location_);
+    }
+    const auto first = registers_.begin() + team.first / group;
+    if (*first != team.registers) line(text("tg::set_registers<{}, {}>();", *first, team.registers));
+    std::fill_n(first, team.count / group, team.registers);
+  }
+  print(team.body);
+}
+
+void CudaPrinter::print_node(const Barrier& barrier) {
+  if (barrier.span == Barrier::Span::Warp) return invoke("tg::sync_warp");
+  if (barrier.span == Barrier::Span::Grid) return invoke("tg::sync_grid");
+  const int threads = barrier.threads == 0 ? launch_->threads : barrier.threads;
+  if (barrier.name == 0 && threads == launch_->threads && barrier.waits) return invoke("tg::sync_block");
+  // The hardware counts whole warps, also the block's last.
+  invoke(barrier.waits ? "tg::sync_team" : "tg::signal_team",
+         {text("{}", barrier.name), text("{}", round_up(threads, target_.warp_size))});
+}
+
+void CudaPrinter::print_node(const Arrive& arrive) {
+  std::vector<std::string> options;
+  if (arrive.bytes != 0 || !arrive.counts) options.push_back(text("{}", arrive.bytes));
+  if (!arrive.counts) options.emplace_back("false");
+  std::vector<std::string> arguments{place(arrive.barrier)};
+  if (arrive.block) arguments.push_back(print(arrive.block));
+  invoke(with_arguments("tg::arrive", options), arguments);
+}
+
+void CudaPrinter::print_node(const AwaitPhase& await) {
+  invoke("tg::await_phase", {place(await.barrier), print(await.parity)});
+}
+
+void CudaPrinter::print_node(const Commit& commit) { invoke(text("tg::commit_{}", spelling_of(commit.queue))); }
+
+void CudaPrinter::pin(const std::vector<Buffer>& buffers) {
+  BufferSet owners;
+  for (const Buffer& buffer : buffers) {
+    if (buffer->scope == Scope::Local && !is_scalar(buffer)) owners.insert(root(buffer));
+  }
+  for (const Buffer& owner : owners) invoke("tg::pin", {name(owner)});
+}
+
+void CudaPrinter::print_node(const Wait& wait) {
+  invoke(text("tg::wait_{}<{}>", spelling_of(wait.queue), wait.pending));
+  std::vector<Buffer> buffers = wait.reads;
+  buffers.insert(buffers.end(), wait.writes.begin(), wait.writes.end());
+  pin(buffers);
+}
+
+void CudaPrinter::print_node(const Fence& fence) {
+  pin(fence.registers);
+  invoke(fence.kind == Fence::Kind::Matrix ? "tg::fence_matrix" : "tg::fence_async_proxy");
+}
+
+void CudaPrinter::print_node(const Move& move) {
+  const DType type = move.to.buffer->type;
+  const int bytes = bits_of(type) == 4 ? move.count / 2 : move.count * bytes_of(type);
+  std::vector<std::string> arguments{place(move.to), place(move.from)};
+  if (move.valid && !move.valid.is(1)) arguments.push_back(print(move.valid));
+  switch (move.instruction) {
+    case CopyInstruction::Vector:
+      if (!move.adds) return invoke(text("tg::move<{}>", bytes), arguments);
+      if (move.count == 1) return invoke("tg::atomic<tg::Add>", {arguments[0], print(load(move.from))});
+      return invoke(text("tg::add_vector<{}>", move.count), arguments);
+    case CopyInstruction::Asynchronous: return invoke(text("tg::copy_async<{}>", bytes), arguments);
+    case CopyInstruction::MatrixLoad: return invoke(text("tg::load_matrices<{}>", bytes / 4), arguments);
+    case CopyInstruction::MatrixLoadTransposed: return invoke(text("tg::load_matrices<{}, true>", bytes / 4), arguments);
+    case CopyInstruction::MatrixStore: return invoke(text("tg::store_matrices<{}>", bytes / 4), arguments);
+    case CopyInstruction::MatrixStoreTransposed: return invoke(text("tg::store_matrices<{}, true>", bytes / 4), arguments);
+    case CopyInstruction::Bulk: internal_error("a bulk copy is not a BulkMove", location_);
+  }
+}
+
+void CudaPrinter::print_node(const StorePair& pair) {
+  invoke("tg::store_pair", {place(pair.to), print(pair.low), print(pair.high)});
+}
+
+void CudaPrinter::print_node(const BulkMove& move) {
+  std::vector<std::string> arguments{place(move.shared)};
+  if (move.barrier) arguments.push_back(place(*move.barrier));
+  arguments.push_back(map_names_[map_of_.at(&move)]);
+  for (const Expr& coordinate : move.corner) arguments.push_back(print(cast(DType::Int32, coordinate)));
+  invoke(prelude_.function_for(move, launch_->cluster), arguments);
+}
+
+std::string CudaPrinter::factor(const MatrixMultiply::Operand& operand) {
+  const Buffer& buffer = operand.start.buffer;
+  if (buffer->scope != Scope::Shared) return place(operand.start);
+  // Divided here, term by term, the offset stays a sum whose constant part folds into the descriptor.
+  const Expr chunk = Facts().simplify(operand.start.indices.front() / (Placement::kChunkBytes / bytes_of(buffer->type)));
+  return text("tg::tile<{}, {}, {}{}>({}, {})", root(buffer)->placement.swizzle_bytes, operand.leading_bytes,
+              operand.stride_bytes, operand.k_major ? "" : ", false", pointer(buffer), print(chunk));
+}
+
+void CudaPrinter::print_node(const MatrixMultiply& product) {
+  std::vector<std::string> arguments{place(product.c), factor(product.a), factor(product.b)};
+  if (product.unit->asynchronous) arguments.push_back(print(product.accumulate));
+  invoke(prelude_.function_for(product), arguments);
+}
+
+}  // namespace tegula

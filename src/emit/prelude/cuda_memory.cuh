@@ -1,0 +1,195 @@
+// Buffers, plain accesses and atomics on the device.
+namespace tg {
+
+template <class T>
+using Input = const T* __restrict__;
+template <class T>
+using Output = T* __restrict__;
+template <class T>
+using Aliased = T*;
+template <class T, int Count>
+using Local = T[Count];
+
+// for: shared
+extern __shared__ __align__(1024) char shared_memory[];
+template <class T>
+TG_FUNCTION T* shared(int offset, int /*bytes*/) { return (T*)(shared_memory + offset); }
+
+// for: shared_address
+TG_FUNCTION u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// for: tensor_at
+template <class T>
+TG_FUNCTION T* tensor_at(u64 address) {
+  __builtin_assume(__isGlobal((void*)address));
+  return (T*)address;
+}
+
+// for: view
+template <class To>
+TG_FUNCTION To* view(const void* buffer) { return (To*)buffer; }
+
+// for: store
+template <class T>
+TG_FUNCTION void store(T* to, typename Plain<T>::Type value) { *to = value; }
+
+// for: move
+template <int Bytes>
+TG_FUNCTION void move(void* to, const void* from) {
+  if constexpr (Bytes == 16) *(uint4*)to = *(const uint4*)from;
+  if constexpr (Bytes == 8) *(uint2*)to = *(const uint2*)from;
+  if constexpr (Bytes == 4) *(u32*)to = *(const u32*)from;
+  if constexpr (Bytes == 2) *(u16*)to = *(const u16*)from;
+  if constexpr (Bytes == 1) *(u8*)to = *(const u8*)from;
+}
+
+// for: store_pair
+TG_FUNCTION void store_pair(half* to, float low, float high) {
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*(u32*)to) : "f"(high), "f"(low));
+}
+TG_FUNCTION void store_pair(bfloat16* to, float low, float high) {
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*(u32*)to) : "f"(high), "f"(low));
+}
+
+// for: set_own_nibble
+TG_FUNCTION void set_own_nibble(u8* bytes, int index, int value) {
+  const int shift = (index & 1) * 4;
+  bytes[index >> 1] = u8((bytes[index >> 1] & 0xf0 >> shift) | (value & 15) << shift);
+}
+
+// for: set_nibble
+TG_FUNCTION void set_nibble(u8* bytes, i64 index, int value) {
+  u8* byte = bytes + (index >> 1);
+  const int place = u64(byte) & 3, shift = place * 8 + (index & 1) * 4;
+  atomicAnd((u32*)(byte - place), ~(15u << shift));
+  atomicOr((u32*)(byte - place), (value & 15u) << shift);
+}
+
+// for: fence_before fence_after
+// An ordered atomic is a relaxed one between these two.
+template <Order Ordering>
+TG_FUNCTION void fence_before(bool writes) {
+  if (Ordering == Sequential) asm volatile("fence.sc.gpu;" ::: "memory");
+  else if (writes && releases(Ordering)) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+template <Order Ordering>
+TG_FUNCTION void fence_after() {
+  if (acquires(Ordering)) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+
+// for: atomic_load atomic_store
+template <Order Ordering = Relaxed, class T>
+TG_FUNCTION T atomic_load(const T* at) {
+  fence_before<Ordering>(false);
+  const T value = *(const volatile T*)at;
+  fence_after<Ordering>();
+  return value;
+}
+template <Order Ordering = Relaxed, class T>
+TG_FUNCTION void atomic_store(T* at, typename Plain<T>::Type value) {
+  fence_before<Ordering>(true);
+  *(volatile T*)at = value;
+}
+
+// for: atomic atomic_fetch
+template <Combiner How>
+struct By {};
+
+// Where there is no instruction: compare and swap on the word that holds the element.
+template <class Word, Combiner How, class T>
+TG_FUNCTION T swap_in(T* at, T value) {
+  const int place = sizeof(T) < sizeof(Word) ? u64(at) & 3 : 0;
+  const Word mask = ~Word(0) >> 8 * (sizeof(Word) - sizeof(T));
+  Word* word = (Word*)((char*)at - place);
+  for (Word expected = *(volatile Word*)word;;) {
+    const T before = bit_cast<T>(expected >> 8 * place);
+    union {
+      Word bits;
+      T element;
+    } after = {0};
+    after.element = combine<How>(before, value);
+    const Word wanted = (expected & ~(mask << 8 * place)) | (after.bits & mask) << 8 * place;
+    const Word found = atomicCAS(word, expected, wanted);
+    if (found == expected) return before;
+    expected = found;
+  }
+}
+template <Combiner How, class T>
+TG_FUNCTION T fetch(By<How>, T* at, T value) {
+  if constexpr (sizeof(T) == 8) return swap_in<u64, How>(at, value);
+  else return swap_in<u32, How>(at, value);
+}
+#define TG_FETCH(How, T, As) \
+  TG_FUNCTION T fetch(By<How>, T* at, T value) { return T(atomic##How((As*)at, As(value))); }
+#define TG_FETCH_INTEGER(T, Unsigned) \
+  TG_FETCH(Add, T, Unsigned) TG_FETCH(And, T, Unsigned) TG_FETCH(Or, T, Unsigned) TG_FETCH(Max, T, T) TG_FETCH(Min, T, T)
+TG_FETCH_INTEGER(int, u32) TG_FETCH_INTEGER(u32, u32) TG_FETCH_INTEGER(i64, u64) TG_FETCH_INTEGER(u64, u64)
+TG_FETCH(Add, float, float) TG_FETCH(Add, double, double)
+
+// ptxas makes a `red` of any of those whose result is unused.
+template <Combiner How, class T>
+TG_FUNCTION void reduce(By<How> how, T* at, T value) { fetch(how, at, value); }
+#define TG_ADD_NARROW(T, suffix)                                                                                \
+  TG_FUNCTION T fetch(By<Add>, T* at, T value) {                                                                \
+    u16 before;                                                                                                 \
+    asm volatile("atom.add.noftz." #suffix " %0, [%1], %2;" : "=h"(before) : "l"(at), "h"(u16(value)) : "memory"); \
+    return T(before);                                                                                           \
+  }                                                                                                             \
+  TG_FUNCTION void reduce(By<Add>, T* at, T value) {                                                            \
+    asm volatile("red.add.noftz." #suffix " [%0], %1;" ::"l"(at), "h"(u16(value)) : "memory");                  \
+  }
+TG_ADD_NARROW(half, f16)
+#if __CUDA_ARCH__ >= 900
+TG_ADD_NARROW(bfloat16, bf16)
+#endif
+
+template <Combiner How, Order Ordering = Relaxed, class T>
+TG_FUNCTION T atomic_fetch(T* at, typename Plain<T>::Type value) {
+  fence_before<Ordering>(true);
+  const T before = fetch(By<How>(), at, value);
+  fence_after<Ordering>();
+  return before;
+}
+template <Combiner How, Order Ordering = Relaxed, class T>
+TG_FUNCTION void atomic(T* at, typename Plain<T>::Type value) {
+  if constexpr (acquires(Ordering)) {
+    atomic_fetch<How, Ordering>(at, value);
+  } else {
+    fence_before<Ordering>(true);
+    reduce(By<How>(), at, value);
+  }
+}
+
+// for: add_vector
+#define TG_RED(type, operands, ...) \
+  asm volatile("red.global.add." type " [%0], " operands ";" ::"l"(__cvta_generic_to_global(to)), __VA_ARGS__ : "memory")
+#define TG_RED_PAIRS(pair)                                                                        \
+  const u32* w = (const u32*)from;                                                                \
+  if constexpr (Count == 2) TG_RED("noftz." pair, "%1", "r"(w[0]));                               \
+  if constexpr (Count == 4) TG_RED("noftz.v2." pair, "{%1, %2}", "r"(w[0]), "r"(w[1]));           \
+  if constexpr (Count == 8) TG_RED("noftz.v4." pair, "{%1, %2, %3, %4}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+template <int Count, class T>
+TG_FUNCTION void add_vector(T* to, const T* from) {
+#pragma unroll
+  for (int i = 0; i < Count; i++) atomic<Add>(to + i, from[i]);
+}
+#if __CUDA_ARCH__ >= 900
+template <int Count>
+TG_FUNCTION void add_vector(float* to, const float* from) {
+  if constexpr (Count == 2) TG_RED("v2.f32", "{%1, %2}", "f"(from[0]), "f"(from[1]));
+  if constexpr (Count == 4) TG_RED("v4.f32", "{%1, %2, %3, %4}", "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]));
+}
+template <int Count>
+TG_FUNCTION void add_vector(half* to, const half* from) { TG_RED_PAIRS("f16x2") }
+template <int Count>
+TG_FUNCTION void add_vector(bfloat16* to, const bfloat16* from) { TG_RED_PAIRS("bf16x2") }
+#else
+template <int Count>
+TG_FUNCTION void add_vector(half* to, const half* from) {
+#pragma unroll
+  for (int i = 0; i < Count / 2; i++, to += 2) TG_RED("noftz.f16x2", "%1", "r"(((const u32*)from)[i]));
+}
+#endif
+
+// for:
+}  // namespace tg

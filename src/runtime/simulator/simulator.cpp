@@ -1,0 +1,177 @@
+#include "runtime/simulator/simulator.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/host_compiler.h"
+#include "runtime/simulator/services.h"
+#include "runtime/thread_pool.h"
+#include "support/cuda_text.h"
+#include "support/integers.h"
+
+namespace tegula {
+namespace simulator {
+namespace {
+
+constexpr std::string_view kPrelude[] = {
+#include "emit/prelude/scalar.h.inc"
+    ,
+#include "emit/prelude/host.h.inc"
+    ,
+#include "emit/prelude/cuda_common.h.inc"
+    ,
+#include "runtime/simulator/prelude/interface.h.inc"
+    ,
+#include "runtime/simulator/prelude/memory.h.inc"
+    ,
+#include "runtime/simulator/prelude/instructions.h.inc"
+};
+
+// A persistent launch gets so few blocks that each has several tiles.
+constexpr int kPersistentBlocks = 3;
+constexpr int kPersistentClusters = 2;
+constexpr int64_t kMostResidentThreads = 1 << 18;
+/// For a thread's scalars and the simulator's own calls.
+constexpr size_t kSpareStackBytes = 256 << 10;
+constexpr size_t kLargestPage = 64 << 10;
+
+int position(Position which) {
+  const Thread& thread = running();
+  if (which == Position::Blocks) return machine_of(thread).grid.blocks;
+  return which == Position::Thread ? thread.index : thread.block->index;
+}
+
+void fail_assertion(const char* message, int line) {
+  throw Error(source_of(line), "assertion failed in {}: {}", describe(running()), message);
+}
+
+constexpr Host kHost{
+    .position = position,
+    .reject = reject,
+    .access = access,
+    .after_atomic = after_atomic,
+    .shared_memory = shared_memory,
+    .fail_assertion = fail_assertion,
+    .shuffle = shuffle,
+    .elect = elect,
+    .sync_warp = sync_warp,
+    .sync_team = sync_team,
+    .sync_cluster = sync_cluster,
+    .sync_grid = sync_grid,
+    .set_registers = set_registers,
+    .init_barrier = init_barrier,
+    .arrive = arrive,
+    .await_phase = await_phase,
+    .commit = commit,
+    .wait = wait,
+    .fence_async_proxy = [] { running().observer.fence_proxy(); },
+    .copy_async = copy_async,
+    .move_matrices = move_matrices,
+    .bulk_load = bulk_load,
+    .bulk_store = bulk_store,
+    .mma = mma,
+    .wgmma = wgmma,
+};
+
+std::string_view kernels_of(const Artifact& artifact) {
+  const size_t marker = artifact.source.find(kKernelsMarker);
+  if (marker == std::string::npos) internal_error("the simulator was given text that the CUDA emitter did not write");
+  return std::string_view(artifact.source).substr(marker + kKernelsMarker.size());
+}
+
+SharedLibrary compile(const Artifact& artifact, bool checked) {
+  std::string source = text("#define TG_CHECKED {}\n", checked ? 1 : 0);
+  source += "#define TG_FUNCTION inline __attribute__((always_inline))\n";
+  for (const std::string_view part : kPrelude) source += part;
+  source += text("#line 1\n{}\n", kernels_of(artifact));
+  for (size_t index = 0; index < artifact.launches.size(); index++) {
+    source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n", index,
+                   artifact.launches[index].entry);
+  }
+  return compile_shared_library(source, {checked ? "-Og" : "-O2", "-w", "-fwrapv", "-fno-strict-aliasing",
+                                         "-fno-math-errno", "-ffp-contract=off", "-fno-semantic-interposition"});
+}
+
+/// From the first element to the end of the last.
+int64_t extent_in_bytes(const Artifact::Parameter& tensor, std::span<const int64_t> symbols) {
+  int64_t last = 0;
+  for (size_t axis = 0; axis < tensor.shape.size(); axis++) {
+    const int64_t extent = tensor.shape[axis].evaluate(symbols);
+    if (extent <= 0) return 0;
+    last += (extent - 1) * tensor.strides[axis].evaluate(symbols);
+  }
+  return tensor.type == DType::Bool ? last + 1 : ceil_divide((last + 1) * bits_of(tensor.type), 8);
+}
+
+class SimulatedModule : public Module {
+ public:
+  SimulatedModule(const Artifact& artifact, bool checked)
+      : artifact_(artifact),
+        checked_(checked),
+        listing_(kernels_of(artifact), artifact),
+        library_(compile(artifact, checked)) {
+    library_.get<void (*)(const Host*)>("tegula_connect")(&kHost);
+  }
+
+  void run(const Call& call) override {
+    std::vector<Span> arguments;
+    for (const uint64_t word : call.words) arguments.push_back({std::bit_cast<char*>(word)});
+    std::vector<Span> tensors;
+    const auto bind = [&](const Artifact::Parameter& tensor, Span& argument) {
+      argument.bytes = tensor.is_tensor ? extent_in_bytes(tensor, call.symbols) : 0;
+      argument.origin = -1 - static_cast<int>(tensors.size());
+      tensors.push_back(argument);
+    };
+    auto argument = arguments.begin();
+    for (const auto& parameter : artifact_.parameters) bind(parameter, *argument++);
+    argument = arguments.end() - std::ssize(artifact_.workspaces);
+    for (const auto& workspace : artifact_.workspaces) bind(workspace, *argument++);
+    for (size_t index = 0; index < artifact_.launches.size(); index++) launch(index, arguments, tensors, call.symbols);
+  }
+
+ private:
+  void launch(size_t index, std::vector<Span> arguments, const std::vector<Span>& tensors,
+              std::span<const int64_t> symbols) const {
+    const Artifact::Launch& plan = artifact_.launches[index];
+    int64_t blocks = plan.blocks.evaluate(symbols);
+    if (blocks <= 0) return;
+    if (plan.persistent) {
+      blocks = std::min<int64_t>(blocks, plan.cluster > 1 ? kPersistentClusters * plan.cluster : kPersistentBlocks);
+    }
+    if (blocks % plan.cluster != 0) internal_error("a grid is not a whole number of clusters");
+    if (blocks > INT32_MAX || (plan.cooperative && blocks * plan.threads > kMostResidentThreads)) {
+      throw UnsupportedError({}, "`{}` launches {} blocks of {} threads, more than can run{}", artifact_.name, blocks,
+                             plan.threads, plan.cooperative ? " at once" : "");
+    }
+
+    std::vector<TensorMap> maps;
+    for (const auto& map : plan.tensor_maps) maps.push_back(encode(map, tensors.at(map.tensor), symbols, listing_));
+    for (TensorMap& map : maps) arguments.push_back({reinterpret_cast<char*>(&map)});
+
+    Grid grid{
+        .launch = plan,
+        .listing = listing_,
+        .entry = library_.get<void (*)(const Span*)>(text("tegula_launch{}", index)),
+        .arguments = arguments.data(),
+        .blocks = static_cast<int>(blocks),
+        .checked = checked_,
+        .stack_bytes = static_cast<size_t>(round_up(kSpareStackBytes + listing_.local_bytes(), kLargestPage)),
+    };
+    if (checked_ || plan.cooperative) return Machine(grid).run();
+    parallel_for(std::min<int64_t>(worker_count(), blocks / plan.cluster), [&](int64_t, int64_t) { Machine(grid).run(); });
+  }
+
+  Artifact artifact_;
+  bool checked_;
+  Listing listing_;
+  SharedLibrary library_;
+};
+
+}  // namespace
+}  // namespace simulator
+
+std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults) {
+  return std::make_unique<simulator::SimulatedModule>(artifact, check_faults);
+}
+
+}  // namespace tegula
