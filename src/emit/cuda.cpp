@@ -96,11 +96,9 @@ std::string CudaPrinter::source() const {
 void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   launch_ = &launch;
   body_ = branch_on_teams(launch.body, launch, target_.warp_size);
-  registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)), registers_at_entry(launch, target_));
+  registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)),
+                    registers_at_entry(launch, target_));
   plan.entry = fresh(program_.name + "_kernel");
-  plan.cooperative = any_of(body_, [](const Stmt& stmt) {
-    return stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Grid;
-  });
 
   line("");
   locate(launch.where);
@@ -109,7 +107,7 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
             launch.cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", launch.cluster) : ""));
   enter_scope();
   plan_tensor_maps(plan);
-  open(text("{}(\n    {})", plan.entry, join(declare_parameters(plan.tensor_maps.size()), ",\n    ")));
+  open(text("{}(\n    {})", plan.entry, join(declare_parameters(), ",\n    ")));
   print_setup();
   print(body_);
   if (launch.cluster > 1) {
@@ -128,7 +126,8 @@ void CudaPrinter::plan_tensor_maps(Artifact::Launch& plan) {
   walk(body_, [&](const Stmt& stmt) {
     const auto* move = stmt.as<BulkMove>();
     if (move == nullptr) return;
-    const auto found = std::ranges::find_if(distinct, [&](const BulkMove* other) { return share_a_map(*move, *other); });
+    const auto found =
+        std::ranges::find_if(distinct, [&](const BulkMove* other) { return share_a_map(*move, *other); });
     map_of_[move] = found - distinct.begin();
     if (found != distinct.end()) return;
     distinct.push_back(move);
@@ -137,7 +136,8 @@ void CudaPrinter::plan_tensor_maps(Artifact::Launch& plan) {
     map.tensor = index_of(root(move->tensor), program_);
     map.element_bytes = bytes_of(move->tensor->type);
     for (const Expr& extent : move->tensor->shape) map.shape.push_back(formula_of(extent, program_, stmt.where()));
-    for (const Expr& stride : strides_of(move->tensor)) map.strides.push_back(formula_of(stride, program_, stmt.where()));
+    for (const Expr& stride : strides_of(move->tensor))
+      map.strides.push_back(formula_of(stride, program_, stmt.where()));
     map.box = move->box;
     map.swizzle_bytes = swizzle_of(*move);
   });
@@ -197,7 +197,7 @@ void CudaPrinter::print_setup() {
   if (launch_->cluster > 1) invoke("tg::sync_cluster");
 }
 
-std::string CudaPrinter::array(const Buffer& buffer) const {
+std::string CudaPrinter::pointer(const Buffer& buffer) const {
   const std::string storage = storage_name(buffer->type);
   if (is_scalar(buffer)) return text("tg::view<{}>(&{})", storage, name(buffer));
   return storage == storage_name(root(buffer)->type) ? name(buffer) : text("tg::view<{}>({})", storage, name(buffer));
@@ -206,7 +206,7 @@ std::string CudaPrinter::array(const Buffer& buffer) const {
 std::string CudaPrinter::place(const Element& element) {
   if (!element.placed) internal_error(text("an element of `{}` has not been placed", element.buffer->name), location_);
   const Expr& index = element.indices.front();
-  return text("{} + {}", array(element.buffer),
+  return text("{} + {}", pointer(element.buffer),
               print(bits_of(element.buffer->type) < 8 ? index / 2 : index, Level::Product));
 }
 

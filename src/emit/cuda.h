@@ -6,7 +6,7 @@
 
 namespace tegula {
 
-/// Adds CUDA C++ to a planned artifact: its `source`, and each launch's `entry`, `cooperative` and `tensor_maps`.
+/// Adds CUDA C++ to a planned artifact: its `source`, and each launch's `entry` and `tensor_maps`.
 ///
 /// The source needs no header. It is a device prelude, kKernelsMarker, and then kernels that reach the hardware only
 /// through the prelude's namespace tg, so that the simulator can run them under a prelude of its own.

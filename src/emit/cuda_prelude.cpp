@@ -78,15 +78,16 @@ class AsmOperands {
     const std::string constraint = text("{}{}", written ? "+" : "", !floats ? 'r' : type == DType::Float32 ? 'f' : 'd');
     std::vector<std::string> places;
     for (int index = 0; index < (floats ? count : count * bytes_of(type) / 4); index++) {
-      places.push_back(add(constraint, floats ? text("{}[{}]", pointer, index) : text("((u32*){})[{}]", pointer, index)));
+      places.push_back(
+          add(constraint, floats ? text("{}[{}]", pointer, index) : text("((u32*){})[{}]", pointer, index)));
     }
     return text("{{{}}}", join(places));
   }
 
   /// A specialisation whose body is the statement.
   std::string define(std::string_view signature, std::string_view instruction, bool touches_memory) const {
-    return text("template <>\nTG_FUNCTION void {} {{\n  asm volatile(\"{}\"\n      : {}\n      : {}{});\n}}\n", signature,
-                instruction, join(outputs_), join(inputs_), touches_memory ? " : \"memory\"" : "");
+    return text("template <>\nTG_FUNCTION void {} {{\n  asm volatile(\"{}\"\n      : {}\n      : {}{});\n}}\n",
+                signature, instruction, join(outputs_), join(inputs_), touches_memory ? " : \"memory\"" : "");
   }
 
  private:
@@ -133,10 +134,10 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
   if (unit.family == MatrixUnit::Family::MmaSync) {
     const std::string right = operands.add_registers(false, "b", b, product.n * unit.k / unit.threads);
     const std::string function = text("mma<{}, {}, {}>", unit.m, product.n, unit.k);
-    definitions_.insert(operands.define(
-        text("{}({})", function, parameters),
-        text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape, types, ptx_type(c, true), sums, left, right),
-        false));
+    definitions_.insert(operands.define(text("{}({})", function, parameters),
+                                        text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape, types,
+                                             ptx_type(c, true), sums, left, right),
+                                        false));
     return "tg::" + function;
   }
 
@@ -191,7 +192,8 @@ std::string CudaPrelude::function_for(const BulkMove& move, int cluster) {
   } else if (move.eviction != Eviction::Normal) {
     function += text("<{}>", eviction);
   }
-  definitions_.insert(operands.define(text("{}({})", function, parameters), text("{} {};", opcode, join(arguments)), true));
+  definitions_.insert(
+      operands.define(text("{}({})", function, parameters), text("{} {};", opcode, join(arguments)), true));
   return "tg::" + function;
 }
 

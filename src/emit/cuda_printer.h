@@ -24,14 +24,11 @@ class CudaPrinter : public Printer {
   // ---- cuda.cpp: a kernel's frame, and its memory.
 
   void plan_tensor_maps(Artifact::Launch& plan);
-  std::vector<std::string> declare_parameters(size_t tensor_maps);
-  void declare_indices(const Stmt& body);
-  void print_setup(const Stmt& body);
-  /// The whole buffer, as elements of its own type.
-  std::string array(const Buffer& buffer) const;
+  std::vector<std::string> declare_parameters();
+  void print_setup();
+  std::string pointer(const Buffer& buffer) const override;
   /// A pointer to a placed element.
   std::string place(const Element& element);
-  Code load_element(const Element& element) override;
   void store_element(const Element& element, const Expr& value) override;
   Code spell(const Expr& expr) override;
   void loop_hints(const For& loop) override;

@@ -3,6 +3,7 @@
 
 #include "analysis/facts.h"
 #include "emit/cuda_printer.h"
+#include "ir/visit.h"
 
 namespace tegula {
 namespace {
@@ -63,7 +64,8 @@ void CudaPrinter::print_node(const Allocate& allocate) {
 void CudaPrinter::print_node(const Atomic& atomic) {
   const Buffer& buffer = atomic.at.buffer;
   if (bits_of(buffer->type) < 8) {
-    throw UnsupportedError(location_, "`{}` has {} elements, which have no atomics", buffer->name, name_of(buffer->type))
+    throw UnsupportedError(location_, "`{}` has {} elements, which have no atomics", buffer->name,
+                           name_of(buffer->type))
         .hint("use a type of 8 bits or more");
   }
   std::vector<std::string> options;
@@ -87,16 +89,18 @@ void CudaPrinter::print_node(const Atomic& atomic) {
 void CudaPrinter::print_node(const Shuffle& shuffle) {
   if (shuffle.kind == Shuffle::Kind::Ballot) return bind(shuffle.result, "tg::ballot", {print(shuffle.value)});
   constexpr const char* kSuffixes[] = {"_xor", "_up", "_down", ""};
-  bind(shuffle.result, text("tg::shuffle{}<{}>", kSuffixes[static_cast<int>(shuffle.kind)], type_name(shuffle.value->type)),
+  bind(shuffle.result,
+       text("tg::shuffle{}<{}>", kSuffixes[static_cast<int>(shuffle.kind)], type_name(shuffle.value->type)),
        {print(shuffle.value), print(shuffle.lane), text("{}", shuffle.width)});
 }
 
-void CudaPrinter::print_node(const Print& output) { invoke("tg::print", printf_arguments(output)); }
+void CudaPrinter::print_node(const Print& output) { invoke("tg::print", {printf_arguments(output)}); }
 
 void CudaPrinter::print_node(const Assert& check) {
   const std::string condition = print(check.condition, Level::Prefix);
   const std::string file = location_ ? *location_.file : "";
-  line(text("if (!{}) tg::fail({}, {}, {});", condition, string_literal(check.message), string_literal(file), location_.line));
+  line(text("if (!{}) tg::fail({}, {}, {});", condition, string_literal(check.message), string_literal(file),
+            location_.line));
 }
 
 // The test of the thread's index is already around it.
@@ -170,9 +174,11 @@ void CudaPrinter::print_node(const Move& move) {
       return invoke(text("tg::add_vector<{}>", move.count), arguments);
     case CopyInstruction::Asynchronous: return invoke(text("tg::copy_async<{}>", bytes), arguments);
     case CopyInstruction::MatrixLoad: return invoke(text("tg::load_matrices<{}>", bytes / 4), arguments);
-    case CopyInstruction::MatrixLoadTransposed: return invoke(text("tg::load_matrices<{}, true>", bytes / 4), arguments);
+    case CopyInstruction::MatrixLoadTransposed:
+      return invoke(text("tg::load_matrices<{}, true>", bytes / 4), arguments);
     case CopyInstruction::MatrixStore: return invoke(text("tg::store_matrices<{}>", bytes / 4), arguments);
-    case CopyInstruction::MatrixStoreTransposed: return invoke(text("tg::store_matrices<{}, true>", bytes / 4), arguments);
+    case CopyInstruction::MatrixStoreTransposed:
+      return invoke(text("tg::store_matrices<{}, true>", bytes / 4), arguments);
     case CopyInstruction::Bulk: internal_error("a bulk copy is not a BulkMove", location_);
   }
 }
@@ -193,7 +199,8 @@ std::string CudaPrinter::factor(const MatrixMultiply::Operand& operand) {
   const Buffer& buffer = operand.start.buffer;
   if (buffer->scope != Scope::Shared) return place(operand.start);
   // Divided here, term by term, the offset stays a sum whose constant part folds into the descriptor.
-  const Expr chunk = Facts().simplify(operand.start.indices.front() / (Placement::kChunkBytes / bytes_of(buffer->type)));
+  const Expr chunk =
+      Facts().simplify(operand.start.indices.front() / (Placement::kChunkBytes / bytes_of(buffer->type)));
   return text("tg::tile<{}, {}, {}{}>({}, {})", root(buffer)->placement.swizzle_bytes, operand.leading_bytes,
               operand.stride_bytes, operand.k_major ? "" : ", false", pointer(buffer), print(chunk));
 }

@@ -1,6 +1,7 @@
 #include "emit/emit.h"
 
 #include "emit/cpu.h"
+#include "emit/cuda.h"
 #include "emit/plan.h"
 
 namespace tegula {
@@ -10,7 +11,7 @@ Artifact emit(const Program& program, const Target& target) {
   artifact.target = target.name;
   switch (target.dialect) {
     case Target::Dialect::Cpp: emit_cpu(program, target, artifact); break;
-    case Target::Dialect::Cuda: internal_error("no emitter prints CUDA");
+    case Target::Dialect::Cuda: emit_cuda(program, target, artifact); break;
   }
   return artifact;
 }

@@ -30,6 +30,9 @@ class Printer {
  public:
   virtual ~Printer() = default;
 
+  /// The type of a value. An Int4 is held in a tg::i8.
+  static std::string type_name(DType type);
+
  protected:
   /// C's levels of precedence, loosest first.
   enum class Level : uint8_t { Select, Or, And, Bitwise, Compare, Shift, Sum, Product, Prefix, Primary };
@@ -74,14 +77,12 @@ class Printer {
   /// Text that binds at least as tightly as `least`.
   std::string print(const Expr& expr, Level least = Level::Select) { return code(expr).at(least); }
   Code code(const Expr& expr);
-  /// The type of a value. An Int4 is held in a tg::i8.
-  static std::string type_name(DType type);
-  /// The type that a pointer to such elements points to: the same, but tg::u8 for the packed types.
+  /// The type that a pointer to such elements points to: `type_name`, but tg::u8 for the packed types.
   static std::string storage_name(DType type);
   /// Whether the storage is declared as a plain variable: it is Local and has one element.
   static bool is_scalar(const Buffer& buffer);
   /// A pointer to the start of the storage, of `buffer`'s own type also in a view. Binds as Level::Primary.
-  std::string pointer(const Buffer& buffer) const;
+  virtual std::string pointer(const Buffer& buffer) const;
   /// A placed element as an lvalue, and its address. Both bind as Level::Prefix or better. Not for packed types.
   std::string lvalue(const Element& element);
   std::string address(const Element& element);

@@ -6,9 +6,7 @@ template <class... Values>
 TG_FUNCTION void print(const char* format, Values... values) { printf(format, values...); }
 
 // for: fail
-TG_FUNCTION void fail(const char* message, int line = __builtin_LINE()) {
-  __assertfail(message, "kernel", line, "tegula", 1);
-}
+TG_FUNCTION void fail(const char* message, const char* file, int line) { __assertfail(message, file, line, "kernel", 1); }
 
 // for: shuffle shuffle_xor shuffle_up shuffle_down
 template <class T, class Exchange>

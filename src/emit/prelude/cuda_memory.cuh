@@ -10,7 +10,7 @@ using Aliased = T*;
 template <class T, int Count>
 using Local = T[Count];
 
-// for: shared
+// for: shared shared_memory
 extern __shared__ __align__(1024) char shared_memory[];
 template <class T>
 TG_FUNCTION T* shared(int offset, int /*bytes*/) { return (T*)(shared_memory + offset); }

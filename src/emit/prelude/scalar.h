@@ -98,15 +98,9 @@ TG_FUNCTION u8 saturate(float x, float largest, u32 nan) {
   return u8((magnitude > 0x7f800000 ? nan : finite) | bit_cast<u32>(x) >> 31 << Sign);
 }
 
+#ifndef TG_NATIVE_FLOAT8
 TG_FUNCTION e4m3 to_e4m3(float x) { return e4m3(saturate<3, 7, 7>(x, 448.0f, 0x7f)); }
 TG_FUNCTION e5m2 to_e5m2(float x) { return e5m2(saturate<2, 15, 7>(x, 57344.0f, 0x7f)); }
-TG_FUNCTION e2m1 to_e2m1(float x) { return e2m1(saturate<1, 1, 3>(x, 6.0f, 7)); }
-// A bare exponent: the nearest power of two to the magnitude, halves going up.
-TG_FUNCTION e8m0 to_e8m0(float x) {
-  const int magnitude = bit_cast<int>(x) & 0x7fffffff;
-  return e8m0(magnitude > 0x7f800000 ? 255 : magnitude < 0x600000 ? 0 : min((magnitude + 0x400000) >> 23, 254));
-}
-
 TG_FUNCTION float to_float(e4m3 x) {
   const u32 magnitude = u32(x) & 0x7f;
   return bit_cast<float>((magnitude == 0x7f ? 0x7fc00000 : decode<3, 7>(magnitude)) | u32(x) >> 7 << 31);
@@ -116,6 +110,15 @@ TG_FUNCTION float to_float(e5m2 x) {
   return bit_cast<float>((magnitude >= 0x7c ? 0x7f800000 | magnitude << 21 : decode<2, 15>(magnitude)) |
                          u32(x) >> 7 << 31);
 }
+#endif
+
+TG_FUNCTION e2m1 to_e2m1(float x) { return e2m1(saturate<1, 1, 3>(x, 6.0f, 7)); }
+// A bare exponent: the nearest power of two to the magnitude, halves going up.
+TG_FUNCTION e8m0 to_e8m0(float x) {
+  const int magnitude = bit_cast<int>(x) & 0x7fffffff;
+  return e8m0(magnitude > 0x7f800000 ? 255 : magnitude < 0x600000 ? 0 : min((magnitude + 0x400000) >> 23, 254));
+}
+
 TG_FUNCTION float to_float(e2m1 x) { return bit_cast<float>(decode<1, 1>(u32(x) & 7) | u32(x) >> 3 << 31); }
 TG_FUNCTION float to_float(e8m0 x) {
   return bit_cast<float>(u32(x) == 255 ? 0x7fc00000 : u32(x) == 0 ? 0x400000 : u32(x) << 23);

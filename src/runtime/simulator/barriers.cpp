@@ -126,7 +126,8 @@ void sync_team(int name, int threads, bool waits, int line) {
 
   ThreadBarrier& barrier = block.named[name];
   if (barrier.arrived != 0 && barrier.expected != expected) {
-    throw Error(source_of(line), "barrier {} is used for {} threads and for {} at once", name, barrier.expected, expected);
+    throw Error(source_of(line), "barrier {} is used for {} threads and for {} at once", name, barrier.expected,
+                expected);
   }
   barrier.expected = expected;
   const bool checked = machine.grid.checked;
@@ -150,7 +151,8 @@ void sync_cluster(int line) {
   Machine& machine = machine_of(thread);
   ThreadBarrier& barrier = thread.block->cluster->barrier;
   barrier.gathering.add(thread.observer);
-  if (!count(barrier, 1, thread.observer.threads, true)) return machine.sleep(barrier.waiting, "a cluster barrier", line);
+  if (!count(barrier, 1, thread.observer.threads, true))
+    return machine.sleep(barrier.waiting, "a cluster barrier", line);
   barrier.gathering.teach_member(thread.observer);
 }
 
@@ -201,7 +203,8 @@ void arrive(const Place& place, int bytes, bool counts, int block) {
   Thread& thread = running();
   std::vector<Block>& blocks = thread.block->cluster->blocks;
   if (block < -1 || block >= std::ssize(blocks)) {
-    throw Error(source_of(place.line), "{} arrives in block {} of a cluster of {}", describe(thread), block, blocks.size());
+    throw Error(source_of(place.line), "{} arrives in block {} of a cluster of {}", describe(thread), block,
+                blocks.size());
   }
   PhaseBarrier& barrier = phase_barrier(block < 0 ? *thread.block : blocks[block], place);
   barrier.missing_bytes += bytes;

@@ -135,7 +135,8 @@ static std::vector<Piece> pieces_of(const Place& shared, const Box& box, bool st
       int inside = present && column >= 0 ? static_cast<int>(std::clamp<int64_t>(width - column, 0, kChunkBytes)) : 0;
       if (stores && inside != 0) inside = kChunkBytes;  // The hardware clips a store's rows only at 16 bytes.
       char* global = inside != 0 ? locate({map.tensor, offset + column, shared.line}, inside, 1) : nullptr;
-      pieces.push_back({swizzled(start + row * pitch + byte, map.swizzle_bytes) - start + shared.offset, global, inside});
+      pieces.push_back(
+          {swizzled(start + row * pitch + byte, map.swizzle_bytes) - start + shared.offset, global, inside});
     }
   }
   return pieces;

@@ -116,8 +116,8 @@ Stacks::~Stacks() {
 
 char* Stacks::take() {
   if (free_.empty()) {
-    void* slab =
-        mmap(nullptr, kStacksInSlab * bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    void* slab = mmap(nullptr, kStacksInSlab * bytes_, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (slab == MAP_FAILED) {
       throw UnsupportedError({}, "no memory is left for the stacks of {} simulated threads",
                              (slabs_.size() + 1) * kStacksInSlab);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "support/integers.h"
 
@@ -105,8 +106,8 @@ void Machine::resume(Thread& thread) {
 void Machine::check_drained(const WorkQueue& queue, const Thread& thread, const char* work) const {
   if (queue.pending.empty() || !grid.checked) return;
   const Place& shared = queue.pending.front().shared;
-  throw Error(grid.listing.where(shared.line), "block {} ends while {} `{}` is still pending", thread.block->index, work,
-              grid.listing.name(shared.span))
+  throw Error(grid.listing.where(shared.line), "block {} ends while {} `{}` is still pending", thread.block->index,
+              work, grid.listing.name(shared.span))
       .hint("wait for it before the kernel ends");
 }
 

@@ -29,7 +29,8 @@ char* locate(const Place& place, int bytes, int alignment) {
 /// "a bulk store of thread 0 reads `tile`".
 static std::string describe(const Access& access, const Cluster& cluster) {
   const Grid& grid = cluster.machine->grid;
-  const Thread& thread = cluster.blocks[access.thread / grid.launch.threads].threads[access.thread % grid.launch.threads];
+  const Thread& thread =
+      cluster.blocks[access.thread / grid.launch.threads].threads[access.thread % grid.launch.threads];
   std::string who = describe(thread);
   switch (access.stamp.role) {
     case kLoads: who = "an asynchronous copy by " + who; break;

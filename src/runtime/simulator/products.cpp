@@ -100,8 +100,8 @@ std::vector<Chunk> chunks_of(const Operand& tile, int lines, int k) {
   std::vector<Chunk> chunks;
   for (int row = 0; row < (tile.k_major ? lines : k); row++) {
     for (int column = 0; column < (tile.k_major ? k : lines); column += run) {
-      const int64_t address =
-          start + row / 8 * next_rows + row % 8 * pitch + column * bytes / pitch * next_columns + column * bytes % pitch;
+      const int64_t address = start + row / 8 * next_rows + row % 8 * pitch + column * bytes / pitch * next_columns +
+                              column * bytes % pitch;
       chunks.push_back({swizzled(address, tile.swizzle_bytes) - start + tile.start.offset, tile.k_major ? row : column,
                         tile.k_major ? column : row});
     }

@@ -41,8 +41,9 @@ int position(Position which) {
   return which == Position::Thread ? thread.index : thread.block->index;
 }
 
-void fail_assertion(const char* message, int line) {
-  throw Error(source_of(line), "assertion failed in {}: {}", describe(running()), message);
+void fail_assertion(const char* message, const char* file, int line) {
+  const SourceLocation where{line != 0 ? std::make_shared<const std::string>(file) : nullptr, line};
+  throw Error(where, "assertion failed{}{} ({})", *message != 0 ? ": " : "", message, describe(running()));
 }
 
 constexpr Host kHost{
@@ -85,8 +86,8 @@ SharedLibrary compile(const Artifact& artifact, bool checked) {
   for (const std::string_view part : kPrelude) source += part;
   source += text("#line 1\n{}\n", kernels_of(artifact));
   for (size_t index = 0; index < artifact.launches.size(); index++) {
-    source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n", index,
-                   artifact.launches[index].entry);
+    source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n",
+                   index, artifact.launches[index].entry);
   }
   return compile_shared_library(source, {checked ? "-Og" : "-O2", "-w", "-fwrapv", "-fno-strict-aliasing",
                                          "-fno-math-errno", "-ffp-contract=off", "-fno-semantic-interposition"});
@@ -158,7 +159,8 @@ class SimulatedModule : public Module {
         .stack_bytes = static_cast<size_t>(round_up(kSpareStackBytes + listing_.local_bytes(), kLargestPage)),
     };
     if (checked_ || plan.cooperative) return Machine(grid).run();
-    parallel_for(std::min<int64_t>(worker_count(), blocks / plan.cluster), [&](int64_t, int64_t) { Machine(grid).run(); });
+    parallel_for(std::min<int64_t>(worker_count(), blocks / plan.cluster),
+                 [&](int64_t, int64_t) { Machine(grid).run(); });
   }
 
   Artifact artifact_;

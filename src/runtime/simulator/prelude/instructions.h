@@ -24,7 +24,7 @@ TG_FUNCTION void print(const char* format, Values... values) {
   printf(format, values...);
   fflush(nullptr);
 }
-TG_FUNCTION void fail(const char* message, TG_LINE) { host->fail_assertion(message, line); }
+TG_FUNCTION void fail(const char* message, const char* file, int line) { host->fail_assertion(message, file, line); }
 
 // The device has instructions for these, which round as the operation in float and a conversion do.
 template <class T>

@@ -66,7 +66,7 @@ struct Host {
   /// Follows an atomic. `polls` says that it left the memory as it was and that the kernel uses what it found.
   void (*after_atomic)(const Place& place, bool acquires, bool releases, bool polls);
   char* (*shared_memory)(long long offset, long long bytes, int line);
-  void (*fail_assertion)(const char* message, int line);
+  void (*fail_assertion)(const char* message, const char* file, int line);
 
   unsigned long long (*shuffle)(Exchange kind, unsigned long long value, int lane, int width, int line);
   bool (*elect)(int line);

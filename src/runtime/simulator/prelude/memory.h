@@ -109,7 +109,8 @@ TG_FUNCTION u8 nibble(const Array<T>& bytes, Index index) {
 }
 TG_FUNCTION void set_nibble(const Array<u8>& bytes, Index index, int value) {
   const int high = index.value & 1;
-  set_nibble((u8*)reach(bytes.span, index.value >> 1, index.line, 1, Use::AtomicStore, nullptr, 1 << high), high, value);
+  set_nibble((u8*)reach(bytes.span, index.value >> 1, index.line, 1, Use::AtomicStore, nullptr, 1 << high), high,
+             value);
 }
 TG_FUNCTION void set_own_nibble(const Array<u8>& bytes, Index index, int value) { set_nibble(bytes, index, value); }
 
