@@ -41,6 +41,18 @@ Interval sum_of_ranges(const Form& form) {
   return range;
 }
 
+/// Taking multiples of the divisor out of a dividend moves it. Indices are taken to have room for a short move.
+void check_move(const Form& dividend, const Form& rest, DType type) {
+  constexpr int64_t kShortMove = 1 << 16;
+  const bool far = dividend.constant < rest.constant - kShortMove;
+  const Interval range = sum_of_ranges(rest);
+  const Interval room = range_of(type);
+  if (far && (!is_bounded(range) || range.least < room.least || range.most > room.most)) throw FormOverflow();
+}
+
+/// A UInt64 above INT64_MAX has no place in a form.
+bool is_countable(const Expr& expr) { return expr->op == Op::Integer && (expr->integer >= 0 || is_signed(expr->type)); }
+
 }  // namespace
 
 /// form = factor * high + low, with 0 <= low < factor.
@@ -65,7 +77,7 @@ Interval Normaliser::bounds(const Form& form) const {
 }
 
 Form Normaliser::atom(const Expr& expr, Interval range, int64_t divisor, const Form* dividend) const {
-  if (const auto value = expr.constant()) return {*value};
+  if (is_countable(expr)) return {expr->integer};
   range = intersection(range, range_of(expr->type));
   for (const Facts::Entry* fact = newest_; fact && !expr->reads_memory; fact = fact->older.get()) {
     const auto& terms = fact->terms.terms;
@@ -96,6 +108,7 @@ Form Normaliser::quotient(const Form& dividend, int64_t by, DType type) const {
   if (by == 1) return dividend;
   if (const auto parts = split(dividend, by)) return quotient(parts->high, by / parts->factor, type);
   const auto [whole, rest] = separate(dividend, by);
+  check_move(dividend, rest, type);
   // Every digit of a number is written (x // a) % b.
   if (const Term* inner = sole(rest, Op::FloorDivide); inner && modulus(*inner) <= INT32_MAX / by) {
     return sum(whole, quotient(*inner->dividend, modulus(*inner) * by, inner->atom->type));
@@ -125,6 +138,7 @@ Form Normaliser::quotient(const Form& dividend, int64_t by, DType type) const {
 Form Normaliser::remainder(const Form& dividend, int64_t by, DType type) const {
   if (by == 1) return {};
   Form rest = separate(dividend, by).second;
+  check_move(dividend, rest, type);
   std::erase_if(rest.terms, [&](const Term& term) { return divisor_of({0, {term}}) % by == 0; });
   if (const auto parts = split(rest, by)) {
     return sum(parts->low, remainder(parts->high, by / parts->factor, type), parts->factor);
@@ -268,8 +282,7 @@ Form Normaliser::linear(const Expr& expr) const {
 }
 
 Form Normaliser::form(const Expr& expr) const {
-  if (expr->op == Op::Integer) return {expr->integer};
-  if (expr->op == Op::Variable) return atom(expr, {});
+  if (expr->op == Op::Integer || expr->op == Op::Variable) return atom(expr, {});
   try {
     return is_linear(expr->type) ? linear(expr) : opaque(expr);
   } catch (const FormOverflow&) {

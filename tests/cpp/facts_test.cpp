@@ -261,6 +261,14 @@ TEST(Evaluate, AgreesWithTheDefinitions) {
   }
 }
 
+TEST(Facts, KeepAwayFromTheEndsOfTypes) {
+  const Var small("small");
+  const Expr wrapped_round = (small - 5) % INT32_MAX;
+  const Expr simple = Facts().within(small, 100).simplify(wrapped_round);
+  EXPECT_TRUE(value_of(simple, {{small.get(), 50}}, Overflow::Wraps) == 45) << to_string(simple);
+  EXPECT_EQ(Facts().bounds(integer(-2, DType::UInt64)).most, INT64_MAX);
+}
+
 // A simplifier that changed nothing would pass the tests above.
 TEST(Facts, ProveWhatTilingNeeds) {
   const Var size("size");
