@@ -40,7 +40,8 @@ Words words_in(std::string_view code) {
   return words;
 }
 
-/// The sections of `file` that define any of `needed`, to which the names that they use are added.
+/// The sections of `file` that define any of `needed`, to which the names that they use are added. A section starts
+/// with a line `// for: names`; one that lists no name is always kept, as is the text before the first.
 std::string sections_of(std::string_view file, Words& needed) {
   constexpr std::string_view kLabel = "\n// for:";
   std::string kept;
@@ -200,6 +201,7 @@ std::string CudaPrelude::function_for(const BulkMove& move, int cluster) {
 std::string CudaPrelude::text_for(std::string_view kernels) const {
   const std::string definitions = join({definitions_.begin(), definitions_.end()}, "\n");
   Words needed = words_in(kernels);
+  std::erase_if(needed, [&](std::string_view word) { return kernels.find(text("tg::{}", word)) == kernels.npos; });
   needed.merge(words_in(definitions));
   std::string prelude = definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
   for (auto file = std::rbegin(kFiles); file != std::rend(kFiles); ++file) {

@@ -5,9 +5,11 @@ enum Combiner { Add, Max, Min, And, Or };
 enum Order { Relaxed, Acquire, Release, AcquireRelease, Sequential };
 enum Eviction { EvictNormal, EvictFirst, EvictLast };
 
+// for: acquires releases
 TG_FUNCTION constexpr bool acquires(Order order) { return order != Relaxed && order != Release; }
 TG_FUNCTION constexpr bool releases(Order order) { return order != Relaxed && order != Acquire; }
 
+// for: Plain
 // T without const. As a parameter's type it takes no part in deduction.
 template <class T>
 struct Plain {
@@ -16,6 +18,7 @@ struct Plain {
 template <class T>
 struct Plain<const T> : Plain<T> {};
 
+// for: combine
 // The second argument picks the type.
 TG_FUNCTION half narrow(float x, half) { return to_half(x); }
 TG_FUNCTION bfloat16 narrow(float x, bfloat16) { return to_bfloat16(x); }
@@ -38,4 +41,5 @@ TG_FUNCTION T combine(T a, T b) {
   }
 }
 
+// for:
 }  // namespace tg

@@ -6,7 +6,13 @@ template <class... Values>
 TG_FUNCTION void print(const char* format, Values... values) { printf(format, values...); }
 
 // for: fail
-TG_FUNCTION void fail(const char* message, const char* file, int line) { __assertfail(message, file, line, "kernel", 1); }
+TG_FUNCTION void fail(const char* message, const char* file, int line) {
+#ifdef __CUDACC_RTC__
+  __assertfail(message, file, line, "kernel", 1);
+#else
+  __assert_fail(message, file, line, "kernel");
+#endif
+}
 
 // for: shuffle shuffle_xor shuffle_up shuffle_down
 template <class T, class Exchange>
@@ -52,9 +58,13 @@ TG_FUNCTION bool elect() {
 #endif
 }
 
-// for: sync_warp sync_block sync_team signal_team
+// for: sync_warp
 TG_FUNCTION void sync_warp() { __syncwarp(); }
+
+// for: sync_block
 TG_FUNCTION void sync_block() { __syncthreads(); }
+
+// for: sync_team signal_team
 TG_FUNCTION void sync_team(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 TG_FUNCTION void signal_team(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
@@ -133,14 +143,20 @@ TG_FUNCTION void await_phase(u64* barrier, int parity) {
                ::"r"(shared_address(barrier)), "r"(parity & 1) : "memory");
 }
 
-// for: commit_loads wait_loads commit_matrix wait_matrix commit_stores wait_stores
-#define TG_QUEUE(name, commit, wait)                                       \
-  TG_FUNCTION void commit_##name() { asm volatile(commit ";" ::: "memory"); } \
-  template <int Pending>                                                   \
-  TG_FUNCTION void wait_##name() { asm volatile(wait " %0;" ::"n"(Pending) : "memory"); }
-TG_QUEUE(loads, "cp.async.commit_group", "cp.async.wait_group")
-TG_QUEUE(matrix, "wgmma.commit_group.sync.aligned", "wgmma.wait_group.sync.aligned")
-TG_QUEUE(stores, "cp.async.bulk.commit_group", "cp.async.bulk.wait_group.read")
+// for: commit_loads wait_loads
+TG_FUNCTION void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending>
+TG_FUNCTION void wait_loads() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+// for: commit_matrix wait_matrix
+TG_FUNCTION void commit_matrix() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending>
+TG_FUNCTION void wait_matrix() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+
+// for: commit_stores wait_stores
+TG_FUNCTION void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+template <int Pending>
+TG_FUNCTION void wait_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
 
 // for: fence_async_proxy
 TG_FUNCTION void fence_async_proxy() {

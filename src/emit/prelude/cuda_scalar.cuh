@@ -1,5 +1,4 @@
 // The device's half of the scalar prelude, which follows scalar.h.
-// A `// for:` line starts a section, which is emitted only if the text after it has one of the names that it lists.
 namespace tg {
 
 TG_FUNCTION float to_float(half x) {

@@ -84,7 +84,7 @@ SharedLibrary compile(const Artifact& artifact, bool checked) {
   std::string source = text("#define TG_CHECKED {}\n", checked ? 1 : 0);
   source += "#define TG_FUNCTION inline __attribute__((always_inline))\n";
   for (const std::string_view part : kPrelude) source += part;
-  source += text("#line 1\n{}\n", kernels_of(artifact));
+  source += text("#line 1 \"kernels\"\n{}\n", kernels_of(artifact));
   for (size_t index = 0; index < artifact.launches.size(); index++) {
     source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n",
                    index, artifact.launches[index].entry);
