@@ -56,7 +56,12 @@ endif()
 
 if(TEGULA_TESTS)
   enable_testing()
-  find_package(GTest REQUIRED)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  # The system's copy if there is one.
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.14.0 GIT_SHALLOW ON
+                       FIND_PACKAGE_ARGS NAMES GTest)
+  FetchContent_MakeAvailable(googletest)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tegula_tests ${test_sources})
   target_link_libraries(tegula_tests PRIVATE tegula_core GTest::gtest_main)

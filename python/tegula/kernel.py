@@ -81,6 +81,12 @@ class JITKernel(LoweredKernel):
             raise Error(f"{self._lowered.name}() takes its arguments by position, but got `{next(iter(keywords))}=`")
         return self._kernel.call(arguments)
 
+    def time(self, *arguments: object, repeats: int = 10) -> float:
+        """The mean seconds of `repeats` runs, back to back after one more. Copies to and from a GPU are not counted."""
+        if not isinstance(repeats, int) or not 0 < repeats < 2**31:
+            raise Error(f"repeats must be a positive integer, but got {repeats!r}")
+        return self._kernel.time(arguments, repeats)
+
     @property
     def out_idx(self) -> list[int]:
         """The parameters that a call allocates and returns."""

@@ -57,17 +57,30 @@ class CallableKernel {
   const std::vector<size_t>& outputs() const { return outputs_; }
 
   nb::object call(const nb::tuple& given) {
+    return with_arguments(given, [&](const CallArguments& call) { kernel_.run(call.arguments(), call.stream()); });
+  }
+
+  double time(const nb::tuple& given, int repeats) {
+    double seconds = 0;
+    with_arguments(
+        given, [&](const CallArguments& call) { seconds = kernel_.time(call.arguments(), call.stream(), repeats); });
+    return seconds;
+  }
+
+ private:
+  /// Calls `use` without the GIL, and returns the outputs that were allocated for it.
+  template <class Use>
+  nb::object with_arguments(const nb::tuple& given, const Use& use) const {
     const std::vector<nb::handle> objects = spread(given);
     CallArguments arguments(objects);
     nb::object result = outputs_.empty() ? nb::none() : allocate_outputs(objects, arguments);
     {
       const nb::gil_scoped_release without_gil;
-      kernel_.run(arguments.arguments(), arguments.stream());
+      use(arguments);
     }
     return result;
   }
 
- private:
   bool is_output(size_t index) const { return std::ranges::count(outputs_, index) != 0; }
 
   /// One object for each parameter, null for an output.
@@ -216,6 +229,7 @@ void bind_kernel(nb::module_& module) {
           },
           "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "source"_a.none())
       .def("call", &CallableKernel::call)
+      .def("time", &CallableKernel::time)
       .def_prop_ro("lowered", &CallableKernel::lowered)
       .def_prop_ro("outputs", &CallableKernel::outputs);
   module.def("gpu_present", &cuda::Gpu::present, WithoutGil());

@@ -1,6 +1,7 @@
 #include "driver/kernel.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "runtime/cuda/gpu.h"
@@ -10,6 +11,33 @@
 #include "runtime/simulator/simulator.h"
 
 namespace tegula {
+namespace {
+
+/// Stands in for a module, and times repeated runs of it.
+class Stopwatch final : public Module {
+ public:
+  Stopwatch(Module& timed, int repeats, std::function<void()> wait)
+      : timed_(timed), repeats_(repeats), wait_(std::move(wait)) {}
+
+  void run(const Call& call) override {
+    timed_.run(call);
+    wait_();
+    const auto start = std::chrono::steady_clock::now();
+    for (int repeat = 0; repeat < repeats_; ++repeat) timed_.run(call);
+    wait_();
+    elapsed_ = std::chrono::steady_clock::now() - start;
+  }
+
+  double seconds_each() const { return elapsed_.count() / repeats_; }
+
+ private:
+  Module& timed_;
+  int repeats_;
+  std::function<void()> wait_;
+  std::chrono::duration<double> elapsed_{};
+};
+
+}  // namespace
 
 struct Kernel::Build {
   Variant variant;
@@ -17,6 +45,19 @@ struct Kernel::Build {
   Lowered lowered;
   std::unique_ptr<Module> module;
   Build* next = nullptr;
+};
+
+/// A checked call, with the device and the code chosen for it.
+struct Kernel::Prepared {
+  std::span<const Argument> arguments;
+  Binding binding;
+  cuda::Gpu* gpu;
+  Build& build;
+
+  void run(Module& module, void* stream) {
+    if (gpu == nullptr) return run_on_host(module, build.lowered.artifact, std::move(binding));
+    cuda::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments, *gpu, stream);
+  }
 };
 
 Kernel::Kernel(Program program, CompileSettings settings)
@@ -76,7 +117,7 @@ void Kernel::check_on_host(std::span<const Argument> arguments, const Device& de
       .hint("move the tensors to the host, or compile with target=\"cuda\" and without simulate");
 }
 
-void Kernel::run(std::span<const Argument> arguments, void* stream) {
+Kernel::Prepared Kernel::prepare(std::span<const Argument> arguments) {
   Binding binding = bind_arguments(lowered().artifact, arguments);
   cuda::Gpu* gpu = nullptr;
   if (on_gpu_) {
@@ -84,15 +125,23 @@ void Kernel::run(std::span<const Argument> arguments, void* stream) {
   } else {
     check_on_host(arguments, binding.device);
   }
-
   Build* build = &build_for(Variant::Aligned, gpu);
   if (!meets(binding, build->lowered.artifact.assumptions)) build = &build_for(Variant::General, gpu);
-  const Artifact& artifact = build->lowered.artifact;
-  if (gpu != nullptr) {
-    cuda::run_on_gpu(*build->module, artifact, std::move(binding), arguments, *gpu, stream);
-  } else {
-    run_on_host(*build->module, artifact, std::move(binding));
-  }
+  return {arguments, std::move(binding), gpu, *build};
+}
+
+void Kernel::run(std::span<const Argument> arguments, void* stream) {
+  Prepared call = prepare(arguments);
+  call.run(*call.build.module, stream);
+}
+
+double Kernel::time(std::span<const Argument> arguments, void* stream, int repeats) {
+  Prepared call = prepare(arguments);
+  Stopwatch stopwatch(*call.build.module, repeats, [&] {
+    if (call.gpu != nullptr) call.gpu->check(call.gpu->api.synchronise(stream), lowered().artifact.name, "the kernel");
+  });
+  call.run(stopwatch, stream);
+  return stopwatch.seconds_each();
 }
 
 }  // namespace tegula

@@ -39,10 +39,14 @@ class Kernel {
 
   /// Checks the arguments, one for each parameter, and runs. Tensors on a GPU are used in the order of `stream`.
   void run(std::span<const Argument> arguments, void* stream);
+  /// Runs once, then `repeats` times, and returns the mean seconds of those. Copying host tensors is not counted.
+  double time(std::span<const Argument> arguments, void* stream, int repeats);
 
  private:
   struct Build;
+  struct Prepared;
 
+  Prepared prepare(std::span<const Argument> arguments);
   Build& build_for(Variant variant, const cuda::Gpu* gpu);
   std::unique_ptr<Build> compile(Variant variant, const cuda::Gpu* gpu) const;
   void check_on_host(std::span<const Argument> arguments, const Device& device) const;

@@ -121,6 +121,7 @@ Artifact::Parameter plan_tensor(const Buffer& tensor, const Program& program, co
                               .type = tensor->type,
                               .written = effects.writes.contains(tensor),
                               .may_overlap = tensor->may_overlap};
+  planned.may_overlap = tensor->may_overlap;
   for (const Expr& extent : tensor->shape) planned.shape.push_back(formula_of(extent, program, tensor->where));
   for (const Expr& stride : strides_of(tensor)) planned.strides.push_back(formula_of(stride, program, tensor->where));
   return planned;

@@ -4,12 +4,12 @@ import os
 import numpy as np
 import pytest
 
+import tegula
+from tegula import _core
+
 os.environ["TEGULA_VERIFY"] = "1"
 for variable in ("TEGULA_TARGET", "TEGULA_SIMULATE"):
     os.environ.pop(variable, None)
-
-import tegula
-from tegula import _core
 
 DESTINATIONS = {
     "cpu": {"target": "cpu"},
