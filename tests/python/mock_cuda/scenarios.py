@@ -1,0 +1,241 @@
+"""Run by test_cuda_runtime.py, in a process whose libcuda.so.1 is driver.cpp."""
+
+import ast
+import ctypes
+import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+
+driver = ctypes.CDLL("libcuda.so.1")
+driver.mock_take_events.restype = ctypes.c_char_p
+ILLEGAL_ADDRESS = 700
+
+
+def configure(**settings):
+    for name, value in settings.items():
+        ctypes.c_int.in_dll(driver, f"mock_{name}").value = value
+
+
+def events(call=None):
+    return [event for event in ast.literal_eval(driver.mock_take_events().decode()) if call in (None, event["call"])]
+
+
+@pytest.fixture(autouse=True)
+def clean_driver():
+    gc.collect()
+    configure(words=0, copy_bytes=0, fault=0)
+    events()
+    yield
+    context = ctypes.c_void_p()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    assert (context.value, driver.mock_live_allocations()) == (None, 0)
+
+
+class OnDevice:
+    """A NumPy array that says through DLPack that it is on a GPU."""
+
+    def __init__(self, array, device=0):
+        self.array, self.device, self.address = array, device, array.ctypes.data
+
+    def __dlpack_device__(self):
+        return 2, self.device
+
+    def __dlpack__(self, stream):
+        assert stream == 1
+        capsule = self.array.__dlpack__()
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        return capsule
+
+
+def copy_program():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def copy(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32"), scale: T.float32):
+        with T.Kernel(T.ceildiv(n, 256), threads=64) as block:
+            for i in T.Parallel(256):
+                B[block * 256 + i] = A[block * 256 + i] * scale
+
+    return copy
+
+
+@pytest.fixture(scope="module")
+def copy():
+    return tegula.compile(copy_program())
+
+
+def vectors(size=1024):
+    return np.arange(size, dtype="float32"), np.zeros(size, "float32")
+
+
+def test_auto_takes_the_gpu_and_reports_what_ptxas_used(copy):
+    assert copy.target == "cuda:sm_90a"
+    assert 0 < copy.report.registers < 64
+    assert "sm_90a" in copy.report.compiler_log
+
+
+def test_device_tensors_launch_with_no_copy_and_no_wait(copy):
+    a, b = map(OnDevice, vectors())
+    copy(a, b, 1.0)
+    events()
+    configure(words=4)
+    copy(a, b, 2.0)
+    (launch,) = events()
+    assert (launch["call"], launch["blocks"], launch["threads"], launch["stream"]) == ("launch", 4, 64, 0)
+    assert launch["words"] == [a.address, b.address, np.float32(2).view("uint32"), 1024]
+
+
+def test_host_arrays_are_staged_with_their_alignment_and_only_outputs_return(copy):
+    a, b = vectors(1001)
+    configure(words=2, copy_bytes=4000)
+    copy(a[1:], b[1:], 1.0)
+    np.testing.assert_array_equal(b, a)
+    seen = events()
+    moves = [(event["call"], event["bytes"]) for event in seen if event["call"] in ("upload", "download")]
+    assert moves == [("upload", 4000), ("upload", 4000), ("download", 4000)]
+    (launch,) = (event for event in seen if event["call"] == "launch")
+    assert [word % 256 for word in launch["words"]] == [a[1:].ctypes.data % 256, b[1:].ctypes.data % 256]
+
+
+def test_one_array_as_input_and_output_is_staged_once(copy):
+    a, _ = vectors()
+    configure(words=2)
+    copy(a, a, 1.0)
+    ((first, second),) = (launch["words"] for launch in events("launch"))
+    assert first == second != a.ctypes.data
+
+
+def test_an_empty_grid_launches_nothing(copy):
+    copy(*vectors(0), 1.0)
+    assert events("launch") == []
+
+
+def test_a_call_runs_on_its_tensors_device_from_any_thread(copy):
+    a, b = (OnDevice(vector, device=1) for vector in vectors())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(copy, a, b, 1.0).result()
+    assert [(event["call"], event["device"]) for event in events()] == [("load", 1), ("launch", 1)]
+
+
+def test_tensors_on_different_devices_are_refused(copy):
+    a, b = vectors()
+    with pytest.raises(tegula.Error, match="`B` must be on the same device as `A`, cuda:0, but is on cuda:1"):
+        copy(OnDevice(a), OnDevice(b, device=1), 1.0)
+    with pytest.raises(tegula.Error, match="`B` must be on the same device as `A`, cpu, but is on cuda:0"):
+        copy(a, OnDevice(b), 1.0)
+    with pytest.raises(tegula.Error, match=r"`A` must be on the device cpu.*but is on cuda:0"):
+        tegula.compile(copy_program(), target="cpu")(OnDevice(a), OnDevice(b), 1.0)
+
+
+def test_older_text_is_compiled_for_the_device_and_other_text_is_refused():
+    kernel = tegula.compile(copy_program(), target="cuda:sm_80")
+    assert kernel.target == "cuda:sm_80"
+    assert "for 'sm_90a'" in kernel.report.compiler_log
+    with pytest.raises(tegula.UnsupportedError, match="sm_90a device, and cannot run code for sm_100"):
+        tegula.compile(copy_program(), target="cuda:sm_100")
+
+
+def test_a_fault_names_the_kernel(copy):
+    configure(fault=ILLEGAL_ADDRESS)
+    with pytest.raises(tegula.Error, match=r"copy\(\): the kernel failed on cuda:0: .*ILLEGAL_ADDRESS.*`copy`"):
+        copy(*vectors(), 1.0)
+
+
+def test_timing_stages_once(copy):
+    assert copy.time(*vectors(), 1.0, repeats=5) > 0
+    calls = [event["call"] for event in events()]
+    assert (calls.count("launch"), calls.count("upload")) == (6, 2)
+
+
+def test_a_dropped_kernel_is_unloaded():
+    tegula.compile(copy_program())(*map(OnDevice, vectors()), 1.0)
+    assert [event["call"] for event in events()] == ["load", "launch", "unload"]
+
+
+@pytest.mark.parametrize("device, calls", [(0, []), (1, ["wait"])], ids=["with a pool", "without"])
+def test_a_workspace_lives_through_all_launches(device, calls):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def twice(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+        between = T.alloc_global((n,), "float32")
+        with T.Kernel(n) as i:
+            between[i] = A[i]
+        with T.Kernel(n) as i:
+            B[i] = between[n - 1 - i]
+
+    kernel = tegula.compile(twice)
+    configure(words=4)
+    kernel(*(OnDevice(vector, device) for vector in vectors()))
+    seen = [event for event in events() if event["call"] != "load"]
+    assert [event["call"] for event in seen] == ["allocate", "launch", "launch", *calls, "free"]
+    assert seen[0]["bytes"] == 4096
+    assert seen[1]["words"][2:] == seen[2]["words"][2:] == [1024, seen[0]["address"]]
+
+
+def test_blocks_that_wait_for_each_other_must_all_be_resident():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def meet(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+        with T.Kernel(n) as i:
+            B[i] = 1
+            T.sync_grid()
+            A[i] = B[n - 1 - i]
+
+    kernel = tegula.compile(meet)
+    kernel(*vectors(8))
+    assert [(launch["blocks"], launch["cooperative"]) for launch in events("launch")] == [(8, 1)]
+    with pytest.raises(tegula.UnsupportedError, match="12 blocks wait for each other, but cuda:0 runs only 8"):
+        kernel(*vectors(12))
+
+
+def test_a_hopper_gemm_gets_its_tensor_maps_at_each_call_and_a_grid_that_fits():
+    M, N, K = T.dynamic("M"), 1024, 512
+
+    @T.prim_func
+    def gemm(A: T.Tensor((M, K), "float16"), B: T.Tensor((K, N), "float16"), C: T.Tensor((M, N), "float16")):
+        with T.Kernel(N // 256, T.ceildiv(M, 128), threads=256) as (x, y):
+            a = T.alloc_shared((128, 64), "float16")
+            b = T.alloc_shared((64, 256), "float16")
+            c = T.alloc_fragment((128, 256), "float32")
+            T.clear(c)
+            for k in T.Pipelined(K // 64, num_stages=4):
+                T.copy(A[y * 128, k * 64], a)
+                T.copy(B[k * 64, x * 256], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[y * 128, x * 256])
+
+    kernel = tegula.compile(gemm)
+    configure(words=6)
+    for rows in (1000, 2048):
+        a, b, c = (OnDevice(np.zeros(shape, "float16")) for shape in [(rows, K), (K, N), (rows, N)])
+        kernel(a, b, c)
+        *maps, launch = (event for event in events() if event["call"] != "load")
+        geometry = {event["address"]: (event["extents"], event["strides"]) for event in maps}
+        assert geometry[a.address] == ([K, rows], [2 * K])
+        assert geometry[b.address] == ([N, K], [2 * N])
+        assert launch["words"][4:] == [event["address"] for event in maps[:2]]
+        assert launch["shared"] == kernel.report.shared_bytes > 48 * 1024
+        assert launch["blocks"] == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_told_that_the_gpu_is_lost(copy):
+    child = os.fork()
+    if child == 0:
+        try:
+            copy(*vectors(), 1.0)
+        except tegula.UnsupportedError as error:
+            os._exit(0 if "fork" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

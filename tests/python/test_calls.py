@@ -1,0 +1,270 @@
+"""What a call accepts, and what it refuses before anything runs."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+import tegula
+import tegula.language as T
+
+
+def scale_program(strided=False):
+    m, n, a_step, b_step = T.dynamic("m, n, a_step, b_step")
+
+    def matrix(step):
+        return T.StridedTensor((m, n), (step, 1), "float32") if strided else T.Tensor((m, n), "float32")
+
+    @T.prim_func
+    def scale(A: matrix(a_step), B: matrix(b_step), factor: T.int16):
+        with T.Kernel(T.ceildiv(n, 128), m, threads=32) as (x, row):
+            for i in T.Parallel(128):
+                B[row, x * 128 + i] = A[row, x * 128 + i] * factor
+
+    return scale
+
+
+@pytest.fixture(scope="module")
+def dense():
+    return tegula.compile(scale_program(), target="cpu")
+
+
+@pytest.fixture(scope="module")
+def strided(compile_for):
+    return compile_for(scale_program(strided=True))
+
+
+def matrix(rows=4, columns=8, dtype="float32"):
+    return np.arange(rows * columns).astype(dtype).reshape(rows, columns)
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+class Foreign:
+    """An array known only through DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OldForeign(Foreign):
+    """One from before DLPack 1.0."""
+
+    def __init__(self, array):
+        super().__init__(array)
+        self.__dlpack__ = lambda stream: array.__dlpack__()
+
+
+def shifted_pair():
+    memory = np.zeros(33, "float32")
+    return memory[:32].reshape(4, 8), memory[1:].reshape(4, 8)
+
+
+REFUSALS = [
+    ((matrix(), matrix()), "takes 3 arguments (`A`, `B`, `factor`), but got 2"),
+    (([1.0], matrix(), 1), "`A` must be a tensor, but got an object of type list"),
+    ((matrix(), None, 1), "`B` must be a tensor, but got None"),
+    ((3, matrix(), 1), "`A` must be a tensor, but got 3"),
+    ((matrix(dtype="float64"), matrix(), 1), "`A` must have dtype float32, but got float64"),
+    ((matrix(dtype=ml_dtypes.bfloat16), matrix(), 1), "`A` must have dtype float32, but got bfloat16"),
+    ((matrix(dtype="complex64"), matrix(), 1), "`A` must have dtype float32, but got complex64"),
+    ((Foreign(matrix(dtype="complex64")), matrix(), 1), "`A` must have dtype float32, but got complex64"),
+    ((matrix(dtype=">f4"), matrix(), 1), "`A` must have dtype float32, but got float32 in the other byte order"),
+    ((matrix()[0], matrix(), 1), "`A` must have rank 2, but got rank 1, with shape (8,)"),
+    ((matrix(), matrix(4, 6), 1), "`B` must have shape (4, 8) (n = 8, from `A`), but got (4, 6)"),
+    ((matrix(8, 4).T, matrix(), 1), "`A` must have strides (8, 1) (n = 8, from `A`), in elements, but got (1, 4)"),
+    ((matrix()[::-1], matrix(), 1), "but got (-8, 1)"),
+    ((np.zeros(129, "uint8")[1:].view("float32").reshape(4, 8), matrix(), 1), "`A` must have elements aligned to 4"),
+    ((matrix(), read_only(matrix()), 1), "`B` is written by the kernel and must be writable"),
+    ((*shifted_pair(), 1), "`B` is written by the kernel, but partly overlaps `A`"),
+    ((matrix(), matrix(), 2**15), "`factor` must be in the range of int16, -32768 to 32767, but got 32768"),
+    ((matrix(), matrix(), -(2**70)), "but got an integer of more than 64 bits"),
+    ((matrix(), matrix(), 1.5), "`factor` must be a scalar of type int16, but got the float 1.5"),
+    ((matrix(), matrix(), matrix()), "`factor` must be a scalar of type int16, but got a tensor of shape (4, 8)"),
+    ((as_strided(matrix(), (2**31, 1), (0, 4)), matrix(), 1), "`A` makes the size `m` 2147483648"),
+]
+
+
+@pytest.mark.parametrize("arguments, message", REFUSALS, ids=range(len(REFUSALS)))
+def test_a_wrong_argument_is_named_with_what_was_expected_and_what_came(dense, arguments, message):
+    with pytest.raises(tegula.Error, match=re.escape(message)):
+        dense(*arguments)
+
+
+def test_keywords_are_refused(dense):
+    with pytest.raises(tegula.Error, match="by position, but got `factor=`"):
+        dense(matrix(), matrix(), factor=2)
+
+
+@pytest.mark.parametrize("wrap", [Foreign, OldForeign])
+def test_dlpack_arrays_are_read_and_written_in_place(dense, wrap):
+    a, b = matrix(), np.zeros((4, 8), "float32")
+    dense(wrap(a), wrap(b), np.int8(-3))
+    np.testing.assert_array_equal(b, a * -3)
+    with pytest.raises(tegula.Error, match=r"`B`.*read-?only"):
+        dense(a, wrap(read_only(b)), 1)
+
+
+def test_every_legal_view_works_with_one_kernel(strided):
+    memory = matrix(6, 264)
+    views = {
+        "dense": memory,
+        "read-only": read_only(memory.copy()),
+        "padded rows": memory[:, :200],
+        "an address off by one element": memory[:, 1:201],
+        "an odd stride": matrix(6, 131)[:, :130],
+        "broadcast rows": np.broadcast_to(memory[0], (3, 264)),
+        "any stride on an axis of extent 1": as_strided(memory, (1, 264), (-28, 4)),
+        "one column": as_strided(memory, (5, 1), (8, 400)),
+        "no rows": memory[:0],
+        "no columns": memory[:, :0].T.T,
+    }
+    for name, a in views.items():
+        b = np.full(a.shape, np.nan, "float32")
+        strided(a, b, 2)
+        np.testing.assert_array_equal(b, a * 2, err_msg=name)
+
+
+def test_an_output_may_be_its_input_or_interleave_with_it_but_not_partly_overlap(strided):
+    memory, before = matrix(4, 64), matrix(4, 64)
+    strided(memory[:, :32], memory[:, :32], 2)
+    strided(memory[:, :32], memory[:, 32:], 3)
+    np.testing.assert_array_equal(memory, np.hstack([before[:, :32] * 2, before[:, :32] * 6]))
+    with pytest.raises(tegula.Error, match="partly overlaps `A`"):
+        strided(memory[:, :32], memory[:, 31:63], 1)
+    with pytest.raises(tegula.Error, match="axis 0 has stride 0"):
+        strided(before, as_strided(memory, (4, 64), (0, 4)), 1)
+    with pytest.raises(tegula.Error, match="`A` makes the size `a_step` -64"):
+        strided(before[::-1], memory, 1)
+
+
+def test_overlap_is_decided_as_numpy_decides_it(rng):
+    m, n, *steps = T.dynamic("m, n, s0, s1, s2, s3")
+
+    @T.prim_func
+    def touch(A: T.StridedTensor((m, n), steps[:2], "int8"), B: T.StridedTensor((m, n), steps[2:], "int32")):
+        with T.Kernel(1):
+            B[0, 0] = A[0, 0]
+
+    kernel = tegula.compile(touch, target="cpu")
+    memory = np.zeros(1024, "int32")
+    verdicts = set()
+    for _ in range(500):
+        shape = rng.integers(1, 5, 2)
+        a = as_strided(memory.view("int8")[rng.integers(200) :], shape, rng.integers(0, 90, 2))
+        b = as_strided(memory[rng.integers(50) :], shape, 4 * rng.integers(1, 30, 2))
+        try:
+            kernel(a, b)
+            refused = False
+        except tegula.Error:
+            refused = True
+        assert refused == np.shares_memory(a, b)
+        verdicts.add(refused)
+    assert verdicts == {False, True}
+
+
+def test_a_grid_axis_may_exceed_65535(dense):
+    a = matrix(70_000, 1)
+    b = np.zeros_like(a)
+    dense(a, b, 2)
+    np.testing.assert_array_equal(b, a * 2)
+
+
+def test_scalars_of_every_type_arrive_rounded_as_numpy_rounds_them(rng):
+    @T.prim_func
+    def keep(
+        Out: T.Tensor((6,), "float64"), Whole: T.Tensor((3,), "int64"),
+        a: T.float64, b: T.float32, c: T.float16, d: T.bfloat16, e: T.float8_e4m3fn, f: T.float8_e5m2,
+        g: T.bool, h: T.int8, i: T.uint64,
+    ):  # fmt: skip
+        with T.Kernel(1):
+            Out[0], Out[1], Out[2], Out[3], Out[4], Out[5] = a, b, c, d, e, f
+            Whole[0], Whole[1], Whole[2] = g, h, i
+
+    kernel = tegula.compile(keep, out_idx=[0, 1], target="cpu")
+    types = ["float64", "float32", "float16", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+    ties = [1 + 2.0**-bits * odd for bits in (3, 4, 8, 11) for odd in (1, 3)]
+    for value in [0.0, 448, -7, np.nan, *ties, *(rng.standard_normal(200) * 2.0 ** rng.integers(-28, 6, 200))]:
+        value = np.float32(value)
+        out, whole = kernel(*[value] * 6, True, -128, 2**64 - 2)
+        np.testing.assert_array_equal(out, [float(value.astype(dtype)) for dtype in types])
+        np.testing.assert_array_equal(whole, [1, -128, -2])
+    with pytest.raises(tegula.Error, match="`c` must be in the range of float16, but got 65520"):
+        kernel(0, 0, 65520, 0, 0, 0, False, 0, 0)
+    with pytest.raises(tegula.Error, match="`i` must be in the range of uint64"):
+        kernel(0, 0, 0, 0, 0, 0, False, 0, -1)
+
+
+def test_outputs_are_allocated_from_sizes_that_only_a_formula_gives():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def lengths(
+        Halves: T.Tensor((n, 2), "bfloat16"),
+        Offsets: T.Tensor((n + 1,), "int32"),
+        Padded: T.StridedTensor((n, 1), (4, 1), "int32"),
+    ):
+        with T.Kernel(n) as i:
+            Padded[i, 0] = Offsets[i + 1] - Offsets[i]
+            Halves[i, 0] = Halves[i, 1] = (Offsets[i + 1] - Offsets[i]) * 0.5
+
+    kernel = tegula.compile(lengths, out_idx=[-1, 0], target="cpu")
+    padded, halves = kernel(np.array([0, 3, 4, 9], "int32"))
+    assert (padded.tolist(), padded.strides) == ([[3], [1], [5]], (16, 4))
+    assert (halves.dtype, halves.tolist()) == (ml_dtypes.bfloat16, [[1.5] * 2, [0.5] * 2, [2.5] * 2])
+    assert kernel(np.zeros(1, "int32"))[0].shape == (0, 1)
+    with pytest.raises(tegula.Error, match=r"`Offsets` must have shape \(1,\)"):
+        kernel(np.zeros(0, "int32"))
+
+
+def test_packed_tensors_come_as_bytes_and_pointers_as_tensors(compile_for):
+    @T.prim_func
+    def unpack(Packed: T.Tensor((2, 4), "int4"), address: T.ptr):
+        with T.Kernel(1, threads=32):
+            Out = T.make_tensor(address, (2, 4), "int32")
+            for i, j in T.Parallel(2, 4):
+                Out[i, j] = Packed[i, j]
+
+    kernel = compile_for(unpack)
+    out = np.zeros((2, 4), "int32")
+    kernel(np.array([[0x21, 0x43], [0xF8, 0x07]], "uint8"), out)
+    assert out.tolist() == [[1, 2, 3, 4], [-8, -1, 7, 0]]
+    with pytest.raises(tegula.Error, match=r"shape \(2, 2\), with two elements to a byte, but got \(2, 4\)"):
+        kernel(np.zeros((2, 4), "uint8"), out)
+    with pytest.raises(tegula.Error, match="but got int4 with one element to a byte"):
+        kernel(np.zeros((2, 4), ml_dtypes.int4), out)
+
+
+def test_many_threads_may_call_while_the_general_variant_compiles():
+    kernel = tegula.compile(scale_program(), target="cpu")
+
+    def work(seed):
+        a = matrix(1, 64 * 300 + 1)[0, seed % 2 :][: 64 * 300].reshape(64, 300)
+        b = np.zeros_like(a)
+        for factor in range(50):
+            kernel(a, b, factor)
+            np.testing.assert_array_equal(b, a * factor)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_cpu_kernels_run_after_a_fork(dense):
+    a, b = matrix(64, 256), np.zeros((64, 256), "float32")
+    dense(a, b, 1)
+    child = os.fork()
+    if child == 0:
+        try:
+            dense(a, b, 2)
+            os._exit(int((b != a * 2).any()))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,173 @@
+"""`compile` and `lower`: their options, targets, and what they say when something is missing."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+from tegula import PassConfigKey, _core, _debug
+
+
+@T.prim_func
+def shift(A: T.Tensor((64,), "float32"), B: T.Tensor((64,), "float32"), amount: T.float32):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(64):
+            B[i] = A[i] + amount
+
+
+@T.prim_func
+def product(A: T.Tensor((128, 256), "float16"), B: T.Tensor((256, 64), "float16"), C: T.Tensor((128, 64), "float32")):
+    with T.Kernel(2) as block:
+        a = T.alloc_shared((64, 64), "float16")
+        b = T.alloc_shared((64, 64), "float16")
+        c = T.alloc_fragment((64, 64), "float32")
+        T.clear(c)
+        for k in T.Pipelined(4, num_stages=2):
+            T.copy(A[block * 64, k * 64], a)
+            T.copy(B[k * 64, 0], b)
+            T.gemm(a, b, c)
+        T.copy(c, C[block * 64, 0])
+
+
+def test_a_kernel_returns_its_output_and_shows_its_source(tmp_path, capsys):
+    kernel = tegula.compile(shift, 1, "cython", "llvm", verbose=True)
+    assert isinstance(kernel, tegula.JITKernel)
+    assert (kernel.target, kernel.out_idx) == ("cpu", [1])
+    assert str(kernel.report) in capsys.readouterr().out
+    a = np.arange(64, dtype="float32")
+    np.testing.assert_array_equal(kernel(a, 0.5), a + 0.5)
+    assert 0 < kernel.time(a, 0.5) < 1
+
+    kernel.show_source()
+    kernel.export_sources(kernel_path=tmp_path / "new" / "kernel.cpp")
+    source = tegula.lower(shift, "cpu").kernel_source
+    assert kernel.get_kernel_source() == kernel.kernel_source == source
+    assert (capsys.readouterr().out, (tmp_path / "new" / "kernel.cpp").read_text()) == (source + "\n", source)
+
+
+@pytest.mark.parametrize(
+    "asked, target",
+    [("auto", "cuda:sm_90a"), ("cuda", "cuda:sm_90a"), ("cuda -arch=sm_80", "cuda:sm_80"), ("c", "cpu")],
+)
+def test_lowering_resolves_a_target_without_a_device(asked, target):
+    assert tegula.lower(shift, asked).target == target
+
+
+def test_the_environment_sets_the_defaults(monkeypatch):
+    monkeypatch.setenv("TEGULA_TARGET", "cuda:sm_80")
+    monkeypatch.setenv("TEGULA_SIMULATE", "1")
+    kernel = tegula.compile(shift, out_idx=[1])
+    assert kernel.target == tegula.lower(shift).target == "cuda:sm_80"
+    assert kernel(np.ones(64, "float32"), 2).tolist() == [3] * 64
+    monkeypatch.setenv("TEGULA_SIMULATE", "perhaps")
+    with pytest.raises(tegula.Error, match="TEGULA_SIMULATE must be 0 or 1"):
+        tegula.compile(shift)
+
+
+@pytest.mark.parametrize(
+    "options, kind, message",
+    [
+        ({"target": "tpu"}, tegula.Error, "unknown target `tpu`"),
+        ({"target": "cuda:90", "simulate": True}, tegula.Error, "unknown target `cuda:90`"),
+        ({"target": 3}, tegula.Error, "target must be a string"),
+        ({"target": "metal"}, tegula.UnsupportedError, "`metal` is not supported"),
+        ({"target": "vulkan+khr"}, tegula.UnsupportedError, "is not supported"),
+        ({"out_idx": 3}, tegula.Error, "out_idx has 3, but `shift` has 3 parameters"),
+        ({"out_idx": -1}, tegula.Error, "`amount` is a scalar"),
+        ({"out_idx": [1, -2]}, tegula.Error, "`B` twice"),
+        ({"out_idx": "B"}, tegula.Error, "out_idx must be a parameter's index"),
+        ({"pass_configs": {"tl.enable_fastmath": True}}, tegula.Error, "did you mean 'tl.enable_fast_math'"),
+        ({"pass_configs": {"tl.enable_fast_math": "no"}}, tegula.Error, "must be True or False"),
+        ({"compile_flags": [3]}, tegula.Error, "compile_flags must be a string"),
+        ({"target": "cpu", "compile_flags": "-O2 -fno-such-flag"}, tegula.Error, "-fno-such-flag"),
+    ],
+)
+def test_a_wrong_option_is_named(options, kind, message):
+    with pytest.raises(tegula.Error, match=message) as caught:
+        tegula.compile(shift, **options)
+    assert caught.type is kind
+
+
+def test_only_a_prim_func_compiles():
+    with pytest.raises(tegula.Error, match=r"expected a T\.prim_func"):
+        tegula.compile(lambda: None)
+
+
+def test_every_key_is_accepted_and_the_hints_steer_the_compiler():
+    def choices(**configs):
+        report = tegula.lower(product, "cuda:sm_90a", pass_configs=configs).report
+        return " ".join(entry.choice for entry in report.gemms + report.copies)
+
+    usual = choices()
+    assert "wgmma" in usual
+    assert "tma" in usual
+    assert choices(**dict.fromkeys(PassConfigKey, False)) == choices(**{"tir.disable_vectorize": True}) == usual
+    assert "wgmma" not in choices(**{PassConfigKey.TL_DISABLE_WGMMA: True})
+    assert "tma" not in choices(**{"tl.disable_tma_lower": True})
+
+
+def test_the_report_gives_the_line_of_each_choice():
+    report = tegula.lower(product, "cuda:sm_80").report
+    (gemm,) = report.gemms
+    with open(gemm.file) as source:
+        assert source.readlines()[gemm.line - 1].strip() == "T.gemm(a, b, c)"
+    assert f"test_compile.py:{gemm.line}  {gemm.subject}: {gemm.choice}" in str(report)
+    assert report.conversions == []
+    assert [(launch.threads, launch.registers) for launch in report.launches] == [(128, 0)]
+
+
+def test_the_ir_can_be_seen_after_each_pass():
+    passes = _debug.passes(product, "cpu")
+    assert "gemm" in passes[0][1]
+    assert passes[0][1] != passes[-1][1]
+
+
+@pytest.mark.parametrize(
+    "variables, message",
+    [
+        ({"CXX": "no-such-c++"}, "`no-such-c\\+\\+`, named by"),
+        ({"CXX": "", "PATH": "/nowhere"}, "needs a C\\+\\+ compiler"),
+    ],
+)
+def test_a_missing_compiler_is_named(monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(tegula.UnsupportedError, match=message):
+        tegula.compile(shift, target="cpu")
+
+
+def test_the_temporary_folder_may_have_any_name_and_is_left_empty(monkeypatch, tmp_path):
+    folder = tmp_path / 'it\'s a "földer"; $(true)'
+    monkeypatch.setenv("TMPDIR", str(folder))
+    with pytest.raises(tegula.Error, match="cannot make a temporary folder"):
+        tegula.compile(shift, target="cpu")
+    folder.mkdir()
+    kernel = tegula.compile(shift, 1, target="cpu", compile_flags=["-O1", "--use_fast_math"])
+    assert kernel(np.zeros(64, "float32"), 1).tolist() == [1] * 64
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="it reads Linux's /proc")
+def test_importing_starts_no_thread_and_opens_neither_cuda_nor_pytorch():
+    script = """
+import os, sys, numpy
+threads = len(os.listdir("/proc/self/task"))
+import tegula
+assert len(os.listdir("/proc/self/task")) == threads and "torch" not in sys.modules
+libraries = open("/proc/self/maps").read()
+assert "libcuda" not in libraries and "libnvrtc" not in libraries
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_auto_takes_the_best_device_present():
+    assert tegula.compile(shift).target.startswith("cuda" if _core.gpu_present() else "cpu")
+
+
+def test_integer_helpers():
+    assert [tegula.cdiv(a, 4) for a in (0, 1, 4, 5)] == [0, 1, 1, 2]
+    assert [tegula.math.next_power_of_2(x) for x in (0, 1, 2, 3, 64, 65)] == [1, 1, 2, 4, 64, 128]

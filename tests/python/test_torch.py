@@ -1,0 +1,77 @@
+"""PyTorch tensors as arguments."""
+
+import pytest
+
+import tegula
+import tegula.language as T
+
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
+
+
+def add_program(dtype="float32"):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def add(A: T.Tensor((n,), dtype), B: T.Tensor((n,), "float32"), C: T.Tensor((n,), dtype)):
+        with T.Kernel(T.ceildiv(n, 256)) as block:
+            for i in T.Parallel(256):
+                C[block * 256 + i] = T.float32(A[block * 256 + i]) + B[block * 256 + i]
+
+    return add
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def add(device):
+    return tegula.compile(add_program(), out_idx=-1, target=device)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "int16", "bool"])
+def test_outputs_are_tensors_on_the_inputs_device(device, name):
+    dtype = getattr(torch, name)
+    a, b = (torch.arange(300, device=device) % 5).to(dtype), torch.ones(300, device=device)
+    c = tegula.compile(add_program(name), out_idx=-1, target=device)(a, b)
+    assert (type(c), c.dtype, c.device) == (torch.Tensor, dtype, a.device)
+    assert torch.equal(c.float(), (a.float() + b).to(dtype).float())
+
+
+def test_parameters_offset_views_and_empty_tensors_work(add, device):
+    a = torch.nn.Parameter(torch.randn(301, device=device))
+    assert torch.equal(add(a, a * 2), a + a * 2)
+    assert torch.equal(add(a[1:], a[:-1]), a[1:] + a[:-1])
+    assert add(a[:0], a[:0]).shape == (0,)
+
+
+def test_a_tensor_type_without_the_exchange_api_works(add, device):
+    class Plain(torch.Tensor):
+        __dlpack_c_exchange_api__ = None
+
+    a = torch.randn(301, device=device, requires_grad=True)
+    assert torch.equal(add(a.as_subclass(Plain)[1:], a[1:]), 2 * a[1:])
+
+
+def test_tensors_whose_memory_is_not_their_value_are_refused(add, device):
+    good = torch.ones(1, device=device)
+    negated = torch.ones(1, dtype=torch.complex64, device=device).conj().imag
+    for bad in (good.to_sparse(), good.to("meta"), negated, good.double()):
+        with pytest.raises(tegula.Error, match="parameter `B`"):
+            add(good, bad)
+
+
+@needs_gpu
+def test_a_call_joins_the_current_stream_and_can_be_captured():
+    add = tegula.compile(add_program(), target="cuda")
+    a, b, c = (torch.ones(1 << 20, device="cuda") for _ in range(3))
+    add(a, b, c)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        add(a, b, c)
+    a.fill_(5)
+    graph.replay()
+    assert torch.equal(c, a + b)
