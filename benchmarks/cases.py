@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import tegula.language as T
 import torch
 
 import tegula
+import tegula.language as T
 from benchmarks.harness import Case, Problem, empty, host_seconds, normal
 from examples.gemm import matmul
 

@@ -1,9 +1,9 @@
 """A tile GEMM: compiles it for the best device present, checks it against NumPy, and reports its speed."""
 
 import numpy as np
-import tegula.language as T
 
 import tegula
+import tegula.language as T
 
 
 def matmul(M, N, K, block_M=128, block_N=256, block_K=64, stages=4, threads=256, dtype="float16"):
