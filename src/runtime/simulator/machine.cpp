@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <utility>
 
 #include "support/integers.h"
 
@@ -10,7 +9,7 @@ namespace tegula::simulator {
 
 // After this many polls in a row that see nothing new, another cluster is started in case it is the one awaited.
 constexpr int64_t kPollsBeforeAdmission = 1 << 12;
-constexpr int64_t kPollsBeforeDeadlock = 1 << 22;
+constexpr int64_t kPollsBeforeDeadlock = 1 << 21;
 
 static thread_local Thread* running_thread = nullptr;
 
@@ -144,11 +143,16 @@ void Machine::wake(Threads& waiting) {
 void Machine::poll(const Place& place) {
   Thread& thread = running();
   const char* address = place.span.base + place.offset;
-  if (std::exchange(thread.polled, address) != address) return;
+  if (std::ranges::find(thread.polled, address) == thread.polled.end()) {
+    std::shift_right(thread.polled.begin(), thread.polled.end(), 1);
+    thread.polled.front() = address;
+  } else {
+    idle_polls_++;
+  }
   thread.waits_for = "a change of";
   thread.waits_at = place.line;
   thread.waits_on = &place;
-  if (++idle_polls_ % kPollsBeforeAdmission == 0 && admit()) note_progress();
+  if (idle_polls_ >= kPollsBeforeAdmission && admit()) note_progress();
   // Unchecked, the awaited block may be at work on another host thread.
   if (idle_polls_ > kPollsBeforeDeadlock && grid.checked) report_deadlock();
   ready_.push_back(&thread);

@@ -1,6 +1,7 @@
 // The state of the simulated device, and the scheduler of its threads. A thread runs until it has to wait.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
 #include <exception>
@@ -52,7 +53,7 @@ struct Thread {
   int registers = 0;           ///< 0 until it first trades them.
 
   void* request = nullptr;  ///< Its arguments to the instruction that its warp is meeting for.
-  const char* polled = nullptr;
+  std::array<const char*, 4> polled = {};  ///< The last addresses that it found unchanged.
 
   // Where it waits, for the report of a deadlock.
   const char* waits_for = nullptr;
