@@ -2,13 +2,11 @@
 
 #include <cstring>
 
+#include "bindings/builder.h"
 #include "bindings/kernel.h"
 #include "support/error.h"
 
 namespace tegula {
-
-void bind_builder(nanobind::module_& module);
-
 namespace {
 
 namespace nb = nanobind;

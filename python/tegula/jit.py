@@ -1,0 +1,272 @@
+"""`@tegula.jit`: compiles a function once for each set of compile-time arguments."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import math
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType
+from typing import Any
+
+from tegula import _core
+from tegula.kernel import JITKernel, compile
+from tegula.language._errors import error, shown, whole
+from tegula.language._functions import PrimFunc, Program, bare_annotations, own_nodes
+from tegula.language._interface import Interface, SizesLocated, SizeSource, as_parameter_type
+from tegula.language._memory import TensorType
+from tegula.language._source import find_definition, plain_function
+from tegula.language._values import Expr
+
+__all__ = ["JITFunction", "jit"]
+
+_PYTHON_TYPE = re.compile(r"int|float|bool|str|(\w+\.)*dtype")
+
+
+def _key(name: str, value: Any) -> Hashable:
+    """Equal for values that give the same program. `1`, `1.0` and `True` differ."""
+    kind = type(value)
+    if isinstance(value, str):
+        return value
+    if kind is int or value is None:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, float):
+        return kind, value.hex()
+    if isinstance(value, (tuple, list)):
+        return kind, *(_key(name, item) for item in value)
+    if isinstance(value, dict):
+        return kind, *((_key(name, label), _key(name, item)) for label, item in value.items())
+    if isinstance(value, (set, frozenset)):
+        return kind, frozenset(_key(name, item) for item in value)
+    if isinstance(value, Expr):
+        return kind, value.dtype, str(value)
+    if not isinstance(value, Hashable):
+        raise error(
+            f"the compile-time argument `{name}` is a {kind.__name__}, which cannot be a cache key",
+            "pass numbers, strings or tuples, or annotate it with T.Tensor(...) to pass it at run time",
+        )
+    return kind, value
+
+
+def _last_name(node: ast.AST) -> str | None:
+    node = node.func if isinstance(node, ast.Call) else node
+    return getattr(node, "attr", getattr(node, "id", None))
+
+
+def _is_eager(function: FunctionType) -> bool:
+    """Whether the function is itself the program, rather than one that makes a T.prim_func."""
+    definition = find_definition(function)
+    if definition is None:
+        return any(isinstance(annotation, TensorType) for annotation in function.__annotations__.values()) or (
+            "Kernel" in function.__code__.co_names
+        )
+    names = {_last_name(node) for node in own_nodes(definition)}
+    inner = (node for node in own_nodes(definition) if isinstance(node, ast.FunctionDef))
+    if "prim_func" in names or any(_last_name(mark) == "prim_func" for node in inner for mark in node.decorator_list):
+        return False
+    annotations = [argument.annotation for argument in own_nodes(definition.args) if isinstance(argument, ast.arg)]
+    has_tensor = any(re.search(r"(Tensor|Buffer)[(\[]", ast.unparse(node)) for node in annotations if node)
+    return has_tensor or "Kernel" in names or bool(bare_annotations(definition))
+
+
+def _read_size(name: str, source: SizeSource, tensor: Any) -> int:
+    try:
+        if not source.is_stride:
+            return int(tensor.shape[source.axis])
+        if hasattr(tensor, "stride"):
+            return int(tensor.stride(source.axis))
+        if isinstance(tensor, TensorType):
+            return int(tensor.strides[source.axis] if tensor.strides else math.prod(tensor.shape[source.axis + 1 :]))
+        return int(tensor.strides[source.axis] // tensor.itemsize)
+    except (AttributeError, IndexError, TypeError):
+        found = f"has the shape {tuple(tensor.shape)}" if hasattr(tensor, "shape") else f"is {shown(tensor)}"
+        raise error(f"`{name}` is read from axis {source.axis} of `{source.parameter}`, which {found}") from None
+
+
+@dataclass
+class _Variant:
+    """One traced program."""
+
+    program: PrimFunc
+    parameters: list[str]
+    kernel: JITKernel | None = None
+
+
+@dataclass
+class _Family:
+    """The programs for one set of compile-time arguments, by their T.const sizes."""
+
+    sources: dict[str, SizeSource] = field(default_factory=dict)
+    variants: dict[Hashable, _Variant] = field(default_factory=dict)
+
+
+class JITFunction:
+    """A function under `@tegula.jit`.
+
+    In lazy style it returns a T.prim_func, and calling it gives the compiled kernel. In eager style it is itself the
+    program, and calling it runs that and returns the outputs.
+    """
+
+    def __init__(self, func: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        functools.update_wrapper(self, func)
+        self.func = func
+        self._options = options
+        function = plain_function(func, "tegula.jit")
+        self._signature = inspect.signature(function)
+        self._families: dict[Hashable, _Family] = {}
+        self._program = Program(function) if _is_eager(function) else None
+        self._run_time = set() if self._program is None else self._run_time_parameters(self._program)
+        if self._program is not None and options["out_idx"] is not None:
+            raise error(f"`{function.__name__}` is itself the program, so it cannot have out_idx", "return a T.empty")
+
+    @staticmethod
+    def _run_time_parameters(program: Program) -> set[str]:
+        names = {name for name, node in program.bare.items() if not _PYTHON_TYPE.fullmatch(ast.unparse(node))}
+        for name in program.names:
+            text = program.function.__annotations__.get(name)
+            if type(text) is str and re.search(r"(Tensor|Buffer)[(\[]", text):
+                names.add(name)  # it may name compile-time arguments, so it is evaluated when they are known
+                continue
+            try:
+                if as_parameter_type(program.annotation(name, {})) is not None:
+                    names.add(name)
+            except _core.Error:  # an annotation for type checkers only
+                continue
+        return names
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        """The arguments by name. Run-time ones may be missing."""
+        parameters = self._signature.parameters
+        try:
+            bound = self._signature.bind_partial(*arguments, **keywords)
+        except TypeError as failure:
+            raise error(f"wrong call of `{self.func.__name__}`: {failure}") from None
+        bound.apply_defaults()
+        for name in parameters:
+            if name not in bound.arguments and name not in self._run_time:
+                raise error(f"wrong call of `{self.func.__name__}`: the argument `{name}` is missing")
+        return bound.arguments
+
+    def _variant(
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any], named: dict[str, int]
+    ) -> tuple[_Variant, dict[str, Any]]:
+        given = self._bind(arguments, keywords)
+        # A tensor given as None is a compile-time value, so that a program can have optional inputs.
+        fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
+        key = tuple((name, _key(name, value)) for name, value in fixed.items())
+        family = self._families.get(key) or self._families.setdefault(key, _Family())
+        while True:
+            sizes = {
+                name: _read_size(name, source, given[source.parameter])
+                for name, source in list(family.sources.items())
+                if source.parameter in given and name not in named
+            }
+            sizes.update(named)
+            variant = family.variants.get(frozenset(sizes.items()))
+            if variant is not None:
+                return variant, given
+            try:
+                variant = (
+                    self._trace_lazy(arguments, keywords)
+                    if self._program is None
+                    else self._trace_eager(self._program, fixed, sizes)
+                )
+            except SizesLocated as located:
+                for name, source in located.sources.items():
+                    if source.parameter not in given:
+                        raise error(
+                            f"the size `{name}` is unknown", f"pass `{source.parameter}`, or to compile() `{name}=`"
+                        ) from None
+                family.sources.update(located.sources)
+            else:
+                return family.variants.setdefault(frozenset(sizes.items()), variant), given
+
+    def _trace_lazy(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
+        program = self.func(*arguments, **keywords)
+        if not isinstance(program, PrimFunc):
+            raise error(
+                f"`{self.func.__name__}` must return a T.prim_func or hold a T.Kernel, but gave {shown(program)}"
+            )
+        return _Variant(program, [])
+
+    def _trace_eager(self, program: Program, fixed: dict[str, Any], sizes: dict[str, int]) -> _Variant:
+        interface = Interface(program.names, sizes)
+        traced = program.trace(fixed, interface)
+        for name in sizes.keys() - interface.used_sizes:
+            raise error(f"`{self.func.__name__}` has no parameter or T.const size `{name}`")
+        return _Variant(traced, [name for name in program.names if name in interface.declared])
+
+    def _kernel(self, variant: _Variant) -> JITKernel:
+        if variant.kernel is None:
+            variant.kernel = compile(variant.program, **self._options)
+        return variant.kernel
+
+    def _named_variant(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
+        """The variant for a call in which keywords may also name T.const sizes."""
+        extra = keywords.keys() - self._signature.parameters.keys() if self._program is not None else set()
+        named = {name: whole(keywords[name], f"the size `{name}`", 0) for name in extra}
+        return self._variant(arguments, {name: keywords[name] for name in keywords if name not in extra}, named)[0]
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        variant, given = self._variant(arguments, keywords, {})
+        if self._program is None:
+            return self._kernel(variant)
+        for name in variant.parameters:
+            if name not in given:
+                raise error(f"wrong call of `{self.func.__name__}`: the argument `{name}` is missing")
+        return self._kernel(variant)(*[given[name] for name in variant.parameters])
+
+    def get_tir(self, *arguments: Any, **keywords: Any) -> PrimFunc:
+        """The program, not compiled. In eager style, tensors may be left out if their T.const sizes are named."""
+        return self._named_variant(arguments, keywords).program
+
+    def compile(self, *arguments: Any, **keywords: Any) -> JITKernel:
+        """The kernel, not run. It takes the run-time arguments only."""
+        return self._kernel(self._named_variant(arguments, keywords))
+
+    def get_kernel_source(self, *arguments: Any, **keywords: Any) -> str:
+        return self.compile(*arguments, **keywords).get_kernel_source()
+
+    def par_compile(
+        self,
+        configs: Iterable[Mapping[str, Any] | tuple[Any, ...]],
+        num_workers: int | None = None,
+        ignore_error: bool = False,
+    ) -> list[Any]:
+        """A kernel for each dict of keywords or tuple of arguments; with `ignore_error`, None for one that fails."""
+
+        def one(config: Mapping[str, Any] | tuple[Any, ...]) -> JITKernel | None:
+            try:
+                return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+            except _core.Error:
+                if not ignore_error:
+                    raise
+                return None
+
+        with ThreadPoolExecutor(num_workers or os.cpu_count()) as pool:
+            return list(pool.map(one, configs))
+
+
+def jit(
+    func: Callable[..., Any] | None = None,
+    *,
+    out_idx: int | list[int] | None = None,
+    execution_backend: str | None = None,
+    target: str | None = None,
+    target_host: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, object] | None = None,
+    compile_flags: str | list[str] | None = None,
+    simulate: bool | None = None,
+) -> Any:
+    """Decorates a function, bare or with the keywords of `tegula.compile`. See `JITFunction`."""
+    options = {name: value for name, value in locals().items() if name != "func"}
+    return functools.partial(JITFunction, options=options) if func is None else JITFunction(func, options)

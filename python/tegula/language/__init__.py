@@ -1,0 +1,22 @@
+"""The tile language, by convention `import tegula.language as T`."""
+
+from typing import Any as _Any
+
+from tegula.language._annotations import *  # noqa: F403
+from tegula.language._control import *  # noqa: F403
+from tegula.language._dtype_names import *  # noqa: F403
+from tegula.language._functions import *  # noqa: F403
+from tegula.language._interface import *  # noqa: F403
+from tegula.language._layouts import *  # noqa: F403
+from tegula.language._math import *  # noqa: F403
+from tegula.language._memory import *  # noqa: F403
+from tegula.language._refused import refused as _refused_name
+from tegula.language._threads import *  # noqa: F403
+from tegula.language._tiles import *  # noqa: F403
+from tegula.language._values import Expr as _Expr
+
+PrimExpr = _Expr
+
+
+def __getattr__(name: str) -> _Any:
+    return _refused_name(name)

@@ -1,0 +1,79 @@
+"""Element types."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tegula.language._errors import core, error, shown, unsupported
+
+if TYPE_CHECKING:
+    from tegula.language._values import Expr
+
+_ALIASES = {
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "short": "int16",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "handle": "ptr",
+}
+_STORED_AS = {"float8_e4m3": "float8_e4m3fn", "tfloat32": "float32", "ptr": "uint64"}
+_REFUSED = re.compile(r"float8_\w+fnuz|\w+x\d+")
+
+
+def _name_of(value: Any) -> str:
+    if isinstance(value, str):
+        return str(value)
+    if value is int or value is float or value is bool:
+        return str(value.__name__)
+    if type(value).__module__ == "torch":
+        return str(value).removeprefix("torch.")
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
+        return str(np.dtype(value).name)
+    raise error(f"{shown(value)} is not a dtype")
+
+
+class DType(str):
+    """An element type, equal to its name. Calling it casts a value or makes a constant."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: Any) -> DType:
+        name = _name_of(value)
+        name = _ALIASES.get(name, name)
+        known = name.isascii() and core.type_code(_STORED_AS.get(name, name)) is not None
+        if not known and not _REFUSED.fullmatch(name):
+            raise error(f"there is no dtype {name!r}")
+        return super().__new__(cls, name)
+
+    @property
+    def _code(self) -> int:
+        code: int | None = core.type_code(_STORED_AS.get(self, str(self)))
+        if code is None:
+            instead = "float8_e4m3fn or float8_e5m2" if self.endswith("fnuz") else "single elements"
+            raise unsupported(f"the dtype {self} is not supported", f"use {instead}, with T.gemm and T.copy")
+        return code
+
+    @property
+    def bits(self) -> int:
+        return int(core.bits_of(self._code))
+
+    @property
+    def bytes(self) -> int:
+        return (self.bits + 7) // 8
+
+    def as_torch(self) -> Any:
+        """The PyTorch type that holds it; for a packed type, that of its bytes."""
+        names = {**_STORED_AS, "ptr": "int64", "int4": "int8", "float4_e2m1fn": "uint8"}
+        return getattr(importlib.import_module("torch"), names.get(self, self))
+
+    def __call__(self, value: Any) -> Expr:
+        from tegula.language._values import converted  # it imports this module
+
+        return converted(value, self)

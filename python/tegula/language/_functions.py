@@ -1,0 +1,177 @@
+"""T.prim_func and T.macro: functions whose bodies are traced."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import inspect
+import re
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType, MethodType
+from typing import Any
+
+from tegula import _core
+from tegula.language._errors import core, error, shown
+from tegula.language._interface import Interface, Undeclared, as_parameter_type
+from tegula.language._memory import Ref, Tensor
+from tegula.language._rewrite import parameter_names, rewritten
+from tegula.language._scope import Scope
+from tegula.language._source import closure_values, definition_of, enclosing_values, place_of, plain_function
+from tegula.language._trace import Trace, aside, builder, current, is_tracing, tracing
+from tegula.language._values import Point, Variable
+
+__all__ = ["PrimFunc", "macro", "prim_func"]
+
+
+class PrimFunc:
+    """A traced program, ready for `tegula.compile`."""
+
+    def __init__(self, program: _core.Program, pass_configs: dict[Any, object], out_idx: list[int] | None) -> None:
+        self.program = program
+        self.pass_configs = pass_configs
+        self.out_idx = out_idx
+
+    def script(self) -> str:
+        """The program as text."""
+        return str(self.program)
+
+    __str__ = script
+
+    def __call__(self, *arguments: object, **keywords: object) -> None:
+        raise error("a T.prim_func cannot be called", "give it to tegula.compile, and call the kernel")
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """The nodes in a function, down to the definitions inside it but not into them."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            yield from own_nodes(child)
+
+
+def bare_annotations(definition: ast.FunctionDef) -> dict[str, ast.expr]:
+    """The statements `parameter: annotation` in a function's body."""
+    statements = (node for node in own_nodes(definition) if isinstance(node, ast.AnnAssign) and node.value is None)
+    found = {node.target.id: node.annotation for node in statements if isinstance(node.target, ast.Name)}
+    return {name: found[name] for name in parameter_names(definition) if name in found}
+
+
+@contextlib.contextmanager
+def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
+    """Turns Python's complaints about what tracing does into Errors."""
+    try:
+        yield
+    except NameError as failure:
+        name = next(iter(re.findall(r"'(\w+)'", str(failure))), "")
+        if name not in trace.expired:
+            raise
+        frame = traceback.extract_tb(failure.__traceback__)[-1]
+        raise error(
+            f"`{name}` was last bound inside a {trace.expired[name]} that has ended",
+            "to carry a value out of a run-time loop or branch, use T.alloc_var or a buffer",
+            where=f"{frame.filename}:{frame.lineno}",
+        ) from None
+    except RecursionError:
+        raise error("macros or blocks nest deeper than Python allows", where=place_of(function)) from None
+
+
+class Program:
+    """A function whose body is a whole program."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.function = function
+        definition = definition_of(function)
+        self.names = parameter_names(definition)
+        self.bare = bare_annotations(definition)
+        texts = [ast.unparse(annotation) for annotation in self.bare.values()]
+        texts += [text for text in function.__annotations__.values() if isinstance(text, str)]
+        self._enclosing = enclosing_values(function, re.findall(r"\w+", " ".join(texts)))
+        self._body = rewritten(function, self._enclosing)
+
+    def annotation(self, name: str, arguments: Mapping[str, Any]) -> Any:
+        """A parameter's annotation in the signature, evaluated if Python kept it as text."""
+        annotation = self.function.__annotations__.get(name)
+        values = {**self.function.__globals__, **self._enclosing, **closure_values(self.function)}
+        for _ in range(2):  # a quoted annotation is quoted again by `from __future__ import annotations`
+            if type(annotation) is not str or core.type_code(annotation) is not None:
+                break
+            try:
+                annotation = eval(annotation, {**arguments, **values})
+            except (NameError, SyntaxError) as failure:
+                raise error(
+                    f"the annotation of `{name}` cannot be evaluated: {failure}",
+                    "use that name in the function's body too, or remove `from __future__ import annotations`",
+                    where=place_of(self.function),
+                ) from None
+        return None if annotation is Tensor else annotation
+
+    def trace(self, arguments: Mapping[str, Any], interface: Interface) -> PrimFunc:
+        """`arguments` has the compile-time parameters; the others are run-time ones."""
+        code, where = self.function.__code__, place_of(self.function)
+        trace = Trace(core.Builder(self.function.__name__, code.co_filename, code.co_firstlineno), interface)
+        with tracing(trace), _worded_errors(trace, self.function):
+            scope = Scope(trace)
+            values = []
+            for name in self.names:
+                value = arguments[name] if name in arguments else Undeclared(name)
+                annotation = None if name in arguments else self.annotation(name, arguments)
+                if name not in arguments and (name not in self.bare or as_parameter_type(annotation)):
+                    value = interface.declare(value, annotation)
+                values.append(scope.introduce(name, value))
+            order, outputs = interface.finish(self._body(scope, *values), where)
+            return PrimFunc(trace.builder.finish(order), trace.pass_configs, outputs)
+
+
+def prim_func(func: Callable[..., Any]) -> PrimFunc:
+    """Traces a function at once. Its parameters are annotated with T.Tensor(...) or with a dtype."""
+    program = Program(plain_function(func, "T.prim_func"))
+    return program.trace({}, Interface(program.names, None))
+
+
+class Macro:
+    """A function that is inlined at each call."""
+
+    def __init__(self, function: FunctionType) -> None:
+        functools.update_wrapper(self, function)
+        self._signature = inspect.signature(function)
+        self._body = rewritten(function, {})
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def _passed(self, scope: Scope, name: str, value: Any) -> Any:
+        annotation = self._signature.parameters[name].annotation
+        if annotation is not Ref and not (isinstance(annotation, str) and annotation.rpartition(".")[2] == "Ref"):
+            return scope.snapshot(name, value)
+        if not isinstance(value, Point):
+            raise error(f"the T.Ref parameter `{name}` takes a T.alloc_var or an element, not {shown(value)}")
+        return Variable(core.pinned(builder(), value._operand), value.dtype, named=True)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if not is_tracing():
+            with aside():
+                return self(*arguments, **keywords)
+        trace = current()
+        if trace.lazy_operands:
+            raise error(
+                f"the macro `{self._body.__name__}` is called in an operand of `and`, `or` or `a if c else b` that may "
+                "be skipped at run time",
+                "call it before, or in an `if` statement",
+            )
+        try:
+            bound = self._signature.bind(*arguments, **keywords)
+        except TypeError as failure:
+            raise error(f"wrong call of the macro `{self._body.__name__}`: {failure}") from None
+        bound.apply_defaults()
+        scope, names = Scope(trace), trace.names
+        values = [scope.introduce(name, self._passed(scope, name, value)) for name, value in bound.arguments.items()]
+        result = self._body(scope, *values)
+        trace.names = names
+        return result if isinstance(result, Variable) else scope.snapshot("result", result)
+
+
+def macro(func: Callable[..., Any] | None = None) -> Any:
+    """Makes a function that may branch on run-time values and store elements. It is inlined at each call."""
+    return macro if func is None else Macro(plain_function(func, "T.macro"))

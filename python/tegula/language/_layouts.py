@@ -1,0 +1,125 @@
+"""Layouts written as functions of an index."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tegula.language._dtype import DType
+from tegula.language._errors import core, error, flag, shown, unsupported, whole, wholes
+from tegula.language._trace import aside
+from tegula.language._values import Expr, folded, nodes
+
+__all__ = ["Fragment", "Layout"]
+
+_Kind = TypeVar("_Kind", "Layout", "Fragment")
+
+
+def _constant_shape(shape: Any) -> list[int]:
+    if any(size.constant is None for size in nodes(shape)):
+        raise unsupported(f"a layout needs a constant shape, not {shown(shape)}")
+    return wholes(shape, "a layout's extent", 1)
+
+
+def _axes(count: int) -> list[Any]:
+    return [core.variable(f"i{axis}", DType("int32")._code) for axis in range(count)]
+
+
+def _traced(function: Any, axes: Sequence[Any], role: str) -> Any:
+    arguments = [Expr(axis) for axis in axes]
+    try:
+        inspect.signature(function).bind(*arguments)
+    except (TypeError, ValueError):
+        raise error(f"{role} must be a function of {len(axes)} indices, not {shown(function)}") from None
+    with aside():
+        return function(*arguments)
+
+
+def _index(index: tuple[Any, ...]) -> list[Any]:
+    return nodes(index[0] if len(index) == 1 else index)
+
+
+class Layout:
+    """A one-to-one function from an index to an offset or to a list of coordinates."""
+
+    def __init__(self, shape: Any, forward_fn: Callable[..., Any]) -> None:
+        extents = _constant_shape(shape)
+        axes = _axes(len(extents))
+        self._layout = core.memory_layout(extents, axes, nodes(_traced(forward_fn, axes, "a layout's function")))
+
+    def __call__(self, *index: Any) -> list[Any]:
+        return [folded(coordinate) for coordinate in self._layout.at(_index(index))]
+
+    def map_forward_index(self, index: Any) -> list[Any]:
+        return self(index)
+
+    def get_input_shape(self) -> list[int]:
+        return list(self._layout.shape)
+
+    def get_output_shape(self) -> list[int]:
+        return list(self._layout.extents)
+
+    def __repr__(self) -> str:
+        return f"Layout({self.get_input_shape()} -> {self.get_output_shape()})"
+
+
+class Fragment:
+    """Says which thread holds each element of a tile, or runs each iteration of a loop, and in which of its slots."""
+
+    def __init__(
+        self,
+        shape: Any,
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+    ) -> None:
+        extents = _constant_shape(shape)
+        replicas = whole(replicate, "replicate", 1)
+        axes = _axes(len(extents) + 1)
+        arguments = axes if replicas > 1 else axes[:-1]
+        if forward_fn is not None:
+            place = _traced(forward_fn, arguments, "forward_fn")
+            if not isinstance(place, (tuple, list)) or len(place) != 2:
+                raise error(f"forward_fn must give (thread, slot), not {shown(place)}")
+            thread, slot = place
+        elif forward_thread_fn is not None:
+            thread = _traced(forward_thread_fn, arguments, "forward_thread_fn")
+            slot = [] if forward_index_fn is None else _traced(forward_index_fn, axes[:-1], "forward_index_fn")
+        else:
+            raise error("T.Fragment needs forward_fn or forward_thread_fn")
+        if len(nodes(thread)) != 1:
+            raise error(f"a layout's thread must be one number, not {shown(thread)}")
+        self._layout = core.thread_layout(extents, replicas, axes, nodes(thread)[0], nodes(slot))
+
+    def replicate(self, replicate: int) -> Fragment:
+        """Adds copies on further threads."""
+        return holding(Fragment, self._layout.replicated(whole(replicate, "replicate", 1)))
+
+    def repeat(self, repeats: Sequence[int], repeat_on_thread: bool = False, lower_dim_first: bool = True) -> Fragment:
+        """Tiles the layout over more slots, or over more threads."""
+        flags = flag(repeat_on_thread, "repeat_on_thread"), flag(lower_dim_first, "lower_dim_first")
+        return holding(Fragment, self._layout.repeated(wholes(repeats, "repeats"), *flags))
+
+    def get_input_shape(self) -> list[int]:
+        return list(self._layout.shape)
+
+    def get_thread_size(self) -> int:
+        return int(self._layout.threads())
+
+    def map_forward_thread(self, *index: Any) -> Any:
+        """The thread that holds replica 0 of an element."""
+        return folded(self._layout.thread_at(_index(index)))
+
+    def __repr__(self) -> str:
+        return (
+            f"Fragment({self.get_input_shape()}, threads={self.get_thread_size()}, replicate={self._layout.replicas})"
+        )
+
+
+def holding(kind: type[_Kind], layout: Any) -> _Kind:
+    """A Layout or a Fragment round one that the builder made."""
+    result = kind.__new__(kind)
+    result._layout = layout
+    return result

@@ -1,0 +1,207 @@
+"""Scalar functions. On Python integers, the integer ones give Python integers."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tegula.language._dtype import DType
+from tegula.language._errors import core, error, one_of, unsupported
+from tegula.language._values import Expr, Op, converted, node, nodes
+
+# fmt: off
+__all__ = [
+    "And", "Cast", "Not", "Or", "Select", "__cos", "__exp", "__exp10", "__log", "__log2", "__log10", "__sin", "__tan",
+    "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not", "bitwise_or",
+    "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "erf", "exp", "exp2",
+    "exp10", "floor", "floordiv", "floormod", "fmod", "hypot", "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp",
+    "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub", "if_then_else", "index_to_coordinates", "infinity",
+    "isfinite", "isinf", "isnan", "ldexp", "log", "log1p", "log2", "log10", "max", "max_value", "min", "min_value",
+    "nearbyint", "popcount", "pow", "reinterpret", "round", "rsqrt", "shift_left", "shift_right", "sigmoid", "sin",
+    "sinh", "sqrt", "tan", "tanh", "trunc", "truncdiv", "truncmod",
+]
+# fmt: on
+
+
+def _is_python_integer(value: object) -> bool:
+    return isinstance(value, (int, np.integer))
+
+
+def _binary(op: Any, on_integers: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def function(a: Any, b: Any) -> Any:
+        if _is_python_integer(a) and _is_python_integer(b):
+            try:
+                return on_integers(a, b)
+            except (ZeroDivisionError, ValueError):
+                pass  # the builder words the error
+        return Expr(core.binary(op, node(a), node(b)))
+
+    return function
+
+
+def _toward_zero(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+floordiv = _binary(Op.FloorDivide, operator.floordiv)
+floormod = _binary(Op.FloorModulo, operator.mod)
+truncdiv = _binary(Op.TruncDivide, _toward_zero)
+truncmod = _binary(Op.TruncModulo, lambda a, b: a - _toward_zero(a, b) * b)
+bitwise_and = _binary(Op.BitAnd, operator.and_)
+bitwise_or = _binary(Op.BitOr, operator.or_)
+bitwise_xor = _binary(Op.BitXor, operator.xor)
+shift_left = _binary(Op.ShiftLeft, operator.lshift)
+shift_right = _binary(Op.ShiftRight, operator.rshift)
+And = _binary(Op.And, lambda a, b: bool(a and b))
+Or = _binary(Op.Or, lambda a, b: bool(a or b))
+_minimum = _binary(Op.Min, builtins.min)
+_maximum = _binary(Op.Max, builtins.max)
+
+
+def min(a: Any, b: Any, *others: Any) -> Any:
+    return functools.reduce(_minimum, (b, *others), a)
+
+
+def max(a: Any, b: Any, *others: Any) -> Any:
+    return functools.reduce(_maximum, (b, *others), a)
+
+
+def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
+    return min(max(x, min_val), max_val)
+
+
+def ceildiv(a: Any, b: Any) -> Any:
+    return floordiv(a + b - 1, b)
+
+
+cdiv = ceildiv
+
+
+def Not(x: Any) -> Any:  # noqa: N802
+    return not x if _is_python_integer(x) else Expr(core.unary(Op.Not, node(x)))
+
+
+def bitwise_not(x: Any) -> Any:
+    if isinstance(x, bool):
+        return not x
+    return ~x if _is_python_integer(x) else ~Expr(node(x))
+
+
+def abs(x: Any) -> Any:
+    return builtins.abs(x if _is_python_integer(x) else Expr(node(x)))
+
+
+def if_then_else(cond: Any, t: Any, f: Any) -> Any:
+    """`t` if `cond` holds, else `f`, promoted to one type. Only the chosen one is evaluated."""
+    if all(map(_is_python_integer, (cond, t, f))):
+        return t if cond else f
+    return Expr(core.choose(node(cond), node(t), node(f)))
+
+
+def Select(condition: Any, true_value: Any, false_value: Any) -> Any:  # noqa: N802
+    return if_then_else(condition, true_value, false_value)
+
+
+def cast(value: Any, dtype: Any) -> Expr:
+    return converted(value, dtype)
+
+
+def Cast(dtype: Any, value: Any) -> Expr:  # noqa: N802
+    return converted(value, dtype)
+
+
+def reinterpret(value: Any, dtype: Any) -> Expr:
+    """The same bits as another type of that width. The arguments may come in either order."""
+    if isinstance(value, str):
+        value, dtype = dtype, value
+    return Expr(core.same_bits(node(value), DType(dtype)._code))
+
+
+def infinity(dtype: Any) -> Expr:
+    return Expr(core.limit(DType(dtype)._code, core.Limit.Infinity))
+
+
+def max_value(dtype: Any) -> Expr:
+    return Expr(core.limit(DType(dtype)._code, core.Limit.Highest))
+
+
+def min_value(dtype: Any) -> Expr:
+    """The lowest finite value."""
+    return Expr(core.limit(DType(dtype)._code, core.Limit.Lowest))
+
+
+def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
+    """The coordinates of a row-major position."""
+    coordinates = []
+    for extent in reversed(shape):
+        coordinates.append(floormod(index, extent))
+        index = floordiv(index, extent)
+    return coordinates[::-1]
+
+
+def _function(name: str, count: int = 1) -> Callable[..., Expr]:
+    def function(*operands: Any) -> Expr:
+        if len(operands) != count:
+            raise error(f"T.{name} takes {count} {'operand' if count == 1 else 'operands'}, not {len(operands)}")
+        return Expr(core.function(name, nodes(operands)))
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+exp, exp2, exp10 = map(_function, ["exp", "exp2", "exp10"])
+log, log2, log10, log1p = map(_function, ["log", "log2", "log10", "log1p"])
+sqrt, rsqrt, sigmoid, erf = map(_function, ["sqrt", "rsqrt", "sigmoid", "erf"])
+sin, cos, tan, asin, acos, atan = map(_function, ["sin", "cos", "tan", "asin", "acos", "atan"])
+sinh, cosh, tanh, asinh, acosh, atanh = map(_function, ["sinh", "cosh", "tanh", "asinh", "acosh", "atanh"])
+floor, ceil, trunc, nearbyint = map(_function, ["floor", "ceil", "trunc", "nearbyint"])
+isnan, isinf, isfinite, popcount, clz = map(_function, ["isnan", "isinf", "isfinite", "popcount", "clz"])
+pow, fmod, copysign = (_function(name, 2) for name in ["pow", "fmod", "copysign"])
+atan2, hypot, ldexp = (_function(name, 2) for name in ["atan2", "hypot", "ldexp"])
+__exp, __exp10, __log, __log2, __log10 = map(_function, ["__exp", "__exp10", "__log", "__log2", "__log10"])
+__sin, __cos, __tan, ieee_frsqrt = map(_function, ["__sin", "__cos", "__tan", "ieee_frsqrt"])
+
+
+def round(x: Any, rounding_mode: str = "ties-to-even") -> Expr:
+    """The nearest whole number; of two, the even one."""
+    if rounding_mode != "ties-to-even":
+        raise unsupported(f"T.round has no rounding_mode {rounding_mode!r}", "use T.floor, T.ceil or T.trunc")
+    return nearbyint(x)
+
+
+def _exact(name: str, rounding_mode: str, *operands: Any) -> Expr:
+    modes = ("rn", "rz", "ru", "rd")
+    return Expr(core.function(name, nodes([*operands, modes.index(one_of(rounding_mode, "rounding_mode", modes))])))
+
+
+def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_add", rounding_mode, x, y)
+
+
+def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_sub", rounding_mode, x, y)
+
+
+def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_mul", rounding_mode, x, y)
+
+
+def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_fdiv", rounding_mode, x, y)
+
+
+def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_fmaf", rounding_mode, x, y, z)
+
+
+def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_fdiv", rounding_mode, 1, x)
+
+
+def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
+    return _exact("ieee_fsqrt", rounding_mode, x)

@@ -1,0 +1,314 @@
+"""Rewrites a function so that its statements call a `Scope`, which decides what is Python's and what is the kernel's."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from tegula.language._errors import error
+from tegula.language._source import definition_of
+
+_SCOPE = "_tegula_scope"
+
+
+def _load(name: str) -> ast.expr:
+    return ast.Name(name, ast.Load())
+
+
+def _assign(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([ast.Name(name, ast.Store())], value)
+
+
+def _call(method: str, *arguments: ast.expr | str | bool, on: str = _SCOPE) -> ast.expr:
+    values = [value if isinstance(value, ast.expr) else ast.Constant(value) for value in arguments]
+    return ast.Call(ast.Attribute(_load(on), method, ast.Load()), values, [])
+
+
+def _parameters(names: Iterable[str]) -> ast.arguments:
+    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
+
+
+def _delayed(value: ast.expr) -> ast.expr:
+    return ast.Lambda(_parameters([]), value)
+
+
+def _target_names(target: ast.expr | None) -> list[str]:
+    parts = target.elts if isinstance(target, (ast.Tuple, ast.List)) else [target] if target else []
+    return [part.id if isinstance(part, ast.Name) else "value" for part in parts]
+
+
+def _named(target: ast.expr | None, value: ast.expr) -> ast.expr:
+    """`value`, evaluated once the scope knows what it will be called."""
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+        pairs = zip(target.elts, value.elts, strict=True)
+        return ast.Tuple(
+            [part if isinstance(part, ast.Starred) else _named(name, part) for name, part in pairs], ast.Load()
+        )
+    return ast.BoolOp(ast.Or(), [_call("expect", *_target_names(target)), value])
+
+
+def _index(index: ast.expr) -> ast.expr:
+    """A subscript's index as a value."""
+    return ast.Subscript(ast.Attribute(_load(_SCOPE), "index", ast.Load()), index, ast.Load())
+
+
+def _at_line(nodes: Sequence[ast.AST], source: Any) -> None:
+    """Puts the new nodes among `nodes` on the first line of `source`."""
+    for node in nodes:
+        if hasattr(node, "lineno"):
+            continue
+        if "lineno" in node._attributes:
+            for name in ("lineno", "end_lineno"):
+                setattr(node, name, source.lineno)
+            for name in ("col_offset", "end_col_offset"):
+                setattr(node, name, source.col_offset)
+        _at_line(list(ast.iter_child_nodes(node)), source)
+
+
+class _Rewriter(ast.NodeTransformer):
+    def __init__(self, filename: str, parameters: Sequence[str]) -> None:
+        self._filename = filename
+        self._parameters = parameters
+        self._numbers = itertools.count()
+        self._loops: list[str] = []
+        self._bound: list[str] = []  # every binding so far, in source order
+        self._outer: set[str] = set()  # names declared global or nonlocal
+
+    def visit(self, node: ast.AST) -> Any:
+        result = super().visit(node)
+        if hasattr(node, "lineno"):
+            _at_line(result if isinstance(result, list) else [result], node)
+        return result
+
+    def statements(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
+        results = (self.visit(statement) for statement in body)
+        return [part for result in results for part in (result if isinstance(result, list) else [result])]
+
+    def _temporary(self) -> str:
+        return f"_tegula_{next(self._numbers)}"
+
+    def _expire(self, since: int) -> list[ast.stmt]:
+        """Deletes the names whose block has just ended, so that any use of them fails."""
+        return [
+            ast.If(
+                _call("expired", name),
+                [_assign(name, ast.Constant(None)), ast.Delete([ast.Name(name, ast.Del())])],
+                [],
+            )
+            for name in dict.fromkeys(self._bound[since:])
+        ]
+
+    def _binding(self, name: str, value: ast.expr, method: str = "assign") -> ast.expr:
+        if name in self._outer:
+            return _call("assign_outer", name, value, _delayed(_load(name)))
+        self._bound.append(name)
+        return _call(method, name, value)
+
+    def _bind(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
+        if isinstance(target, ast.Name):
+            return [_assign(target.id, self._binding(target.id, value, method))]
+        if isinstance(target, (ast.Tuple, ast.List)):
+            names = [self._temporary() for _ in target.elts]
+            places: list[ast.expr] = []
+            rest: list[ast.stmt] = []
+            for name, part in zip(names, target.elts, strict=True):
+                place = ast.Name(name, ast.Store())
+                places.append(ast.Starred(place, ast.Store()) if isinstance(part, ast.Starred) else place)
+                rest += self._bind(part.value if isinstance(part, ast.Starred) else part, _load(name), method)
+            starred = any(isinstance(part, ast.Starred) for part in target.elts)
+            values = _call("unpack", value, method == "assign", starred, *_target_names(target))
+            return [ast.Assign([ast.Tuple(places, ast.Store())], values), *rest]
+        if isinstance(target, ast.Subscript):
+            return [ast.Expr(_call("store", value, self.visit(target.value), _index(self.visit(target.slice))))]
+        return [ast.Assign([self.visit(target)], _call("snapshot", "value", value))]
+
+    # ---- Assignments.
+
+    def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
+        value = _named(node.targets[0], self.visit(node.value))
+        if len(node.targets) == 1:
+            return self._bind(node.targets[0], value)
+        name = self._temporary()
+        bindings = [statement for target in node.targets for statement in self._bind(target, _load(name))]
+        return [_assign(name, _call("snapshot", "value", value)), *bindings]
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
+        if node.value is not None:
+            return self.visit_Assign(ast.Assign([node.target], node.value))
+        if not isinstance(node.target, ast.Name) or node.target.id not in self._parameters:
+            return [ast.Pass()]
+        name = node.target.id
+        return [_assign(name, _call("declare", name, _load(name), node.annotation))]
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        target = node.target
+        setup: list[ast.stmt] = []
+        if not isinstance(target, ast.Name):
+            owner = self._temporary()
+            setup.append(_assign(owner, self.visit(target.value)))
+            target.value = _load(owner)
+        if isinstance(target, ast.Subscript):
+            index = self._temporary()
+            setup.append(_assign(index, _index(self.visit(target.slice))))
+            target.slice = _load(index)
+        old = copy.copy(target)
+        old.ctx = ast.Load()
+        result = self._temporary()
+        update = ast.AugAssign(ast.Name(result, ast.Store()), node.op, self.visit(node.value))
+        return [*setup, _assign(result, old), update, *self._bind(target, _load(result))]
+
+    def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
+        return ast.NamedExpr(node.target, self._binding(node.target.id, self.visit(node.value)))
+
+    def visit_Global(self, node: ast.Global | ast.Nonlocal) -> ast.stmt:
+        self._outer.update(node.names)
+        return node
+
+    visit_Nonlocal = visit_Global
+
+    # ---- Control flow.
+
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        branch, since = self._temporary(), len(self._bound)
+        result = [_assign(branch, _call("branch", self.visit(node.test)))]
+        result.append(ast.If(_call("then", on=branch), self.statements(node.body), []))
+        if node.orelse:
+            result.append(ast.If(_call("otherwise", on=branch), self._expire(since) + self.statements(node.orelse), []))
+        return [*result, ast.Expr(_call("close", on=branch)), *self._expire(since)]
+
+    def _loop_body(self, loop: str, node: ast.For | ast.While) -> tuple[list[ast.stmt], list[ast.stmt]]:
+        self._loops.append(loop)
+        body = self.statements(node.body)
+        self._loops.pop()
+        otherwise = self.statements(node.orelse)
+        return body, [ast.Expr(_call("otherwise", on=loop)), *otherwise] if otherwise else []
+
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        loop, item = self._temporary(), self._temporary()
+        source = self.visit(node.iter)
+        if isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range":
+            source.func = _call("range", source.func)
+        since = len(self._bound)
+        bindings = self._bind(node.target, _load(item), "introduce")
+        body, otherwise = self._loop_body(loop, node)
+        return [
+            _assign(loop, _call("loop", _named(node.target, source), *_target_names(node.target))),
+            ast.For(ast.Name(item, ast.Store()), _call("values", on=loop), bindings + body, otherwise),
+            ast.Expr(_call("close", on=loop)),
+            *self._expire(since),
+        ]
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        loop, since = self._temporary(), len(self._bound)
+        endless = isinstance(node.test, ast.Constant) and bool(node.test.value)
+        test = _call("test", self._lazily(node.test), on=loop)
+        return [
+            _assign(loop, _call("while_loop", endless)),
+            ast.While(test, *self._loop_body(loop, node)),
+            ast.Expr(_call("close", on=loop)),
+            *self._expire(since),
+        ]
+
+    def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
+        return ast.If(_call("jump", isinstance(node, ast.Break), on=self._loops[-1]), [node], [])
+
+    visit_Continue = visit_Break
+
+    def visit_With(self, node: ast.With) -> list[ast.stmt]:
+        since = len(self._bound)
+        bindings: list[ast.stmt] = []
+        item, *others = node.items
+        value = self._temporary()
+        manager = ast.withitem(_named(item.optional_vars, self.visit(item.context_expr)), ast.Name(value, ast.Store()))
+        if item.optional_vars:
+            bindings = self._bind(item.optional_vars, _load(value), "introduce")
+        body = self.visit_With(ast.With(others, node.body)) if others else self.statements(node.body)
+        return [ast.With([manager], bindings + body), *self._expire(since)]
+
+    def visit_Return(self, node: ast.Return) -> ast.stmt:
+        return ast.Return(_call("result", self.visit(node.value) if node.value else ast.Constant(None)))
+
+    def visit_Assert(self, node: ast.Assert) -> ast.stmt:
+        message = self._lazily(node.msg) if node.msg else ast.Constant(None)
+        return ast.Expr(_call("check", ast.unparse(node.test), self.visit(node.test), message))
+
+    def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
+        return node  # plain Python, unless it has a decorator of its own
+
+    visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
+
+    # ---- Expressions that Python would decide by itself.
+
+    def _lazily(self, value: ast.expr) -> ast.expr:
+        if any(isinstance(part, ast.NamedExpr) for part in ast.walk(value)):
+            raise error(
+                "`:=` cannot be in a loop's condition or an operand that may be skipped",
+                "bind the name in a statement of its own",
+                where=f"{self._filename}:{value.lineno}",
+            )
+        return _delayed(self.visit(value))
+
+    def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
+        first, *rest = node.values
+        return _call("chain", isinstance(node.op, ast.And), self.visit(first), *map(self._lazily, rest))
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        if isinstance(node.op, ast.Not):
+            return _call("negate", self.visit(node.operand))
+        return self.generic_visit(node)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        return _call("choose", self.visit(node.test), self._lazily(node.body), self._lazily(node.orelse))
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1:
+            return self.generic_visit(node)
+        links: list[ast.expr] = []
+        for op, right in zip(node.ops, node.comparators, strict=True):
+            links += [ast.Lambda(_parameters("ab"), ast.Compare(_load("a"), [op], [_load("b")])), self._lazily(right)]
+        return _call("compare", self.visit(node.left), *links)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        name = getattr(node.func, "attr", getattr(node.func, "id", None))
+        plain = not node.keywords and not any(isinstance(value, ast.Starred) for value in node.args)
+        if name != "if_then_else" or not plain or len(node.args) != 3:
+            return self.generic_visit(node)
+        condition, *sides = node.args
+        return _call("call_lazily", self.visit(node.func), self.visit(condition), *map(self._lazily, sides))
+
+
+def parameter_names(definition: ast.FunctionDef) -> list[str]:
+    arguments = definition.args
+    every = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
+    return [argument.arg for argument in every if argument]
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(definition: ast.FunctionDef, filename: str, free: tuple[str, ...]) -> CodeType:
+    parameters = parameter_names(definition)
+    function = copy.deepcopy(definition)
+    function.body = _Rewriter(filename, parameters).statements(function.body)
+    function.name, function.decorator_list, function.returns = "_tegula_body", [], None
+    function.args = _parameters([_SCOPE, *parameters])
+    _at_line([function.args], definition)
+    # Compiling it inside a function with these parameters makes them its free variables.
+    module = ast.parse(f"def outer({', '.join(free)}): pass")
+    outer: Any = module.body[0]
+    outer.body = [function]
+    code = compile(module, filename, "exec", dont_inherit=True)
+    for _ in range(2):
+        code = next(part for part in code.co_consts if isinstance(part, CodeType))
+    return code.replace(co_name=definition.name)
+
+
+def rewritten(function: FunctionType, extra: dict[str, Any]) -> FunctionType:
+    """A function that takes a Scope and then each parameter of `function`. `extra` adds to its closure."""
+    cells = {name: CellType(value) for name, value in extra.items()}
+    cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    code = _compiled(definition_of(function), function.__code__.co_filename, tuple(sorted(cells)))
+    return FunctionType(code, function.__globals__, function.__name__, None, tuple(cells[n] for n in code.co_freevars))

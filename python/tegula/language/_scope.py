@@ -1,0 +1,319 @@
+"""What the statements of a rewritten function call. Each runs as Python if it can, and is traced otherwise."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tegula import _core
+from tegula.language._control import Loop, ThreadIndex, serial
+from tegula.language._errors import core, error, plain_text
+from tegula.language._math import if_then_else
+from tegula.language._trace import Block, Trace, builder
+from tegula.language._values import Buffer, Expr, Op, Point, Variable, folded, node, store, truth
+
+_MOST_UNROLLED = 100_000
+
+
+class _FailedAssertion(_core.Error, AssertionError):
+    """An `assert` that failed while tracing."""
+
+
+class _Index:
+    def __getitem__(self, index: object) -> object:
+        return index
+
+
+class _Branch:
+    def __init__(self, trace: Trace, condition: Any) -> None:
+        self._trace = trace
+        self._condition = truth(condition)
+
+    def then(self) -> bool:
+        if isinstance(self._condition, bool):
+            return self._condition
+        core.open_if(builder(), self._condition._node())
+        self._trace.open("branch")
+        return True
+
+    def otherwise(self) -> bool:
+        if isinstance(self._condition, bool):
+            return not self._condition
+        core.open_else(builder())
+        self._trace.blocks.pop().ended = True
+        self._trace.open("branch")
+        return True
+
+    def close(self) -> None:
+        if not isinstance(self._condition, bool):
+            self._trace.close()
+
+
+class _Iteration:
+    """One `for` or `while` statement. A run-time loop runs its body once; any other is unrolled."""
+
+    def __init__(self, trace: Trace, source: Any = (), names: tuple[str, ...] = ()) -> None:
+        self._trace = trace
+        self._source = source
+        self._names = names
+        self._depth = len(trace.blocks)
+        self._opened = 0
+        self._rounds = 0
+
+    def _open(self, count: int) -> None:
+        self._opened = count
+        for _ in range(count):
+            self._trace.open("loop")
+
+    def _count_round(self) -> None:
+        self._rounds += 1
+        if self._rounds > _MOST_UNROLLED:
+            raise error(
+                f"this loop on Python values has been unrolled {_MOST_UNROLLED} times",
+                "for a run-time loop, use range() or test a T.alloc_var",
+            )
+
+    def values(self) -> Iterator[Any]:
+        source = self._source
+        if isinstance(source, range):
+            source = serial(source.start, source.stop, source.step)
+        if isinstance(source, Loop) and (source.constant is None or self._trace.builder.in_launch):
+            values = source.open(builder(), list(self._names))
+            self._open(source.depth)
+            return iter([values[0] if len(values) == 1 else tuple(values)])
+        if isinstance(source, ThreadIndex):
+            return iter([source])
+        if isinstance(source, Expr):
+            raise error(f"a loop cannot run over the scalar {source!r}", "write range(...) round it")
+        return self._unrolled(source.constant if isinstance(source, Loop) else source)
+
+    def _unrolled(self, source: Any) -> Iterator[Any]:
+        for value in source:
+            self._count_round()
+            yield value
+
+    def test(self, condition: Callable[[], Any]) -> bool:
+        if self._opened:
+            return False
+        known: list[bool] = []
+
+        def make() -> Any:
+            value = truth(condition())
+            if isinstance(value, Expr):
+                return value._node()
+            known.append(value)
+            return None
+
+        if core.open_while(builder(), make):
+            self._open(1)
+            return True
+        self._count_round()
+        return known[0]
+
+    def jump(self, breaks: bool) -> bool:
+        """Whether Python should jump too."""
+        guarded = len(self._trace.blocks) > self._depth + self._opened
+        if self._opened:
+            if breaks and self._opened > 1:
+                raise error("`break` would leave only the last axis of T.grid", "write the loops one inside another")
+            core.jump(builder(), breaks)
+        elif guarded:
+            raise error("an unrolled loop cannot be left under a run-time condition", "loop over range() instead")
+        return not guarded
+
+    def otherwise(self) -> None:
+        if self._opened:
+            raise error("a run-time loop cannot have an `else`")
+
+    def close(self) -> None:
+        for _ in range(self._opened):
+            self._trace.close()
+
+
+class Scope:
+    """The names of one call of a traced function."""
+
+    index = _Index()
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._depth = len(trace.blocks)
+        self._names: dict[str, tuple[Any, Block]] = {}
+
+    # ---- Names.
+
+    def expect(self, *names: str) -> None:
+        self._trace.names = names
+
+    def snapshot(self, name: str, value: Any) -> Any:
+        """`value` as it is now: later stores do not change it."""
+        if isinstance(value, Variable) and not value._named:
+            value._named = True
+            return value
+        if isinstance(value, Expr):
+            expression = value._node()
+            bound = builder().bind(name, expression)
+            return value if type(value) is Expr and bound.same(expression) else Expr(bound)
+        if isinstance(value, Buffer) and not value._operand.is_whole:
+            return Buffer(core.pinned(builder(), value._operand), value.dtype)
+        if type(value) in (tuple, list, dict):
+            return self._snapshot_items(name, value)
+        return value
+
+    def _snapshot_items(self, name: str, items: Any) -> Any:
+        def held(item: Any) -> Any:
+            if isinstance(item, Variable):
+                item._named = True
+                return item
+            stale = not isinstance(item, Expr) or item._node().reads_memory
+            return self.snapshot(name, item) if stale else item
+
+        if isinstance(items, tuple):
+            return tuple(map(held, items))
+        for key in list(items) if isinstance(items, dict) else builtins.range(len(items)):
+            items[key] = held(items[key])
+        return items
+
+    def introduce(self, name: str, value: Any) -> Any:
+        """Binds a name to a value that is neither copied nor stored."""
+        if type(value) is Point:
+            value = self.snapshot(name, value)
+        self._names[name] = (value, self._trace.blocks[-1])
+        self._trace.expired.pop(name, None)
+        self._trace.names = ()
+        return value
+
+    def _stored(self, old: Any, value: Any) -> bool:
+        """Stores `value` if `old` is a variable, unless `value` is a new variable or a buffer."""
+        if not isinstance(old, Variable) or isinstance(value, Buffer):
+            return False
+        if isinstance(value, Variable) and not value._named:
+            return False
+        store(old, value)
+        return True
+
+    def assign(self, name: str, value: Any) -> Any:
+        old = self._names.get(name, (None,))[0]
+        return old if self._stored(old, value) else self.introduce(name, self.snapshot(name, value))
+
+    def assign_outer(self, name: str, value: Any, read: Callable[[], Any]) -> Any:
+        try:
+            old = read()
+        except NameError:
+            old = None
+        return old if self._stored(old, value) else self.snapshot(name, value)
+
+    def store(self, value: Any, owner: Any, index: Any) -> None:
+        if isinstance(owner, (Buffer, Expr)):
+            owner[index] = value
+            return
+        present = index in owner if isinstance(owner, dict) else isinstance(owner, (list, tuple))
+        if not (present and self._stored(owner[index], value)):
+            owner[index] = self.snapshot("value", value)
+
+    def unpack(self, value: Any, snapshots: bool, starred: bool, *names: str) -> list[Any]:
+        values = [value] if isinstance(value, Expr) else list(value)
+        if len(values) != len(names) and not starred:
+            raise error(f"{len(names)} names are bound to {len(values)} {'value' if len(values) == 1 else 'values'}")
+        if not snapshots:
+            return values
+        labels = names if len(names) == len(values) else ("value",) * len(values)
+        return [self._unpacked(label, item) for label, item in zip(labels, values, strict=True)]
+
+    def _unpacked(self, name: str, item: Any) -> Any:
+        if isinstance(item, (tuple, list)):
+            return (
+                [self._unpacked(name, part) for part in item] if any(isinstance(part, Point) for part in item) else item
+            )
+        is_new = isinstance(item, Variable) and not item._named
+        return (
+            self.snapshot(name, item) if isinstance(item, Expr) and not is_new and item._node().reads_memory else item
+        )
+
+    def expired(self, name: str) -> bool:
+        block = self._names[name][1] if name in self._names else None
+        if block is None or not block.ended:
+            return False
+        del self._names[name]
+        self._trace.expired[name] = block.kind
+        return True
+
+    def declare(self, name: str, value: Any, annotation: Any) -> Any:
+        interface = self._trace.interface
+        return value if interface is None else self.introduce(name, interface.declare(value, annotation))
+
+    # ---- Control flow.
+
+    def branch(self, condition: Any) -> _Branch:
+        return _Branch(self._trace, condition)
+
+    def range(self, function: Any) -> Any:
+        return serial if function is builtins.range else function
+
+    def loop(self, source: Iterable[Any] | Loop, *names: str) -> _Iteration:
+        return _Iteration(self._trace, source, names)
+
+    def while_loop(self, endless: bool) -> _Iteration:
+        if endless:
+            raise error("`while True` has no condition for the kernel to test", "loop on a T.alloc_var, and clear it")
+        return _Iteration(self._trace)
+
+    def result(self, value: Any) -> Any:
+        if any(block.kind != "T.Kernel" for block in self._trace.blocks[self._depth :]):
+            raise error("`return` cannot be inside a run-time branch or loop", "keep the result in a T.alloc_var")
+        return value
+
+    def check(self, text: str, condition: Any, message: Callable[[], Any] | None) -> None:
+        condition = truth(condition)
+        if isinstance(condition, Expr):
+            core.require(builder(), condition._node(), plain_text(message() if message else text))
+        elif not condition:
+            raise error(f"assertion failed: {message() if message else text}", kind=_FailedAssertion)
+
+    # ---- Lazy operators.
+
+    def _either(self, condition: Expr, *sides: Callable[[], Any]) -> Expr:
+        self._trace.lazy_operands += 1
+        then, otherwise = ((lambda side=side: node(side())) for side in sides)
+        chosen = core.choose_lazily(builder(), condition._node(), then, otherwise)
+        self._trace.lazy_operands -= 1
+        return Expr(chosen)
+
+    def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        condition = truth(condition)
+        if isinstance(condition, bool):
+            return then() if condition else otherwise()
+        return self._either(condition, then, otherwise)
+
+    def chain(self, conjunction: bool, first: Any, *rest: Callable[[], Any]) -> Any:
+        """`first and ...`, or `first or ...`."""
+        if not rest:
+            return first
+        condition = truth(first)
+        if isinstance(condition, bool):
+            return self.chain(conjunction, rest[0](), *rest[1:]) if condition == conjunction else first
+
+        def remainder() -> Any:
+            value = truth(self.chain(conjunction, rest[0](), *rest[1:]))
+            return value.astype("bool") if isinstance(value, Expr) else value
+
+        sides = (remainder, lambda: False) if conjunction else (lambda: True, remainder)
+        return self._either(condition, *sides)
+
+    def negate(self, value: Any) -> Any:
+        condition = truth(value)
+        return Expr(core.unary(Op.Not, condition._node())) if isinstance(condition, Expr) else not condition
+
+    def compare(self, left: Any, test: Callable[[Any, Any], Any], make: Callable[[], Any], *links: Any) -> Any:
+        right = make()
+        rest = [lambda: self.compare(right, *links)] if links else []
+        return self.chain(True, test(left, right), *rest)
+
+    def call_lazily(self, function: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """A call of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
+        if function is not if_then_else:
+            return function(condition, then(), otherwise())
+        test = node(condition)
+        chosen = core.choose_lazily(builder(), test, lambda: node(then()), lambda: node(otherwise()))
+        return folded(chosen) if chosen.type == "int32" else Expr(chosen)

@@ -1,0 +1,192 @@
+"""What single threads and warps do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tegula.language._dtype import DType
+from tegula.language._errors import core, error, one_of, plain_text, shown, unsupported, whole
+from tegula.language._trace import builder
+from tegula.language._values import Buffer, Expr, folded, node, operand, optional_node
+
+# fmt: off
+__all__ = [
+    "all_sync", "any_sync", "ballot", "barrier_arrive", "barrier_wait", "device_assert", "dp4a", "get_block_binding",
+    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
+    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "mbarrier_arrive",
+    "mbarrier_wait_parity", "print", "rng_init", "rng_rand", "rng_rand_float", "shfl_down", "shfl_sync", "shfl_up",
+    "shfl_xor", "sync_grid", "sync_threads", "sync_warp", "tvm_warp_shuffle", "warp_reduce_bitand",
+    "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+]
+# fmt: on
+
+_LANES = 32
+_EVERY_LANE = 0xFFFFFFFF
+
+
+def get_thread_binding(dim: int = 0) -> Expr:
+    """The index of the running thread."""
+    return Expr(builder().thread_index(whole(dim, "dim")))
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    return int(builder().thread_extent(whole(dim, "dim")))
+
+
+def get_block_binding(dim: int = 0) -> Expr:
+    return Expr(builder().block_index(whole(dim, "dim")))
+
+
+def get_block_extent(dim: int = 0) -> Any:
+    return folded(builder().block_extent(whole(dim, "dim")))
+
+
+def get_thread_bindings() -> list[Expr]:
+    return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_thread_extents() -> list[int]:
+    return [get_thread_extent(dim) for dim in range(3)]
+
+
+def get_block_bindings() -> list[Expr]:
+    return [Expr(block) for block in builder().blocks()]
+
+
+def get_block_extents() -> list[Any]:
+    return [get_block_extent(dim) for dim in range(len(get_block_bindings()))]
+
+
+def get_lane_idx(warp_size: int | None = None) -> Expr:
+    return Expr(builder().flat_thread()) % whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
+
+
+def get_warp_idx(warp_size: int | None = None) -> Expr:
+    return Expr(builder().flat_thread()) // whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
+
+
+def _require_every_lane(mask: Any) -> None:
+    known = node(mask).constant
+    if known is None or known & _EVERY_LANE != _EVERY_LANE:
+        raise unsupported(
+            f"a warp operation needs every lane, not the mask {shown(mask)}", "run it in all lanes, and use `width`"
+        )
+
+
+def _shuffle(kind: Any, value: Any, lane: Any, width: int, mask: Any) -> Expr:
+    _require_every_lane(mask)
+    return Expr(core.shuffle(builder(), kind, node(value), node(lane), whole(width, "width")))
+
+
+def shfl_xor(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    return _shuffle(core.Shuffle.xor, value, delta, width, mask)
+
+
+def shfl_up(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    return _shuffle(core.Shuffle.up, value, delta, width, mask)
+
+
+def shfl_down(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    return _shuffle(core.Shuffle.down, value, delta, width, mask)
+
+
+def shfl_sync(value: Any, srcLane: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:  # noqa: N803
+    return _shuffle(core.Shuffle.lane, value, srcLane, width, mask)
+
+
+def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: int, warp_size: int) -> Expr:
+    return shfl_sync(value, warp_id, width, mask)
+
+
+def ballot(predicate: Any) -> Expr:
+    """A uint32 with a bit for each lane."""
+    return _shuffle(core.Shuffle.ballot, predicate, 0, _LANES, _EVERY_LANE)
+
+
+def any_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
+    _require_every_lane(mask)
+    return Expr(core.vote(builder(), node(predicate), False))
+
+
+def all_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
+    _require_every_lane(mask)
+    return Expr(core.vote(builder(), node(predicate), True))
+
+
+def _warp_reduction(op: str) -> Callable[[Any], Expr]:
+    def reduction(value: Any) -> Expr:
+        """Folds `value` over the warp. Every lane gets the result."""
+        return Expr(core.warp_reduce(builder(), core.Combiner[op], node(value)))
+
+    return reduction
+
+
+warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ["sum", "max", "min"])
+warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ["bitand", "bitor"])
+
+
+def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
+    """Waits for the block's other threads, or inside T.ws for the team's."""
+    core.synchronize(builder(), core.Span.team, None if arrive_count is None else whole(arrive_count, "arrive_count"))
+
+
+def sync_warp(mask: Any = None) -> None:
+    _require_every_lane(_EVERY_LANE if mask is None else mask)
+    core.synchronize(builder(), core.Span.warp, None)
+
+
+def sync_grid() -> None:
+    """Waits for every block, all of which must be resident."""
+    core.synchronize(builder(), core.Span.grid, None)
+
+
+def barrier_arrive(mbarrier: Any) -> None:
+    """Counts the calling thread."""
+    core.arrive(builder(), operand(mbarrier, "T.barrier_arrive"))
+
+
+def barrier_wait(mbarrier: Any, parity: Any) -> None:
+    """Returns once the phase of that parity is complete."""
+    core.await_phase(builder(), operand(mbarrier, "T.barrier_wait"), node(parity))
+
+
+mbarrier_arrive, mbarrier_wait_parity = barrier_arrive, barrier_wait
+
+
+def dp4a(A: Any, B: Any, C: Any) -> None:  # noqa: N803
+    """`C +=` the dot product of the four int8 values that start at the elements `A` and `B`."""
+    core.dot_four(builder(), *(operand(value, "T.dp4a") for value in (A, B, C)))
+
+
+def print(obj: Any = None, msg: str = "") -> None:
+    """Prints a scalar from each thread that gets here, or each element of a buffer once."""
+    if isinstance(obj, Buffer):
+        core.print_elements(builder(), plain_text(msg), obj._operand)
+    elif isinstance(obj, str):
+        core.print_value(builder(), plain_text(f"{msg} {obj}" if msg else obj), None)
+    else:
+        core.print_value(builder(), plain_text(msg), optional_node(obj))
+
+
+def device_assert(condition: Any, msg: str = "") -> None:
+    """Fails the launch unless `condition` holds."""
+    core.require(builder(), node(condition), plain_text(msg or condition))
+
+
+def rng_init(seed: Any, seq: Any = None, off: Any = 0) -> None:
+    """Starts this thread's Philox stream `seq`, by default its number in the grid, at position `off`."""
+    core.seed_generator(builder(), node(seed), optional_node(seq), node(off))
+
+
+def rng_rand() -> Expr:
+    """The stream's next uint32."""
+    return Expr(core.random_bits(builder()))
+
+
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Expr:
+    """A float of 32 or 64 bits: uniform in (0, 1], or with `dist="normal"` standard normal."""
+    if whole(bit, "bit") not in (32, 64):
+        raise error(f"bit must be 32 or 64, not {bit}")
+    normal = one_of(dist, "dist", ("uniform", "normal")) == "normal"
+    return Expr(core.random_real(builder(), DType(f"float{bit}")._code, normal))

@@ -1,0 +1,274 @@
+"""Operations that the whole block performs together, and atomics."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+from tegula.language._control import loop_hints
+from tegula.language._errors import core, error, flag, one_of, shown, unsupported, whole
+from tegula.language._trace import builder
+from tegula.language._values import Buffer, Expr, node, nodes, operand, optional_node
+
+# fmt: off
+__all__ = [
+    "GemmWarpPolicy", "all_of", "any_of", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
+    "atomic_min", "atomic_or", "atomic_store", "c2d_im2col", "clear", "copy", "cummax", "cumsum", "fill",
+    "finalize_reducer", "gemm", "im2col", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
+    "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "tma_copy",
+    "tma_store_wait", "transpose", "wait_wgmma", "wgmma_gemm",
+]
+# fmt: on
+
+
+def _eviction(policy: str | None) -> Any:
+    return core.Eviction[one_of(policy or "evict_normal", "eviction_policy", core.Eviction.__members__)]
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    *,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    prefer_instruction: str | None = None,
+    annotations: object = None,
+    loop_layout: Any = None,
+) -> None:
+    """Copies a tile between any two scopes, and casts it. A point such as `A[i, j]` is a tile's corner."""
+    one_of(prefer_instruction or "tma", "prefer_instruction", ("tma", "cp_async", "sync"))
+    allow_bulk = not flag(disable_tma, "disable_tma") and prefer_instruction in (None, "tma")
+    hints = loop_hints(loop_layout, coalesced_width, annotations)
+    options = core.CopyOptions(*hints, allow_bulk, _eviction(eviction_policy))
+    core.copy(builder(), operand(src, "T.copy"), operand(dst, "T.copy"), options)
+
+
+def tma_copy(
+    src: Any, dst: Any, *, barrier: Any = None, eviction_policy: str | None = None, annotations: object = None
+) -> None:
+    """T.copy without the wait. A load holds `barrier`'s phase open until it lands; T.tma_store_wait awaits a store."""
+    counter = None if barrier is None else operand(barrier, "barrier=")
+    sides = operand(src, "T.tma_copy"), operand(dst, "T.tma_copy")
+    core.start_bulk_copy(builder(), *sides, counter, _eviction(eviction_policy))
+
+
+def tma_store_wait(count: int = 0) -> None:
+    """Returns once at most `count` stores of T.tma_copy have yet to read their shared memory."""
+    core.wait_for_queue(builder(), core.Queue.stores, whole(count, "count"))
+
+
+def fill(buffer: Any, value: Any) -> None:
+    core.fill(builder(), operand(buffer, "T.fill"), node(value))
+
+
+def clear(buffer: Any) -> None:
+    core.fill(builder(), operand(buffer, "T.clear"), node(0))
+
+
+def transpose(src: Any, dst: Any, annotations: object = None) -> None:
+    """A copy that swaps the last two axes."""
+    core.transpose(builder(), operand(src, "T.transpose"), operand(dst, "T.transpose"))
+
+
+def im2col(
+    img: Any,
+    col: Any,
+    nhw_step: Any,
+    c_step: Any,
+    kernel: Any,
+    stride: Any,
+    dilation: Any,
+    pad: Any,
+    eviction_policy: str | None = None,
+    annotations: object = None,
+) -> None:
+    """Fills `col` with tile `(nhw_step, c_step)` of the patch matrix of an NHWC image."""
+    _eviction(eviction_policy)
+    convolution = core.Convolution(*nodes([kernel, stride, dilation, pad]))
+    core.im2col(
+        builder(), operand(img, "T.im2col"), operand(col, "T.im2col"), node(nhw_step), node(c_step), convolution
+    )
+
+
+c2d_im2col = im2col
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """A hint on how warps divide the result of T.gemm."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+def _product(*, user_waits: bool) -> Callable[..., None]:
+    def product(
+        A: Any,  # noqa: N803
+        B: Any,  # noqa: N803
+        C: Any,  # noqa: N803
+        transpose_A: bool = False,  # noqa: N803
+        transpose_B: bool = False,  # noqa: N803
+        policy: int = GemmWarpPolicy.Square,
+        clear_accum: Any = False,
+        k_pack: int = 1,
+        annotations: object = None,
+    ) -> None:
+        """`C += op(A) @ op(B)`; with `clear_accum`, `C =`."""
+        if whole(policy, "policy") not in list(GemmWarpPolicy):
+            raise error(f"policy must be a T.GemmWarpPolicy, not {shown(policy)}")
+        whole(k_pack, "k_pack", 1)
+        matrices = (operand(matrix, "T.gemm") for matrix in (A, B, C))
+        transposed = flag(transpose_A, "transpose_A"), flag(transpose_B, "transpose_B")
+        core.gemm(builder(), *matrices, *transposed, node(clear_accum), int(policy), user_waits)
+
+    product.__name__ = product.__qualname__ = "wgmma_gemm" if user_waits else "gemm"
+    return product
+
+
+gemm = _product(user_waits=False)
+wgmma_gemm = _product(user_waits=True)
+
+
+def wait_wgmma(id: int) -> None:
+    """Returns once at most `id` calls of T.wgmma_gemm are unfinished."""
+    core.wait_for_queue(builder(), core.Queue.matrix, whole(id, "the count of T.wait_wgmma"))
+
+
+def _reduction(name: str) -> Callable[..., None]:
+    op = name.removeprefix("abs")
+
+    def reduction(
+        buffer: Any,
+        out: Any,
+        dim: int = -1,
+        clear: bool = True,
+        batch: int = 1,
+        nan_propagate: bool = False,
+        annotations: object = None,
+    ) -> None:
+        """Folds axis `dim` of `buffer` into `out`. Unless `clear`, the old value of `out` takes part once."""
+        whole(batch, "batch", 1)
+        keeps_nan = flag(nan_propagate, "nan_propagate") and op in ("max", "min")
+        sides = operand(buffer, f"T.reduce_{name}"), operand(out, f"T.reduce_{name}")
+        combiner = core.Combiner[f"{op}_nan" if keeps_nan else op]
+        core.reduce(builder(), *sides, whole(dim, "dim"), combiner, op != name, flag(clear, "clear"))
+
+    reduction.__name__ = reduction.__qualname__ = f"reduce_{name}"
+    return reduction
+
+
+reduce_sum, reduce_max, reduce_min = map(_reduction, ["sum", "max", "min"])
+reduce_abssum, reduce_absmax = map(_reduction, ["abssum", "absmax"])
+reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ["bitand", "bitor", "bitxor"])
+
+
+def _scan(op: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
+    sides = operand(src, f"T.cum{op}"), operand(src if dst is None else dst, f"T.cum{op}")
+    core.scan(builder(), *sides, whole(dim, "dim"), core.Combiner[op], flag(reverse, "reverse"))
+
+
+def cumsum(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: object = None) -> None:
+    """Inclusive running sums; in place without `dst`."""
+    _scan("sum", src, dst, dim, reverse)
+
+
+def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annotations: object = None) -> None:
+    """Inclusive running maxima; in place without `dst`."""
+    _scan("max", src, dst, dim, reverse)
+
+
+def any_of(buffer: Any) -> Expr:
+    return Expr(core.test_elements(builder(), operand(buffer, "T.any_of"), False))
+
+
+def all_of(buffer: Any) -> Expr:
+    return Expr(core.test_elements(builder(), operand(buffer, "T.all_of"), True))
+
+
+def reducer_init(reducer: Any, init: Any = None) -> None:
+    """Starts a T.alloc_reducer from `init`, or from the identity of its op."""
+    core.start_reducer(builder(), operand(reducer, "T.reducer_init"), optional_node(init))
+
+
+def reducer_update(target: Any, value: Any) -> None:
+    """Inside T.Parallel: folds `value` into one element of a reducer."""
+    core.update_reducer(builder(), operand(target, "T.reducer_update"), node(value))
+
+
+def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: object = None) -> None:
+    """Makes the reducer's result readable, and copies it to `dst` if that is given."""
+    whole(batch, "batch", 1)
+    core.finalize_reducer(builder(), operand(reducer, "T.finalize_reducer"))
+    if dst is not None:
+        copy(reducer, dst)
+
+
+def _order(memory_order: str | None) -> Any:
+    return core.MemoryOrder[one_of(memory_order or "relaxed", "memory_order", core.MemoryOrder.__members__)]
+
+
+def _atomic(name: str, kind: Any) -> Callable[..., Any]:
+    def atomic(
+        dst: Any,
+        value: Any,
+        memory_order: str | None = None,
+        return_prev: bool = False,
+        use_tma: bool = False,
+        annotations: object = None,
+        *,
+        coalesced_width: int | None = None,
+        loop_layout: Any = None,
+    ) -> Expr | None:
+        """One atomic on an element; with a buffer or a region on either side, one on each element of a tile."""
+        target, order = operand(dst, f"T.{name}"), _order(memory_order)
+        hints = loop_hints(loop_layout, coalesced_width, annotations)
+        if not isinstance(dst, Buffer) and not isinstance(value, Buffer):
+            if loop_layout is not None:
+                raise error(f"loop_layout needs a tile, but this T.{name} is on one element")
+            previous = core.atomic(builder(), kind, target, node(value), order, flag(return_prev, "return_prev"))
+            return None if previous is None else Expr(previous)
+        if return_prev:
+            raise error(f"return_prev needs one element, but this T.{name} is on a tile of `{target.name}`")
+        source = (value._operand, None) if isinstance(value, Buffer) else (None, node(value))
+        core.atomic_tile(builder(), kind, target, *source, order, core.CopyOptions(*hints, False, _eviction(None)))
+        return None
+
+    atomic.__name__ = atomic.__qualname__ = name
+    return atomic
+
+
+atomic_add = _atomic("atomic_add", core.Atomic.add)
+atomic_max = _atomic("atomic_max", core.Atomic.max)
+atomic_min = _atomic("atomic_min", core.Atomic.min)
+atomic_or = _atomic("atomic_or", core.Atomic.bitor)
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Expr:
+    one_of(memory_order, "the memory_order of a load", ("relaxed", "consume", "acquire", "seq_cst"))
+    return Expr(
+        core.atomic(builder(), core.Atomic.load, operand(src, "T.atomic_load"), None, _order(memory_order), True)
+    )
+
+
+def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    one_of(memory_order, "the memory_order of a store", ("relaxed", "release", "seq_cst"))
+    core.atomic(builder(), core.Atomic.store, operand(dst, "T.atomic_store"), node(src), _order(memory_order), False)
+
+
+def _atomic_run(count: int, dst: Any, value: Any, return_prev: bool) -> None:
+    name = f"T.atomic_addx{count}"
+    if return_prev:
+        raise unsupported(f"{name} has no return_prev", "use T.atomic_add on each element")
+    core.atomic_run(builder(), operand(dst, name), operand(value, name), count)
+
+
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> None:
+    """Adds two consecutive elements, given the first on each side."""
+    _atomic_run(2, dst, value, return_prev)
+
+
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> None:
+    """Adds four consecutive elements, given the first on each side."""
+    _atomic_run(4, dst, value, return_prev)

@@ -1,0 +1,291 @@
+"""The values that a traced function computes with: scalars, buffers and parts of buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tegula.language._dtype import DType
+from tegula.language._errors import core, error, shown
+from tegula.language._trace import builder
+
+Op = core.Op
+_FLOAT32 = DType("float32")._code
+
+
+def node(value: Any) -> Any:
+    """The builder's expression for a scalar."""
+    if isinstance(value, Expr):
+        return value._node()
+    if isinstance(value, (bool, np.bool_)):
+        return core.boolean(bool(value))
+    if isinstance(value, (int, np.integer)):
+        if not -(2**63) <= value < 2**64:
+            raise error(f"{shown(value)} does not fit in 64 bits")
+        return core.integer(int(value)) if value < 2**63 else core.unsigned(int(value))
+    if isinstance(value, (float, np.floating)):
+        return core.real(float(value), _FLOAT32)
+    hint = "index it, or use a tile operation" if isinstance(value, Buffer) else ""
+    raise error(f"a scalar is needed here, not {shown(value)}", hint)
+
+
+def nodes(values: Any) -> list[Any]:
+    """The expressions for one scalar or a sequence of them."""
+    return [node(value) for value in (values if isinstance(values, (tuple, list)) else [values])]
+
+
+def optional_node(value: Any) -> Any:
+    return None if value is None else node(value)
+
+
+def folded(expression: Any) -> Any:
+    """A Python int for a constant index, else an Expr."""
+    constant = expression.constant
+    return Expr(expression) if constant is None else constant
+
+
+def converted(value: Any, dtype: Any) -> Expr:
+    target = DType(dtype)
+    if isinstance(value, str) and "float" in target:
+        try:
+            value = float(value)  # T.float32("-inf")
+        except ValueError:
+            raise error(f"{value!r} is not a number") from None
+    if isinstance(value, (float, np.floating)) and "int" in target and np.isfinite(value):
+        value = int(value)
+    return Expr(core.convert(node(value), target._code))
+
+
+def _operator(op: Any, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
+    def method(self: Expr, other: Any) -> Expr:
+        left, right = (other, self) if swapped else (self, other)
+        return Expr(core.binary(op, node(left), node(right)))
+
+    return method
+
+
+class Expr:
+    """A scalar that is computed when the kernel runs."""
+
+    __array_ufunc__ = None  # NumPy's scalars leave the operation to this class
+
+    def __init__(self, expression: Any) -> None:
+        self._expression = expression
+
+    def _node(self) -> Any:
+        return self._expression
+
+    def _known(self) -> int | None:
+        """The value, if it is an integer or a bool that tracing can tell."""
+        expression = self._node()
+        constant: int | None = expression.constant
+        if constant is None and not expression.reads_memory:
+            constant = expression.simplified().constant
+        return constant % 2**64 if constant is not None and expression.type == "uint64" else constant
+
+    @property
+    def dtype(self) -> DType:
+        return DType(self._node().type)
+
+    def astype(self, dtype: Any) -> Expr:
+        return converted(self, dtype)
+
+    __add__, __radd__ = _operator(Op.Add), _operator(Op.Add, swapped=True)
+    __sub__, __rsub__ = _operator(Op.Subtract), _operator(Op.Subtract, swapped=True)
+    __mul__, __rmul__ = _operator(Op.Multiply), _operator(Op.Multiply, swapped=True)
+    __truediv__, __rtruediv__ = _operator(Op.Divide), _operator(Op.Divide, swapped=True)
+    __floordiv__, __rfloordiv__ = _operator(Op.FloorDivide), _operator(Op.FloorDivide, swapped=True)
+    __mod__, __rmod__ = _operator(Op.FloorModulo), _operator(Op.FloorModulo, swapped=True)
+    __and__, __rand__ = _operator(Op.BitAnd), _operator(Op.BitAnd, swapped=True)
+    __or__, __ror__ = _operator(Op.BitOr), _operator(Op.BitOr, swapped=True)
+    __xor__, __rxor__ = _operator(Op.BitXor), _operator(Op.BitXor, swapped=True)
+    __lshift__, __rlshift__ = _operator(Op.ShiftLeft), _operator(Op.ShiftLeft, swapped=True)
+    __rshift__, __rrshift__ = _operator(Op.ShiftRight), _operator(Op.ShiftRight, swapped=True)
+    __lt__, __gt__ = _operator(Op.Less), _operator(Op.Less, swapped=True)
+    __le__, __ge__ = _operator(Op.LessEqual), _operator(Op.LessEqual, swapped=True)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return Expr(core.binary(Op.Equal, self._node(), node(other)))
+
+    def __ne__(self, other: object) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return Expr(core.binary(Op.NotEqual, self._node(), node(other)))
+
+    def __pow__(self, other: Any) -> Expr:
+        return Expr(core.function("pow", [self._node(), node(other)]))
+
+    def __rpow__(self, other: Any) -> Expr:
+        return Expr(core.function("pow", [node(other), self._node()]))
+
+    def __divmod__(self, other: Any) -> tuple[Expr, Expr]:
+        return self // other, self % other
+
+    def __neg__(self) -> Expr:
+        return Expr(core.unary(Op.Negate, self._node()))
+
+    def __pos__(self) -> Expr:
+        return Expr(self._node())
+
+    def __invert__(self) -> Expr:
+        return Expr(core.unary(Op.BitNot, self._node()))
+
+    def __abs__(self) -> Expr:
+        return Expr(core.function("abs", [self._node()]))
+
+    def __bool__(self) -> bool:
+        known = self._known()
+        if known is None:
+            raise error(
+                f"Python cannot branch on {self!r}, which is known only at run time",
+                "decorate the function with @T.macro, or use T.if_then_else, T.min and T.max",
+            )
+        return bool(known)
+
+    def __index__(self) -> int:
+        known = self._known()
+        if known is None:
+            raise error(
+                f"Python needs a number here, but {self!r} is known only at run time",
+                "a loop over a list or a tuple is unrolled, and gives Python values; T.cast converts at run time",
+            )
+        return known
+
+    def __float__(self) -> float:
+        real: float | None = self._node().real
+        return float(self.__index__()) if real is None else real
+
+    def __getitem__(self, index: Any) -> Expr:
+        raise error(f"the scalar {self!r} cannot be indexed")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise error(f"the scalar {self!r} cannot be indexed", "T.alloc_var makes a scalar that can change")
+
+    def __str__(self) -> str:
+        return str(self._node())
+
+    def __repr__(self) -> str:
+        return f"`{self}`"
+
+
+class Point(Expr):
+    """`buffer[i, j]`: an element's value, or the corner of a tile."""
+
+    def __init__(self, operand: Any, dtype: DType) -> None:
+        self._operand = operand
+        self._dtype = dtype
+
+    def _node(self) -> Any:
+        return core.load(builder(), self._operand)
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    def __str__(self) -> str:
+        return str(self._operand)
+
+
+class Variable(Point):
+    """An element that assigning to a name stores to: a T.alloc_var, or a macro's T.Ref parameter."""
+
+    def __init__(self, operand: Any, dtype: DType, *, named: bool) -> None:
+        super().__init__(operand, dtype)
+        self._named = named  # from then on, binding it to a name takes a snapshot
+
+    def __getitem__(self, index: Any) -> Expr:
+        if isinstance(index, (tuple, slice)) or node(index).constant != 0:
+            raise error(f"the variable {self!r} has only the index 0, not {shown(index)}")
+        return Point(self._operand, self._dtype)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        store(self[index], value)
+
+    def __iter__(self) -> NoReturn:
+        raise error(f"the variable {self!r} is not a sequence")
+
+    def __str__(self) -> str:
+        return str(self._operand.name)
+
+
+class Buffer:
+    """A tensor, a tile, or a region of one."""
+
+    def __init__(self, operand: Any, dtype: DType) -> None:
+        self._operand = operand
+        self.dtype = dtype
+
+    @property
+    def name(self) -> str:
+        return str(self._operand.name)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(folded, self._operand.shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        return tuple(map(folded, self._operand.strides))
+
+    @property
+    def data(self) -> Storage:
+        return Storage(self)
+
+    def _part(self, index: Any) -> tuple[Any, Any, bool]:
+        if not isinstance(index, slice):
+            if not isinstance(index, (Expr, int, float, np.number)):
+                raise error(f"an index of `{self.name}` must be an integer or a slice, not {shown(index)}")
+            return node(index), None, False
+        if index.step is not None and node(index.step).constant != 1:
+            raise error(f"a region of `{self.name}` cannot have a step", "gather the elements in a T.Parallel loop")
+        return optional_node(index.start), optional_node(index.stop), True
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = index if isinstance(index, (tuple, list)) else (index,)
+        operand = self._operand.subscript([self._part(part) for part in parts])
+        return (Point if operand.is_point else Buffer)(operand, self.dtype)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        store(self[index], value)
+
+    def _is_no_scalar(self, *_: object) -> NoReturn:
+        raise error(f"{self!r} is not a scalar or a Python sequence", "work on its elements in a T.Parallel loop")
+
+    __array_ufunc__ = None
+    __bool__ = __iter__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __matmul__ = _is_no_scalar
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _is_no_scalar
+
+    def __repr__(self) -> str:
+        return f"the buffer `{self.name}`"
+
+
+class Storage:
+    """`buffer.data`, over which T.Tensor makes a view."""
+
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+
+
+def operand(value: Any, operation: str) -> Any:
+    """The builder's operand for a buffer, a region or a point."""
+    if isinstance(value, (Buffer, Point)):
+        return value._operand
+    hint = "a name bound to `A[i, j]` holds that element's value, not its place" if isinstance(value, Expr) else ""
+    raise error(f"{operation} takes a buffer or a part of one, not {shown(value)}", hint)
+
+
+def store(target: Any, value: Any) -> None:
+    core.store(builder(), target._operand, node(value))
+
+
+def truth(value: Any) -> bool | Expr:
+    """A Python bool if tracing can tell, else the condition."""
+    if not isinstance(value, Expr):
+        return bool(value)
+    expression = value._node()
+    return Expr(expression) if expression.constant is None else bool(expression.constant)

@@ -1,0 +1,198 @@
+// Binds the builder's statements. An optional argument that is None stands for a null expression.
+#include "bindings/builder_types.h"
+#include "builder/annotations.h"
+#include "builder/control.h"
+#include "builder/copies.h"
+#include "builder/reducers.h"
+#include "builder/scalars.h"
+#include "builder/threads.h"
+#include "builder/tiles.h"
+
+namespace nb = nanobind;
+
+namespace tegula::builder {
+namespace {
+
+using MaybeExpr = std::optional<Expr>;
+
+template <class Enum>
+void bind_enum(nb::module_& module, const char* name, std::initializer_list<std::pair<const char*, Enum>> values) {
+  nb::enum_<Enum> type(module, name);
+  for (const auto& [label, value] : values) type.value(label, value);
+}
+
+/// The labels are the language's own words.
+void bind_enums(nb::module_& module) {
+  bind_enum<Scope>(module, "Scope",
+                   {{"shared", Scope::Shared}, {"fragment", Scope::Fragment}, {"local", Scope::Local}});
+  bind_enum<Combiner>(module, "Combiner",
+                      {{"sum", Combiner::Add},
+                       {"max", Combiner::Max},
+                       {"min", Combiner::Min},
+                       {"max_nan", Combiner::MaxNan},
+                       {"min_nan", Combiner::MinNan},
+                       {"bitand", Combiner::BitAnd},
+                       {"bitor", Combiner::BitOr},
+                       {"bitxor", Combiner::BitXor}});
+  bind_enum<Atomic::Kind>(module, "Atomic",
+                          {{"add", Atomic::Kind::Add},
+                           {"max", Atomic::Kind::Max},
+                           {"min", Atomic::Kind::Min},
+                           {"bitor", Atomic::Kind::BitOr},
+                           {"load", Atomic::Kind::Load},
+                           {"store", Atomic::Kind::Store}});
+  bind_enum<MemoryOrder>(module, "MemoryOrder",
+                         {{"relaxed", MemoryOrder::Relaxed},
+                          {"acquire", MemoryOrder::Acquire},
+                          {"consume", MemoryOrder::Acquire},
+                          {"release", MemoryOrder::Release},
+                          {"acq_rel", MemoryOrder::AcquireRelease},
+                          {"seq_cst", MemoryOrder::Sequential}});
+  bind_enum<Eviction>(
+      module, "Eviction",
+      {{"evict_normal", Eviction::Normal}, {"evict_first", Eviction::First}, {"evict_last", Eviction::Last}});
+  bind_enum<Shuffle::Kind>(module, "Shuffle",
+                           {{"xor", Shuffle::Kind::Xor},
+                            {"up", Shuffle::Kind::Up},
+                            {"down", Shuffle::Kind::Down},
+                            {"lane", Shuffle::Kind::Index},
+                            {"ballot", Shuffle::Kind::Ballot}});
+  bind_enum<Barrier::Span>(
+      module, "Span", {{"warp", Barrier::Span::Warp}, {"team", Barrier::Span::Team}, {"grid", Barrier::Span::Grid}});
+  bind_enum<Queue>(module, "Queue", {{"matrix", Queue::Matrix}, {"stores", Queue::Stores}});
+}
+
+void bind_buffers(nb::module_& module) {
+  module.def("tensor",
+             [](Builder& builder, const std::string& name, int type, const Exprs& shape, const Exprs& strides) {
+               return Operand::whole(make_tensor(name, static_cast<DType>(type), shape, strides, builder.where));
+             });
+  module.def("add_parameter", [](Builder& builder, const Operand& tensor) { builder.add_parameter({tensor.buffer}); });
+  module.def("add_workspace", [](Builder& builder, const Operand& tensor) { builder.add_workspace(tensor.buffer); });
+  module.def("place_tensor", [](Builder& builder, const Operand& tensor, const Expr& address) {
+    return Operand::whole(place_tensor(builder, tensor.buffer, address));
+  });
+  module.def("allocate", [](Builder& builder, const std::string& name, int type, Scope scope, const Exprs& shape) {
+    return Operand::whole(allocate(builder, name, static_cast<DType>(type), scope, shape));
+  });
+  module.def("view",
+             [](Builder& builder, const std::string& name, const Operand& source, const Exprs& shape, int type) {
+               return Operand::whole(make_view(builder, name, source, shape, static_cast<DType>(type)));
+             });
+  module.def("pinned", &pinned);
+  module.def("load", [](Builder& builder, const Operand& point) {
+    return read(element_at(builder, point, "an expression"), builder.where);
+  });
+  module.def("store", &store);
+
+  module.def("annotate_threads", &annotate_threads);
+  module.def("annotate_memory", &annotate_memory);
+  module.def("annotate_safe_value", &annotate_safe_value);
+  module.def("annotate_overlap", &annotate_overlap);
+  module.def("use_swizzle", &use_swizzle);
+}
+
+void bind_control(nb::module_& module) {
+  nb::class_<Bounds>(module, "Bounds").def(nb::init<Expr, Expr, Expr>());
+  nb::class_<Schedule>(module, "Schedule").def(nb::init<int, Shape, Shape, bool>());
+  module.def("open_if", &open_if);
+  module.def("open_else", &open_else);
+  module.def("open_groups", &open_groups);
+  module.def("choose_lazily", &choose_lazily);
+  module.def("open_serial", &open_serial);
+  module.def("open_pipelined", &open_pipelined);
+  module.def("open_parallel", &open_parallel);
+  module.def("open_persistent", &open_persistent);
+  module.def("open_while", &open_while);
+  module.def("jump", &jump);
+  module.def("assume", [](Builder& builder, const Expr& condition) {
+    builder.emit({Assume{truth(condition)}, builder.where});
+  });
+  module.def("require", [](Builder& builder, const Expr& condition, const std::string& message) {
+    builder.emit({Assert{truth(condition), message}, builder.where});
+  });
+}
+
+void bind_tiles(nb::module_& module) {
+  nb::class_<CopyOptions>(module, "CopyOptions").def(nb::init<std::optional<ThreadLayout>, int, bool, Eviction>());
+  nb::class_<Convolution>(module, "Convolution").def(nb::init<Expr, Expr, Expr, Expr>());
+  module.def("copy", &copy);
+  module.def("start_bulk_copy", &start_bulk_copy);
+  module.def("fill", &fill);
+  module.def("transpose", &transpose);
+  module.def("im2col", &im2col);
+  module.def("gemm", [](Builder& builder, const Operand& a, const Operand& b, const Operand& c, bool transpose_a,
+                        bool transpose_b, const Expr& clear, int policy, bool user_waits) {
+    gemm(builder, a, b, c,
+         {.transpose_a = transpose_a,
+          .transpose_b = transpose_b,
+          .clear = clear,
+          .policy = static_cast<WarpPolicy>(policy),
+          .user_waits = user_waits});
+  });
+  module.def("reduce", [](Builder& builder, const Operand& from, const Operand& to, int axis, Combiner combiner,
+                          bool absolute, bool clear) {
+    reduce(builder, from, to, {.axis = axis, .combiner = combiner, .absolute = absolute, .clear = clear});
+  });
+  module.def("scan", &scan);
+  module.def("test_elements", &test_elements);
+
+  module.def("atomic", [](Builder& builder, Atomic::Kind kind, const Operand& point, const MaybeExpr& value,
+                          MemoryOrder order, bool wants_previous) {
+    const Expr previous = atomic(builder, kind, point, value.value_or(Expr()), order, wants_previous);
+    return previous ? MaybeExpr(previous) : std::nullopt;
+  });
+  module.def("atomic_tile",
+             [](Builder& builder, Atomic::Kind kind, const Operand& to, const std::optional<Operand>& from,
+                const MaybeExpr& value, MemoryOrder order, const CopyOptions& options) {
+               atomic_tile(builder, kind, to, from, value.value_or(Expr()), order, options);
+             });
+  module.def("atomic_run", &atomic_run);
+
+  module.def("allocate_reducer",
+             [](Builder& builder, const std::string& name, int type, const Exprs& shape, Combiner op) {
+               return Operand::whole(allocate_reducer(builder, name, static_cast<DType>(type), shape, op));
+             });
+  module.def("start_reducer", [](Builder& builder, const Operand& reducer, const MaybeExpr& value) {
+    start_reducer(builder, reducer, value.value_or(Expr()));
+  });
+  module.def("update_reducer", &update_reducer);
+  module.def("finalize_reducer", &finalize_reducer);
+}
+
+void bind_threads(nb::module_& module) {
+  module.def("shuffle", &shuffle);
+  module.def("warp_reduce", &warp_reduce);
+  module.def("vote", &vote);
+  module.def("synchronize", &synchronize);
+  module.def("allocate_barriers", [](Builder& builder, const std::string& name, const std::vector<int>& arrivals) {
+    return Operand::whole(allocate_barriers(builder, name, arrivals));
+  });
+  module.def("arrive", &arrive);
+  module.def("await_phase", &await_phase);
+  module.def("wait_for_queue", &wait_for_queue);
+  module.def("dot_four", &dot_four);
+  module.def("print_value", [](Builder& builder, const std::string& message, const MaybeExpr& value) {
+    print_value(builder, message, value.value_or(Expr()));
+  });
+  module.def("print_elements", &print_elements);
+  module.def("seed_generator", [](Builder& builder, const Expr& seed, const MaybeExpr& sequence, const Expr& offset) {
+    seed_generator(builder, seed, sequence.value_or(Expr()), offset);
+  });
+  module.def("random_bits", &random_bits);
+  module.def("random_real", [](Builder& builder, int type, bool normal) {
+    return random_real(builder, static_cast<DType>(type), normal);
+  });
+}
+
+}  // namespace
+
+void bind_statements(nb::module_& module) {
+  bind_enums(module);
+  bind_buffers(module);
+  bind_control(module);
+  bind_tiles(module);
+  bind_threads(module);
+}
+
+}  // namespace tegula::builder

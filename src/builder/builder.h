@@ -1,0 +1,133 @@
+// Builds a Program one statement at a time, in source order, and refuses the user's mistakes on the way.
+//
+// This class keeps the nest of open blocks. The language's constructs are functions over it, in the other headers of
+// this folder. A Builder that has thrown is not used again.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+
+#include "analysis/facts.h"
+#include "ir/visit.h"
+
+namespace tegula::builder {
+
+/// One statement of the user's source.
+struct Step {
+  Stmt stmt;  ///< Null for a binding that was substituted.
+  bool is_binding = false;
+};
+
+/// An open block.
+struct Frame {
+  enum class Kind : uint8_t { Function, Launch, Branch, Loop, Parallel, Operand };
+
+  Kind kind = Kind::Function;
+  SourceLocation where;
+  Facts facts;               ///< What holds at the end of the block so far.
+  bool reachable = true;     ///< If false, it provably never runs, so nothing in it is out of range.
+  std::vector<int> threads;  ///< Those that may run it, in order.
+  std::vector<Var> axes;     ///< Of the Parallel loops that it is in.
+  Stmts body;
+  std::vector<Step> steps;
+  std::set<int64_t> variables;  ///< Defined here, as are `buffers`.
+  BufferSet buffers;
+  Expr condition;            ///< Of a Branch.
+  std::optional<Stmt> then;  ///< Set in a Branch's second side.
+  /// Makes the statement that the finished block stands for.
+  std::function<Stmt(const Frame&)> wrap;
+};
+
+/// A fragment that iterations of a parallel loop add into.
+struct Reducer {
+  Buffer partial;
+  Combiner combiner = Combiner::Add;
+  bool gathering = false;  ///< Between its initialisation and its finalisation.
+};
+
+/// What is said about buffers after they are made. It is applied when a launch or the program ends.
+struct Notes {
+  template <class Value>
+  using ByBuffer = std::map<Buffer, Value, BufferOrder>;
+
+  ByBuffer<BufferNode> changed;       ///< The buffer with its annotations.
+  ByBuffer<IndexMap> global_layouts;  ///< In this launch.
+  ByBuffer<Reducer> reducers;
+  ByBuffer<DType> widened;  ///< Tiles of a 4-bit type, which keep each element in its carrier.
+  Buffer generator;         ///< This launch's random number state.
+
+  BufferNode& change(const Buffer& buffer) { return changed.try_emplace(buffer, *buffer).first->second; }
+};
+
+class Builder {
+ public:
+  Builder(std::string name, const SourceLocation& where);
+
+  /// The user's line, which the caller keeps current.
+  SourceLocation where;
+  Notes notes;
+
+  // ---- The program.
+
+  /// Variables in a tensor's shape and strides that nothing defines become the program's symbols.
+  void add_parameter(const Parameter& parameter);
+  void add_workspace(const Buffer& buffer);
+  /// `order` lists the parameters, by their place among the calls of `add_parameter`.
+  Program finish(const std::vector<int>& order);
+
+  // ---- Launches.
+
+  /// Gives the block indices. `close` ends the launch.
+  Exprs open_launch(const Exprs& grid, const Shape& threads, const std::vector<std::string>& names);
+  bool in_launch() const { return frames_.size() > 1 && frames_[1].kind == Frame::Kind::Launch; }
+  /// The open launch. `operation` names the construct in the error if there is none.
+  Launch& launch(std::string_view operation);
+  /// Refuses an operation of the whole team where one thread runs alone.
+  void require_team(std::string_view operation);
+  int64_t thread_extent(int64_t axis);
+  Expr thread_index(int64_t axis);
+  Expr block_extent(int64_t axis);
+  Expr block_index(int64_t axis);
+
+  // ---- Blocks and statements.
+
+  Frame& top() { return frames_.back(); }
+  const std::vector<Frame>& frames() const { return frames_; }
+  const Facts& facts() const { return frames_.back().facts; }
+  /// Starts a block inside the current one, knowing what that knows.
+  Frame& open(Frame::Kind kind, std::function<Stmt(const Frame&)> wrap = {});
+  /// Ends the current block and adds its statement to the enclosing one.
+  void close();
+  /// Ends the current block and hands it over.
+  Frame take();
+  void emit(const Stmt& stmt);
+  /// Adds a statement whose parts were emitted, and so checked, before.
+  void append(const Stmt& stmt);
+  /// Refuses an expression that names a variable or a buffer whose block has ended.
+  void check(const Expr& expr) const;
+
+  /// The user's `name = value`: an expression that keeps the value that `value` has now.
+  Expr bind(const std::string& name, const Expr& value);
+  /// `value` if it reads no memory, else a variable bound to it.
+  Expr snapshot(const std::string& name, const Expr& value);
+  /// A new variable bound to `value`.
+  Expr let(const std::string& name, const Expr& value);
+
+ private:
+  void check(const Expr& expr, const std::set<int64_t>& variables) const;
+  void check(const Buffer& buffer) const;
+  bool is_defined(const Expr& variable) const;
+  void add(const Stmt& stmt);
+
+  Program program_;
+  std::vector<Frame> frames_;
+  Shape thread_shape_;
+  int64_t statements_ = 0;
+};
+
+/// "(2, 64)", for messages.
+std::string describe(const Shape& shape);
+std::string describe(const Exprs& shape);
+
+}  // namespace tegula::builder

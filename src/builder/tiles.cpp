@@ -1,0 +1,194 @@
+#include "builder/tiles.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "builder/copies.h"
+#include "builder/reducers.h"
+#include "builder/scalars.h"
+#include "builder/threads.h"
+#include "ir/loops.h"
+
+namespace tegula::builder {
+namespace {
+
+Region matrix_of(Builder& builder, const Operand& operand) {
+  Region region = region_of(builder, operand, "T.gemm");
+  const Shape& extents = region.extents;
+  if (extents.size() < 2 || volume({extents.begin(), extents.end() - 2}) != 1) {
+    throw Error(builder.where, "T.gemm takes matrices in the last two axes, but was given {} of `{}`",
+                describe(extents), operand.name());
+  }
+  if (region.buffer->scope == Scope::Local) {
+    throw Error(builder.where, "T.gemm cannot take the local buffer `{}`", operand.name()).hint("use T.alloc_fragment");
+  }
+  return region;
+}
+
+bool is_float8(DType type) { return type == DType::Float8E4M3 || type == DType::Float8E5M2; }
+
+/// The types that a product of `type` may be summed into.
+std::vector<DType> accumulators_for(DType type) {
+  if (type == DType::Float16) return {DType::Float32, DType::Float16};
+  if (type == DType::BFloat16 || type == DType::Float32 || is_float8(type)) return {DType::Float32};
+  if (type == DType::Int8 || type == DType::UInt8) return {DType::Int32};
+  if (type == DType::Float64) return {DType::Float64};
+  return {};
+}
+
+void check_types(const Gemm& gemm, const SourceLocation& where) {
+  const Buffer& a = gemm.a.buffer;
+  const Buffer& b = gemm.b.buffer;
+  const Buffer& c = gemm.c.buffer;
+  if (a->type != b->type && !(is_float8(a->type) && is_float8(b->type))) {
+    throw Error(where, "the operands of T.gemm must have one dtype, but `{}` is {} and `{}` is {}", a->name,
+                name_of(a->type), b->name, name_of(b->type))
+        .hint("convert one with T.copy first");
+  }
+  const std::vector<DType> allowed = accumulators_for(a->type);
+  if (allowed.empty()) throw Error(where, "T.gemm cannot multiply `{}`, which is {}", a->name, name_of(a->type));
+  // A 16-bit result in global memory is summed in float32 and rounded once.
+  const bool rounded = c->scope == Scope::Global && c->type == DType::BFloat16 && a->type == DType::BFloat16;
+  if (std::ranges::count(allowed, c->type) == 0 && !rounded) {
+    throw Error(where, "T.gemm cannot sum products of `{}` ({}) in `{}` ({})", a->name, name_of(a->type), c->name,
+                name_of(c->type))
+        .hint(text("make the accumulator {}", name_of(allowed[0])));
+  }
+}
+
+void check_shapes(const Gemm& gemm, const SourceLocation& where) {
+  const auto extent = [](const Region& region, bool last) { return region.extents.end()[last ? -1 : -2]; };
+  const int64_t depth = extent(gemm.b, gemm.transpose_b);
+  const int64_t rows = extent(gemm.a, gemm.transpose_a);
+  const int64_t columns = extent(gemm.b, !gemm.transpose_b);
+  if (gemm.k() != depth) {
+    throw Error(where, "T.gemm sums over {} elements of `{}` but {} of `{}`", gemm.k(), gemm.a.buffer->name, depth,
+                gemm.b.buffer->name)
+        .hint(gemm.k() == columns ? "flip transpose_B" : "give both tiles the same K");
+  }
+  if (rows != gemm.m() || columns != gemm.n()) {
+    throw Error(where, "the product of `{}` and `{}` is ({}, {}), but `{}` is ({}, {})", gemm.a.buffer->name,
+                gemm.b.buffer->name, rows, columns, gemm.c.buffer->name, gemm.m(), gemm.n());
+  }
+}
+
+int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& where) {
+  const int count = static_cast<int>(rank);
+  if (dim < -count || dim >= count) {
+    throw Error(where, "dim is {}, but `{}` has the shape {}", dim, operand.name(), describe(operand.shape()));
+  }
+  return dim < 0 ? dim + count : dim;
+}
+
+/// A reduction between Local buffers, as loops in each thread.
+Stmt reduce_in_thread(const Reduce& reduce, const SourceLocation& where) {
+  Shape kept = constant_shape(reduce.from);
+  const int64_t length = std::exchange(kept[reduce.axis], 1);
+  const auto each_result = [&](Exprs index) {
+    index[reduce.axis] = 0;
+    const Element result{reduce.to, unravel(row_major(index, kept), constant_shape(reduce.to))};
+    const Stmt fold = repeat("k", length, [&](const Expr& step) {
+      index[reduce.axis] = step;
+      Expr value = convert(load({reduce.from, index}), reduce.to->type);
+      if (reduce.absolute) value = apply_function("abs", {value}, where);
+      return assign(result, combine(reduce.combiner, load(result), value), where);
+    });
+    return block({reduce.clear ? assign(result, identity(reduce.combiner, reduce.to->type), where) : Stmt(), fold});
+  };
+  return serial_nest({kept.begin(), kept.end()}, each_result, where);
+}
+
+}  // namespace
+
+void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options) {
+  builder.require_team("T.gemm");
+  options.a = matrix_of(builder, a);
+  options.b = matrix_of(builder, b);
+  options.c = matrix_of(builder, c);
+  options.clear = agreed(builder, builder.snapshot("clear", truth(options.clear)), "clear_accum", builder.where);
+  check_types(options, builder.where);
+  check_shapes(options, builder.where);
+  for (const Region* operand : {&options.a, &options.b}) {
+    if (operand->buffer == c.buffer && same(operand->starts, options.c.starts)) {
+      throw Error(builder.where, "`{}` is both an operand and the result of T.gemm", c.name()).hint("copy it first");
+    }
+  }
+  builder.emit({options, builder.where});
+}
+
+void reduce(Builder& builder, const Operand& from, const Operand& to, Reduce options) {
+  const char* operation = "a reduction";
+  builder.launch(operation);
+  options.from = whole_buffer(builder, from, operation);
+  options.to = whole_buffer(builder, to, operation);
+  const bool local = options.from->scope == Scope::Local;
+  for (const Buffer& buffer : {options.from, options.to}) {
+    if (buffer->scope == Scope::Global || (buffer->scope == Scope::Local) != local || bits_of(buffer->type) < 8) {
+      throw Error(builder.where, "a reduction takes fragments and shared buffers, or two local ones, but not `{}`",
+                  buffer->name)
+          .hint("copy it to a fragment first");
+    }
+    check_combiner(options.combiner, buffer, builder.where);
+  }
+  if (root(options.from) == root(options.to)) {
+    throw Error(builder.where, "`{}` is both the source and the result of a reduction", to.name());
+  }
+  Shape kept = constant_shape(options.from);
+  options.axis = axis_of(options.axis, kept.size(), from, builder.where);
+  kept[options.axis] = 1;
+  Shape dropped = kept;
+  dropped.erase(dropped.begin() + options.axis);
+  const Shape found = constant_shape(options.to);
+  if (found != kept && found != dropped) {
+    throw Error(builder.where, "reducing dim {} of `{}` {} gives the shape {}, but `{}` has {}", options.axis,
+                from.name(), describe(from.shape()), describe(dropped.empty() ? kept : dropped), to.name(),
+                describe(found));
+  }
+  if (local) return builder.emit(reduce_in_thread(options, builder.where));
+  builder.require_team(operation);
+  builder.emit({options, builder.where});
+}
+
+void scan(Builder& builder, const Operand& source, const Operand& target, int axis, Combiner combiner, bool reverse) {
+  builder.require_team("a scan");
+  const Region from = region_of(builder, source, "a scan");
+  const Region to = region_of(builder, target, "a scan");
+  for (const Buffer& buffer : {from.buffer, to.buffer}) {
+    if (buffer->scope == Scope::Shared || buffer->scope == Scope::Fragment) continue;
+    throw Error(builder.where, "a scan takes shared buffers and fragments, but `{}` is neither", buffer->name);
+  }
+  if (from.squeezed() != to.squeezed()) {
+    throw Error(builder.where, "a scan of {} of `{}` cannot fill {} of `{}`", describe(source.shape()), source.name(),
+                describe(target.shape()), target.name());
+  }
+  const Shape& extents = from.extents;
+  axis = axis_of(axis, extents.size(), source, builder.where);
+  if (extents[axis] == 1) return builder.emit({Copy{from, to}, builder.where});
+  axis -= static_cast<int>(std::count(extents.begin(), extents.begin() + axis, 1));
+  builder.emit({Scan{from, to, axis, combiner, reverse}, builder.where});
+}
+
+Expr test_elements(Builder& builder, const Operand& operand, bool all) {
+  constexpr int64_t kLongestChain = 16;
+  builder.launch(all ? "T.all_of" : "T.any_of");
+  const Exprs box = operand.box();
+  const Exprs starts = resolve_starts(builder, operand.buffer, operand.starts, box);
+  const auto fold = [&](const Expr& so_far, Exprs index) {
+    for (size_t axis = 0; axis < index.size(); ++axis) index[axis] = starts[axis] + index[axis];
+    return binary(all ? Op::And : Op::Or, so_far, truth(read({operand.buffer, index}, builder.where)));
+  };
+  Shape shape;
+  for (const Expr& extent : box) shape.push_back(extent.constant().value_or(INT64_MAX));
+  if (volume(shape) <= kLongestChain) {
+    Expr chain = boolean(all);
+    for (int64_t position = 0; position < volume(shape); ++position) chain = fold(chain, unravel(position, shape));
+    return chain;
+  }
+  const Element found = scratch(builder, "found", DType::Bool);
+  const auto test = [&](const Exprs& index) { return assign(found, fold(load(found), index), builder.where); };
+  const Stmt loop = serial_nest(pinned(builder, operand).box(), test, builder.where);
+  builder.emit(block({assign(found, boolean(all), builder.where), loop}));
+  return builder.let("found", load(found));
+}
+
+}  // namespace tegula::builder

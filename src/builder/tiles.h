@@ -1,0 +1,16 @@
+// Tile operations that compute: products, reductions and scans.
+#pragma once
+
+#include "builder/buffers.h"
+
+namespace tegula::builder {
+
+/// `options` has every field but the regions.
+void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options);
+/// `options` has every field but the buffers. A negative axis counts from the end, as in `scan`.
+void reduce(Builder& builder, const Operand& from, const Operand& to, Reduce options);
+void scan(Builder& builder, const Operand& from, const Operand& to, int axis, Combiner combiner, bool reverse);
+/// Whether any element of the region is true, or with `all` every one. Each thread reads all of them.
+Expr test_elements(Builder& builder, const Operand& operand, bool all);
+
+}  // namespace tegula::builder
