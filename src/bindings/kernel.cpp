@@ -112,7 +112,7 @@ class CallableKernel {
     for (size_t index = 0; index < objects.size(); ++index) {
       if (arguments.arguments()[index].kind == Argument::Kind::Tensor) inputs.append(objects[index]);
     }
-    const Device device = inputs.size() != 0 ? binding.device : kernel_.device();
+    const Device device = inputs.empty() ? kernel_.device() : binding.device;
     nb::list results;
     for (const size_t index : outputs_) {
       const Argument wanted = tensor_for(artifact.parameters[index], binding.symbols);
