@@ -170,16 +170,21 @@ class Binder {
     }
   }
 
-  /// Calls `visit(index, formula, value, steps)` for each extent and stride given; `steps` is false for the stride of
-  /// an axis that has no second element, which may be anything.
+  /// Calls `visit(index, formula, value, steps)` for each extent given, and then each stride: a size that is both is
+  /// read from the shape. `steps` is false for the stride of an axis with no second element, which may be anything.
   template <class Visit>
   void for_each_size(const Visit& visit) const {
-    for (size_t index = 0; index < arguments_.size(); ++index) {
-      if (!is_given_tensor(index)) continue;
-      const Elements given(arguments_[index], parameter(index).type);
-      for (size_t axis = 0; axis < given.rank(); ++axis) {
-        visit(index, parameter(index).shape[axis], given.extent(axis), true);
-        visit(index, parameter(index).strides[axis], given.stride(axis), given.steps(axis));
+    for (const bool strides : {false, true}) {
+      for (size_t index = 0; index < arguments_.size(); ++index) {
+        if (!is_given_tensor(index)) continue;
+        const Elements given(arguments_[index], parameter(index).type);
+        for (size_t axis = 0; axis < given.rank(); ++axis) {
+          if (strides) {
+            visit(index, parameter(index).strides[axis], given.stride(axis), given.steps(axis));
+          } else {
+            visit(index, parameter(index).shape[axis], given.extent(axis), true);
+          }
+        }
       }
     }
   }

@@ -122,7 +122,7 @@ def test_the_report_gives_the_line_of_each_choice():
 
 def test_the_ir_can_be_seen_after_each_pass():
     passes = _debug.passes(product, "cpu")
-    assert "gemm" in passes[0][1]
+    assert "Gemm(" in passes[0][1]
     assert passes[0][1] != passes[-1][1]
 
 
