@@ -24,6 +24,8 @@ constexpr std::string_view kGemmPrelude =
 
 constexpr int64_t kLargestOnStack = 1024;
 constexpr int64_t kCacheLineBytes = 64;
+/// The time that compilers take to vectorise a loop grows steeply with the number of its accesses.
+constexpr size_t kMostVectorAccesses = 64;
 
 bool is_in_scratch(const Buffer& buffer) {
   if (buffer->scope == Scope::Local) return storage_bytes(buffer) > kLargestOnStack;
@@ -144,6 +146,18 @@ class CpuPrinter : public Printer {
     counter_ = outer;
   }
 
+  /// Leaves out the casts that C makes by itself, of which offsets have many.
+  Code spell(const Expr& expr) override {
+    if (expr->type != DType::Int64 || expr->op < Op::Add || expr->op > Op::Multiply) return Printer::spell(expr);
+    ExprNode plain{.op = expr->op, .type = expr->type, .operands = expr->operands};
+    for (Expr* side : {&plain.operands[1], &plain.operands[0]}) {
+      if ((*side)->op != Op::Cast || (*side)->operands[0]->type != DType::Int32) continue;
+      *side = (*side)->operands[0];
+      break;
+    }
+    return Printer::spell(Expr(std::move(plain)));
+  }
+
   Element widened(Element element) const {
     Expr& offset = element.indices.front();
     if (counter_ && offset.get() != counter_.get() && uses(offset, counter_)) offset = widen_offset(offset, counter_);
@@ -156,6 +170,9 @@ class CpuPrinter : public Printer {
 
   void loop_hints(const For& loop) override {
     if (loop.kind != For::Kind::Independent || contains<For, While, Print, Assert>(loop.body)) return;
+    size_t accesses = 0;
+    walk(loop.body, [&](const Stmt& stmt) { accesses += own_accesses(stmt).size(); });
+    if (accesses > kMostVectorAccesses) return;
     // A thread's own array may carry a value from one iteration to the next; the compiler sees that in a variable.
     const bool carries = std::ranges::any_of(effects_of(loop.body).writes, [](const Buffer& buffer) {
       return buffer->scope == Scope::Local && !is_scalar(buffer);

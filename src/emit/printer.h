@@ -140,7 +140,6 @@ class Printer {
   std::map<std::vector<int32_t>, std::string> tables_;
   /// The names bound to the large parts of the expression being printed: one map for each lazy operand entered.
   std::vector<std::unordered_map<const ExprNode*, std::string>> parts_;
-  int64_t part_count_ = 0;
 };
 
 }  // namespace tegula

@@ -8,7 +8,6 @@ namespace {
 
 /// The most nodes printed as one piece of text. It keeps within the nesting that compilers accept.
 constexpr int64_t kLargestInline = 120;
-constexpr int64_t kMostParts = 200'000;
 
 /// How a float narrower than 32 bits is stored.
 struct SmallFloat {
@@ -146,7 +145,6 @@ Printer::Code Printer::code(const Expr& expr) {
   if (!parts_.empty()) return {bind_part(expr)};
   // Parts may read memory, so their names are good for this expression only.
   parts_.emplace_back();
-  part_count_ = 0;
   Code result{bind_part(expr)};
   parts_.pop_back();
   return result;
@@ -155,9 +153,6 @@ Printer::Code Printer::code(const Expr& expr) {
 std::string Printer::bind_part(const Expr& expr) {
   for (const auto& names : parts_) {
     if (const auto found = names.find(expr.get()); found != names.end()) return found->second;
-  }
-  if (++part_count_ > kMostParts) {
-    throw Error(where_, "this expression has more than {} parts", kMostParts).hint("bind some of them to names");
   }
   const auto must_wait = [](const Expr& operand) { return is_large(operand) && operand->reads_memory; };
   std::string result;

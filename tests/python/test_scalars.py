@@ -1,0 +1,229 @@
+"""Scalar operations and conversions against NumPy and ml_dtypes, on every target."""
+
+import itertools
+import math
+import operator
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tegula.language as T
+
+INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+SMALL_FLOATS = ["float8_e4m3fn", "float8_e5m2", "float16", "bfloat16"]
+FLOATS = [*SMALL_FLOATS, "float32", "float64"]
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def unsigned(dtype):
+    return f"uint{8 * np.dtype(dtype).itemsize}"
+
+
+def to_bits(value):
+    return T.cast(T.reinterpret(value, unsigned(str(value.dtype))), "uint64")
+
+
+def from_bits(bits, dtype):
+    return T.reinterpret(T.cast(bits, unsigned(dtype)), dtype)
+
+
+def apply_all(compile_for, cases):
+    """Runs each (function, arrays, result dtype) elementwise, all in one kernel. Values travel as their bits."""
+    count, length = len(cases), max(len(arrays[0]) for _, arrays, _ in cases)
+    operands = np.zeros((count, 2, length), "uint64")
+    for row, (_, arrays, _) in zip(operands, cases, strict=True):
+        for place, array in zip(row, arrays, strict=False):
+            place[: len(array)] = array.view(unsigned(array.dtype))
+
+    def result(X, index, i):
+        function, arrays, dtype = cases[index]
+        value = function(*(from_bits(X[index, side, i], array.dtype.name) for side, array in enumerate(arrays)))
+        assert value.dtype == dtype
+        return T.cast(value, "uint64") if dtype == "bool" else to_bits(value)
+
+    @T.prim_func
+    def main(X: T.Tensor(operands.shape, "uint64"), Y: T.Tensor((count, length), "uint64")):
+        with T.Kernel(T.ceildiv(length, 1024), threads=32) as block:
+            for i in T.Parallel(1024):
+                for index, _ in enumerate(cases):
+                    Y[index, block * 1024 + i] = result(X, index, block * 1024 + i)
+
+    results = np.full((count, length), 0x5555, "uint64")
+    compile_for(main)(operands, results)
+    return [
+        row[: len(arrays[0])].astype(unsigned(dtype)).view(dtype)
+        for row, (_, arrays, dtype) in zip(results, cases, strict=True)
+    ]
+
+
+def check_all(compile_for, cases):
+    """Each (name, function, arrays, expected) must match exactly, the sign of zero included."""
+    results = apply_all(compile_for, [(function, arrays, wanted.dtype.name) for _, function, arrays, wanted in cases])
+    for (name, _, arrays, wanted), found in zip(cases, results, strict=True):
+        bits = unsigned(wanted.dtype)
+        wrong = (found.view(bits) != wanted.view(bits)) & ~((found != found) & (wanted != wanted))
+        assert not wrong.any(), (
+            f"{name} of {[a[wrong][:4] for a in arrays]}: {found[wrong][:4]}, not {wanted[wrong][:4]}"
+        )
+
+
+def round_exactly(values, dtype):
+    """Python numbers rounded once, to nearest even, with float8 saturating."""
+    info = ml_dtypes.finfo(dtype)
+
+    def one(value):
+        if value == 0 or not math.isfinite(value):
+            return value
+        step = max(math.frexp(value)[1] - 1, info.minexp) - info.nmant
+        if isinstance(value, int):
+            step = abs(value).bit_length() - 1 - info.nmant
+            units, rest = divmod(value, 1 << max(step, 0))
+            return value if step <= 0 else (units + (2 * rest + units % 2 > 1 << step)) << step
+        return math.copysign(np.ldexp(float(round(math.ldexp(value, -step))), step), value)
+
+    return narrow(np.array([one(value) for value in values], "float64"), dtype)
+
+
+def narrow(values, dtype):
+    limit = float(ml_dtypes.finfo(dtype).max) if dtype.startswith("float8") else np.inf
+    return np.clip(values, -limit, limit).astype(dtype)
+
+
+def samples(dtype, rng, count=96):
+    """The awkward values of a type, then random ones."""
+    if dtype in INTEGERS:
+        info = np.iinfo(dtype)
+        # Just past a tie of a narrower float, so that rounding twice goes the wrong way.
+        ties = [(1 << top) + (1 << top - fraction) + 1 for top in (30, 62) for fraction in (8, 24)]
+        edges = [info.min, info.min + 1, info.max, -7, -2, -1, 0, 1, 2, 3, 7, *ties, *(-tie for tie in ties)]
+        edges = np.array([edge for edge in edges if info.min <= edge <= info.max], dtype)
+        random = rng.integers(info.min, info.max, count, dtype) >> rng.integers(0, info.bits, count).astype(dtype)
+    else:
+        ties = [1 + 2.0**-fraction + 2.0**-40 for fraction in (3, 4, 8, 11)]
+        edges = np.array([0, -0.0, np.inf, -np.inf, np.nan, 0.5, -1.5, 2.5, 449, 65520, 1e-7, 1e-40, 1e39, *ties])
+        random = rng.standard_normal(count) * 4.0 ** rng.integers(-3, 4, count)
+    return np.concatenate([edges.astype(dtype), random.astype(dtype)])[:count]
+
+
+def pairs(dtype, rng):
+    values = samples(dtype, rng, 24)
+    return np.repeat(values, len(values)), np.tile(values, len(values))
+
+
+def caster(dtype):
+    return lambda x: T.cast(x, dtype)
+
+
+def test_every_cast(compile_for, rng):
+    cases = []
+    for source, target in itertools.permutations(INTEGERS + FLOATS, 2):
+        values = samples(source, rng)
+        if target in FLOATS:
+            wanted = round_exactly((values if source in INTEGERS else values.astype("float64")).tolist(), target)
+        elif source in INTEGERS:
+            wanted = values.astype(target)
+        else:
+            whole = np.trunc(values.astype("float64"))
+            fits = (whole >= np.iinfo(target).min) & (whole < np.iinfo(target).max)
+            values, wanted = values[fits], whole[fits].astype(target)
+        cases.append((f"{source} to {target}", caster(target), [values], wanted))
+    for source in INTEGERS + FLOATS:
+        values = samples(source, rng)
+        cases.append((f"{source} to bool", caster("bool"), [values], values != 0))
+    check_all(compile_for, cases)
+
+
+def test_every_small_float_and_every_tie_between_two(compile_for):
+    cases = []
+    for dtype in SMALL_FLOATS:
+        values = np.arange(256 ** np.dtype(dtype).itemsize).astype(unsigned(dtype)).view(dtype)
+        cases.append((f"from {dtype}", caster("float32"), [values], values.astype("float32")))
+        ties = (values.astype("float64") / 2 + np.roll(values, 1).astype("float64") / 2).astype("float32")
+        for near in (ties, np.nextafter(ties, np.float32(np.inf)), np.nextafter(ties, np.float32(-np.inf))):
+            cases.append((f"to {dtype}", caster(dtype), [near], narrow(near, dtype)))
+    check_all(compile_for, cases)
+
+
+def truncating_quotient(a, b):
+    return ((a - np.fmod(a, b)) // b).astype(a.dtype)
+
+
+def test_integer_operations_wrap_and_never_trap(compile_for, rng):
+    shared = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.and_, operator.or_]
+    shared += [operator.xor, operator.lt, operator.ge, operator.eq]
+    shared += [lambda a, b: -a - (b - ~a), lambda a, b: (a + b) // b, lambda a, b: a * b < a]
+    operations = [(function, function) for function in shared]
+    operations += [(T.min, np.minimum), (T.max, np.maximum), (T.truncmod, np.fmod), (T.truncdiv, truncating_quotient)]
+    cases = []
+    for dtype in INTEGERS:
+        a, b = pairs(dtype, rng)
+        distance = b & np.array(np.iinfo(dtype).bits - 1, dtype)
+        cases += [(f"{dtype} {theirs}", ours, [a, b], theirs(a, b)) for ours, theirs in operations]
+        cases += [(f"{dtype} {f}", f, [a, distance], f(a, distance)) for f in (operator.lshift, operator.rshift)]
+        cases.append((f"{dtype} abs", T.abs, [a], np.abs(a)))
+        for function, divisor in itertools.product((operator.floordiv, operator.mod), (8, 7)):
+            wanted = function(a, np.array(divisor, dtype))
+            cases.append(
+                (f"{dtype} by {divisor}", lambda x, f=function, d=divisor: f(x, T.cast(d, x.dtype)), [a], wanted)
+            )
+    check_all(compile_for, cases)
+
+
+def test_float_operations_round_to_their_type(compile_for, rng):
+    cases = []
+    for dtype in FLOATS:
+        a, b = pairs(dtype, rng)
+        x, y = (values.astype("float64" if dtype == "float64" else "float32") for values in (a, b))
+        for function in (operator.add, operator.sub, operator.mul, operator.truediv):
+            cases.append((f"{dtype} {function}", function, [a, b], narrow(function(x, y), dtype)))
+        for function in (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne):
+            cases.append((f"{dtype} {function}", function, [a, b], function(x, y)))
+        first_sum = narrow(x + y, dtype).astype(x.dtype)
+        cases.append((f"{dtype} two steps", lambda a, b: a + b - a, [a, b], narrow(first_sum - x, dtype)))
+        keep = (x != 0) | (y != 0)  # Either zero may be the lesser.
+        for ours, theirs in [(T.min, np.fmin), (T.max, np.fmax)]:
+            cases.append((f"{dtype} {theirs}", ours, [a[keep], b[keep]], narrow(theirs(x, y), dtype)[keep]))
+        for name, theirs in {
+            "floor": np.floor,
+            "ceil": np.ceil,
+            "round": np.rint,
+            "abs": np.abs,
+            "sqrt": np.sqrt,
+        }.items():
+            cases.append((f"{dtype} {name}", getattr(T, name), [a], narrow(theirs(x), dtype)))
+        for name in ("isnan", "isinf", "isfinite"):
+            cases.append((f"{dtype} {name}", getattr(T, name), [a], getattr(np, name)(x)))
+    check_all(compile_for, cases)
+
+
+def test_constants_are_exact(compile_for):
+    floats = [0.1, -0.0, 1 / 3, 1e-7, 1e-40, 447.0, 65519.0, 3e38, 1e22, math.nan]
+    constants = [(value, round_exactly([value], dtype)) for dtype in FLOATS for value in floats]
+    constants += [(-math.inf, np.array([-math.inf], dtype)) for dtype in FLOATS[2:]]
+    constants += [
+        (end, np.array([end], dtype)) for dtype in INTEGERS for end in (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    ]
+    cases = [
+        (f"{wanted.dtype} {value}", lambda x, value=value: T.dtype(x.dtype)(value), [wanted], wanted)
+        for value, wanted in constants
+    ]
+    check_all(compile_for, cases)
+
+
+def test_float32_functions_are_accurate(compile_for, rng):
+    names = ["exp", "exp2", "log", "log2", "log10", "log1p", "tanh", "sin", "cos"]
+    references = {name: getattr(np, name) for name in names}
+    references |= {"exp10": lambda x: 10.0**x, "erf": np.vectorize(math.erf), "rsqrt": lambda x: 1 / np.sqrt(x)}
+    edges = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 1e-45, 88.7, 88.8, -103.9, 127.9, 128, -149], "float32")
+    anything = rng.integers(0, 2**32, 2000, "uint32").view("float32")
+    x = np.concatenate([edges, anything, *(rng.uniform(-size, size, 2000).astype("float32") for size in (2, 8, 160))])
+    results = apply_all(compile_for, [(getattr(T, name), [x], "float32") for name in references])
+    for (name, reference), found in zip(references.items(), results, strict=True):
+        exact = reference(x.astype("float64"))
+        nearest = exact.astype("float32")
+        finite = np.isfinite(nearest)
+        np.testing.assert_array_equal(found[~finite], nearest[~finite], name)
+        # CUDA's own functions are within two units in the last place of the nearest float.
+        assert (abs(found - exact) / np.spacing(abs(nearest)))[finite].max() <= 2.5, name
