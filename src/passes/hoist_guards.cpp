@@ -1,8 +1,10 @@
-// Gives each innermost loop a copy without bounds guards, for the runs in which it stays inside its tensors.
+// Splits each innermost loop into the iterations that are sure to stay inside their tensors, and the rest.
 //
-//   for j < 64: y[j] = X[s + j]   =>   if 0 <= s and s + 63 < n: (the loop, assuming so)   else: (the loop)
+//   for j < 64: y[j] = X[s + j]   =>   inside = clamp(n - s, 0, 64) if 0 <= s else 0
+//                                      for j < inside: (the body, assuming 0 <= s + j < n)
+//                                      for j from inside to 64: (the body)
 //
-// Runs before place_accesses, which then finds nothing to guard in the first copy. Host compilers vectorise that one.
+// Runs before place_accesses, which then finds nothing to guard in the first loop. Host compilers vectorise that one.
 #include <algorithm>
 
 #include "analysis/effects.h"
@@ -40,11 +42,13 @@ class GuardHoister {
     });
   }
 
-  /// Holds, before the loop, only if all of `guards()` hold throughout it.
-  Expr condition() const {
+  /// A number of iterations, from the first on, in which all of `guards()` hold.
+  Expr count_inside() const {
     Expr all = boolean(true);
     for (const Expr& test : tests_) all = both(all, test);
-    return all;
+    Expr count = cast(DType::Int64, loop_.extent);
+    for (const Expr& limit : limits_) count = minimum(count, limit);
+    return outside_.simplify(select(all, cast(loop_.variable->type, maximum(count, 0)), 0));
   }
   const std::set<Expr, ExprOrder>& guards() const { return guards_; }
 
@@ -55,52 +59,55 @@ class GuardHoister {
     return known;
   }
 
-  /// The least and the most that `index` can be, in 64 bits.
-  std::optional<std::pair<Expr, Expr>> range_of(const Expr& index) const {
-    const Expr& variable = loop_.variable;
-    const auto at = [&](const Expr& value) { return substitute(index, {{variable, cast(variable->type, value)}}); };
-    const Expr first = cast(DType::Int64, at(0));
-    if (const auto step = inside_.simplify(at(variable + 1) - index).constant()) {
-      const Expr last = first + (cast(DType::Int64, loop_.extent) - 1) * *step;
-      return *step < 0 ? std::pair(last, first) : std::pair(first, last);
-    }
-    const Interval moves = inside_.bounds(index - at(0));
-    if (moves.least < INT32_MIN || moves.most > INT32_MAX) return std::nullopt;
-    return std::pair(first + moves.least, first + moves.most);
-  }
-
   void add(const Expr& index, const Expr& extent) {
     if (index->type != DType::Int32 && index->type != DType::Int64) return;
     if (!is_known_outside(index) || !is_known_outside(extent)) return;
-    const auto range = range_of(index);
-    if (!range) return;
-    require(index >= 0, range->first >= 0);
-    require(index < extent, range->second < cast(DType::Int64, extent));
+    const Expr& variable = loop_.variable;
+    const Expr start = substitute(index, {{variable, 0}});
+    const Expr first = cast(DType::Int64, start);
+    const Expr room = cast(DType::Int64, extent) - first;
+    const int64_t step = inside_.simplify(substitute(index, {{variable, variable + 1}}) - index).constant().value_or(0);
+    if (step != 0) {
+      require(index >= 0, first >= 0, step < 0 ? first / -step + 1 : Expr());
+      require(index < extent, step < 0 ? room > 0 : boolean(true), step > 0 ? (room + (step - 1)) / step : Expr());
+    } else if (const Interval moves = inside_.bounds(index - start);
+               moves.least >= INT32_MIN && moves.most <= INT32_MAX) {
+      require(index >= 0, first + moves.least >= 0);
+      require(index<extent, room> moves.most);
+    }
   }
 
-  void require(const Expr& guard, const Expr& test) {
-    const Expr simple = outside_.simplify(test);
-    if (simple.is(0) || inside_.prove(guard)) return;
+  /// Notes that if `test` holds, so does `guard`: in every iteration, or in those before `limit`.
+  void require(const Expr& guard, const Expr& test, const Expr& limit = {}) {
+    if (inside_.prove(guard) || outside_.prove(negation(test))) return;
     guards_.insert(guard);
-    tests_.insert(simple);
+    tests_.insert(outside_.simplify(test));
+    if (limit) limits_.insert(outside_.simplify(limit));
   }
 
   const For& loop_;
   Facts outside_, inside_;
   std::set<const ExprNode*> defined_;
-  std::set<Expr, ExprOrder> guards_, tests_;
+  std::set<Expr, ExprOrder> guards_, tests_, limits_;
 };
 
 Stmt hoist(const Stmt& stmt, const Facts& facts) {
-  if (!stmt.is<For>() || contains<For, While, Gemm>(stmt.as<For>()->body)) return stmt;
+  if (!stmt.is<For>() || contains<For, While, Jump, Gemm>(stmt.as<For>()->body)) return stmt;
   For loop = *stmt.as<For>();
   loop.body = inline_indices(loop.body);
+  const SourceLocation& where = stmt.where();
+  const Stmt whole(loop, where);
   const GuardHoister hoister(loop, facts);
+  if (hoister.guards().empty()) return whole;
+
   Stmts unguarded;
-  for (const Expr& guard : hoister.guards()) unguarded.emplace_back(Assume{guard}, stmt.where());
+  for (const Expr& guard : hoister.guards()) unguarded.emplace_back(Assume{guard}, where);
   unguarded.push_back(loop.body);
-  const Stmt general(loop, stmt.where());
-  return when(hoister.condition(), general.with(&For::body, block(unguarded)), general);
+  const Var inside("inside", loop.variable->type);
+  const Stmt rest = substitute(loop.body, {{loop.variable, loop.variable + inside}});
+  return block({{Let{inside, hoister.count_inside()}, where},
+                whole.with(&For::extent, inside).with(&For::body, block(unguarded)),
+                whole.with(&For::extent, loop.extent - inside).with(&For::body, rest)});
 }
 
 }  // namespace
