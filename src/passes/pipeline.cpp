@@ -20,7 +20,7 @@ const std::vector<Pass> kForTasks{
     PASS(use_fast_math),
     PASS(order_blocks),
     PASS(lower_tasks),
-    PASS(hoist_guards),
+    PASS(prepare_inner_loops),
     PASS(place_accesses),
     PASS(simplify),
 };

@@ -1,10 +1,11 @@
-// Splits each innermost loop into the iterations that are sure to stay inside their tensors, and the rest.
+// Clears each innermost loop of what keeps host compilers from vectorising it. Reads of a tile that are the same in
+// every iteration move out. Then the iterations that are sure to stay inside their tensors get a loop of their own:
 //
 //   for j < 64: y[j] = X[s + j]   =>   inside = clamp(n - s, 0, 64) if 0 <= s else 0
 //                                      for j < inside: (the body, assuming 0 <= s + j < n)
 //                                      for j from inside to 64: (the body)
 //
-// Runs before place_accesses, which then finds nothing to guard in the first loop. Host compilers vectorise that one.
+// Runs before place_accesses, which then finds nothing to guard in the first loop.
 #include <algorithm>
 
 #include "analysis/effects.h"
@@ -27,13 +28,49 @@ Stmt inline_indices(const Stmt& body) {
   return values.empty() ? body : substitute(body, values);
 }
 
+/// Tells which expressions have a meaning before a loop's body runs.
+class OuterScope {
+ public:
+  explicit OuterScope(const Stmt& body) {
+    walk(body, [&](const Stmt& stmt) {
+      visit_fields(stmt, {.definition = [&](const Var& variable) { defined_.insert(variable.get()); }});
+    });
+  }
+
+  bool knows(const Expr& expr) const {
+    bool known = !expr->reads_memory;
+    walk(expr, [&](const Expr& node) { known &= !defined_.contains(node.get()); });
+    return known;
+  }
+
+ private:
+  std::set<const ExprNode*> defined_;
+};
+
+/// The loop's body, with Lets added to `before` for its unchanging reads. Under a mask, GCC cannot vectorise those.
+Stmt hoist_reads(const For& loop, const Facts& facts, const SourceLocation& where, Stmts& before) {
+  const OuterScope outer(loop.body);
+  const Effects effects = effects_of(loop.body);
+  std::map<Expr, Var, ExprOrder> hoisted;
+  return rewrite_exprs(loop.body, [&](const Expr& node) -> Expr {
+    if (node->op != Op::Load || node->buffer->scope == Scope::Global || node->buffer->scope == Scope::Local)
+      return node;
+    if (effects.writes.contains(root(node->buffer))) return node;
+    for (size_t axis = 0; axis < node->operands.size(); ++axis) {
+      const Expr& index = node->operands[axis];
+      if (!outer.knows(index) || uses(index, loop.variable)) return node;
+      if (!facts.prove(both(index >= 0, index < node->buffer->shape[axis]))) return node;
+    }
+    const auto [entry, is_new] = hoisted.try_emplace(node, node->buffer->name + "_value", node->type);
+    if (is_new) before.emplace_back(Let{entry->second, node}, where);
+    return entry->second;
+  });
+}
+
 class GuardHoister {
  public:
   GuardHoister(const For& loop, const Facts& facts)
-      : loop_(loop), outside_(facts), inside_(facts.within(loop.variable, loop.extent)) {
-    walk(loop.body, [&](const Stmt& stmt) {
-      visit_fields(stmt, {.definition = [&](const Var& variable) { defined_.insert(variable.get()); }});
-    });
+      : loop_(loop), outer_(loop.body), outside_(facts), inside_(facts.within(loop.variable, loop.extent)) {
     walk(loop.body, [&](const Stmt& stmt) {
       for (const Access& access : own_accesses(stmt)) {
         if (access.buffer->scope != Scope::Global) continue;
@@ -53,15 +90,9 @@ class GuardHoister {
   const std::set<Expr, ExprOrder>& guards() const { return guards_; }
 
  private:
-  bool is_known_outside(const Expr& expr) const {
-    bool known = !expr->reads_memory;
-    walk(expr, [&](const Expr& node) { known &= !defined_.contains(node.get()); });
-    return known;
-  }
-
   void add(const Expr& index, const Expr& extent) {
     if (index->type != DType::Int32 && index->type != DType::Int64) return;
-    if (!is_known_outside(index) || !is_known_outside(extent)) return;
+    if (!outer_.knows(index) || !outer_.knows(extent)) return;
     const Expr& variable = loop_.variable;
     const Expr start = substitute(index, {{variable, 0}});
     const Expr first = cast(DType::Int64, start);
@@ -86,17 +117,13 @@ class GuardHoister {
   }
 
   const For& loop_;
+  OuterScope outer_;
   Facts outside_, inside_;
-  std::set<const ExprNode*> defined_;
   std::set<Expr, ExprOrder> guards_, tests_, limits_;
 };
 
-Stmt hoist(const Stmt& stmt, const Facts& facts) {
-  if (!stmt.is<For>() || contains<For, While, Jump, Gemm>(stmt.as<For>()->body)) return stmt;
-  For loop = *stmt.as<For>();
-  loop.body = inline_indices(loop.body);
-  const SourceLocation& where = stmt.where();
-  const Stmt whole(loop, where);
+Stmt split_at_edge(const For& loop, const Facts& facts, const SourceLocation& where) {
+  Stmt whole(loop, where);
   const GuardHoister hoister(loop, facts);
   if (hoister.guards().empty()) return whole;
 
@@ -110,10 +137,20 @@ Stmt hoist(const Stmt& stmt, const Facts& facts) {
                 whole.with(&For::extent, loop.extent - inside).with(&For::body, rest)});
 }
 
+Stmt prepare(const Stmt& stmt, const Facts& facts) {
+  if (!stmt.is<For>() || contains<For, While, Jump, Gemm>(stmt.as<For>()->body)) return stmt;
+  For loop = *stmt.as<For>();
+  Stmts steps;
+  loop.body = inline_indices(loop.body);
+  loop.body = hoist_reads(loop, facts, stmt.where(), steps);
+  steps.push_back(split_at_edge(loop, facts, stmt.where()));
+  return block(steps);
+}
+
 }  // namespace
 
-Launch hoist_guards(Launch launch, const Context& context) {
-  launch.body = rewrite(launch.body, context.facts(launch), hoist);
+Launch prepare_inner_loops(Launch launch, const Context& context) {
+  launch.body = rewrite(launch.body, context.facts(launch), prepare);
   return launch;
 }
 
