@@ -165,14 +165,20 @@ class CpuPrinter : public Printer {
   }
   Code load_element(const Element& element) override { return Printer::load_element(widened(element)); }
   void store_element(const Element& element, const Expr& value) override {
-    Printer::store_element(widened(element), value);
+    if (bits_of(value->type) >= 8 || element.buffer->scope == Scope::Global) {
+      return Printer::store_element(widened(element), value);
+    }
+    const std::string stored = print(value);
+    line(text("tg::set_own_nibble({}, {}, int({}));", pointer(element.buffer), print(element.indices[0]), stored));
   }
 
   void loop_hints(const For& loop) override {
     if (loop.kind != For::Kind::Independent || contains<For, While, Print, Assert>(loop.body)) return;
     size_t accesses = 0;
     walk(loop.body, [&](const Stmt& stmt) { accesses += own_accesses(stmt).size(); });
-    if (accesses > kMostVectorAccesses) return;
+    const bool shares_bytes = any_of(
+        loop.body, [](const Stmt& stmt) { return stmt.is<Store>() && bits_of(stmt.as<Store>()->value->type) < 8; });
+    if (accesses > kMostVectorAccesses || shares_bytes) return;
     // A thread's own array may carry a value from one iteration to the next; the compiler sees that in a variable.
     const bool carries = std::ranges::any_of(effects_of(loop.body).writes, [](const Buffer& buffer) {
       return buffer->scope == Scope::Local && !is_scalar(buffer);

@@ -1,5 +1,6 @@
 """Tile operations as the cpu target lowers them: loops, guards, atomics and the vector kernel."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -128,7 +129,7 @@ def test_gemm_may_overwrite_its_own_operand(rng):
     np.testing.assert_array_equal(x, wanted)
 
 
-@pytest.mark.parametrize("dtype", ["int64", "float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int64", "float32", "float16", np.dtype(ml_dtypes.bfloat16).name])
 def test_atomics_from_many_blocks_lose_nothing(dtype):
     blocks, width = 250, 4096
 
@@ -200,3 +201,37 @@ def test_deep_and_shared_expressions(compile_for, rng):
     wanted = mix(x, np.where)
     compile_for(main)(x)
     np.testing.assert_array_equal(x, wanted)
+
+
+def test_grid_extents_may_use_any_integer_arithmetic():
+    def extent(n, select, truncdiv, absolute):
+        return select(n < 3, absolute(n) >> 1, truncdiv(-n, 2) + (n << 1)) + (n & 3) + select(n == 5, 2, 0) - 1
+
+    @T.prim_func
+    def main(Y: T.Tensor((32,), "int32"), n: T.int32):
+        with T.Kernel(extent(n, T.if_then_else, T.truncdiv, T.abs)) as block:
+            Y[block] = 1
+
+    kernel = tegula.compile(main, target="cpu")
+    for n in range(-9, 10):
+        y = np.zeros(32, "int32")
+        kernel(y, n)
+        assert y.sum() == max(extent(n, np.where, lambda a, b: int(a / b), abs), 0)
+
+
+def test_any_name_is_safe(compile_for):
+    @T.prim_func
+    def main(NULL: T.Tensor((4,), "int32"), __global__: T.Tensor((4,), "int32"), threadIdx: T.int32):
+        with T.Kernel(1) as tg:
+            M_PI = T.alloc_shared((4,), "int32")
+            for größe in T.Parallel(4):
+                double = NULL[größe] + threadIdx
+                double_ = double * NULL[größe]
+                変数 = double_ - NULL[tg]
+                _ = 変数 + NULL[1]
+                M_PI[größe] = _ + double + double_ + 変数
+            T.copy(M_PI, __global__)
+
+    x, y = np.array([2, 3, 5, 7], "int32"), np.zeros(4, "int32")
+    compile_for(main)(x, y, 10)
+    np.testing.assert_array_equal(y, 3 * (x + 10) * x + x + 10 - 2 * x[0] + x[1])

@@ -1,8 +1,10 @@
 """Scalar operations and conversions against NumPy and ml_dtypes, on every target."""
 
+import functools
 import itertools
 import math
 import operator
+from fractions import Fraction
 
 import ml_dtypes
 import numpy as np
@@ -227,3 +229,49 @@ def test_float32_functions_are_accurate(compile_for, rng):
         np.testing.assert_array_equal(found[~finite], nearest[~finite], name)
         # CUDA's own functions are within two units in the last place of the nearest float.
         assert (abs(found - exact) / np.spacing(abs(nearest)))[finite].max() <= 2.5, name
+
+
+def test_bit_counts_and_directed_rounding(compile_for, rng):
+    cases = []
+    for dtype in INTEGERS:
+        values = samples(dtype, rng)
+        words = values.view(unsigned(dtype)).tolist()
+        ones, zeros = [w.bit_count() for w in words], [8 * values.itemsize - w.bit_length() for w in words]
+        cases.append((f"{dtype} popcount", lambda x: T.cast(T.popcount(x), "int32"), [values], np.array(ones, "int32")))
+        cases.append((f"{dtype} clz", lambda x: T.cast(T.clz(x), "int32"), [values], np.array(zeros, "int32")))
+    operations = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "fdiv": operator.truediv}
+    for dtype, (name, function) in itertools.product(["float32", "float64"], operations.items()):
+        a, b = rng.standard_normal((2, 96)).astype(dtype)
+        nearest = function(a, b)
+        lost = np.array([function(*map(Fraction, row[:2])) - Fraction(row[2]) for row in np.c_[a, b, nearest].tolist()])
+        up = np.where(lost > 0, np.nextafter(nearest, nearest + 1 + abs(nearest)), nearest)
+        down = np.where(lost < 0, np.nextafter(nearest, nearest - 1 - abs(nearest)), nearest)
+        for mode, wanted in {"rn": nearest, "ru": up, "rd": down, "rz": np.where(nearest < 0, up, down)}.items():
+            exact = functools.partial(getattr(T, f"ieee_{name}"), rounding_mode=mode)
+            cases.append((f"{dtype} {name} {mode}", exact, [a, b], wanted))
+    check_all(compile_for, cases)
+
+
+@pytest.mark.parametrize("dtype", ["int4", "float4_e2m1fn"])
+def test_packed_types_through_a_tile(compile_for, dtype, rng):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "float32"), Packed: T.Tensor((256,), dtype), Y: T.Tensor((256,), "float32")):
+        with T.Kernel(2) as block:
+            tile = T.alloc_shared((128,), dtype)
+            T.copy(X[block * 128], tile)
+            T.copy(tile, Packed[block * 128])
+            T.copy(tile, Y[block * 128])
+
+    x = rng.integers(-31, 32, 256).astype("float32") / 4
+    packed, y = np.full(128, 0x55, "uint8"), np.full(256, np.nan, "float32")
+    compile_for(main)(x, packed, y)
+    wanted = (x.astype("int8") if dtype == "int4" else x).astype(dtype)
+    np.testing.assert_array_equal(y, wanted.astype("float32"))
+    np.testing.assert_array_equal(np.c_[packed & 15, packed >> 4].ravel(), wanted.view("uint8") & 15)
+
+
+def test_bare_exponents(compile_for, rng):
+    every = np.arange(256, dtype="uint8").view("float8_e8m0fnu")
+    x = np.concatenate([every.astype("float32"), np.array([1.49, 1.5, 3, 0.75], "float32")])
+    widening = ("from e8m0", caster("float32"), [every], every.astype("float32"))
+    check_all(compile_for, [widening, ("to e8m0", caster("float8_e8m0fnu"), [x], x.astype("float8_e8m0fnu"))])
