@@ -7,18 +7,45 @@
 
 namespace tegula {
 
+/// A range of a block's threads.
+struct Threads {
+  int first = 0;
+  int count = 0;
+
+  bool contains(const Threads& other) const {
+    return other.first >= first && other.first + other.count <= first + count;
+  }
+  bool are_whole(int group) const { return first % group == 0 && count % group == 0; }
+  auto operator<=>(const Threads&) const = default;
+};
+
+inline Threads threads_of(const Layout& layout) { return {layout.first_thread(), layout.threads()}; }
+
+/// Where a statement stands.
+struct Site {
+  Facts facts;
+  Threads team;
+  Stmts loops;  ///< The For and While statements around it, outermost first.
+};
+
 /// What a pass over one launch may consult.
 struct Context {
   const Program& program;
   const Target& target;
   Report& report;
+  /// No ring gets more slots than this. The pipeline lowers it until shared memory suffices.
+  int most_stages = INT32_MAX;
 
   /// What holds on entry to `launch`.
-  Facts facts(const Launch& launch) const {
-    return Facts::on_entry(program, launch)
-        .within(launch.lane, target.warp_size)
-        .within(launch.warp, ceil_divide(launch.threads, target.warp_size));
-  }
+  Facts facts(const Launch& launch) const;
+  /// Rebuilds the launch's body from the leaves up. The bodies of Parallel loops are left alone.
+  Stmt rewrite(const Launch& launch, const std::function<Stmt(const Stmt&, const Site&)>& change) const;
+};
+
+/// Thrown by memory planning; the pipeline answers it by trying again with shallower rings.
+class SharedMemoryExhausted : public UnsupportedError {
+ public:
+  explicit SharedMemoryExhausted(UnsupportedError error) : UnsupportedError(std::move(error)) {}
 };
 
 }  // namespace tegula

@@ -9,6 +9,24 @@ namespace tegula {
 Program assume_alignment(Program program, const Target& target, Variant variant);
 
 Launch use_fast_math(Launch launch, const Context& context);
+Launch fold_clears(Launch launch, const Context& context);
+Launch expand_reductions(Launch launch, const Context& context);
+Launch normalise_loops(Launch launch, const Context& context);
+Launch stage_operands(Launch launch, const Context& context);
+Launch select_units(Launch launch, const Context& context);
+Launch place_shared(Launch launch, const Context& context);
+Launch drop_staging(Launch launch, const Context& context);
+Launch form_teams(Launch launch, const Context& context);
+Launch prefetch(Launch launch, const Context& context);
+Launch spell_copies(Launch launch, const Context& context);
+Launch infer_layouts(Launch launch, const Context& context);
+Launch combine_partials(Launch launch, const Context& context);
+Launch stage_stores(Launch launch, const Context& context);
+Launch place_waits(Launch launch, const Context& context);
+Launch plan_memory(Launch launch, const Context& context);
+Launch trade_registers(Launch launch, const Context& context);
+Launch place_barriers(Launch launch, const Context& context);
+Launch lower_tiles(Launch launch, const Context& context);
 Launch order_blocks(Launch launch, const Context& context);
 Launch lower_tasks(Launch launch, const Context& context);
 Launch prepare_inner_loops(Launch launch, const Context& context);

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "ir/verify.h"
+#include "ir/visit.h"
 #include "passes/passes.h"
 
 namespace tegula {
@@ -16,6 +17,7 @@ struct Pass {
 #define PASS(function) \
   Pass { #function, function }
 
+// clang-format off
 const std::vector<Pass> kForTasks{
     PASS(use_fast_math),
     PASS(order_blocks),
@@ -27,10 +29,35 @@ const std::vector<Pass> kForTasks{
 
 const std::vector<Pass> kForThreads{
     PASS(use_fast_math),
+    PASS(fold_clears),
+    PASS(expand_reductions),
+    PASS(normalise_loops),
+    PASS(stage_operands),
+    PASS(select_units),
+    PASS(place_shared),
+    PASS(drop_staging),
+    PASS(form_teams),
+    PASS(prefetch),
+    PASS(spell_copies),
+    PASS(infer_layouts),
+    PASS(combine_partials),
+    PASS(stage_stores),
+    PASS(place_waits),
+    PASS(plan_memory),
+    PASS(trade_registers),
+    PASS(place_barriers),
+    PASS(lower_tiles),
     PASS(order_blocks),
     PASS(place_accesses),
     PASS(simplify),
 };
+// clang-format on
+
+int deepest_pipeline(const Launch& launch) {
+  int stages = 0;
+  walk(launch.body, [&](const Stmt& stmt) { stages = std::max(stages, stmt.is<For>() ? stmt.as<For>()->stages : 0); });
+  return stages;
+}
 
 }  // namespace
 
@@ -43,10 +70,26 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
   };
   finish("build");
   program = assume_alignment(std::move(program), target, variant);
-  const Context context{program, target, report};
-  for (const Pass& pass : target.blocks_are_tasks ? kForTasks : kForThreads) {
-    for (Launch& launch : program.launches) launch = pass.run(launch, context);
-    finish(pass.name);
+  for (Launch& launch : program.launches) {
+    const Launch written = launch;
+    const Report so_far = report;
+    // The number of stages is a hint: where the rings do not fit, the launch is compiled again with fewer.
+    for (Context context{program, target, report};;) {
+      try {
+        for (const Pass& pass : target.blocks_are_tasks ? kForTasks : kForThreads) {
+          launch = pass.run(launch, context);
+          finish(pass.name);
+        }
+        break;
+      } catch (const SharedMemoryExhausted& exhausted) {
+        context.most_stages = std::min(context.most_stages, deepest_pipeline(launch)) - 1;
+        if (context.most_stages < 0) throw UnsupportedError(exhausted);
+        launch = written;
+        report = so_far;
+        report.schedule.push_back(
+            {launch.where, "stages", text("at most {}", context.most_stages), "no more fit in shared memory"});
+      }
+    }
   }
   return program;
 }

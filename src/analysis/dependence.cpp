@@ -1,0 +1,78 @@
+#include "analysis/dependence.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "ir/loops.h"
+
+namespace tegula {
+
+struct Dependence::Control {
+  bool dependent = false;
+  const Stmt* loop = nullptr;        ///< The innermost For or While.
+  BufferSet* team_locals = nullptr;  ///< Inside a Team: the buffers allocated in it.
+};
+
+Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source)
+    : Dependence(body, std::move(is_source), false) {}
+
+Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives)
+    : is_source_(std::move(is_source)), trusts_collectives_(trusts_collectives) {
+  for (size_t known = SIZE_MAX; known != marked_.size();) {
+    known = marked_.size();
+    visit(body, {});
+  }
+}
+
+Dependence Dependence::on_thread(const Launch& launch) {
+  const auto names_thread = [thread = launch.thread, warp = launch.warp, lane = launch.lane](const Expr& node) {
+    return node.get() == thread.get() || node.get() == warp.get() || node.get() == lane.get();
+  };
+  return {launch.body, names_thread, true};
+}
+
+bool Dependence::of(const Expr& expr) const {
+  if (expr->op == Op::Variable) return marked_.contains(expr.get()) || is_source_(expr);
+  if (expr->op == Op::Load && (of(expr->buffer) || is_source_(expr))) return true;
+  if (expr->op == Op::Call && expr->function == Function::Elect) return true;
+  return std::ranges::any_of(expr->operands, [&](const Expr& operand) { return of(operand); });
+}
+
+bool Dependence::within(const Stmt& stmt) const {
+  bool found = false;
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || within(inner); },
+                      .expr = [&](const Expr& expr) { found = found || of(expr); }});
+  return found;
+}
+
+void Dependence::visit(const Stmt& stmt, Control control) {
+  bool own = false;
+  visit_fields(stmt, {.expr = [&](const Expr& expr) { own = own || of(expr); }});
+  const auto mark_control = [&](const Stmt& owner) {
+    if (!trusts_collectives_ || !is_collective(owner)) marked_.insert(owner.id());
+  };
+
+  if (stmt.is<Atomic, Shuffle>() || (own && stmt.is<Let>())) {
+    visit_fields(stmt, {.definition = [&](const Var& variable) { marked_.insert(variable.get()); }});
+  } else if (own && stmt.is<If, For, While>()) {
+    mark_control(stmt);
+  } else if (stmt.is<Jump>() && control.dependent && control.loop) {
+    mark_control(*control.loop);
+  } else if (const auto* allocate = stmt.as<Allocate>()) {
+    if (control.team_locals) control.team_locals->insert(allocate->buffer);
+    if (own) marked_.insert(allocate->buffer.get());
+  }
+  for (const Access& access : own_accesses(stmt)) {
+    if (access.kind == Access::Kind::Read || access.buffer->scope != Scope::Local || stmt.is<RingStep>()) continue;
+    const bool some_threads = control.team_locals && !control.team_locals->contains(root(access.buffer));
+    if (own || control.dependent || some_threads || !stmt.is<Store>()) marked_.insert(root(access.buffer).get());
+  }
+
+  BufferSet locals;
+  if (stmt.is<Team>()) control.team_locals = &locals;
+  if (stmt.is<For, While>()) control.loop = &stmt;
+  control.dependent = control.dependent || steers(stmt) || stmt.is<Parallel>();
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner, control); }});
+}
+
+}  // namespace tegula

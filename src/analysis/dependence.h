@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <unordered_set>
+
+#include "ir/program.h"
+
+namespace tegula {
+
+/// Which values in a piece of a program depend on some sources, through bindings, variables and control flow.
+/// The results of atomics and shuffles always do, as does whatever a Parallel assigns.
+class Dependence {
+ public:
+  /// `is_source` is asked about each variable and each load.
+  Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source);
+  /// What may differ between the threads of a team. Control flow around a tile operation is the same for all of them,
+  /// since the language demands that.
+  static Dependence on_thread(const Launch& launch);
+
+  bool of(const Expr& expr) const;
+  bool of(const Buffer& local) const { return marked_.contains(root(local).get()); }
+  /// Whether any expression in `stmt`, or in a statement inside it, depends on the sources.
+  bool within(const Stmt& stmt) const;
+  /// Whether the sources decide if, or how often, the statements inside this If, For or While run.
+  bool steers(const Stmt& stmt) const { return marked_.contains(stmt.id()); }
+
+ private:
+  Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives);
+  struct Control;
+  void visit(const Stmt& stmt, Control control);
+
+  std::function<bool(const Expr&)> is_source_;
+  bool trusts_collectives_;
+  std::unordered_set<const void*> marked_;  ///< Variables, Local buffers and statements.
+};
+
+}  // namespace tegula

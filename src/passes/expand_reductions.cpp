@@ -1,0 +1,125 @@
+// Spells reductions and scans as parallel loops, so that inference and lowering need to know only those.
+#include <cmath>
+
+#include "ir/loops.h"
+#include "ir/visit.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+Exprs without(Exprs indices, int axis) {
+  indices.erase(indices.begin() + axis);
+  return indices;
+}
+
+/// Each thread folds what it holds into a partial result, the partial results are combined, and the total joins `to`.
+Stmt expand(const Reduce& reduce, const SourceLocation& where) {
+  const Shape shape = constant_shape(reduce.from);
+  const Shape result_shape = constant_shape(reduce.to);
+  Shape kept = shape;
+  kept.erase(kept.begin() + reduce.axis);
+  const DType type = reduce.to->type;
+  const auto term = [&](const Exprs& at) {
+    const Expr value = cast(type, load({reduce.from, at}));
+    return reduce.absolute && (is_float(type) || is_signed(type)) ? call(Function::Abs, {value}) : value;
+  };
+  // The same indices, where the shapes differ only in axes of extent 1.
+  const auto in_result = [&](const Exprs& at) {
+    Exprs coordinates;
+    for (size_t axis = 0; axis < kept.size(); ++axis) {
+      if (kept[axis] != 1) coordinates.push_back(at[axis]);
+    }
+    return Region::whole(reduce.to).at(coordinates);
+  };
+
+  if (reduce.from->scope == Scope::Local) {
+    const Stmt fold = repeat("i", volume(shape), [&](const Expr& position) {
+      const Exprs at = unravel(position, shape);
+      const Element to = in_result(without(at, reduce.axis));
+      return assign(to, combine(reduce.combiner, load(to), term(at)), where);
+    });
+    const Stmt clear = repeat("i", volume(kept), [&](const Expr& position) {
+      return assign({reduce.to, unravel(position, result_shape)}, identity(reduce.combiner, type), where);
+    });
+    return block({reduce.clear ? clear : Stmt(), fold});
+  }
+
+  const Buffer partial = changed(make_buffer(reduce.to->name + "_partial", type, Scope::Fragment, result_shape, where),
+                                 [](BufferNode& node) { node.partial = true; });
+  const auto update = [&](const Exprs& at) -> Stmt {
+    return {Update{{partial, in_result(without(at, reduce.axis)).indices}, term(at), reduce.combiner}, where};
+  };
+  const auto finish = [&](const Exprs& at) {
+    const Expr total = load({partial, at});
+    return assign({reduce.to, at}, reduce.clear ? total : combine(reduce.combiner, load({reduce.to, at}), total),
+                  where);
+  };
+  return block({{Fill{Region::whole(partial), identity(reduce.combiner, type)}, where},
+                parallel(shape, update, where),
+                {Combine{partial, reduce.combiner}, where},
+                parallel(result_shape, finish, where)});
+}
+
+/// A scan runs in shared memory. Each line is cut into chunks that threads scan alone; then the chunks' totals are
+/// scanned, and each chunk takes in the total before it.
+Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
+  const Shape shape = scan.to.squeezed();
+  if (shape.empty()) return {Copy{.from = scan.from, .to = scan.to}, where};
+  const int64_t length = shape[scan.axis];
+  Shape line_shape = shape;
+  line_shape.erase(line_shape.begin() + scan.axis);
+  const int64_t lines = volume(line_shape);
+  const int64_t wanted = std::min(ceil_divide(threads, lines), static_cast<int64_t>(std::sqrt(length)));
+  const int64_t run =
+      ceil_divide(length, wanted) | (wanted > 1 ? 1 : 0);  // Odd, so that chunks start in different banks.
+  const int64_t chunks = ceil_divide(length, run);
+
+  const DType type = scan.to.buffer->type;
+  const Buffer work = make_buffer(scan.to.buffer->name + "_scan", type, Scope::Shared, {lines, length | 1}, where);
+  const Buffer totals = make_buffer(scan.to.buffer->name + "_totals", type, Scope::Shared, {chunks, lines}, where);
+  const auto line_of = [&](const Exprs& at) { return row_major(without(at, scan.axis), line_shape); };
+  const auto step_of = [&](const Exprs& at) { return scan.reverse ? Expr(length - 1) - at[scan.axis] : at[scan.axis]; };
+  const auto accumulate = [&](const Element& to, const Element& before) {
+    return assign(to, combine(scan.combiner, load(before), load(to)), where);
+  };
+
+  const auto gather = [&](const Exprs& at) {
+    return assign({work, {line_of(at), step_of(at)}}, load(scan.from.at(at)), where);
+  };
+  const auto scan_chunk = [&](const Exprs& at) {
+    const Expr start = at[0] * run;
+    const Stmt steps = repeat("step", run - 1, [&](const Expr& step) {
+      return when(start + step + 1 < length,
+                  accumulate({work, {at[1], start + step + 1}}, {work, {at[1], start + step}}));
+    });
+    const Expr total = load({work, {at[1], minimum(start + run, length) - 1}});
+    return block({steps, chunks > 1 ? assign({totals, at}, total, where) : Stmt()});
+  };
+  const auto scan_totals = [&](const Exprs& at) {
+    return repeat("chunk", chunks - 2, [&](const Expr& chunk) {
+      return accumulate({totals, {chunk + 1, at[0]}}, {totals, {chunk, at[0]}});
+    });
+  };
+  const auto scatter = [&](const Exprs& at) {
+    const Expr own = load({work, {line_of(at), step_of(at)}});
+    const Expr chunk = step_of(at) / run;
+    const Expr joined = combine(scan.combiner, load({totals, {chunk - 1, line_of(at)}}), own);
+    return assign(scan.to.at(at), chunks > 1 ? select(chunk > 0, joined, own) : own, where);
+  };
+  return block({parallel(shape, gather, where), parallel({chunks, lines}, scan_chunk, where),
+                chunks > 2 ? parallel({lines}, scan_totals, where) : Stmt(), parallel(shape, scatter, where)});
+}
+
+}  // namespace
+
+Launch expand_reductions(Launch launch, const Context& context) {
+  launch.body = rewrite_each<Reduce>(launch.body,
+                                     [](const Reduce& node, const Stmt& stmt) { return expand(node, stmt.where()); });
+  launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& site) {
+    return stmt.is<Scan>() ? expand(*stmt.as<Scan>(), stmt.where(), site.team.count) : stmt;
+  });
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,269 @@
+// Gives every fragment and every parallel loop a layout, and never revises a choice.
+//
+//   1. The user's annotations and the matrix units' demands are fixed already.
+//   2. A loop follows a fixed fragment that it indexes with all its axes; a free fragment takes the image of a fixed
+//   loop.
+//   3. When nothing moves, the largest free loop gets a coalesced layout, and step 2 goes on.
+//   4. Where a thread then touches an element that it does not hold, the loop works on a copy in shared memory.
+#include <algorithm>
+
+#include "analysis/dependence.h"
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/loops.h"
+#include "passes/default_layout.h"
+#include "passes/fragment_uses.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+using Kind = FragmentUse::Kind;
+
+/// A Parallel, or a statement that each thread runs for itself: that is one iteration, replicated over the team.
+struct Loop {
+  Stmt stmt;
+  Threads team;
+  Shape shape;
+  std::optional<Layout> layout;
+  std::vector<FragmentUse> uses;  ///< Writes first.
+
+  bool is_parallel() const { return stmt.is<Parallel>(); }
+};
+
+using LoopChange = std::function<Stmt(const Stmt&, const Threads&, const Stmts& enclosing)>;
+
+/// Replaces every statement that is a Loop, in program order.
+Stmt map_loops(const Stmt& stmt, Threads team, Stmts enclosing, const LoopChange& change) {
+  if (stmt.is<Parallel>() || (!stmt.is<Block>() && !is_collective(stmt))) return change(stmt, team, enclosing);
+  if (const auto* node = stmt.as<Team>()) team = {node->first, node->count};
+  if (stmt.is<For>()) enclosing.push_back(stmt);
+  return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return map_loops(inner, team, enclosing, change); }});
+}
+
+Loop describe(const Stmt& stmt, const Threads& team, const Stmts& enclosing) {
+  const auto* parallel = stmt.as<Parallel>();
+  Loop loop{stmt, team, parallel ? constant_extents(*parallel).value() : Shape{1}};
+  if (!parallel) {
+    loop.layout = Layout::replicated({1}, team.count).starting_at(team.first);
+  } else if (parallel->layout) {
+    loop.layout = parallel->layout->starting_at(team.first + parallel->layout->first_thread());
+  }
+  map_fragment_uses(parallel ? parallel->body : stmt, parallel ? parallel->axes : std::vector{Var("once")},
+                    counters_of(enclosing), [&](const FragmentUse& use) {
+                      loop.uses.push_back(use);
+                      return use.access.element;
+                    });
+  std::ranges::stable_partition(loop.uses, [](const FragmentUse& use) { return use.kind == Kind::Write; });
+  return loop;
+}
+
+bool has_use(const Loop& loop, Kind kind) { return std::ranges::count(loop.uses, kind, &FragmentUse::kind) > 0; }
+
+class Inference {
+ public:
+  explicit Inference(const Launch& launch) : launch_(launch), on_thread_(Dependence::on_thread(launch)) {
+    map_loops(launch.body, {0, launch.threads}, {}, [&](const Stmt& stmt, const Threads& team, const Stmts& enclosing) {
+      loops_.push_back(describe(stmt, team, enclosing));
+      return stmt;
+    });
+    for (const Buffer& buffer : buffers_in(launch.body)) {
+      if (buffer->layout) layouts_.emplace(buffer, *buffer->layout);
+    }
+  }
+
+  void solve() {
+    while (true) {
+      while (propagate()) {
+      }
+      Loop* largest = nullptr;
+      for (Loop& loop : loops_) {
+        if (!loop.layout && !waits_for_partial(loop) && (!largest || rank(loop) > rank(*largest))) largest = &loop;
+      }
+      if (largest) {
+        largest->layout = default_layout(*largest->stmt.as<Parallel>(), largest->team);
+      } else if (!settle_a_fragment()) {
+        return;
+      }
+    }
+  }
+
+  /// A fragment that must change before a copy in shared memory can help, and what it must become.
+  BufferMap find_misfit() const {
+    for (const Loop& loop : loops_) {
+      for (const FragmentUse& use : loop.uses) {
+        const Buffer& fragment = use.fragment();
+        const bool reachable = loop.team.contains(threads_of(layouts_.at(fragment)));
+        if ((reachable && use.kind != Kind::Update) || holds(loop, use)) continue;
+        if (use.kind == Kind::Update && !fragment->layout) {
+          return {
+              {fragment, changed(fragment, [&](BufferNode& node) { node.layout = everywhere(fragment, loop.team); })}};
+        }
+        if (fragment->layout || fragment->partial) {
+          throw Error(loop.stmt.where(), "threads {} to {} use `{}`, which lies in the registers of other threads",
+                      loop.team.first, loop.team.first + loop.team.count - 1, fragment->name)
+              .hint("give each team a fragment of its own, or pass the data through shared memory");
+        }
+        return {{fragment, changed(fragment, [](BufferNode& node) { node.scope = Scope::Shared; })}};
+      }
+    }
+    return {};
+  }
+
+  Stmt apply(Report& report) const {
+    auto next = loops_.begin();
+    const Stmt body = map_loops(launch_.body, {0, launch_.threads}, {},
+                                [&](const Stmt&, const Threads&, const Stmts&) { return convert(*next++, report); });
+    BufferMap laid_out;
+    for (const auto& entry : layouts_) {
+      laid_out[entry.first] = changed(entry.first, [&](BufferNode& node) { node.layout = entry.second; });
+    }
+    return replace_buffers(body, laid_out);
+  }
+
+ private:
+  static Layout everywhere(const Buffer& fragment, const Threads& team) {
+    return Layout::replicated(constant_shape(fragment), team.count).starting_at(team.first);
+  }
+
+  /// Large loops choose first; then those of small teams, and those that must coalesce their accesses.
+  static std::tuple<int64_t, int, bool> rank(const Loop& loop) {
+    const auto is_global = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
+    return {volume(loop.shape), -loop.team.count, std::ranges::any_of(buffers_in(loop.stmt), is_global)};
+  }
+
+  /// A partial fragment takes its layout from a loop that updates it, and the loop that fills it must follow.
+  bool waits_for_partial(const Loop& loop) const {
+    return std::ranges::any_of(loop.uses, [&](const FragmentUse& use) {
+      return use.fragment()->partial && use.kind != Kind::Update && !layouts_.contains(use.fragment());
+    });
+  }
+
+  bool propagate() {
+    bool moved = false;
+    for (Loop& loop : loops_) {
+      for (const FragmentUse& use : loop.uses) {
+        const auto fixed = layouts_.find(use.fragment());
+        if (!loop.is_parallel() || loop.layout.has_value() == (fixed != layouts_.end()) || !tried_.insert(&use).second)
+          continue;
+        if (loop.layout) {
+          if (use.fragment()->partial && use.kind != Kind::Update) continue;
+          const auto layout = image(*loop.layout, use.access);
+          if (!layout || (use.fragment()->partial && !layout->has_digits())) continue;
+          layouts_.emplace(use.fragment(), *layout);
+        } else {
+          const auto layout = preimage(fixed->second, loop.shape, use.access);
+          if (!layout || !loop.team.contains(threads_of(*layout))) continue;
+          if (!layout->has_digits() && has_use(loop, Kind::Update)) continue;
+          loop.layout = layout;
+        }
+        moved = true;
+      }
+    }
+    return moved;
+  }
+
+  /// Gives a layout to one fragment that no loop covers. False if there is none.
+  bool settle_a_fragment() {
+    constexpr int64_t kMostReplicated = 64;
+    for (const Loop& loop : loops_) {
+      for (const FragmentUse& use : loop.uses) {
+        const Buffer& fragment = use.fragment();
+        if (layouts_.contains(fragment)) continue;
+        const Shape shape = constant_shape(fragment);
+        const bool small = fragment->partial || volume(shape) <= kMostReplicated;
+        layouts_.emplace(fragment, small ? everywhere(fragment, loop.team)
+                                         : Layout::coalesced(shape, loop.team.count, 1).starting_at(loop.team.first));
+        return true;
+      }
+    }
+    return false;
+  }
+
+  bool holds(const Loop& loop, const FragmentUse& use) const {
+    // Where only some threads run a store, the other holders would miss it.
+    const auto diverges = [&](const Stmt& stmt) { return on_thread_.steers(stmt); };
+    if (use.kind == Kind::Write && !loop.is_parallel() && any_of(loop.stmt, diverges)) return false;
+    return held_slot(loop.layout.value(), layouts_.at(use.fragment()), use.access, use.kind == Kind::Write, Var("slot"))
+        .has_value();
+  }
+
+  /// The fragments that the loop cannot work on where they are.
+  BufferSet out_of_reach(const Loop& loop) const {
+    BufferSet moved;
+    for (const FragmentUse& use : loop.uses) {
+      if (!moved.contains(use.fragment()) && !holds(loop, use)) moved.insert(use.fragment());
+    }
+    if (!loop.is_parallel() || !loop.layout.value().is_replicated()) return moved;
+    // Only the first copy of an iteration writes memory, so the others must not compute from what it writes.
+    const Effects effects = effects_of(loop.stmt);
+    const bool feeds_back = std::ranges::any_of(effects.reads, [&](const Buffer& read) {
+      const bool in_memory = read->scope == Scope::Global || read->scope == Scope::Shared || moved.contains(read);
+      return in_memory && effects.clobbers(read);
+    });
+    for (const FragmentUse& use : loop.uses) {
+      if (feeds_back && use.kind == Kind::Write) moved.insert(use.fragment());
+    }
+    return moved;
+  }
+
+  Stmt convert(const Loop& loop, Report& report) const {
+    const SourceLocation& where = loop.stmt.where();
+    Stmts before;
+    Stmts after;
+    BufferMap copies;
+    for (const Buffer& fragment : out_of_reach(loop)) {
+      const Shape shape = constant_shape(fragment);
+      const auto is_punned = [&](const FragmentUse& use) {
+        return use.fragment() == fragment && use.access.element.buffer->type != fragment->type;
+      };
+      const Buffer copy = changed(
+          make_buffer(fragment->name + "_moved", fragment->type, Scope::Shared, shape, where), [&](BufferNode& node) {
+            if (std::ranges::any_of(loop.uses, is_punned)) return;
+            node.placement = Placement::widest(volume(shape) / shape.back(), shape.back() * bytes_of(node.type));
+          });
+      const auto transfer = [&](const Buffer& from, const Buffer& to) {
+        const auto body = [&](const Exprs& at) { return assign({to, at}, load({from, at}), where); };
+        return parallel(shape, body, where).with(&Parallel::layout, layouts_.at(fragment));
+      };
+      const bool fills = overwritten_by(loop.stmt) == fragment && !reads_old_contents(loop.stmt, fragment);
+      const bool writes = effects_of(loop.stmt).writes.contains(fragment);
+      if (!fills) before.push_back(transfer(fragment, copy));
+      if (writes) after.push_back(transfer(copy, fragment));
+      copies[fragment] = copy;
+      report.conversions.push_back({where, fragment->name, "through shared memory",
+                                    "threads touch elements here that other threads hold",
+                                    storage_bytes(copy) * (writes && !fills ? 2 : 1)});
+    }
+    const Stmt laid_out = loop.is_parallel() ? loop.stmt.with(&Parallel::layout, loop.layout) : loop.stmt;
+    return block({block(before), replace_buffers(laid_out, copies), block(after)});
+  }
+
+  const Launch& launch_;
+  Dependence on_thread_;
+  std::vector<Loop> loops_;
+  std::map<Buffer, Layout, BufferOrder> layouts_;
+  std::set<const FragmentUse*> tried_;
+};
+
+}  // namespace
+
+Launch infer_layouts(Launch launch, const Context& context) {
+  while (true) {
+    Inference inference(launch);
+    inference.solve();
+    const BufferMap misfit = inference.find_misfit();
+    if (misfit.empty()) {
+      launch.body = inference.apply(context.report);
+      return launch;
+    }
+    const Buffer& moved = misfit.begin()->second;
+    if (moved->scope == Scope::Shared) {
+      context.report.conversions.push_back(
+          {moved->where, moved->name, "kept in shared memory", "several teams use it", storage_bytes(moved)});
+    }
+    launch.body = replace_buffers(launch.body, misfit);
+  }
+}
+
+}  // namespace tegula

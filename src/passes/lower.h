@@ -1,0 +1,25 @@
+// The parts of `lower_tiles`.
+#pragma once
+
+#include "passes/context.h"
+
+namespace tegula {
+
+/// Where a statement is being lowered.
+struct Lowering {
+  const Launch& launch;
+  const Context& context;
+  const Site& site;
+
+  /// The running thread's number, counted from `first`.
+  Expr thread_from(int first) const;
+};
+
+/// A Parallel that has a layout, as each thread's loop over its slots. Adds the instructions that it uses to `methods`.
+Stmt lower_loop(const Stmt& loop, const Lowering& lowering, std::vector<std::string>& methods);
+/// A statement outside every Parallel, with its elements of fragments turned into slots.
+Stmt lower_fragment_uses(const Stmt& stmt, const Site& site);
+/// A GEMM as its unit's instructions, with the loads of any operands that they take from registers.
+Stmt lower_gemm(const Stmt& gemm, const Lowering& lowering);
+
+}  // namespace tegula

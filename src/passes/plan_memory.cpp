@@ -1,0 +1,120 @@
+// Gives each shared buffer its offset. Buffers whose lifetimes do not meet share memory; `place_barriers`, which comes
+// next and sees the addresses, orders the hand-over.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/loops.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+/// Inclusive, in statements counted in program order.
+struct Lifetime {
+  int64_t first = INT64_MAX;
+  int64_t last = -1;
+
+  void cover(const Lifetime& other) { *this = {std::min(first, other.first), std::max(last, other.last)}; }
+  bool meets(const Lifetime& other) const { return first <= other.last && other.first <= last; }
+};
+
+constexpr Lifetime kAlways{0, INT64_MAX};
+
+class Lifetimes {
+ public:
+  explicit Lifetimes(const Stmt& body) {
+    visit(body);
+    // Innermost loops come first, so a lifetime grows outwards.
+    for (const auto& [loop, span] : loops_) {
+      const bool new_block = loop.is<For>() && loop.as<For>()->kind == For::Kind::Blocks;
+      for (auto& [buffer, life] : of) {
+        const bool inside = life.first >= span.first && life.last <= span.last;
+        if (life.meets(span) && (!inside || (!new_block && reads_old_contents(loop, buffer)))) life.cover(span);
+      }
+    }
+    // Teams run side by side, so program order says nothing about the buffers of different ones.
+    std::map<Threads, BufferSet> by_team;
+    walk(body, [&](const Stmt& stmt) {
+      const auto* team = stmt.as<Team>();
+      for (const Buffer& buffer : team ? buffers_in(stmt) : BufferSet()) {
+        if (of.contains(buffer) && of[buffer].last != kAlways.last) by_team[{team->first, team->count}].insert(buffer);
+      }
+    });
+    for (const auto& entry : by_team) {
+      for (const Buffer& buffer : by_team.size() > 1 ? entry.second : BufferSet()) of[buffer] = kAlways;
+    }
+  }
+
+  std::map<Buffer, Lifetime, BufferOrder> of;
+
+ private:
+  void visit(const Stmt& stmt) {
+    const int64_t start = ++clock_;
+    const auto note = [&](const Buffer& buffer) {
+      if (buffer->scope != Scope::Shared) return;
+      const bool outlives = !buffer->arrivals.empty() || stmt.is<Copy, BulkMove, RingStep>();
+      of[root(buffer)].cover(outlives ? kAlways : Lifetime{start, start});
+    };
+    if (stmt.is<Parallel>() || !stmt.is<Block, Team, If, For, While>()) {
+      // A thread may be at any point of a parallel loop.
+      for (const Buffer& buffer : buffers_in(stmt)) note(buffer);
+      return;
+    }
+    for (const Access& access : own_accesses(stmt)) note(access.buffer);
+    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner); }});
+    // So may it in a branch or a loop that threads take separately, where no barrier can stand.
+    if (!stmt.is<Block>() && !is_collective(stmt)) {
+      for (const Buffer& buffer : buffers_in(stmt)) note(buffer);
+    }
+    if (stmt.is<For, While>()) loops_.emplace_back(stmt, Lifetime{start, clock_});
+  }
+
+  int64_t clock_ = 0;
+  std::vector<std::pair<Stmt, Lifetime>> loops_;
+};
+
+[[noreturn]] void refuse(const Launch& launch, const std::vector<Buffer>& largest_first, const Target& target) {
+  constexpr size_t kNamed = 5;
+  std::vector<std::string> parts;
+  for (const Buffer& buffer : largest_first) {
+    if (parts.size() < kNamed) parts.push_back(text("`{}` ({})", buffer->name, storage_bytes(buffer)));
+  }
+  const SourceLocation& where = largest_first.front()->where ? largest_first.front()->where : launch.where;
+  throw SharedMemoryExhausted(
+      UnsupportedError(where, "the kernel needs {} bytes of shared memory, but {} has {}; the largest buffers are {}",
+                       launch.shared_bytes, target.name, target.shared_bytes, join(parts))
+          .hint("use smaller tiles"));
+}
+
+}  // namespace
+
+Launch plan_memory(Launch launch, const Context& context) {
+  const auto lifetimes = Lifetimes(launch.body).of;
+  std::vector<Buffer> buffers;
+  for (const auto& entry : lifetimes) buffers.push_back(entry.first);
+  std::ranges::stable_sort(buffers, std::greater(), storage_bytes);
+
+  BufferMap planned;
+  for (const Buffer& buffer : buffers) {
+    std::vector<std::pair<int64_t, int64_t>> occupied;
+    for (const auto& [other, placed] : planned) {
+      if (lifetimes.at(other).meets(lifetimes.at(buffer)))
+        occupied.emplace_back(placed->offset, placed->offset + storage_bytes(other));
+    }
+    std::ranges::sort(occupied);
+    const int64_t bytes = storage_bytes(buffer);
+    const int64_t alignment = bytes < Placement::kLineBytes ? Placement::kChunkBytes : buffer->placement.alignment();
+    int64_t offset = 0;
+    for (const auto& [start, end] : occupied) {
+      if (offset + bytes > start) offset = std::max(offset, round_up(end, alignment));
+    }
+    planned[buffer] = changed(buffer, [&](BufferNode& node) { node.offset = offset; });
+    launch.shared_bytes = std::max(launch.shared_bytes, offset + bytes);
+  }
+  if (launch.shared_bytes > context.target.shared_bytes) refuse(launch, buffers, context.target);
+  launch.body = replace_buffers(launch.body, planned);
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,36 @@
+// What the two ways of running loads ahead, `form_teams` and `prefetch`, have in common.
+#pragma once
+
+#include "analysis/dependence.h"
+#include "passes/context.h"
+
+namespace tegula {
+
+/// A statement of a sequence that overwrites a shared tile, whose contents only the statements after it there read.
+/// Each run of it can therefore have a slot of its own.
+struct TileLoad {
+  Buffer tile;
+  size_t position;
+  size_t first_use;
+  size_t last_use;
+};
+
+/// The load at `position` of `sequence`, a part of `body`; empty if that statement is none.
+std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Stmt& body);
+
+/// A buffer with `slots` copies of `tile` along a new first axis.
+Buffer make_ring(const Buffer& tile, int slots);
+/// Makes `stmt` use one slot of `ring` instead of `tile`.
+Stmt in_slot(const Stmt& stmt, const Buffer& tile, const Buffer& ring, const Expr& slot);
+
+/// A piece of a program as those who load run it, and as those who compute run it.
+struct Slices {
+  Stmt producer;
+  Stmt consumer;
+};
+
+/// The slices of an If, For or While, given those of its parts. The producer's is empty if it has nothing to do there.
+Slices slice_control(const Stmt& stmt, const Facts& facts,
+                     const std::function<Slices(const Stmt&, const Facts&)>& slice);
+
+}  // namespace tegula

@@ -1,0 +1,74 @@
+#include "passes/tile_loop.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "ir/loops.h"
+#include "ir/visit.h"
+#include "passes/block_order.h"
+
+namespace tegula {
+namespace {
+
+/// About how many blocks a device runs at once.
+constexpr double kResidentBlocks = 128;
+
+Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
+  return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
+}
+
+/// The order in which the blocks that run together load the fewest distinct bytes. A panel of h blocks along y by w
+/// along x loads h times the tiles that depend only on y, and w times those that depend only on x.
+Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads) {
+  if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
+  const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
+  const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
+  double only_x = 0;
+  double only_y = 0;
+  for (const Copy& copy : loads) {
+    const Stmt stmt(copy, {});
+    const auto bytes = static_cast<double>(storage_bytes(copy.to.buffer));
+    if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
+  }
+  if (only_x == 0 || only_y == 0) return {};
+  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
+}
+
+bool may_wait_for_blocks(const Stmt& stmt) {
+  const auto* atomic = stmt.as<Atomic>();
+  return (atomic && atomic->kind == Atomic::Kind::Load) || (stmt.is<While>() && contains<Atomic>(stmt));
+}
+
+}  // namespace
+
+void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
+  if (any_of(launch.body, may_wait_for_blocks)) return;
+  launch.order = cache_friendly_order(launch, loads);
+  // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
+  const Dependence on_block = on_block_axes(launch, launch.blocks);
+  if (any_of(launch.body, [&](const Stmt& stmt) { return on_block.steers(stmt) && contains<Copy>(stmt); })) return;
+
+  const Expr count = block_count(launch);
+  if (count.is(0)) return;
+  const Var first("block");
+  const Expr rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1;
+  for (Stmt* slice : {&slices.producer, &slices.consumer}) {
+    const Var round("round");
+    const Var position("position");
+    const Stmt body = block({{Let{position, round * launch.launched + first}, launch.where},
+                             {Assume{both(position >= 0, position < count)}, launch.where},
+                             locate_block(launch, launch.order, position),
+                             *slice});
+    *slice = {For{.variable = round, .extent = rounds, .body = body, .kind = For::Kind::Blocks, .unroll = 1},
+              launch.where};
+  }
+  launch.blocks = {first};
+  launch.grid = {count};
+  launch.persistent = true;
+  const std::string order =
+      launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";
+  context.report.schedule.push_back({launch.where, "grid", "persistent", "blocks run " + order});
+}
+
+}  // namespace tegula
