@@ -8,17 +8,20 @@ Facts Context::facts(const Launch& launch) const {
       .within(launch.warp, ceil_divide(launch.threads, target.warp_size));
 }
 
+Expr Context::belongs(const Launch& launch, const Threads& team) const {
+  const int end = team.first + team.count;
+  return both(both(launch.thread >= team.first, launch.thread < end),
+              both(launch.warp >= team.first / target.warp_size, launch.warp < ceil_divide(end, target.warp_size)));
+}
+
 Stmt Context::rewrite(const Launch& launch, const std::function<Stmt(const Stmt&, const Site&)>& change) const {
   const std::function<Stmt(const Stmt&, const Site&)> visit = [&](const Stmt& stmt, const Site& site) -> Stmt {
     if (stmt.is<Parallel>()) return change(stmt, site);
     Site inner = site;
     if (stmt.is<For, While>()) inner.loops.push_back(stmt);
     if (const auto* team = stmt.as<Team>()) {
-      const int end = team->first + team->count;
       inner.team = {team->first, team->count};
-      inner.facts = site.facts.assuming(both(launch.thread >= team->first, launch.thread < end))
-                        .assuming(launch.warp >= team->first / target.warp_size)
-                        .assuming(launch.warp < ceil_divide(end, target.warp_size));
+      inner.facts = site.facts.assuming(belongs(launch, inner.team));
     }
     const Stmt rebuilt = map_children(stmt, inner.facts, [&](const Stmt& child, const Facts& known) {
       return visit(child, {known, inner.team, inner.loops});

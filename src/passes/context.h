@@ -38,6 +38,8 @@ struct Context {
 
   /// What holds on entry to `launch`.
   Facts facts(const Launch& launch) const;
+  /// What holds of the running thread's indices if it is in `team`.
+  Expr belongs(const Launch& launch, const Threads& team) const;
   /// Rebuilds the launch's body from the leaves up. The bodies of Parallel loops are left alone.
   Stmt rewrite(const Launch& launch, const std::function<Stmt(const Stmt&, const Site&)>& change) const;
 };

@@ -143,7 +143,11 @@ Launch lower_tiles(Launch launch, const Context& context) {
     if (stmt.is<Copy>()) return lower_bulk_copy(stmt, lowering);
     if (stmt.is<Barrier>()) return barriers.name(stmt, lowering);
     if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
-    if (stmt.is<Block, Team, For>()) return stmt;
+    if (const auto* team = stmt.as<Team>()) {
+      const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());
+      return stmt.with(&Team::body, block({range, team->body}));
+    }
+    if (stmt.is<Block, For>()) return stmt;
     return lower_fragment_uses(stmt, site);
   });
   launch.body = with_registers(lowered, launch.where);

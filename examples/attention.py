@@ -1,0 +1,87 @@
+"""Flash attention, forward: causal or not, with grouped key and value heads."""
+
+import math
+
+import numpy as np
+
+import tegula
+import tegula.language as T
+
+
+def attention(batch, heads, kv_heads, length, dim, causal, block_M=128, block_N=128, stages=2, threads=256):
+    scale = math.log2(math.e) / math.sqrt(dim)  # Scores are kept in base 2.
+    queries = T.Tensor((batch, heads, length, dim), "float16")
+    keys = T.Tensor((batch, kv_heads, length, dim), "float16")
+
+    @T.prim_func
+    def forward(Q: queries, K: keys, V: keys, Out: queries):
+        with T.Kernel(T.ceildiv(length, block_M), heads, batch, threads=threads) as (x, h, b):
+            q = T.alloc_shared((block_M, dim), "float16")
+            k = T.alloc_shared((block_N, dim), "float16")
+            v = T.alloc_shared((block_N, dim), "float16")
+            scores = T.alloc_fragment((block_M, block_N), "float32")
+            weights = T.alloc_fragment((block_M, block_N), "float16")
+            out = T.alloc_fragment((block_M, dim), "float32")
+            peak = T.alloc_fragment((block_M,), "float32")
+            shrink = T.alloc_fragment((block_M,), "float32")
+            total = T.alloc_fragment((block_M,), "float32")
+            top = x * block_M
+            kv_head = h // (heads // kv_heads)
+
+            T.copy(Q[b, h, top, 0], q)
+            T.clear(out)
+            T.clear(total)
+            T.fill(peak, -T.infinity("float32"))
+            for t in T.Pipelined(T.ceildiv(top + block_M if causal else length, block_N), num_stages=stages):
+                T.copy(K[b, kv_head, t * block_N, 0], k)
+                T.gemm(q, k, scores, transpose_B=True, clear_accum=True)
+                for i, j in T.Parallel(block_M, block_N):
+                    visible = t * block_N + j <= (top + i if causal else length - 1)
+                    scores[i, j] = scores[i, j] if visible else -T.infinity("float32")
+
+                # The online softmax: what was summed under the old maximum shrinks to fit the new one.
+                T.copy(peak, shrink)
+                T.reduce_max(scores, peak, clear=False)
+                for i in T.Parallel(block_M):
+                    shrink[i] = T.exp2((shrink[i] - peak[i]) * scale)
+                    total[i] *= shrink[i]
+                for i, j in T.Parallel(block_M, block_N):
+                    scores[i, j] = T.exp2(scores[i, j] * scale - peak[i] * scale)
+                T.reduce_sum(scores, total, clear=False)
+                for i, j in T.Parallel(block_M, dim):
+                    out[i, j] *= shrink[i]
+
+                T.copy(scores, weights)
+                T.copy(V[b, kv_head, t * block_N, 0], v)
+                T.gemm(weights, v, out)
+            for i, j in T.Parallel(block_M, dim):
+                Out[b, h, top + i, j] = out[i, j] / total[i]
+
+    return forward
+
+
+def probabilities(q, k, causal):
+    """The softmax of the scaled scores, and the logarithm of each row's sum."""
+    scores = q.astype("float32") @ k.astype("float32").swapaxes(-1, -2) / math.sqrt(q.shape[-1])
+    if causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    log_total = np.logaddexp.reduce(scores, axis=-1)
+    return np.exp(scores - log_total[..., None]), log_total
+
+
+def main():
+    batch, heads, kv_heads, length, dim = 1, 4, 2, 300, 64
+    rng = np.random.default_rng(0)
+    q = rng.standard_normal((batch, heads, length, dim)).astype("float16")
+    k, v = rng.standard_normal((2, batch, kv_heads, length, dim)).astype("float16")
+    for causal in (False, True):
+        program = attention(batch, heads, kv_heads, length, dim, causal)
+        kernel = tegula.compile(program, out_idx=-1, pass_configs={"tl.enable_fast_math": True})
+        weights, _ = probabilities(q, k.repeat(heads // kv_heads, axis=1), causal)
+        expected = weights @ v.repeat(heads // kv_heads, axis=1)
+        np.testing.assert_allclose(kernel(q, k, v), expected, rtol=3e-3, atol=3e-3)
+    print(f"{kernel.report}\nAttention matches NumPy.")
+
+
+if __name__ == "__main__":
+    main()
