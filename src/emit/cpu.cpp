@@ -24,8 +24,6 @@ constexpr std::string_view kGemmPrelude =
 
 constexpr int64_t kLargestOnStack = 1024;
 constexpr int64_t kCacheLineBytes = 64;
-/// The time that compilers take to vectorise a loop grows steeply with the number of its accesses.
-constexpr size_t kMostVectorAccesses = 64;
 
 bool is_in_scratch(const Buffer& buffer) {
   if (buffer->scope == Scope::Local) return storage_bytes(buffer) > kLargestOnStack;
@@ -174,11 +172,9 @@ class CpuPrinter : public Printer {
 
   void loop_hints(const For& loop) override {
     if (loop.kind != For::Kind::Independent || contains<For, While, Print, Assert>(loop.body)) return;
-    size_t accesses = 0;
-    walk(loop.body, [&](const Stmt& stmt) { accesses += own_accesses(stmt).size(); });
     const bool shares_bytes = any_of(
         loop.body, [](const Stmt& stmt) { return stmt.is<Store>() && bits_of(stmt.as<Store>()->value->type) < 8; });
-    if (accesses > kMostVectorAccesses || shares_bytes) return;
+    if (shares_bytes) return;
     // A thread's own array may carry a value from one iteration to the next; the compiler sees that in a variable.
     const bool carries = std::ranges::any_of(effects_of(loop.body).writes, [](const Buffer& buffer) {
       return buffer->scope == Scope::Local && !is_scalar(buffer);

@@ -15,6 +15,8 @@ namespace tegula {
 namespace {
 
 constexpr int64_t kLargestInlined = 32;
+/// The time that compilers take to vectorise a loop grows steeply with the number of its accesses.
+constexpr size_t kMostVectorAccesses = 64;
 
 /// Puts index arithmetic where it is used, so that each index shows how it moves with the loop.
 Stmt inline_indices(const Stmt& body) {
@@ -140,6 +142,9 @@ Stmt split_at_edge(const For& loop, const Facts& facts, const SourceLocation& wh
 Stmt prepare(const Stmt& stmt, const Facts& facts) {
   if (!stmt.is<For>() || contains<For, While, Jump, Gemm>(stmt.as<For>()->body)) return stmt;
   For loop = *stmt.as<For>();
+  size_t accesses = 0;
+  walk(loop.body, [&](const Stmt& stmt) { accesses += own_accesses(stmt).size(); });
+  if (accesses > kMostVectorAccesses) return stmt.with(&For::kind, For::Kind::Serial);
   Stmts steps;
   loop.body = inline_indices(loop.body);
   loop.body = hoist_reads(loop, facts, stmt.where(), steps);

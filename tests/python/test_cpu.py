@@ -1,6 +1,6 @@
 """Tile operations as the cpu target lowers them: loops, guards, atomics and the vector kernel."""
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 import pytest
 
@@ -129,7 +129,7 @@ def test_gemm_may_overwrite_its_own_operand(rng):
     np.testing.assert_array_equal(x, wanted)
 
 
-@pytest.mark.parametrize("dtype", ["int64", "float32", "float16", np.dtype(ml_dtypes.bfloat16).name])
+@pytest.mark.parametrize("dtype", ["int64", "float32", "float16", "bfloat16"])
 def test_atomics_from_many_blocks_lose_nothing(dtype):
     blocks, width = 250, 4096
 

@@ -47,10 +47,10 @@ def apply_all(compile_for, cases):
 
     @T.prim_func
     def main(X: T.Tensor(operands.shape, "uint64"), Y: T.Tensor((count, length), "uint64")):
-        with T.Kernel(T.ceildiv(length, 1024), threads=32) as block:
-            for i in T.Parallel(1024):
+        with T.Kernel(T.ceildiv(length, 128), threads=128) as block:
+            for i in T.Parallel(128):
                 for index, _ in enumerate(cases):
-                    Y[index, block * 1024 + i] = result(X, index, block * 1024 + i)
+                    Y[index, block * 128 + i] = result(X, index, block * 128 + i)
 
     results = np.full((count, length), 0x5555, "uint64")
     compile_for(main)(operands, results)
