@@ -8,7 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tegula import _core
 from tegula._core import Error, Report
@@ -74,12 +74,16 @@ class JITKernel(LoweredKernel):
     def __init__(self, kernel: _core.Kernel) -> None:
         super().__init__(kernel.lowered)
         self._kernel = kernel
+        self._call = kernel.call
 
-    def __call__(self, *arguments: object, **keywords: object) -> Any:
-        """Checks the arguments and runs. Returns the outputs of `out_idx`: one by itself, several as a list."""
-        if keywords:
-            raise Error(f"{self._lowered.name}() takes its arguments by position, but got `{next(iter(keywords))}=`")
-        return self._kernel.call(arguments)
+    if TYPE_CHECKING:
+
+        def __call__(self, *arguments: object) -> Any:
+            """Checks the arguments and runs. Returns the outputs of `out_idx`: one by itself, several as a list."""
+
+    else:
+        # A call goes straight to the extension: a Python frame would be a good part of a launch's cost.
+        __call__ = property(operator.attrgetter("_call"))
 
     def time(self, *arguments: object, repeats: int = 10) -> float:
         """The mean seconds of `repeats` runs, back to back after one more. Copies to and from a GPU are not counted."""

@@ -56,7 +56,11 @@ class CallableKernel {
   const Lowered& lowered() const { return kernel_.lowered(); }
   const std::vector<size_t>& outputs() const { return outputs_; }
 
-  nb::object call(const nb::tuple& given) {
+  nb::object call(const nb::args& given, const nb::kwargs& keywords) {
+    if (!keywords.empty()) {
+      throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
+                  nb::str(keywords.keys()[0]).c_str());
+    }
     return with_arguments(given, [&](const CallArguments& call) { kernel_.run(call.arguments(), call.stream()); });
   }
 
