@@ -28,13 +28,11 @@ __all__ = ["JITFunction", "jit"]
 _PYTHON_TYPE = re.compile(r"int|float|bool|str|(\w+\.)*dtype")
 
 
-def _key(name: str, value: Any) -> Hashable:
+def _key(name: str, value: Any) -> object:
     """Equal for values that give the same program. `1`, `1.0` and `True` differ."""
     kind = type(value)
-    if isinstance(value, str):
+    if kind is int or value is None or isinstance(value, str):
         return value
-    if kind is int or value is None:
-        return value  # type: ignore[no-any-return]
     if isinstance(value, float):
         return kind, value.hex()
     if isinstance(value, (tuple, list)):
@@ -118,6 +116,9 @@ class JITFunction:
         self._options = options
         function = plain_function(func, "tegula.jit")
         self._signature = inspect.signature(function)
+        parameters = self._signature.parameters.values()
+        self._is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+        self._defaults = {entry.name: entry.default for entry in parameters if entry.default is not entry.empty}
         self._families: dict[Hashable, _Family] = {}
         self._program = Program(function) if _is_eager(function) else None
         self._run_time = set() if self._program is None else self._run_time_parameters(self._program)
@@ -145,6 +146,11 @@ class JITFunction:
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. Run-time ones may be missing."""
         parameters = self._signature.parameters
+        if self._is_simple and len(arguments) <= len(parameters):  # inspect's general way takes ten times as long
+            positional = dict(zip(parameters, arguments, strict=False))
+            given = {**self._defaults, **positional, **keywords}
+            if given.keys() == parameters.keys() and positional.keys().isdisjoint(keywords):
+                return given
         try:
             bound = self._signature.bind_partial(*arguments, **keywords)
         except TypeError as failure:
@@ -161,7 +167,7 @@ class JITFunction:
         given = self._bind(arguments, keywords)
         # A tensor given as None is a compile-time value, so that a program can have optional inputs.
         fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
-        key = tuple((name, _key(name, value)) for name, value in fixed.items())
+        key = frozenset([(name, _key(name, value)) for name, value in fixed.items()])
         family = self._families.get(key) or self._families.setdefault(key, _Family())
         while True:
             sizes = {

@@ -72,7 +72,7 @@ void bind_scalars(nb::module_& module) {
   module.def("boolean", &boolean);
   module.def("variable", [](const std::string& name, int type) -> Expr { return Var(name, type_of(type)); });
   module.def("convert", [](const Expr& value, int type) { return convert(value, type_of(type)); });
-  module.def("choose", &choose);
+  module.def("choose", [](const Expr& test, const Expr& a, const Expr& b) { return choose(test, a, b, user_line()); });
   module.def("same_bits", [](const Expr& value, int type) { return same_bits(value, type_of(type), user_line()); });
   module.def("unary", [](Op op, const Expr& value) { return apply_unary(op, value, user_line()); });
   module.def("binary", [](Op op, const Expr& a, const Expr& b) { return apply_binary(op, a, b, user_line()); });

@@ -51,16 +51,6 @@ void assume_in_top(Builder& builder, const Expr& condition) {
   frame.reachable = frame.reachable && !frame.threads.empty();
 }
 
-/// Whether `stmt` holds something that the threads which run it must all reach.
-bool needs_team(const Stmt& stmt) {
-  if (!stmt || stmt.is<Team>()) return false;
-  if (const auto* barrier = stmt.as<Barrier>()) return barrier->span != Barrier::Span::Warp;
-  if (!stmt.is<Block, If, For, While>()) return is_collective(stmt);
-  bool found = false;
-  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || needs_team(inner); }});
-  return found;
-}
-
 /// `body`, run by those of the current block's threads that pass `condition`, which only the thread index decides.
 Stmt on_threads(Builder& builder, const Expr& condition, const Stmt& body, const SourceLocation& where) {
   const std::vector<int> threads = passing(builder.top().threads, builder.launch("a branch").thread, condition);
@@ -108,6 +98,15 @@ Stmt finish_branch(Builder& builder, const Frame& frame) {
 }
 
 }  // namespace
+
+bool needs_team(const Stmt& stmt) {
+  if (!stmt || stmt.is<Team>()) return false;
+  if (const auto* barrier = stmt.as<Barrier>()) return barrier->span != Barrier::Span::Warp;
+  if (!stmt.is<Block, If, For, While>()) return is_collective(stmt);
+  bool found = false;
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || needs_team(inner); }});
+  return found;
+}
 
 bool jumps_out(const Stmt& stmt) {
   if (!stmt || stmt.is<For, While>()) return false;
@@ -168,7 +167,7 @@ Expr choose_lazily(Builder& builder, const Expr& condition, const std::function<
   };
   const auto [first_work, first] = side(test, then);
   const auto [second_work, second] = side(negation(test), otherwise);
-  if (!first_work && !second_work) return choose(test, first, second);
+  if (!first_work && !second_work) return choose(test, first, second, builder.where);
   const Element result = scratch(builder, "chosen", promoted(first->type, second->type));
   builder.check(test);
   builder.append({If{test, block({first_work, assign(result, first, builder.where)}),

@@ -5,6 +5,7 @@
 
 #include "builder/annotations.h"
 #include "builder/scalars.h"
+#include "builder/witness.h"
 #include "ir/print.h"
 
 namespace tegula::builder {
@@ -39,7 +40,7 @@ size_t checked_axis(int64_t axis, const SourceLocation& where) {
 std::string describe(const Exprs& shape) {
   std::vector<std::string> parts;
   for (const Expr& extent : shape) parts.push_back(to_string(extent));
-  return text("({})", join(parts));
+  return text("({}{})", join(parts), parts.size() == 1 ? "," : "");
 }
 
 std::string describe(const Shape& shape) { return describe(Exprs(shape.begin(), shape.end())); }
@@ -122,6 +123,7 @@ Exprs Builder::open_launch(const Exprs& grid, const Shape& threads, const std::v
   const Stmts prologue = top().body;
   Frame& frame = open(Frame::Kind::Launch, [this](const Frame& finished) {
     program_.launches.back().body = apply_global_layouts(block(finished.body), notes.global_layouts);
+    refuse_witnessed_overruns(program_.launches.back());
     notes.global_layouts.clear();
     notes.generator = nullptr;
     return Stmt();

@@ -38,6 +38,8 @@ Exprs open_persistent(Builder& builder, const Exprs& domain, const Expr& wave_si
 /// Statements that making the condition emits run before each test. If `condition` gives nothing, no loop is opened.
 bool open_while(Builder& builder, const std::function<std::optional<Expr>()>& condition);
 void jump(Builder& builder, bool breaks);
+/// Whether `stmt` holds, outside any Team, something that the threads which run it must all reach.
+bool needs_team(const Stmt& stmt);
 /// Whether `stmt` holds a Jump of a loop outside it.
 bool jumps_out(const Stmt& stmt);
 

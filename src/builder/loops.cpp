@@ -37,8 +37,11 @@ Expr open_counted(Builder& builder, const std::string& name, const Bounds& bound
   Expr extent = select(upward, ceiling_quotient(stop - start, step), ceiling_quotient(start - stop, 0 - step));
   extent = builder.facts().simplify(extent);
   const Var variable(name, extent->type);
-  Frame& frame = builder.open(Frame::Kind::Loop, [=](const Frame& finished) {
+  Frame& frame = builder.open(Frame::Kind::Loop, [=, &builder](const Frame& finished) {
     For loop{variable, extent, block(finished.body)};
+    if (depends_on_thread(builder, extent) && needs_team(loop.body)) {
+      loop.extent = agreed(builder, extent, "the length of a loop round a tile operation", finished.where);
+    }
     finish(loop, finished);
     return loop.body ? Stmt(loop, finished.where) : Stmt();
   });
@@ -135,6 +138,15 @@ Stmt without_continue(const Stmt& body, const SourceLocation& where) {
   const Element running{make_buffer("running", DType::Bool, Scope::Local, {1}, where), {0}};
   return block(
       {{Allocate{running.buffer}, where}, {Store{running, boolean(true)}, where}, guard_after_continue(body, running)});
+}
+
+/// Whether the body may leave the loop, change its condition, or let other threads change it.
+bool can_end(const While& loop) {
+  if (!loop.body) return false;
+  if (contains<Jump, Barrier, AwaitPhase, Atomic>(loop.body)) return true;
+  const Effects effects = effects_of(loop.body);
+  return std::ranges::any_of(effects_of(loop.condition).reads,
+                             [&](const Buffer& buffer) { return effects.clobbers(buffer); });
 }
 
 }  // namespace
@@ -239,7 +251,14 @@ bool open_while(Builder& builder, const std::function<std::optional<Expr>()>& co
     builder.append({If{negation(test), {Jump{}, where}}, where});
     test = boolean(true);
   }
-  frame.wrap = [test](const Frame& finished) { return Stmt(While{test, block(finished.body)}, finished.where); };
+  frame.wrap = [test](const Frame& finished) {
+    const While loop{test, block(finished.body)};
+    if (!can_end(loop)) {
+      throw Error(finished.where, "nothing in this loop changes its condition `{}`", to_string(test))
+          .hint("rebinding a name does not carry its value round a loop; use T.alloc_var");
+    }
+    return Stmt(loop, finished.where);
+  };
   return true;
 }
 

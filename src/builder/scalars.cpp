@@ -187,7 +187,8 @@ Expr as_index(const Expr& value, std::string_view role, const SourceLocation& wh
     throw Error(where, "{} must be an integer, but `{}` is a {}", role, to_string(value), name_of(value->type));
   }
   if (const auto constant = value.constant()) return *constant;
-  return cast(value->type == DType::UInt32 || bits_of(value->type) == 64 ? DType::Int64 : DType::Int32, value);
+  const bool is_wide = value->type == DType::UInt32 || bits_of(value->type) == 64;
+  return bounded(cast(is_wide ? DType::Int64 : DType::Int32, value), where);
 }
 
 Expr apply_unary(Op op, const Expr& value, const SourceLocation& where) {
@@ -224,11 +225,11 @@ Expr apply_binary(Op op, const Expr& left, const Expr& right, const SourceLocati
   return bounded(is_float(type) ? on_floats(op, a, b) : binary(op, a, b), where);
 }
 
-Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise) {
+Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise, const SourceLocation& where) {
   const DType type = promoted(then->type, otherwise->type);
-  if (type == DType::Bool && otherwise.is(0)) return both(truth(condition), then);
-  if (type == DType::Bool && then.is(1)) return either(truth(condition), otherwise);
-  return select(truth(condition), convert(then, type), convert(otherwise, type));
+  if (type == DType::Bool && otherwise.is(0)) return bounded(both(truth(condition), then), where);
+  if (type == DType::Bool && then.is(1)) return bounded(either(truth(condition), otherwise), where);
+  return bounded(select(truth(condition), convert(then, type), convert(otherwise, type)), where);
 }
 
 Expr same_bits(const Expr& value, DType type, const SourceLocation& where) {

@@ -22,7 +22,7 @@ Expr as_index(const Expr& value, std::string_view role, const SourceLocation& wh
 Expr apply_unary(Op op, const Expr& value, const SourceLocation& where);
 Expr apply_binary(Op op, const Expr& left, const Expr& right, const SourceLocation& where);
 /// Lazy, with the two sides promoted.
-Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise);
+Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise, const SourceLocation& where);
 Expr same_bits(const Expr& value, DType type, const SourceLocation& where);
 /// The function that the language calls `T.<name>`.
 Expr apply_function(std::string_view name, Exprs operands, const SourceLocation& where);

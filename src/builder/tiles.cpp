@@ -80,6 +80,13 @@ int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& 
   return dim < 0 ? dim + count : dim;
 }
 
+void check_result(Builder& builder, const Buffer& result) {
+  const DType type = declared_type(builder, result);
+  if (bits_of(type) >= 8) return;
+  throw UnsupportedError(builder.where, "`{}` is {}, which only stores values", result->name, name_of(type))
+      .hint("compute in a wider type, then T.copy");
+}
+
 /// A reduction between Local buffers, as loops in each thread.
 Stmt reduce_in_thread(const Reduce& reduce, const SourceLocation& where) {
   Shape kept = constant_shape(reduce.from);
@@ -130,6 +137,7 @@ void reduce(Builder& builder, const Operand& from, const Operand& to, Reduce opt
     }
     check_combiner(options.combiner, buffer, builder.where);
   }
+  check_result(builder, options.to);
   if (root(options.from) == root(options.to)) {
     throw Error(builder.where, "`{}` is both the source and the result of a reduction", to.name());
   }
@@ -157,6 +165,7 @@ void scan(Builder& builder, const Operand& source, const Operand& target, int ax
     if (buffer->scope == Scope::Shared || buffer->scope == Scope::Fragment) continue;
     throw Error(builder.where, "a scan takes shared buffers and fragments, but `{}` is neither", buffer->name);
   }
+  check_result(builder, to.buffer);
   if (from.squeezed() != to.squeezed()) {
     throw Error(builder.where, "a scan of {} of `{}` cannot fill {} of `{}`", describe(source.shape()), source.name(),
                 describe(target.shape()), target.name());

@@ -17,6 +17,8 @@ from tegula.language._values import Expr as _Expr
 
 PrimExpr = _Expr
 
+__all__ = [_name for _name in dir() if not _name.startswith("_")]
+
 
 def __getattr__(name: str) -> _Any:
     return _refused_name(name)

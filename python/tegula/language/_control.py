@@ -59,7 +59,7 @@ class Kernel(_Body):
         return blocks[0] if len(blocks) == 1 else tuple(blocks)
 
 
-class ws(_Body):  # noqa: N801
+class ws(_Body):
     """`with T.ws(*groups)`: the body runs on those groups of 128 threads only."""
 
     def __init__(self, *groups: int) -> None:
@@ -127,7 +127,7 @@ def vectorized(start: Any, stop: Any = None, *, annotations: object = None) -> L
 Serial, Unroll, Vectorized = serial, unroll, vectorized
 
 
-def Pipelined(  # noqa: N802
+def Pipelined(
     start: Any,
     stop: Any = None,
     num_stages: int = 0,
@@ -154,7 +154,7 @@ def loop_hints(loop_layout: Any, coalesced_width: Any, annotations: Any) -> tupl
     return None if loop_layout is None else loop_layout._layout, width
 
 
-def Parallel(  # noqa: N802
+def Parallel(
     *extents: Any,
     coalesced_width: int | None = None,
     loop_layout: Any = None,
@@ -192,7 +192,7 @@ def grid(*extents: Any) -> Loop:
     return Loop(begin, len(extents))
 
 
-def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> Loop:  # noqa: N802
+def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> Loop:
     """A loop over the points of `domain`, of which block `index` of `wave_size` takes every `wave_size`-th."""
     return Loop(lambda active, _: core.open_persistent(active, nodes(domain), *nodes([wave_size, index, group_size])))
 

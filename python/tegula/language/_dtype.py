@@ -24,7 +24,13 @@ _ALIASES = {
     "handle": "ptr",
 }
 _STORED_AS = {"float8_e4m3": "float8_e4m3fn", "tfloat32": "float32", "ptr": "uint64"}
-_REFUSED = re.compile(r"float8_\w+fnuz|\w+x\d+")
+_REFUSED = re.compile(r"float8_\w+fnuz|(b?float|u?int)\w*x\d+")
+
+
+def is_dtype_name(name: str) -> bool:
+    if name in _ALIASES or name in _STORED_AS or _REFUSED.fullmatch(name):
+        return True
+    return name.isascii() and core.type_code(name) is not None
 
 
 def _name_of(value: Any) -> str:
@@ -47,8 +53,7 @@ class DType(str):
     def __new__(cls, value: Any) -> DType:
         name = _name_of(value)
         name = _ALIASES.get(name, name)
-        known = name.isascii() and core.type_code(_STORED_AS.get(name, name)) is not None
-        if not known and not _REFUSED.fullmatch(name):
+        if not is_dtype_name(name):
             raise error(f"there is no dtype {name!r}")
         return super().__new__(cls, name)
 

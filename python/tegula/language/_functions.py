@@ -1,6 +1,7 @@
 """T.prim_func and T.macro: functions whose bodies are traced."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import contextlib
@@ -13,6 +14,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tegula import _core
+from tegula.language._dtype import is_dtype_name
 from tegula.language._errors import core, error, shown
 from tegula.language._interface import Interface, Undeclared, as_parameter_type
 from tegula.language._memory import Ref, Tensor
@@ -58,6 +60,25 @@ def bare_annotations(definition: ast.FunctionDef) -> dict[str, ast.expr]:
     return {name: found[name] for name in parameter_names(definition) if name in found}
 
 
+class _WrongType(_core.Error, TypeError):
+    """A TypeError in a traced function, such as a keyword that an operation does not take."""
+
+
+class _WrongName(_core.Error, AttributeError):
+    """An AttributeError in a traced function, such as a name that the language does not have."""
+
+
+def _line_of(failure: Exception) -> str:
+    """The user's innermost line in a traceback."""
+    frames = reversed(list(traceback.walk_tb(failure.__traceback__)))
+    lines = (
+        f"{frame.f_code.co_filename}:{line}"
+        for frame, line in frames
+        if frame.f_globals.get("__package__") != __package__
+    )
+    return next(lines, "")
+
+
 @contextlib.contextmanager
 def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
     """Turns Python's complaints about what tracing does into Errors."""
@@ -67,12 +88,16 @@ def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
         name = next(iter(re.findall(r"'(\w+)'", str(failure))), "")
         if name not in trace.expired:
             raise
-        frame = traceback.extract_tb(failure.__traceback__)[-1]
         raise error(
             f"`{name}` was last bound inside a {trace.expired[name]} that has ended",
             "to carry a value out of a run-time loop or branch, use T.alloc_var or a buffer",
-            where=f"{frame.filename}:{frame.lineno}",
+            where=_line_of(failure),
         ) from None
+    except (TypeError, AttributeError) as failure:
+        if isinstance(failure, _core.Error):
+            raise
+        kind = _WrongType if isinstance(failure, TypeError) else _WrongName
+        raise error(str(failure), where=_line_of(failure), kind=kind) from failure
     except RecursionError:
         raise error("macros or blocks nest deeper than Python allows", where=place_of(function)) from None
 
@@ -94,8 +119,9 @@ class Program:
         """A parameter's annotation in the signature, evaluated if Python kept it as text."""
         annotation = self.function.__annotations__.get(name)
         values = {**self.function.__globals__, **self._enclosing, **closure_values(self.function)}
-        for _ in range(2):  # a quoted annotation is quoted again by `from __future__ import annotations`
-            if type(annotation) is not str or core.type_code(annotation) is not None:
+        postponed = bool(self.function.__code__.co_flags & __future__.annotations.compiler_flag)
+        for is_code in (postponed, False):  # postponed text may evaluate to a quoted annotation
+            if type(annotation) is not str or (not is_code and is_dtype_name(annotation)):
                 break
             try:
                 annotation = eval(annotation, {**arguments, **values})
@@ -169,7 +195,7 @@ class Macro:
         values = [scope.introduce(name, self._passed(scope, name, value)) for name, value in bound.arguments.items()]
         result = self._body(scope, *values)
         trace.names = names
-        return result if isinstance(result, Variable) else scope.snapshot("result", result)
+        return scope.snapshot("result", result)
 
 
 def macro(func: Callable[..., Any] | None = None) -> Any:

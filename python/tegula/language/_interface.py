@@ -69,11 +69,11 @@ class Interface:
         self.used_sizes: set[str] = set()
         self.declared: list[str] = []
         self._added: list[str | Buffer] = []
-        self._unknown: dict[str, Expr] = {}
+        self.unknown: dict[str, Expr] = {}
         self._sources: dict[str, SizeSource] = {}
 
     def declare(self, value: Any, annotation: Any) -> Any:
-        kind = as_parameter_type(annotation)
+        kind = DType(annotation) if annotation in (int, float, bool) else as_parameter_type(annotation)
         if not isinstance(value, Undeclared):
             return value
         name = value._name
@@ -89,21 +89,21 @@ class Interface:
         return tensor
 
     def _locate_sizes(self, parameter: str, kind: TensorType) -> None:
-        for name, symbol in self._unknown.items():
+        for name, symbol in self.unknown.items():
             for is_stride, sizes in enumerate([kind.shape, kind.strides]):
                 for axis, size in enumerate(sizes):
                     if size is symbol:
                         self._sources.setdefault(name, SizeSource(parameter, bool(is_stride), axis))
-        if self._unknown and len(self._sources) == len(self._unknown):
+        if self.unknown and len(self._sources) == len(self.unknown):
             raise SizesLocated(self._sources)
 
     def size(self, name: str) -> Any:
         assert self.sizes is not None
         self.used_sizes.add(name)
-        return self.sizes[name] if name in self.sizes else self._unknown.setdefault(name, dynamic(name))
+        return self.sizes[name] if name in self.sizes else self.unknown.setdefault(name, dynamic(name))
 
     def reach_launch(self) -> None:
-        for name in self._unknown.keys() - self._sources.keys():
+        for name in self.unknown.keys() - self._sources.keys():
             raise error(
                 f"the T.const size `{name}` cannot be read from the arguments",
                 "let it stand alone in the shape or strides of a tensor's annotation, before T.Kernel",
@@ -125,7 +125,7 @@ class Interface:
             if outputs.count(tensor) != 1:
                 raise error(f"the output `{tensor.name}` must be returned, once", where=where)
         inputs = [name for name in self.names if name in self.declared]
-        order = [self._added.index(entry) for entry in (*inputs, *made)]
+        order = [*map(self._added.index, inputs), *map(self._added.index, made)]
         return order, [len(inputs) + made.index(tensor) for tensor in outputs] or None
 
 

@@ -76,13 +76,14 @@ def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
 
 
 def ceildiv(a: Any, b: Any) -> Any:
+    a, b = (value if _is_python_integer(value) else Expr(node(value)) for value in (a, b))
     return floordiv(a + b - 1, b)
 
 
 cdiv = ceildiv
 
 
-def Not(x: Any) -> Any:  # noqa: N802
+def Not(x: Any) -> Any:
     return not x if _is_python_integer(x) else Expr(core.unary(Op.Not, node(x)))
 
 
@@ -103,7 +104,7 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Any:
     return Expr(core.choose(node(cond), node(t), node(f)))
 
 
-def Select(condition: Any, true_value: Any, false_value: Any) -> Any:  # noqa: N802
+def Select(condition: Any, true_value: Any, false_value: Any) -> Any:
     return if_then_else(condition, true_value, false_value)
 
 
@@ -111,7 +112,7 @@ def cast(value: Any, dtype: Any) -> Expr:
     return converted(value, dtype)
 
 
-def Cast(dtype: Any, value: Any) -> Expr:  # noqa: N802
+def Cast(dtype: Any, value: Any) -> Expr:
     return converted(value, dtype)
 
 

@@ -90,7 +90,7 @@ class Ref:
     """Annotates a macro's parameter that takes a variable or an element by reference."""
 
 
-def StridedTensor(shape: Any, strides: Any, dtype: Any = "float32") -> Any:  # noqa: N802
+def StridedTensor(shape: Any, strides: Any, dtype: Any = "float32") -> Any:
     """A tensor with strides, in elements."""
     return TensorType(_sequence(shape), DType(dtype), _sequence(strides))
 

@@ -1,4 +1,4 @@
-"""Rewrites a function so that its statements call a `Scope`, which decides what is Python's and what is the kernel's."""
+"""Rewrites a function so that its statements call a `Scope`, which runs them as Python or traces them."""
 
 from __future__ import annotations
 
@@ -295,7 +295,7 @@ def _compiled(definition: ast.FunctionDef, filename: str, free: tuple[str, ...])
     function.body = _Rewriter(filename, parameters).statements(function.body)
     function.name, function.decorator_list, function.returns = "_tegula_body", [], None
     function.args = _parameters([_SCOPE, *parameters])
-    _at_line([function.args], definition)
+    ast.fix_missing_locations(function)
     # Compiling it inside a function with these parameters makes them its free variables.
     module = ast.parse(f"def outer({', '.join(free)}): pass")
     outer: Any = module.body[0]

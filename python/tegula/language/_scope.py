@@ -33,6 +33,10 @@ class _Branch:
     def then(self) -> bool:
         if isinstance(self._condition, bool):
             return self._condition
+        if self._trace.is_locating_sizes:
+            raise error(
+                f"`if` tests {self._condition!r} before its T.const sizes are known", "annotate the tensors first"
+            )
         core.open_if(builder(), self._condition._node())
         self._trace.open("branch")
         return True
@@ -163,8 +167,8 @@ class Scope:
 
     def _snapshot_items(self, name: str, items: Any) -> Any:
         def held(item: Any) -> Any:
-            if isinstance(item, Variable):
-                item._named = True
+            if isinstance(item, Variable) and (item._listed or not item._named):
+                item._named = item._listed = True
                 return item
             stale = not isinstance(item, Expr) or item._node().reads_memory
             return self.snapshot(name, item) if stale else item
@@ -176,8 +180,8 @@ class Scope:
         return items
 
     def introduce(self, name: str, value: Any) -> Any:
-        """Binds a name to a value that is neither copied nor stored."""
-        if type(value) is Point:
+        """Binds a name without storing to what it was. A variable stays one."""
+        if isinstance(value, Expr) and not isinstance(value, Variable) and value._node().reads_memory:
             value = self.snapshot(name, value)
         self._names[name] = (value, self._trace.blocks[-1])
         self._trace.expired.pop(name, None)
@@ -252,7 +256,9 @@ class Scope:
         return serial if function is builtins.range else function
 
     def loop(self, source: Iterable[Any] | Loop, *names: str) -> _Iteration:
-        return _Iteration(self._trace, source, names)
+        return _Iteration(
+            self._trace, self.snapshot("item", source) if type(source) in (tuple, list) else source, names
+        )
 
     def while_loop(self, endless: bool) -> _Iteration:
         if endless:
@@ -267,7 +273,8 @@ class Scope:
     def check(self, text: str, condition: Any, message: Callable[[], Any] | None) -> None:
         condition = truth(condition)
         if isinstance(condition, Expr):
-            core.require(builder(), condition._node(), plain_text(message() if message else text))
+            if not self._trace.is_locating_sizes:  # the next trace has them as numbers
+                core.require(builder(), condition._node(), plain_text(message() if message else text))
         elif not condition:
             raise error(f"assertion failed: {message() if message else text}", kind=_FailedAssertion)
 

@@ -37,7 +37,7 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     except (SyntaxError, ValueError):
         return {}
     found = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    return {(node.name, [*node.decorator_list, node][0].lineno): node for node in found}
+    return {(node.name, (node.decorator_list[0] if node.decorator_list else node).lineno): node for node in found}
 
 
 def find_definition(function: FunctionType) -> ast.FunctionDef | None:

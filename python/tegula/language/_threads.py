@@ -91,7 +91,7 @@ def shfl_down(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LA
     return _shuffle(core.Shuffle.down, value, delta, width, mask)
 
 
-def shfl_sync(value: Any, srcLane: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:  # noqa: N803
+def shfl_sync(value: Any, srcLane: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
     return _shuffle(core.Shuffle.lane, value, srcLane, width, mask)
 
 
@@ -100,8 +100,8 @@ def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: int, warp_size:
 
 
 def ballot(predicate: Any) -> Expr:
-    """A uint32 with a bit for each lane."""
-    return _shuffle(core.Shuffle.ballot, predicate, 0, _LANES, _EVERY_LANE)
+    """A uint64 with a bit for each lane."""
+    return _shuffle(core.Shuffle.ballot, predicate, 0, _LANES, _EVERY_LANE).astype("uint64")
 
 
 def any_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
@@ -154,7 +154,7 @@ def barrier_wait(mbarrier: Any, parity: Any) -> None:
 mbarrier_arrive, mbarrier_wait_parity = barrier_arrive, barrier_wait
 
 
-def dp4a(A: Any, B: Any, C: Any) -> None:  # noqa: N803
+def dp4a(A: Any, B: Any, C: Any) -> None:
     """`C +=` the dot product of the four int8 values that start at the elements `A` and `B`."""
     core.dot_four(builder(), *(operand(value, "T.dp4a") for value in (A, B, C)))
 

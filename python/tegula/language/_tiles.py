@@ -105,11 +105,11 @@ class GemmWarpPolicy(enum.IntEnum):
 
 def _product(*, user_waits: bool) -> Callable[..., None]:
     def product(
-        A: Any,  # noqa: N803
-        B: Any,  # noqa: N803
-        C: Any,  # noqa: N803
-        transpose_A: bool = False,  # noqa: N803
-        transpose_B: bool = False,  # noqa: N803
+        A: Any,
+        B: Any,
+        C: Any,
+        transpose_A: bool = False,
+        transpose_B: bool = False,
         policy: int = GemmWarpPolicy.Square,
         clear_accum: Any = False,
         k_pack: int = 1,

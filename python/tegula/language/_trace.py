@@ -34,6 +34,11 @@ class Trace:
     """For each name that ended with its block, where it was bound."""
     pass_configs: dict[Any, object] = field(default_factory=dict)
 
+    @property
+    def is_locating_sizes(self) -> bool:
+        """Whether some T.const size is still a symbol, until an annotation says where to read it."""
+        return self.interface is not None and bool(self.interface.unknown)
+
     def open(self, kind: str) -> None:
         self.blocks.append(Block(kind))
 

@@ -197,6 +197,7 @@ class Variable(Point):
     def __init__(self, operand: Any, dtype: DType, *, named: bool) -> None:
         super().__init__(operand, dtype)
         self._named = named  # from then on, binding it to a name takes a snapshot
+        self._listed = False  # it lives in a list, which goes on holding the variable itself
 
     def __getitem__(self, index: Any) -> Expr:
         if isinstance(index, (tuple, slice)) or node(index).constant != 0:
