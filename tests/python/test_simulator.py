@@ -41,17 +41,17 @@ def test_threads_that_write_different_values_to_one_element_race():
     @T.prim_func
     def main(values: T.Tensor((THREADS,), "int32"), out: T.Tensor((THREADS,), "int32")):
         with T.Kernel(1, threads=THREADS):
-            winner = T.alloc_shared((1,), "int32")
+            register = T.alloc_shared((1,), "int32")
             thread = T.get_thread_binding()
-            winner[0] = values[thread]  # fault
-            out[thread] = winner[0]
+            register[0] = values[thread]  # fault
+            out[thread] = register[0]
 
     kernel = simulated(main)
     out = np.zeros(THREADS, "int32")
     kernel(np.full(THREADS, 7, "int32"), out)
     assert (out == 7).all()
     report = report_of(kernel, np.arange(THREADS, dtype="int32"), out)
-    assert report.startswith(f"{marked()}: shared-memory race: thread 1 of block 0 writes `winner`")
+    assert report.startswith(f"{marked()}: shared-memory race: thread 1 of block 0 writes `register`")
 
 
 def test_an_index_from_data_that_leaves_a_buffer_is_reported():

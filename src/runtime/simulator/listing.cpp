@@ -35,7 +35,8 @@ std::string Listing::name(const Span& buffer) const {
   const std::string& content = lines_.at(buffer.origin - 1);
   const size_t end = std::min(content.find(" = "), content.find(';'));
   const size_t start = content.rfind(' ', end - 1) + 1;
-  return content.substr(start, end - start);
+  // The emitter adds an underscore to a name that C++ might have taken.
+  return content.substr(start, end - start - (content[end - 1] == '_' ? 1 : 0));
 }
 
 size_t Listing::local_bytes() const {
@@ -43,9 +44,8 @@ size_t Listing::local_bytes() const {
   constexpr size_t kBookkeeping = 64;
   size_t bytes = 0;
   for (const std::string& content : lines_) {
-    const size_t type = content.find("tg::Local<");
-    if (type == std::string::npos) continue;
-    bytes += std::strtoull(content.c_str() + content.find(',', type) + 1, nullptr, 10) * kWidestElement + kBookkeeping;
+    if (!content.starts_with("alignas(16) tg::Local<")) continue;
+    bytes += std::strtoull(content.c_str() + content.find(',') + 1, nullptr, 10) * kWidestElement + kBookkeeping;
   }
   return bytes;
 }

@@ -52,7 +52,7 @@ struct Thread {
   uint32_t committed[3] = {};  ///< Groups closed so far, for each Queue.
   int registers = 0;           ///< 0 until it first trades them.
 
-  void* request = nullptr;  ///< Its arguments to the instruction that its warp is meeting for.
+  void* request = nullptr;                 ///< Its arguments to the instruction that its warp is meeting for.
   std::array<const char*, 4> polled = {};  ///< The last addresses that it found unchanged.
 
   // Where it waits, for the report of a deadlock.
