@@ -3,7 +3,9 @@ namespace tg {
 
 // for: print
 template <class... Values>
-TG_FUNCTION void print(const char* format, Values... values) { printf(format, values...); }
+TG_FUNCTION void print(const char* format, Values... values) {
+  printf(format, values...);
+}
 
 // for: fail
 TG_FUNCTION void fail(const char* message, const char* file, int line) {
@@ -65,7 +67,9 @@ TG_FUNCTION void sync_warp() { __syncwarp(); }
 TG_FUNCTION void sync_block() { __syncthreads(); }
 
 // for: sync_team signal_team
-TG_FUNCTION void sync_team(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+TG_FUNCTION void sync_team(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
 TG_FUNCTION void signal_team(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
@@ -84,7 +88,8 @@ TG_FUNCTION void sync_grid() {
     u32* counter = (u32*)(u64(high) << 32 | low) + 1;
     __threadfence();
     const u32 before = atomicAdd(counter, blockIdx.x == 0 ? (1u << 31) - gridDim.x + 1 : 1);
-    while ((*(volatile u32*)counter ^ before) >> 31 == 0) {}
+    while ((*(volatile u32*)counter ^ before) >> 31 == 0) {
+    }
     __threadfence();
   }
   __syncthreads();
@@ -93,8 +98,10 @@ TG_FUNCTION void sync_grid() {
 // for: set_registers
 template <int From, int To>
 TG_FUNCTION void set_registers() {
-  if constexpr (To > From) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(To));
-  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(To));
+  if constexpr (To > From)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(To));
+  else
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(To));
 }
 
 // for: init_barrier
@@ -107,12 +114,12 @@ TG_FUNCTION void publish_barriers() {
 #endif
 }
 
-#define TG_ARRIVE(space, address)                                                                                    \
-  if constexpr (Bytes == 0 && Counts)                                                                                \
-    asm volatile("mbarrier.arrive." space ".b64 _, [%0];" ::"r"(address) : "memory");                                \
-  else if constexpr (Counts)                                                                                         \
-    asm volatile("mbarrier.arrive.expect_tx." space ".b64 _, [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");      \
-  else                                                                                                               \
+#define TG_ARRIVE(space, address)                                                                               \
+  if constexpr (Bytes == 0 && Counts)                                                                           \
+    asm volatile("mbarrier.arrive." space ".b64 _, [%0];" ::"r"(address) : "memory");                           \
+  else if constexpr (Counts)                                                                                    \
+    asm volatile("mbarrier.arrive.expect_tx." space ".b64 _, [%0], %1;" ::"r"(address), "n"(Bytes) : "memory"); \
+  else                                                                                                          \
     asm volatile("mbarrier.expect_tx." space ".b64 [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");
 template <int Bytes = 0, bool Counts = true>
 TG_FUNCTION void arrive(u64* barrier) {
@@ -133,30 +140,40 @@ TG_FUNCTION void arrive(u64* barrier, int block) {
 TG_FUNCTION void await_phase(u64* barrier, int parity) {
 #ifdef TG_WATCHDOG
   // Traps after 2^33 cycles. A trap outside the asm block would make ptxas spill and serialise.
-  asm volatile("{.reg .pred over, late; .reg .u64 start, spent; mov.u64 start, %%clock64;"
-               "again: " TG_TEST_PHASE "@over bra leave;"
-               "mov.u64 spent, %%clock64; sub.u64 spent, spent, start; setp.gt.u64 late, spent, 0x200000000;"
-               "@late trap; bra again; leave:}"
+  asm volatile(
+      "{.reg .pred over, late; .reg .u64 start, spent; mov.u64 start, %%clock64;"
+      "again: " TG_TEST_PHASE
+      "@over bra leave;"
+      "mov.u64 spent, %%clock64; sub.u64 spent, spent, start; setp.gt.u64 late, spent, 0x200000000;"
+      "@late trap; bra again; leave:}"
 #else
   asm volatile("{.reg .pred over; again: " TG_TEST_PHASE "@!over bra again;}"
 #endif
-               ::"r"(shared_address(barrier)), "r"(parity & 1) : "memory");
+      ::"r"(shared_address(barrier)),
+      "r"(parity & 1)
+      : "memory");
 }
 
 // for: commit_loads wait_loads
 TG_FUNCTION void commit_loads() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int Pending>
-TG_FUNCTION void wait_loads() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+TG_FUNCTION void wait_loads() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 // for: commit_matrix wait_matrix
 TG_FUNCTION void commit_matrix() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending>
-TG_FUNCTION void wait_matrix() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+TG_FUNCTION void wait_matrix() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
 
 // for: commit_stores wait_stores
 TG_FUNCTION void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 template <int Pending>
-TG_FUNCTION void wait_stores() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
+TG_FUNCTION void wait_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
 
 // for: fence_async_proxy
 TG_FUNCTION void fence_async_proxy() {
@@ -182,28 +199,37 @@ TG_FUNCTION void pin(T (&registers)[Count]) {
 }
 
 // for: copy_async
-#define TG_COPY_ASYNC(cache, rest, ...)                                      \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2" rest ";"    \
-               ::"r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), __VA_ARGS__ : "memory")
+#define TG_COPY_ASYNC(cache, rest, ...)                                                              \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2" rest ";" ::"r"(shared_address(to)), \
+               "l"(__cvta_generic_to_global(from)), __VA_ARGS__                                      \
+               : "memory")
 template <int Bytes>
 TG_FUNCTION void copy_async(void* to, const void* from) {
-  if constexpr (Bytes == 16) TG_COPY_ASYNC("cg", "", "n"(Bytes));
-  else TG_COPY_ASYNC("ca", "", "n"(Bytes));
+  if constexpr (Bytes == 16)
+    TG_COPY_ASYNC("cg", "", "n"(Bytes));
+  else
+    TG_COPY_ASYNC("ca", "", "n"(Bytes));
 }
 template <int Bytes>
 TG_FUNCTION void copy_async(void* to, const void* from, bool valid) {
-  if constexpr (Bytes == 16) TG_COPY_ASYNC("cg", ", %3", "n"(Bytes), "r"(valid ? Bytes : 0));
-  else TG_COPY_ASYNC("ca", ", %3", "n"(Bytes), "r"(valid ? Bytes : 0));
+  if constexpr (Bytes == 16)
+    TG_COPY_ASYNC("cg", ", %3", "n"(Bytes), "r"(valid ? Bytes : 0));
+  else
+    TG_COPY_ASYNC("ca", ", %3", "n"(Bytes), "r"(valid ? Bytes : 0));
 }
 
 // for: load_matrices
-#define TG_LOAD_MATRICES(count, registers, ...)                                                                  \
-  if constexpr (Count == count && Transposed)                                                                    \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 " registers ", [%" #count "];"         \
-                 : __VA_ARGS__ : "r"(shared_address(row)) : "memory");                                           \
-  else if constexpr (Count == count)                                                                             \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".shared.b16 " registers ", [%" #count "];"               \
-                 : __VA_ARGS__ : "r"(shared_address(row)) : "memory");
+#define TG_LOAD_MATRICES(count, registers, ...)                                                          \
+  if constexpr (Count == count && Transposed)                                                            \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 " registers ", [%" #count "];" \
+                 : __VA_ARGS__                                                                           \
+                 : "r"(shared_address(row))                                                              \
+                 : "memory");                                                                            \
+  else if constexpr (Count == count)                                                                     \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".shared.b16 " registers ", [%" #count "];"       \
+                 : __VA_ARGS__                                                                           \
+                 : "r"(shared_address(row))                                                              \
+                 : "memory");
 template <int Count, bool Transposed = false>
 TG_FUNCTION void load_matrices(void* to, const void* row) {
   u32* w = (u32*)to;
@@ -213,13 +239,16 @@ TG_FUNCTION void load_matrices(void* to, const void* row) {
 }
 
 // for: store_matrices
-#define TG_STORE_MATRICES(count, registers, ...)                                               \
-  if constexpr (Count == count && Transposed)                                                  \
-    asm volatile("stmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 [%0], " registers ";" \
-                 ::"r"(shared_address(row)), __VA_ARGS__ : "memory");                          \
-  else if constexpr (Count == count)                                                           \
-    asm volatile("stmatrix.sync.aligned.m8n8.x" #count ".shared.b16 [%0], " registers ";"      \
-                 ::"r"(shared_address(row)), __VA_ARGS__ : "memory");
+#define TG_STORE_MATRICES(count, registers, ...)                                                                      \
+  if constexpr (Count == count && Transposed)                                                                         \
+    asm volatile("stmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 [%0], " registers                           \
+                 ";" ::"r"(shared_address(row)),                                                                      \
+                 __VA_ARGS__                                                                                          \
+                 : "memory");                                                                                         \
+  else if constexpr (Count == count)                                                                                  \
+    asm volatile("stmatrix.sync.aligned.m8n8.x" #count ".shared.b16 [%0], " registers ";" ::"r"(shared_address(row)), \
+                 __VA_ARGS__                                                                                          \
+                 : "memory");
 template <int Count, bool Transposed = false>
 TG_FUNCTION void store_matrices(void* row, const void* from) {
   const u32* w = (const u32*)from;
@@ -236,8 +265,10 @@ TG_FUNCTION void prefetch(const TensorMap& map) { asm volatile("prefetch.tensorm
 template <Eviction Priority>
 TG_FUNCTION u64 cache_policy() {
   u64 policy;
-  if constexpr (Priority == EvictFirst) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  if constexpr (Priority == EvictFirst)
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  else
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
   return policy;
 }
 // The corner's coordinates run outermost first. A load lands in the first `Blocks` blocks of the cluster, or if that is

@@ -13,7 +13,9 @@ using Local = T[Count];
 // for: shared shared_memory
 extern __shared__ __align__(1024) char shared_memory[];
 template <class T>
-TG_FUNCTION T* shared(int offset, int /*bytes*/) { return (T*)(shared_memory + offset); }
+TG_FUNCTION T* shared(int offset, int /*bytes*/) {
+  return (T*)(shared_memory + offset);
+}
 
 // for: shared_address
 TG_FUNCTION u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
@@ -27,11 +29,15 @@ TG_FUNCTION T* tensor_at(u64 address) {
 
 // for: view
 template <class To>
-TG_FUNCTION To* view(const void* buffer) { return (To*)buffer; }
+TG_FUNCTION To* view(const void* buffer) {
+  return (To*)buffer;
+}
 
 // for: store
 template <class T>
-TG_FUNCTION void store(T* to, typename Plain<T>::Type value) { *to = value; }
+TG_FUNCTION void store(T* to, typename Plain<T>::Type value) {
+  *to = value;
+}
 
 // for: move
 template <int Bytes>
@@ -69,8 +75,10 @@ TG_FUNCTION void set_nibble(u8* bytes, i64 index, int value) {
 // An ordered atomic is a relaxed one between these two.
 template <Order Ordering>
 TG_FUNCTION void fence_before(bool writes) {
-  if (Ordering == Sequential) asm volatile("fence.sc.gpu;" ::: "memory");
-  else if (writes && releases(Ordering)) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  if (Ordering == Sequential)
+    asm volatile("fence.sc.gpu;" ::: "memory");
+  else if (writes && releases(Ordering))
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 template <Order Ordering>
 TG_FUNCTION void fence_after() {
@@ -116,27 +124,36 @@ TG_FUNCTION T swap_in(T* at, T value) {
 }
 template <Combiner How, class T>
 TG_FUNCTION T fetch(By<How>, T* at, T value) {
-  if constexpr (sizeof(T) == 8) return swap_in<u64, How>(at, value);
-  else return swap_in<u32, How>(at, value);
+  if constexpr (sizeof(T) == 8)
+    return swap_in<u64, How>(at, value);
+  else
+    return swap_in<u32, How>(at, value);
 }
 #define TG_FETCH(How, T, As) \
   TG_FUNCTION T fetch(By<How>, T* at, T value) { return T(atomic##How((As*)at, As(value))); }
 #define TG_FETCH_INTEGER(T, Unsigned) \
-  TG_FETCH(Add, T, Unsigned) TG_FETCH(And, T, Unsigned) TG_FETCH(Or, T, Unsigned) TG_FETCH(Max, T, T) TG_FETCH(Min, T, T)
-TG_FETCH_INTEGER(int, u32) TG_FETCH_INTEGER(u32, u32) TG_FETCH_INTEGER(i64, u64) TG_FETCH_INTEGER(u64, u64)
-TG_FETCH(Add, float, float) TG_FETCH(Add, double, double)
+  TG_FETCH(Add, T, Unsigned)          \
+  TG_FETCH(And, T, Unsigned) TG_FETCH(Or, T, Unsigned) TG_FETCH(Max, T, T) TG_FETCH(Min, T, T)
+TG_FETCH_INTEGER(int, u32)
+TG_FETCH_INTEGER(u32, u32)
+TG_FETCH_INTEGER(i64, u64)
+TG_FETCH_INTEGER(u64, u64)
+TG_FETCH(Add, float, float)
+TG_FETCH(Add, double, double)
 
 // ptxas makes a `red` of any of those whose result is unused.
 template <Combiner How, class T>
-TG_FUNCTION void reduce(By<How> how, T* at, T value) { fetch(how, at, value); }
-#define TG_ADD_NARROW(T, suffix)                                                                                \
-  TG_FUNCTION T fetch(By<Add>, T* at, T value) {                                                                \
-    u16 before;                                                                                                 \
+TG_FUNCTION void reduce(By<How> how, T* at, T value) {
+  fetch(how, at, value);
+}
+#define TG_ADD_NARROW(T, suffix)                                                                                   \
+  TG_FUNCTION T fetch(By<Add>, T* at, T value) {                                                                   \
+    u16 before;                                                                                                    \
     asm volatile("atom.add.noftz." #suffix " %0, [%1], %2;" : "=h"(before) : "l"(at), "h"(u16(value)) : "memory"); \
-    return T(before);                                                                                           \
-  }                                                                                                             \
-  TG_FUNCTION void reduce(By<Add>, T* at, T value) {                                                            \
-    asm volatile("red.add.noftz." #suffix " [%0], %1;" ::"l"(at), "h"(u16(value)) : "memory");                  \
+    return T(before);                                                                                              \
+  }                                                                                                                \
+  TG_FUNCTION void reduce(By<Add>, T* at, T value) {                                                               \
+    asm volatile("red.add.noftz." #suffix " [%0], %1;" ::"l"(at), "h"(u16(value)) : "memory");                     \
   }
 TG_ADD_NARROW(half, f16)
 #if __CUDA_ARCH__ >= 900
@@ -161,12 +178,13 @@ TG_FUNCTION void atomic(T* at, typename Plain<T>::Type value) {
 }
 
 // for: add_vector
-#define TG_RED(type, operands, ...) \
-  asm volatile("red.global.add." type " [%0], " operands ";" ::"l"(__cvta_generic_to_global(to)), __VA_ARGS__ : "memory")
-#define TG_RED_PAIRS(pair)                                                                        \
-  const u32* w = (const u32*)from;                                                                \
-  if constexpr (Count == 2) TG_RED("noftz." pair, "%1", "r"(w[0]));                               \
-  if constexpr (Count == 4) TG_RED("noftz.v2." pair, "{%1, %2}", "r"(w[0]), "r"(w[1]));           \
+#define TG_RED(type, operands, ...)                                                                           \
+  asm volatile("red.global.add." type " [%0], " operands ";" ::"l"(__cvta_generic_to_global(to)), __VA_ARGS__ \
+               : "memory")
+#define TG_RED_PAIRS(pair)                                                              \
+  const u32* w = (const u32*)from;                                                      \
+  if constexpr (Count == 2) TG_RED("noftz." pair, "%1", "r"(w[0]));                     \
+  if constexpr (Count == 4) TG_RED("noftz.v2." pair, "{%1, %2}", "r"(w[0]), "r"(w[1])); \
   if constexpr (Count == 8) TG_RED("noftz.v4." pair, "{%1, %2, %3, %4}", "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
 template <int Count, class T>
 TG_FUNCTION void add_vector(T* to, const T* from) {
@@ -177,12 +195,17 @@ TG_FUNCTION void add_vector(T* to, const T* from) {
 template <int Count>
 TG_FUNCTION void add_vector(float* to, const float* from) {
   if constexpr (Count == 2) TG_RED("v2.f32", "{%1, %2}", "f"(from[0]), "f"(from[1]));
-  if constexpr (Count == 4) TG_RED("v4.f32", "{%1, %2, %3, %4}", "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]));
+  if constexpr (Count == 4)
+    TG_RED("v4.f32", "{%1, %2, %3, %4}", "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]));
 }
 template <int Count>
-TG_FUNCTION void add_vector(half* to, const half* from) { TG_RED_PAIRS("f16x2") }
+TG_FUNCTION void add_vector(half* to, const half* from) {
+  TG_RED_PAIRS("f16x2")
+}
 template <int Count>
-TG_FUNCTION void add_vector(bfloat16* to, const bfloat16* from) { TG_RED_PAIRS("bf16x2") }
+TG_FUNCTION void add_vector(bfloat16* to, const bfloat16* from) {
+  TG_RED_PAIRS("bf16x2")
+}
 #else
 template <int Count>
 TG_FUNCTION void add_vector(half* to, const half* from) {

@@ -40,11 +40,11 @@ TG_FUNCTION double min(double a, double b) { return ::fmin(a, b); }
 TG_FUNCTION double max(double a, double b) { return ::fmax(a, b); }
 
 // for: add subtract multiply
-#define TG_NARROW(name, T, instruction)                          \
-  TG_FUNCTION T name(T a, T b) {                                 \
-    u16 result;                                                  \
+#define TG_NARROW(name, T, instruction)                         \
+  TG_FUNCTION T name(T a, T b) {                                \
+    u16 result;                                                 \
     asm(instruction : "=h"(result) : "h"(u16(a)), "h"(u16(b))); \
-    return T(result);                                            \
+    return T(result);                                           \
   }
 TG_NARROW(add, half, "add.rn.f16 %0, %1, %2;")
 TG_NARROW(subtract, half, "sub.rn.f16 %0, %1, %2;")
@@ -59,28 +59,59 @@ TG_NARROW(multiply, bfloat16, "{.reg .b16 k; mov.b16 k, 0x8000; fma.rn.bf16 %0, 
 #define TG_UNARY(name, library)                               \
   TG_FUNCTION float name(float x) { return ::library##f(x); } \
   TG_FUNCTION double name(double x) { return ::library(x); }
-TG_UNARY(abs, fabs) TG_UNARY(exp, exp) TG_UNARY(exp2, exp2) TG_UNARY(exp10, exp10) TG_UNARY(log, log)
-TG_UNARY(log2, log2) TG_UNARY(log10, log10) TG_UNARY(log1p, log1p) TG_UNARY(sqrt, sqrt) TG_UNARY(rsqrt, rsqrt)
-TG_UNARY(sin, sin) TG_UNARY(cos, cos) TG_UNARY(tan, tan) TG_UNARY(tanh, tanh) TG_UNARY(erf, erf)
-TG_UNARY(floor, floor) TG_UNARY(ceil, ceil) TG_UNARY(trunc, trunc) TG_UNARY(round, rint)
-TG_UNARY(asin, asin) TG_UNARY(acos, acos) TG_UNARY(atan, atan) TG_UNARY(sinh, sinh) TG_UNARY(cosh, cosh)
-TG_UNARY(asinh, asinh) TG_UNARY(acosh, acosh) TG_UNARY(atanh, atanh)
+TG_UNARY(abs, fabs)
+TG_UNARY(exp, exp)
+TG_UNARY(exp2, exp2)
+TG_UNARY(exp10, exp10)
+TG_UNARY(log, log)
+TG_UNARY(log2, log2)
+TG_UNARY(log10, log10)
+TG_UNARY(log1p, log1p)
+TG_UNARY(sqrt, sqrt)
+TG_UNARY(rsqrt, rsqrt)
+TG_UNARY(sin, sin)
+TG_UNARY(cos, cos)
+TG_UNARY(tan, tan)
+TG_UNARY(tanh, tanh)
+TG_UNARY(erf, erf)
+TG_UNARY(floor, floor)
+TG_UNARY(ceil, ceil)
+TG_UNARY(trunc, trunc)
+TG_UNARY(round, rint)
+TG_UNARY(asin, asin)
+TG_UNARY(acos, acos)
+TG_UNARY(atan, atan)
+TG_UNARY(sinh, sinh)
+TG_UNARY(cosh, cosh)
+TG_UNARY(asinh, asinh)
+TG_UNARY(acosh, acosh)
+TG_UNARY(atanh, atanh)
 
 // for: pow fmod copysign atan2 hypot ldexp
 #define TG_BINARY(name)                                                \
   TG_FUNCTION float name(float x, float y) { return ::name##f(x, y); } \
   TG_FUNCTION double name(double x, double y) { return ::name(x, y); }
-TG_BINARY(pow) TG_BINARY(fmod) TG_BINARY(copysign) TG_BINARY(atan2) TG_BINARY(hypot)
+TG_BINARY(pow)
+TG_BINARY(fmod)
+TG_BINARY(copysign)
+TG_BINARY(atan2)
+TG_BINARY(hypot)
 TG_FUNCTION float ldexp(float x, int n) { return ::ldexpf(x, n); }
 TG_FUNCTION double ldexp(double x, int n) { return ::ldexp(x, n); }
 
 // for: is_nan is_inf is_finite
 template <class T>
-TG_FUNCTION bool is_nan(T x) { return x != x; }
+TG_FUNCTION bool is_nan(T x) {
+  return x != x;
+}
 template <class T>
-TG_FUNCTION bool is_inf(T x) { return ::fabs(x) == T(bit_cast<float>(0x7f800000)); }
+TG_FUNCTION bool is_inf(T x) {
+  return ::fabs(x) == T(bit_cast<float>(0x7f800000));
+}
 template <class T>
-TG_FUNCTION bool is_finite(T x) { return ::fabs(x) < T(bit_cast<float>(0x7f800000)); }
+TG_FUNCTION bool is_finite(T x) {
+  return ::fabs(x) < T(bit_cast<float>(0x7f800000));
+}
 
 // for: popcount clz
 TG_FUNCTION int popcount(u32 x) { return __popc(x); }
@@ -94,18 +125,26 @@ TG_FUNCTION int clz(u64 x) { return __clzll(x); }
     asm(#instruction ".approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); \
     return x;                                                       \
   }
-TG_FAST(fast_exp2, ex2) TG_FAST(fast_log2, lg2) TG_FAST(fast_reciprocal, rcp) TG_FAST(fast_sqrt, sqrt)
-TG_FAST(fast_rsqrt, rsqrt) TG_FAST(fast_sin, sin) TG_FAST(fast_cos, cos)
+TG_FAST(fast_exp2, ex2)
+TG_FAST(fast_log2, lg2)
+TG_FAST(fast_reciprocal, rcp)
+TG_FAST(fast_sqrt, sqrt)
+TG_FAST(fast_rsqrt, rsqrt)
+TG_FAST(fast_sin, sin)
+TG_FAST(fast_cos, cos)
 
 // for: exact_add exact_subtract exact_multiply exact_divide exact_fma exact_sqrt
-#define TG_ROUNDED(f, ...) \
-  (mode == 0 ? f##_rn(__VA_ARGS__) : mode == 1 ? f##_rz(__VA_ARGS__) : mode == 2 ? f##_ru(__VA_ARGS__) : f##_rd(__VA_ARGS__))
-#define TG_EXACT(T, prefix, fused)                                                               \
-  TG_FUNCTION T exact_add(T a, T b, int mode) { return TG_ROUNDED(prefix##add, a, b); }          \
-  TG_FUNCTION T exact_subtract(T a, T b, int mode) { return TG_ROUNDED(prefix##sub, a, b); }     \
-  TG_FUNCTION T exact_multiply(T a, T b, int mode) { return TG_ROUNDED(prefix##mul, a, b); }     \
-  TG_FUNCTION T exact_divide(T a, T b, int mode) { return TG_ROUNDED(prefix##div, a, b); }       \
-  TG_FUNCTION T exact_fma(T a, T b, T c, int mode) { return TG_ROUNDED(fused, a, b, c); }        \
+#define TG_ROUNDED(f, ...)           \
+  (mode == 0   ? f##_rn(__VA_ARGS__) \
+   : mode == 1 ? f##_rz(__VA_ARGS__) \
+   : mode == 2 ? f##_ru(__VA_ARGS__) \
+               : f##_rd(__VA_ARGS__))
+#define TG_EXACT(T, prefix, fused)                                                           \
+  TG_FUNCTION T exact_add(T a, T b, int mode) { return TG_ROUNDED(prefix##add, a, b); }      \
+  TG_FUNCTION T exact_subtract(T a, T b, int mode) { return TG_ROUNDED(prefix##sub, a, b); } \
+  TG_FUNCTION T exact_multiply(T a, T b, int mode) { return TG_ROUNDED(prefix##mul, a, b); } \
+  TG_FUNCTION T exact_divide(T a, T b, int mode) { return TG_ROUNDED(prefix##div, a, b); }   \
+  TG_FUNCTION T exact_fma(T a, T b, T c, int mode) { return TG_ROUNDED(fused, a, b, c); }    \
   TG_FUNCTION T exact_sqrt(T a, int mode) { return TG_ROUNDED(prefix##sqrt, a); }
 TG_EXACT(float, __f, __fmaf)
 TG_EXACT(double, __d, __fma)
