@@ -1,4 +1,4 @@
-"""Split-KV decoding: blocks attend to parts of a cache whose length is read at the call; a second launch merges them."""
+"""Split-KV decoding: blocks attend to parts of a cache of any length, and a second launch merges the parts."""
 
 import math
 

@@ -20,6 +20,11 @@ struct Ring {
   std::vector<TileLoad> loads;
 };
 
+/// Unrolling a loop around rings buys nothing. It costs compile time, and registers that the producer does not have.
+Stmt rolled(const Stmt& stmt) {
+  return stmt.is<For>() && stmt.as<For>()->unroll == 0 ? stmt.with(&For::unroll, 1) : stmt;
+}
+
 class Splitter {
  public:
   Splitter(const Launch& launch, const Context& context)
@@ -48,8 +53,8 @@ class Splitter {
           return slice(part, inside, asked ? asked : stages);
         };
         const Slices parts = slice_control(current, known, inner);
-        producer[index] = parts.producer;
-        consumer[index] = parts.consumer;
+        producer[index] = rolled(parts.producer);
+        consumer[index] = parts.producer ? rolled(parts.consumer) : parts.consumer;
       } else if (is_shared_scalar_work(current)) {
         producer[index] = current;
       }

@@ -93,9 +93,7 @@ Stmt overlap_iterations(const Stmt& stmt) {
   const Stmt body = block({block(rest),
                            {Wait{Queue::Matrix, static_cast<int>(gemms.size())}, where},
                            when(loop.variable > 0, block(releases))});
-  // Unrolling buys nothing here, and makes the device's compiler take much longer.
-  const Stmt rolled = stmt.with(&For::body, body).with(&For::unroll, loop.unroll == 0 ? 1 : loop.unroll);
-  return block({rolled, in_flight.retire(0, where), when(loop.extent > 0, block(releases))});
+  return block({stmt.with(&For::body, body), in_flight.retire(0, where), when(loop.extent > 0, block(releases))});
 }
 
 Stmt with_waits(const Stmt& body) {
