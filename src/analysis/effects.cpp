@@ -67,8 +67,6 @@ class Collector {
       move(wait->reads, wait->writes);
     } else if (const auto* fence = stmt.as<Fence>()) {
       add(Kind::Read, fence->registers);
-    } else if (const auto* pair = stmt.as<StorePair>()) {
-      add(Kind::Write, pair->to);
     } else if (const auto* vector = stmt.as<Move>()) {
       move(vector->from, vector->to, vector->adds);
     } else if (const auto* bulk = stmt.as<BulkMove>()) {
@@ -77,6 +75,13 @@ class Collector {
     } else if (const auto* multiply = stmt.as<MatrixMultiply>()) {
       add(Kind::Read, multiply->a.start);
       move(multiply->b.start, multiply->c, true);
+      if (multiply->addend) add(Kind::Read, *multiply->addend);
+    } else if (const auto* fill = stmt.as<MatrixFill>()) {
+      add(Kind::Write, fill->tile);
+    } else if (const auto* in = stmt.as<MatrixLoad>()) {
+      move(in->start.buffer, in->tile);
+    } else if (const auto* out = stmt.as<MatrixStore>()) {
+      move(out->tile, out->start.buffer);
     }
   }
 };
@@ -141,7 +146,8 @@ Effects effects_of(const Expr& expr) {
 bool names_threads(const Launch& launch) {
   return uses(launch.body, launch.thread) || counts_threads(launch.body) || any_of(launch.body, [](const Stmt& stmt) {
            const auto* barrier = stmt.as<Barrier>();
-           return stmt.is<Shuffle, Team, Arrive, AwaitPhase>() || (barrier && barrier->span == Barrier::Span::Grid);
+           return stmt.is<Shuffle, Team, Arrive, AwaitPhase, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>() ||
+                  (barrier && barrier->span == Barrier::Span::Grid);
          });
 }
 

@@ -56,7 +56,6 @@ class CudaPrinter : public Printer {
   void print_node(const Wait& wait);
   void print_node(const Fence& fence);
   void print_node(const Move& move);
-  void print_node(const StorePair& pair);
   void print_node(const BulkMove& move);
   void print_node(const MatrixMultiply& product);
 

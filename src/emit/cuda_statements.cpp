@@ -36,7 +36,7 @@ bool CudaPrinter::print_any(const Stmt& stmt) {
 void CudaPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
   if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
-                 StorePair, BulkMove, MatrixMultiply>(stmt)) {
+                 BulkMove, MatrixMultiply>(stmt)) {
     Printer::statement(stmt);
   }
 }
@@ -181,10 +181,6 @@ void CudaPrinter::print_node(const Move& move) {
       return invoke(text("tg::store_matrices<{}, true>", bytes / 4), arguments);
     case CopyInstruction::Bulk: internal_error("a bulk copy is not a BulkMove", location_);
   }
-}
-
-void CudaPrinter::print_node(const StorePair& pair) {
-  invoke("tg::store_pair", {place(pair.to), print(pair.low), print(pair.high)});
 }
 
 void CudaPrinter::print_node(const BulkMove& move) {

@@ -12,6 +12,9 @@ Artifact emit(const Program& program, const Target& target) {
   switch (target.dialect) {
     case Target::Dialect::Cpp: emit_cpu(program, target, artifact); break;
     case Target::Dialect::Cuda: emit_cuda(program, target, artifact); break;
+    case Target::Dialect::Metal: internal_error("no emitter writes Metal");
+
+    case Target::Dialect::Spirv: internal_error("no emitter writes SPIR-V");
   }
   return artifact;
 }

@@ -25,6 +25,23 @@ struct IndexMap {
   int64_t size = 0;  ///< The largest offset plus one.
 };
 
+struct MatrixUnit;
+
+/// What is known of an array of matrix tiles, of which each warp has its own.
+struct MatrixTiles {
+  enum class Role : uint8_t { Left, Right, Accumulator };
+
+  Role role = Role::Accumulator;
+  /// The shape of the products that it takes part in. The extent that its own tiles lack is 0 if nothing gives it.
+  int m = 0, n = 0, k = 0;
+  bool column_major = false;  ///< Left and Right: the order in which every load reads memory.
+  /// Set by `lower_matrix_operations` on the arrays that it leaves to the emitter, whose unit is opaque.
+  const MatrixUnit* unit = nullptr;
+
+  int rows() const { return role == Role::Right ? k : m; }
+  int columns() const { return role == Role::Left ? k : n; }
+};
+
 /// An allocation and the facts about it. Shared buffers and fragments belong to the launch that names them, and need
 /// no statement. A pass adds a fact by making a changed copy (`changed`) and replacing the buffer (`replace_buffers`).
 struct BufferNode {
@@ -57,6 +74,9 @@ struct BufferNode {
   /// Fragment: each holder of an element keeps a partial result of its own. It is only filled with an identity, then
   /// changed by Update, then read after a Combine.
   bool partial = false;
+
+  /// Local: set if only matrix operations touch it. Its shape is then (tiles * rows * columns), and it has no views.
+  std::optional<MatrixTiles> tiles;
 
   int64_t id = 0;  ///< Unique, in order of creation; set by `make_buffer`.
 };

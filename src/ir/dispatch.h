@@ -16,7 +16,7 @@ template <class Action>
 void dispatch(const Stmt& stmt, const Action& action) {
   dispatch_among<Block, Store, For, If, Let, Allocate, Parallel, Move, While, Jump, Atomic, Shuffle, Print, Assert,
                  Assume, Copy, Fill, Gemm, Reduce, Scan, Update, Combine, Team, Barrier, Arrive, AwaitPhase, Commit,
-                 Wait, Fence, RingStep, StorePair, BulkMove, MatrixMultiply>(stmt, action);
+                 Wait, Fence, RingStep, BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>(stmt, action);
 }
 
 template <class Value>

@@ -18,7 +18,6 @@
 
 namespace tegula {
 
-struct MatrixUnit;
 enum class CopyInstruction : uint8_t;
 
 /// An immutable statement with its source location. Null does nothing.
@@ -378,13 +377,6 @@ struct Move {
   TEGULA_FIELDS(Move, instruction, to, from, count, valid, adds)
 };
 
-/// Converts two consecutive Local elements' worth of Float32 values to a 16-bit float type with one instruction.
-struct StorePair {
-  Element to;  ///< At an even offset.
-  Expr low, high;
-  TEGULA_FIELDS(StorePair, to, low, high)
-};
-
 /// One thread starts the bulk copy of the box of `tensor` that has this corner (Int32) and these extents.
 struct BulkMove {
   Buffer tensor;
@@ -397,7 +389,38 @@ struct BulkMove {
   TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, multicast)
 };
 
+// ---- Matrix operations, which a warp performs together, with arguments that its threads agree on. A `tile` is a
+// placed element of an array of tiles (BufferNode::tiles), and its index counts tiles.
+
+/// `value` has the array's type.
+struct MatrixFill {
+  Element tile;
+  Expr value;
+  TEGULA_FIELDS(MatrixFill, tile, value)
+};
+
+/// Element (r, c) of the tile is `r * stride + c` elements after `start`, or `c * stride + r` if `column_major`.
+/// `start` is global or shared and has the array's type. The tile must lie inside the buffer.
+struct MatrixLoad {
+  Element tile;
+  Element start;
+  Expr stride;
+  bool column_major = false;
+  TEGULA_FIELDS(MatrixLoad, tile, start, stride, column_major)
+};
+
+/// The inverse of MatrixLoad.
+struct MatrixStore {
+  Element tile;
+  Element start;
+  Expr stride;
+  bool column_major = false;
+  TEGULA_FIELDS(MatrixStore, tile, start, stride, column_major)
+};
+
 /// One instruction of a matrix unit, `n` columns wide: c += a @ b, or c = a @ b unless `accumulate`.
+///
+/// Either all its elements are tiles, or none is. On tiles, `unit` is null: the arrays name it.
 struct MatrixMultiply {
   /// Local: the first of the operand's consecutive slots. Shared: its first element, before swizzling.
   struct Operand {
@@ -412,8 +435,9 @@ struct MatrixMultiply {
   int n = 0;
   Operand a, b;
   Element c;
-  Expr accumulate;  ///< Always true unless the unit is asynchronous.
-  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate)
+  Expr accumulate;                ///< Always true unless the unit is asynchronous.
+  std::optional<Element> addend;  ///< Tiles only: if set, c = a @ b + addend.
+  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend)
 };
 
 // ---- Construction.

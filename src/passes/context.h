@@ -35,6 +35,8 @@ struct Context {
   Report& report;
   /// No ring gets more slots than this. The pipeline lowers it until shared memory suffices.
   int most_stages = INT32_MAX;
+  /// Lowered next: a fragment changes threads in pieces of at most this size, and staging that can go is dropped.
+  int64_t most_scratch_bytes = INT64_MAX;
 
   /// What holds on entry to `launch`.
   Facts facts(const Launch& launch) const;

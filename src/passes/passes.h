@@ -9,6 +9,8 @@ namespace tegula {
 Program assume_alignment(Program program, const Target& target, Variant variant);
 
 Launch use_fast_math(Launch launch, const Context& context);
+Launch lower_matrix_operations(Launch launch, const Context& context);
+Launch read_operands_directly(Launch launch, const Context& context);
 Launch fold_clears(Launch launch, const Context& context);
 Launch expand_reductions(Launch launch, const Context& context);
 Launch normalise_loops(Launch launch, const Context& context);

@@ -59,7 +59,7 @@ Stmt simplify_statement(const Stmt& stmt, const Facts& facts) {
     for (Expr& index : to.indices) index = simplify_index(index, facts);
     return {Store{to, simplify_value(store->value, facts)}, stmt.where()};
   }
-  const bool addresses_only = stmt.is<Move, BulkMove, MatrixMultiply, Arrive, AwaitPhase>();
+  const bool addresses_only = stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, Arrive, AwaitPhase>();
   return map_fields(stmt, {.expr = [&](const Expr& expr) {
                       return addresses_only ? simplify_index(expr, facts) : simplify_value(expr, facts);
                     }});

@@ -14,7 +14,7 @@ namespace tegula {
 /// One matrix instruction: d (m x n) = a (m x k) @ b (k x n) + d.
 struct MatrixUnit {
   /// Which emitter spelling issues it.
-  enum class Family : uint8_t { MmaSync, Wgmma };
+  enum class Family : uint8_t { MmaSync, Wgmma, Wmma, CooperativeKhr, CooperativeNv, Simdgroup, Matmul2d };
   struct Types {
     DType a, b, c;
     bool operator==(const Types&) const = default;
@@ -39,6 +39,11 @@ struct MatrixUnit {
   std::vector<Types> types;
   Operand a, b;
   Lanes c;
+  /// Only the device knows which lane holds which element: `a`, `b` and `c` say nothing, and it works on MatrixTiles.
+  bool opaque = false;
+  int alignment = 1;  ///< Opaque: the bytes that a tile's address and stride in memory must be multiples of.
+  /// Its operands come faster straight from global memory than by way of shared memory.
+  bool prefers_global = false;
 };
 
 /// A way to move data besides plain loads and stores.
@@ -56,7 +61,7 @@ std::string_view name_of(CopyInstruction instruction);
 
 /// What a device can do. Passes ask about these facts, never about the name.
 struct Target {
-  enum class Dialect : uint8_t { Cpp, Cuda };
+  enum class Dialect : uint8_t { Cpp, Cuda, Metal, Spirv };
   struct BulkLimits {
     int rank = 5;
     int64_t box_side = 256;
@@ -82,6 +87,8 @@ struct Target {
 
   std::vector<const MatrixUnit*> units;  ///< Best first. Plain FMA comes after them on every target.
   std::vector<CopyInstruction> copies;
+  /// Whether a GEMM reads operands in global memory where they are, instead of staging them in shared memory.
+  bool global_operands = false;
   BulkLimits bulk;
   bool phase_barriers = false;  ///< mbarriers.
   /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
@@ -91,7 +98,7 @@ struct Target {
 
   bool has(CopyInstruction instruction) const;
 
-  /// Parses "cpu" or "cuda:sm_XX". Throws Error for anything else.
+  /// Parses a target's full name. Throws Error for an unknown one.
   static Target named(std::string_view name);
   /// The target for `cpu` kernels that name their threads: CUDA text with no special instruction, for host fibers.
   static Target host_fibers();

@@ -112,7 +112,6 @@ TEST_P(EveryForm, OfCopiesAndBarriers) {
         if (target_.has(store)) add(Move{store, tile, registers, count});
       }
     }
-    if (type != Float32) add(StorePair{registers, real(1), real(2)});
     add(Move{Vector, global, registers, 2});
   }
   add(Commit{Queue::Loads});

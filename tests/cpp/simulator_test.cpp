@@ -92,7 +92,7 @@ class ClusterGemm {
     const Expr lane = launch_.lane;
     const Expr staging = launch_.warp * 16 * kColumns;
     const auto pack = [&](const Expr& i) {
-      return at_line(31, StorePair{placed(packed, i * 2), load(placed(sums_, i * 2)), load(placed(sums_, i * 2 + 1))});
+      return at_line(31, Store{placed(packed, i), cast(BFloat16, load(placed(sums_, i)))});
     };
     const auto stage = [&](const Expr& i) {
       const Element to = placed(staged_, staging + lane % 16 * kColumns + ((i * 2 + lane / 16) ^ lane % 8) * 8);
@@ -100,7 +100,7 @@ class ClusterGemm {
     };
     return block({
         at_line(30, Allocate{packed}),
-        repeat("i", 16, pack, For::kUnrollFully),
+        repeat("i", 32, pack, For::kUnrollFully),
         at_line(32, Wait{Queue::Stores}),
         at_line(33, Barrier{Barrier::Span::Warp}),
         repeat("i", 4, stage, For::kUnrollFully),

@@ -49,14 +49,6 @@ TG_FUNCTION void move(void* to, const void* from) {
   if constexpr (Bytes == 1) *(u8*)to = *(const u8*)from;
 }
 
-// for: store_pair
-TG_FUNCTION void store_pair(half* to, float low, float high) {
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*(u32*)to) : "f"(high), "f"(low));
-}
-TG_FUNCTION void store_pair(bfloat16* to, float low, float high) {
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*(u32*)to) : "f"(high), "f"(low));
-}
-
 // for: set_own_nibble
 TG_FUNCTION void set_own_nibble(u8* bytes, int index, int value) {
   const int shift = (index & 1) * 4;

@@ -120,12 +120,6 @@ TG_FUNCTION void move(Pointer<To> to, Pointer<From> from) {
   __builtin_memmove(to.reach(Bytes, Use::Write, source), source, Bytes);
 }
 
-template <class T>
-TG_FUNCTION void store_pair(Pointer<T> to, float low, float high) {
-  const T pair[] = {narrow(low, T()), narrow(high, T())};
-  __builtin_memcpy(to.reach(sizeof(pair), Use::Write, pair), pair, sizeof(pair));
-}
-
 // ---- Atomics. Blocks may run in parallel, so these are the host's own.
 
 template <Combiner How, Order Ordering, bool Returns, class T>
