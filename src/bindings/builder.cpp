@@ -135,6 +135,7 @@ void bind_layouts(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
+  const nb::class_<Moment> moment(module, "Moment");
   nb::class_<Builder>(module, "Builder")
       .def("__init__", [](Builder* builder, const std::string& name, const nb::str& file,
                           int line) { new (builder) Builder(name, line_of(file, line)); })
@@ -153,6 +154,8 @@ void bind_program(nb::module_& module) {
       .def("open_launch", &Builder::open_launch)
       .def("close", &Builder::close)
       .def("bind", &Builder::bind)
+      .def("now", &Builder::now)
+      .def("as_of", &Builder::as_of)
       .def("thread_extent", &Builder::thread_extent)
       .def("thread_index", &Builder::thread_index)
       .def("flat_thread", [](Builder& builder) -> Expr { return builder.launch("a thread index").thread; })

@@ -180,7 +180,9 @@ Expr Builder::block_index(int64_t axis) {
 
 Frame& Builder::open(Frame::Kind kind, std::function<Stmt(const Frame&)> wrap) {
   if (frames_.size() > kDeepestNest) throw Error(where, "loops and branches nest more than {} deep", kDeepestNest);
+  if (kind == Frame::Kind::Loop || kind == Frame::Kind::Parallel) ++changes_;
   Frame frame{.kind = kind,
+              .id = ++opened_,
               .where = where,
               .facts = facts(),
               .reachable = top().reachable,
@@ -217,7 +219,9 @@ void Builder::add(const Stmt& stmt) {
 void Builder::append(const Stmt& stmt) {
   if (!stmt) return;
   add(stmt);
-  if (!stmt.is<Let, Allocate, Assume>()) top().steps.push_back({stmt});
+  if (stmt.is<Let, Allocate, Assume>()) return;
+  top().steps.push_back({stmt});
+  ++changes_;
 }
 
 void Builder::emit(const Stmt& stmt) {
@@ -270,6 +274,22 @@ void Builder::check(const Buffer& buffer) const {
 Expr Builder::let(const std::string& name, const Expr& value) {
   const Var variable(name, value->type);
   emit({Let{variable, value}, where});
+  return variable;
+}
+
+Expr Builder::as_of(const Moment& moment, const Expr& value) {
+  if (moment.changes == changes_ || moment.frame == 0 || !in_launch()) return value;
+  const auto frame = std::ranges::find(frames_, moment.frame, &Frame::id);
+  if (frame == frames_.end()) {
+    throw Error(where, "`{}` was read inside a loop, branch or T.Kernel that has ended", to_string(value))
+        .hint("to carry a value out, use T.alloc_var or a buffer");
+  }
+  check(value);
+  const Var variable("value", value->type);
+  frame->variables.insert(variable->integer);
+  if (moment.position == frame->body.size()) frame->body.emplace_back();
+  Stmt& next = frame->body[moment.position];
+  next = block({{Let{variable, value}, where}, next});
   return variable;
 }
 

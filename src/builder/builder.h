@@ -19,11 +19,19 @@ struct Step {
   bool is_binding = false;
 };
 
+/// A place between two statements.
+struct Moment {
+  int64_t frame = 0;
+  size_t position = 0;
+  int64_t changes = 0;  ///< How many statements and loops before it may have changed memory.
+};
+
 /// An open block.
 struct Frame {
   enum class Kind : uint8_t { Function, Launch, Branch, Loop, Parallel, Operand };
 
   Kind kind = Kind::Function;
+  int64_t id = 0;
   SourceLocation where;
   Facts facts;               ///< What holds at the end of the block so far.
   bool reachable = true;     ///< If false, it provably never runs, so nothing in it is out of range.
@@ -114,6 +122,9 @@ class Builder {
   Expr snapshot(const std::string& name, const Expr& value);
   /// A new variable bound to `value`.
   Expr let(const std::string& name, const Expr& value);
+  Moment now() const { return {frames_.back().id, frames_.back().body.size(), changes_}; }
+  /// What `value` was at an earlier moment. If memory may have changed since, a binding is inserted there.
+  Expr as_of(const Moment& moment, const Expr& value);
 
  private:
   void check(const Expr& expr, const std::set<int64_t>& variables) const;
@@ -125,6 +136,8 @@ class Builder {
   std::vector<Frame> frames_;
   Shape thread_shape_;
   int64_t statements_ = 0;
+  int64_t changes_ = 0;
+  int64_t opened_ = 0;
 };
 
 /// "(2, 64)", for messages.

@@ -54,6 +54,7 @@ MISTAKES = [
     ("total = 0\nfor i in range(4):\n  total += i\nI[0] = total", 4, "`total` was last bound inside a loop"),
     ("kept = []\nfor i in range(4):\n  kept.append(i)\nI[0] = kept[0]", 4, "`i` has no value here"),
     ("kept = []\nif block:\n  kept.append(T.alloc_shared(4, 'int8'))\nT.clear(kept[0])", 4, "outside the block"),
+    ("kept = []\nif block:\n  kept.append(I[1])\n  I[1] = 0\nI[0] = kept[0]", 5, "`I[1]` was read inside"),
     ("I[0] = T.dynamic('other')", 1, "`other` has no value here"),
     ("while True:\n  I[0] = 1", 1, "while True"),
     ("count = 0\nwhile count < I[0]:\n  count += 1\n  X[0, 0] = 1", 2, "nothing in this loop changes"),

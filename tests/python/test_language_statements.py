@@ -37,6 +37,29 @@ def test_bindings_are_snapshots_and_variables_are_not():
     assert run(main, np.array([5, 6, 7, 1], "int32")).tolist() == [5, 6, 8, 5, 7, 7, 2, 21, 10, 111]
 
 
+def test_a_read_keeps_the_value_that_it_had_when_python_made_it():
+    @T.macro
+    def reset(X, index):
+        X[index] = 0
+        return 100
+
+    @T.prim_func
+    def main(X: T.Tensor(4, "int32"), Y: T.Tensor(5, "int32")):
+        with T.Kernel(1, threads=1):
+            Y[0] = X[0] + reset(X, 0)
+            X[1] += reset(X, 1)
+            kept = []
+            kept.append(X[2] * 2)
+            for i in range(2):
+                Y[1 + i] = kept[0]
+                X[2] += 1
+            for index, value in zip((3, 4), (X[1], X[3]), strict=True):
+                reset(X, 3)
+                Y[index] = value
+
+    assert run(main, np.array([1, 2, 3, 4], "int32")).tolist() == [101, 6, 6, 102, 4]
+
+
 def test_branches_and_lazy_operators(rng):
     never = None
 

@@ -11,7 +11,7 @@ from tegula.language._control import Loop, ThreadIndex, serial
 from tegula.language._errors import core, error, plain_text
 from tegula.language._math import if_then_else
 from tegula.language._trace import Block, Trace, builder
-from tegula.language._values import Buffer, Expr, Op, Point, Variable, folded, node, store, truth
+from tegula.language._values import Buffer, Expr, Op, Variable, folded, node, store, truth
 
 _MOST_UNROLLED = 100_000
 
@@ -170,8 +170,7 @@ class Scope:
             if isinstance(item, Variable) and (item._listed or not item._named):
                 item._named = item._listed = True
                 return item
-            stale = not isinstance(item, Expr) or item._node().reads_memory
-            return self.snapshot(name, item) if stale else item
+            return item if isinstance(item, Expr) and not isinstance(item, Variable) else self.snapshot(name, item)
 
         if isinstance(items, tuple):
             return tuple(map(held, items))
@@ -181,8 +180,6 @@ class Scope:
 
     def introduce(self, name: str, value: Any) -> Any:
         """Binds a name without storing to what it was. A variable stays one."""
-        if isinstance(value, Expr) and not isinstance(value, Variable) and value._node().reads_memory:
-            value = self.snapshot(name, value)
         self._names[name] = (value, self._trace.blocks[-1])
         self._trace.expired.pop(name, None)
         self._trace.names = ()
@@ -226,14 +223,11 @@ class Scope:
         return [self._unpacked(label, item) for label, item in zip(labels, values, strict=True)]
 
     def _unpacked(self, name: str, item: Any) -> Any:
-        if isinstance(item, (tuple, list)):
-            return (
-                [self._unpacked(name, part) for part in item] if any(isinstance(part, Point) for part in item) else item
-            )
-        is_new = isinstance(item, Variable) and not item._named
-        return (
-            self.snapshot(name, item) if isinstance(item, Expr) and not is_new and item._node().reads_memory else item
-        )
+        """A variable's value, taken before the statement stores to any."""
+        if isinstance(item, Variable) and item._named:
+            return self.snapshot(name, item)
+        is_nested = type(item) is tuple
+        return tuple(self._unpacked(name, part) for part in item) if is_nested else item
 
     def expired(self, name: str) -> bool:
         block = self._names[name][1] if name in self._names else None

@@ -9,7 +9,7 @@ import numpy as np
 
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, shown
-from tegula.language._trace import builder
+from tegula.language._trace import builder, current, is_tracing
 
 Op = core.Op
 _FLOAT32 = DType("float32")._code
@@ -58,6 +58,14 @@ def converted(value: Any, dtype: Any) -> Expr:
     return Expr(core.convert(node(value), target._code))
 
 
+def _now() -> Any:
+    return current().builder.now() if is_tracing() else None
+
+
+def _as_of(moment: Any, expression: Any) -> Any:
+    return builder().as_of(moment, expression) if is_tracing() else expression
+
+
 def _operator(op: Any, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
     def method(self: Expr, other: Any) -> Expr:
         left, right = (other, self) if swapped else (self, other)
@@ -73,9 +81,11 @@ class Expr:
 
     def __init__(self, expression: Any) -> None:
         self._expression = expression
+        self._moment = _now() if expression.reads_memory else None
 
     def _node(self) -> Any:
-        return self._expression
+        """The value as it was when Python computed it, whatever has been stored since."""
+        return self._expression if self._moment is None else _as_of(self._moment, self._expression)
 
     def _known(self) -> int | None:
         """The value, if it is an integer or a bool that tracing can tell."""
@@ -87,7 +97,7 @@ class Expr:
 
     @property
     def dtype(self) -> DType:
-        return DType(self._node().type)
+        return DType(self._expression.type)
 
     def astype(self, dtype: Any) -> Expr:
         return converted(self, dtype)
@@ -167,7 +177,7 @@ class Expr:
         raise error(f"the scalar {self!r} cannot be indexed", "T.alloc_var makes a scalar that can change")
 
     def __str__(self) -> str:
-        return str(self._node())
+        return str(self._expression)
 
     def __repr__(self) -> str:
         return f"`{self}`"
@@ -179,9 +189,11 @@ class Point(Expr):
     def __init__(self, operand: Any, dtype: DType) -> None:
         self._operand = operand
         self._dtype = dtype
+        self._moment = _now()
 
     def _node(self) -> Any:
-        return core.load(builder(), self._operand)
+        value = core.load(builder(), self._operand)
+        return value if self._moment is None else _as_of(self._moment, value)
 
     @property
     def dtype(self) -> DType:
@@ -196,6 +208,7 @@ class Variable(Point):
 
     def __init__(self, operand: Any, dtype: DType, *, named: bool) -> None:
         super().__init__(operand, dtype)
+        self._moment = None  # naming it loads it
         self._named = named  # from then on, binding it to a name takes a snapshot
         self._listed = False  # it lives in a list, which goes on holding the variable itself
 
