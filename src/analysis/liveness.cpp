@@ -92,6 +92,14 @@ bool is_live_after(const Stmt& body, const Stmt& point, const Buffer& buffer) {
   return fate_after(body, point, buffer, may_jump).value_or(Fate::Read) == Fate::Read;
 }
 
+bool uses_definitions_of(const Expr& expr, const Stmt& stmt) {
+  return any_of(stmt, [&](const Stmt& inner) {
+    bool found = false;
+    visit_fields(inner, {.definition = [&](const Var& variable) { found = found || uses(expr, variable); }});
+    return found;
+  });
+}
+
 bool jumps_out(const Stmt& stmt) {
   bool found = stmt.is<Jump>();
   if (!stmt.is<For, While>()) visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found |= jumps_out(inner); }});

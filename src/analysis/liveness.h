@@ -11,6 +11,8 @@ Buffer overwritten_by(const Stmt& stmt);
 bool reads_old_contents(const Stmt& stmt, const Buffer& buffer);
 /// Whether anything in `body` may read what `buffer` holds just after `point`, a statement in it.
 bool is_live_after(const Stmt& body, const Stmt& point, const Buffer& buffer);
+/// Whether `expr` names a variable that `stmt`, or a statement in it, defines.
+bool uses_definitions_of(const Expr& expr, const Stmt& stmt);
 /// Whether `stmt` holds a break or continue of a loop around it.
 bool jumps_out(const Stmt& stmt);
 

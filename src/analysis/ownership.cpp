@@ -254,6 +254,11 @@ std::optional<Expr> held_slot(const Layout& loop, const Layout& fragment, const 
   return table_expr(slots, point * loop.slots() + slot);
 }
 
+Digits on_next_axes(Digits digits) {
+  for (Digit& digit : digits) ++digit.axis;
+  return digits;
+}
+
 Expr digit_sum(const Digits& digits, int axis, const Expr& number) {
   Expr sum = 0;
   int64_t weight = 1;

@@ -35,6 +35,8 @@ std::optional<Layout> preimage(const Layout& fragment, const Shape& loop_shape, 
 std::optional<Expr> held_slot(const Layout& loop, const Layout& fragment, const FragmentAccess& access, bool writes,
                               const Expr& slot);
 
+/// The digits of a layout that has no copies, in a tile with a new first axis.
+Digits on_next_axes(Digits digits);
 /// The part of `number` that these digits add to the coordinate on `axis`.
 Expr digit_sum(const Digits& digits, int axis, const Expr& number);
 

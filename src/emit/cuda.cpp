@@ -211,6 +211,13 @@ std::string CudaPrinter::place(const Element& element) {
 }
 
 Printer::Code CudaPrinter::spell(const Expr& expr) {
+  if (expr->op == Op::Divide && expr->type != DType::Float64) {
+    const Expr dividend = cast(DType::Float32, expr->operands[0]);
+    const Expr divisor = cast(DType::Float32, expr->operands[1]);
+    if (expr->type != DType::Float32) return code(cast(expr->type, dividend / divisor));
+    const std::string first = print(dividend);
+    return {text("tg::divide({}, {})", first, print(divisor))};
+  }
   if (expr->type != DType::Float16 && expr->type != DType::BFloat16) return Printer::spell(expr);
   const char* function = expr->op == Op::Add        ? "add"
                          : expr->op == Op::Subtract ? "subtract"

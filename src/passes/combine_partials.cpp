@@ -2,6 +2,7 @@
 // shared memory where they do not. Runs after inference, which says where the copies are.
 #include <utility>
 
+#include "analysis/ownership.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
 
@@ -51,8 +52,7 @@ Stmt combine_copies(const Combine& node, const SourceLocation& where, const Site
 
   Shape shape = layout.shape();
   shape.insert(shape.begin(), copies);
-  Digits slot = layout.slot_digits();
-  for (Digit& digit : slot) ++digit.axis;
+  const Digits slot = on_next_axes(layout.slot_digits());
   const Buffer exchange = make_buffer(partial->name + "_exchange", partial->type, Scope::Shared, shape, where);
   const auto publish = [&](const Exprs& at) {
     return assign({exchange, at}, load({partial, {at.begin() + 1, at.end()}}), where);

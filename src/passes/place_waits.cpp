@@ -5,13 +5,10 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "passes/passes.h"
+#include "passes/rings.h"
 
 namespace tegula {
 namespace {
-
-bool is_asynchronous(const Stmt& stmt) { return stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous; }
-
-bool is_step(const Stmt& stmt, RingStep::Kind kind) { return stmt.is<RingStep>() && stmt.as<RingStep>()->kind == kind; }
 
 /// The buffers that the unit goes on reading and writing after `gemm` is issued.
 Effects lingering_effects(const Stmt& gemm) {
@@ -22,7 +19,7 @@ Effects lingering_effects(const Stmt& gemm) {
 /// Whether `later` must not start while `gemm` runs.
 bool must_follow(const Stmt& later, const Stmt& gemm) {
   if (is_step(later, RingStep::Kind::Await)) return false;  // It moves on to another slot.
-  if (is_asynchronous(later)) {
+  if (is_asynchronous_gemm(later)) {
     // The unit orders products that add to one accumulator.
     const Effects earlier = lingering_effects(gemm);
     const Effects own = lingering_effects(later);
@@ -41,6 +38,7 @@ bool must_follow(const Stmt& later, const Stmt& gemm) {
 class InFlight {
  public:
   void issue(const Stmt& gemm) { gemms_.push_back(gemm); }
+  size_t size() const { return gemms_.size(); }
 
   /// A wait that leaves at most `pending`; null if there are no more than that.
   Stmt retire(size_t pending, const SourceLocation& where) {
@@ -65,6 +63,31 @@ class InFlight {
   Stmts gemms_;
 };
 
+/// ptxas moves a wait to the top of its basic block, above the arithmetic that was meant to run in the GEMM's shadow.
+/// Waiting again for a ring's slot that is already full costs one test, and ends the block. Null where there is no such
+/// arithmetic at the end of `earlier`, or no such slot.
+Stmt hold_back(const Stmts& earlier, size_t pending) {
+  BufferSet computed;
+  BufferSet released;
+  bool in_shadow = true;
+  for (auto stmt = earlier.rbegin(); stmt != earlier.rend(); ++stmt) {
+    in_shadow = in_shadow && !stmt->is<Wait, Commit>();
+    for (const Buffer& written : in_shadow ? effects_of(*stmt).writes : BufferSet()) {
+      if (written->scope == Scope::Fragment) computed.insert(written);
+    }
+    const auto* step = stmt->as<RingStep>();
+    if (!step || in_shadow || computed.empty() || step->kind != RingStep::Kind::Await ||
+        released.contains(step->barriers)) {
+      if (is_step(*stmt, RingStep::Kind::Release)) released.insert(step->barriers);
+      continue;
+    }
+    return block(
+        {{Wait{Queue::Matrix, static_cast<int>(pending), {}, {computed.begin(), computed.end()}}, stmt->where()},
+         {AwaitPhase{{step->barriers, {load({step->cursor, {0}})}}, load({step->cursor, {1}})}, stmt->where()}});
+  }
+  return {};
+}
+
 Stmt with_waits(const Stmt& body);
 
 /// A loop that only accumulates can leave each iteration's products running while the next are issued. It then
@@ -74,13 +97,12 @@ Stmt overlap_iterations(const Stmt& stmt) {
   const SourceLocation& where = stmt.where();
   Stmts gemms, releases, rest;
   for (const Stmt& inner : statements_of(loop.body)) {
-    const bool can_be_late =
-        is_step(inner, RingStep::Kind::Release) && !inner.as<RingStep>()->tiles.front()->shape[0].is(1);
+    const bool can_be_late = is_step(inner, RingStep::Kind::Release) && slots_of(*inner.as<RingStep>()) > 1;
     (can_be_late ? releases : rest).push_back(inner);
-    if (is_asynchronous(inner)) {
+    if (is_asynchronous_gemm(inner)) {
       gemms.push_back(inner);
       rest.emplace_back(Commit{Queue::Matrix}, inner.where());
-    } else if (any_of(inner, is_asynchronous)) {
+    } else if (any_of(inner, is_asynchronous_gemm)) {
       return {};
     }
   }
@@ -90,9 +112,11 @@ Stmt overlap_iterations(const Stmt& stmt) {
     if (std::ranges::any_of(rest, [&](const Stmt& other) { return must_follow(other, gemm); })) return {};
     in_flight.issue(gemm);
   }
-  const Stmt body = block({block(rest),
-                           {Wait{Queue::Matrix, static_cast<int>(gemms.size())}, where},
-                           when(loop.variable > 0, block(releases))});
+  const auto after_products =
+      std::find_if(rest.rbegin(), rest.rend(), [](const Stmt& inner) { return inner.is<Commit>(); }).base();
+  rest.insert(after_products,
+              {{Wait{Queue::Matrix, static_cast<int>(gemms.size())}, where}, when(loop.variable > 0, block(releases))});
+  const Stmt body = block(rest);
   return block({stmt.with(&For::body, body), in_flight.retire(0, where), when(loop.extent > 0, block(releases))});
 }
 
@@ -103,15 +127,17 @@ Stmt with_waits(const Stmt& body) {
     const auto* wait = stmt.as<Wait>();
     if (wait && wait->queue == Queue::Matrix) {
       result.push_back(in_flight.retire(wait->pending, stmt.where()));
-    } else if (is_asynchronous(stmt)) {
+    } else if (is_asynchronous_gemm(stmt)) {
       result.insert(result.end(), {in_flight.retire_for(stmt), stmt, {Commit{Queue::Matrix}, stmt.where()}});
       in_flight.issue(stmt);
     } else if (contains<Gemm, Wait>(stmt) && !stmt.is<Gemm, Wait>()) {
       result.push_back(in_flight.retire(0, stmt.where()));
-      const Stmt overlapped = stmt.is<For>() && any_of(stmt, is_asynchronous) ? overlap_iterations(stmt) : Stmt();
+      const Stmt overlapped = stmt.is<For>() && any_of(stmt, is_asynchronous_gemm) ? overlap_iterations(stmt) : Stmt();
       result.push_back(overlapped ? overlapped : map_fields(stmt, {.stmt = with_waits}));
     } else {
-      result.insert(result.end(), {in_flight.retire_for(stmt), stmt});
+      const size_t pending = in_flight.size();
+      const Stmt retirement = in_flight.retire_for(stmt);
+      result.insert(result.end(), {retirement ? hold_back(result, pending) : Stmt(), retirement, stmt});
     }
   }
   result.push_back(in_flight.retire(0, body.where()));

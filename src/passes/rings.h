@@ -1,4 +1,4 @@
-// What the two ways of running loads ahead, `form_teams` and `prefetch`, have in common.
+// Rings: what the passes that run loads ahead, and those that schedule around them, have in common.
 #pragma once
 
 #include "analysis/dependence.h"
@@ -17,6 +17,12 @@ struct TileLoad {
 
 /// The load at `position` of `sequence`, a part of `body`; empty if that statement is none.
 std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Stmt& body);
+
+inline bool is_step(const Stmt& stmt, RingStep::Kind kind) {
+  return stmt.is<RingStep>() && stmt.as<RingStep>()->kind == kind;
+}
+inline int64_t slots_of(const RingStep& step) { return step.tiles.front()->shape[0]->integer; }
+inline bool is_asynchronous_gemm(const Stmt& stmt) { return stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous; }
 
 /// A buffer with `slots` copies of `tile` along a new first axis.
 Buffer make_ring(const Buffer& tile, int slots);

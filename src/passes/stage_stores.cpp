@@ -4,8 +4,10 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "analysis/liveness.h"
 #include "analysis/ownership.h"
 #include "ir/loops.h"
+#include "passes/budget.h"
 #include "passes/bulk_copies.h"
 #include "passes/passes.h"
 
@@ -74,14 +76,6 @@ std::optional<Boxes> find_boxes(const Layout& layout, int element_bytes, int war
   return boxes;
 }
 
-bool uses_definitions_of(const Expr& expr, const Stmt& stmt) {
-  return any_of(stmt, [&](const Stmt& inner) {
-    bool found = false;
-    visit_fields(inner, {.definition = [&](const Var& variable) { found = found || uses(expr, variable); }});
-    return found;
-  });
-}
-
 /// The region that a loop of two axes stores to, if its rows and columns are the loop's own.
 std::optional<Region> stored_region(const Parallel& loop, const Element& to, const Facts& facts, const Launch& launch) {
   Region region{to.buffer};
@@ -127,11 +121,10 @@ bool is_only_access(const Region& region, const Site& site, const Stmt& body) {
 
 class Stager {
  public:
-  Stager(const Launch& launch, const Context& context) : launch_(launch), context_(context) {
-    room_ = context.target.shared_bytes - kSpareBytes;
-    for (const Buffer& buffer : buffers_in(launch.body))
-      room_ -= buffer->scope == Scope::Shared ? storage_bytes(buffer) : 0;
-  }
+  Stager(const Launch& launch, const Context& context)
+      : launch_(launch),
+        context_(context),
+        room_(context.target.shared_bytes - kSpareBytes - total_shared_bytes(launch.body)) {}
 
   Stmt stage(const Stmt& stmt, const Site& site) {
     const Parallel& loop = *stmt.as<Parallel>();
@@ -174,11 +167,7 @@ class Stager {
                                      node.placement = {static_cast<int>(shape[2]) * bytes_of(type)};
                                      node.in_ring = true;
                                    });
-    const auto shifted = [](Digits digits) {
-      for (Digit& digit : digits) ++digit.axis;
-      return digits;
-    };
-    Digits thread = shifted(boxes.lane);
+    Digits thread = on_next_axes(boxes.lane);
     thread.push_back({shape[0], 0, 1});
 
     const Var box("box");
@@ -198,14 +187,15 @@ class Stager {
 
     const auto wait = [&](int64_t pending) { return Stmt(Wait{Queue::Stores, static_cast<int>(pending)}, where); };
     const Stmt warp_barrier(Barrier{Barrier::Span::Warp}, where);
-    const Stmt steps = block({when(equal(box, 0), wait(0), when(box >= slots, wait(slots - 1))),
-                              warp_barrier,
-                              parallel(shape, compute, where)
-                                  .with(&Parallel::layout, Layout(shape, thread, shifted(boxes.slot), site.team.first)),
-                              {Fence{Fence::Kind::AsyncProxy}, where},
-                              warp_barrier,
-                              when(call(Function::Elect, {}),
-                                   block({bulk_moves(send, context_.target, where), {Commit{Queue::Stores}, where}}))});
+    const Stmt steps =
+        block({when(equal(box, 0), wait(0), when(box >= slots, wait(slots - 1))),
+               warp_barrier,
+               parallel(shape, compute, where)
+                   .with(&Parallel::layout, Layout(shape, thread, on_next_axes(boxes.slot), site.team.first)),
+               {Fence{Fence::Kind::AsyncProxy}, where},
+               warp_barrier,
+               when(call(Function::Elect, {}),
+                    block({bulk_moves(send, context_.target, where), {Commit{Queue::Stores}, where}}))});
     context_.report.copies.push_back(
         {where, text("{} -> {}", staging->name, region.buffer->name), std::string(name_of(CopyInstruction::Bulk)),
          text("each warp stores boxes of {}x{}", shape[1], shape[2]), volume(region.extents) * bytes_of(type)});

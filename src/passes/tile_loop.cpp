@@ -40,19 +40,60 @@ bool may_wait_for_blocks(const Stmt& stmt) {
   return (atomic && atomic->kind == Atomic::Kind::Load) || (stmt.is<While>() && contains<Atomic>(stmt));
 }
 
+/// The block axes whose index decides how many tiles a block loads; empty if data decides that.
+std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
+  const auto steers_loads = [&](const Dependence& dependence) {
+    return any_of(launch.body, [&](const Stmt& stmt) { return dependence.steers(stmt) && contains<Copy>(stmt); });
+  };
+  std::vector<size_t> axes;
+  for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
+    if (steers_loads(on_block_axes(launch, {launch.blocks[axis]}))) axes.push_back(axis);
+  }
+  const Dependence on_data(launch.body, [](const Expr& node) { return node->op == Op::Load; });
+  if (!axes.empty() && steers_loads(on_data)) return std::nullopt;
+  return axes;
+}
+
+Stmt over_blocks(const Var& variable, const Expr& extent, const Stmt& body) {
+  return {For{.variable = variable, .extent = extent, .body = body, .kind = For::Kind::Blocks, .unroll = 1},
+          body.where()};
+}
+
+/// Makes each block of a grid half as long run two of the user's, from opposite ends of `axis`. Where the work grows
+/// steadily along the axis, as under a causal mask, all pairs then take the same time.
+void pair_ends(Launch& launch, Slices& slices, size_t axis) {
+  const Var index = launch.blocks[axis];
+  const Expr extent = cast(DType::Int32, launch.grid[axis]);
+  const Var pair("pair");
+  for (Stmt* slice : {&slices.producer, &slices.consumer}) {
+    const Var end("end");
+    const Stmt body =
+        block({{Let{index, cast(index->type, select(equal(end, 0), extent - 1 - pair, pair))}, launch.where},
+               {Assume{both(index >= 0, index < extent)}, launch.where},
+               *slice});
+    *slice = over_blocks(end, minimum(extent - pair * 2, 2), body);
+  }
+  launch.blocks[axis] = pair;
+  launch.grid[axis] = (extent + 1) / 2;
+}
+
 }  // namespace
 
 void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
   if (any_of(launch.body, may_wait_for_blocks)) return;
   launch.order = cache_friendly_order(launch, loads);
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
-  const Dependence on_block = on_block_axes(launch, launch.blocks);
-  if (any_of(launch.body, [&](const Stmt& stmt) { return on_block.steers(stmt) && contains<Copy>(stmt); })) return;
+  const auto uneven = uneven_axes(launch);
+  if (!uneven || uneven->size() > 1 || block_count(launch).is(0)) return;
+  if (!uneven->empty()) {
+    context.report.schedule.push_back(
+        {launch.where, launch.blocks[uneven->front()]->name, "paired", "long blocks run with short ones"});
+    pair_ends(launch, slices, uneven->front());
+  }
 
   const Expr count = block_count(launch);
-  if (count.is(0)) return;
   const Var first("block");
-  const Expr rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1;
+  const Var rounds("rounds");
   for (Stmt* slice : {&slices.producer, &slices.consumer}) {
     const Var round("round");
     const Var position("position");
@@ -60,8 +101,8 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& l
                              {Assume{both(position >= 0, position < count)}, launch.where},
                              locate_block(launch, launch.order, position),
                              *slice});
-    *slice = {For{.variable = round, .extent = rounds, .body = body, .kind = For::Kind::Blocks, .unroll = 1},
-              launch.where};
+    *slice = block({{Let{rounds, (cast(DType::Int32, count) - 1 - first) / launch.launched + 1}, launch.where},
+                    over_blocks(round, rounds, body)});
   }
   launch.blocks = {first};
   launch.grid = {count};

@@ -5,7 +5,8 @@
 namespace tegula {
 
 /// Makes the launch persistent, by wrapping both slices of its body in a loop over the blocks of the grid, unless
-/// blocks wait for each other or differ in their amount of work. `loads` decide the order of the blocks.
+/// blocks wait for each other or differ in their work in a way that pairing cannot even out. `loads` decide the order
+/// of the blocks.
 void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context);
 
 }  // namespace tegula

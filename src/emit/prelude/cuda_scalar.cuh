@@ -133,6 +133,20 @@ TG_FAST(fast_rsqrt, rsqrt)
 TG_FAST(fast_sin, sin)
 TG_FAST(fast_cos, cos)
 
+// for: divide
+// The built-in division branches for each element, and calls a slow routine on such values as 1 / inf, which an
+// activation meets all the time. This has no branch, and shares its first half between dividends.
+TG_FUNCTION float divide(float a, float b) {
+  const float scale = ::fabsf(b) > 0x1p126f ? 0.25f : ::fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f;
+  b *= scale;
+  const float rough = fast_reciprocal(b);
+  const float reciprocal = ::fmaf(::fmaf(-b, rough, 1.0f), rough, rough);
+  a *= scale;
+  const float estimate = a * rough;
+  const float quotient = ::fmaf(::fmaf(-b, estimate, a), reciprocal, estimate);
+  return ::fabsf(quotient) > 0.0f ? quotient : estimate;  // Zeros and infinities are right in the estimate alone.
+}
+
 // for: exact_add exact_subtract exact_multiply exact_divide exact_fma exact_sqrt
 #define TG_ROUNDED(f, ...)           \
   (mode == 0   ? f##_rn(__VA_ARGS__) \

@@ -1,0 +1,34 @@
+// The budgets of registers and shared memory that scheduling works within.
+#pragma once
+
+#include "passes/context.h"
+
+namespace tegula {
+
+/// The registers that a thread needs if every fragment and local array of `stmt` is live at once. Scalars come on top.
+int64_t array_registers(const Stmt& stmt);
+
+/// The shared memory that `stmt` needs if no buffer reuses another's.
+int64_t total_shared_bytes(const Stmt& stmt);
+
+/// How a processor's registers divide between the two teams of `form_teams`.
+struct RegisterBudget {
+  static constexpr int kStep = 8;
+  static constexpr int kFewest = 24;
+  static constexpr int kComfortable = 40;      ///< For a producer.
+  static constexpr int kConsumerScalars = 32;  ///< For addresses, counters and values in flight.
+
+  int consumers = 0;
+  int producers = 0;
+  const Target& target;
+
+  /// Empty unless the launch has those teams and they can trade registers.
+  static std::optional<RegisterBudget> of(const Launch& launch, const Target& target);
+
+  /// For each thread, when `blocks` blocks share a processor.
+  int at_entry(int blocks) const;
+  /// For each consumer, once each producer has given up all but `kept`.
+  int after_trade(int blocks, int kept) const;
+};
+
+}  // namespace tegula

@@ -1,0 +1,137 @@
+"""Each scheduling step for Hopper keeps the answer right, and the benchmark's kernels reach the hardware intact."""
+
+import re
+import runpy
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+from tegula import _core, _debug
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+matmul = runpy.run_path(str(EXAMPLES / "gemm.py"))["matmul"]
+ATTENTION = runpy.run_path(str(EXAMPLES / "attention.py"))
+FAST_MATH = {"tl.enable_fast_math": True}
+
+
+def hopper(program, **keywords):
+    """On the GPU if there is one that runs wgmma, else simulated."""
+    real = _core.gpu_present() and tegula.compile(matmul(64, 64, 64, 64, 64), target="cuda").target == "cuda:sm_90a"
+    return tegula.compile(program, out_idx=-1, target="cuda:sm_90a", simulate=not real, **keywords)
+
+
+def choices(kernel):
+    return [entry.choice for entry in kernel.report.schedule]
+
+
+def integers(rng, *shape):
+    return rng.integers(-2, 3, shape).astype("float16")
+
+
+@pytest.mark.parametrize(
+    "M, N, K, tile, deferred",
+    [
+        (300, 520, 320, (128, 256, 64, 4, 256), True),
+        (300, 520, 128, (128, 256, 64, 4, 256), True),  # Fewer steps than boxes to store.
+        (260, 456, 200, (128, 224, 64, 4, 256), True),
+        (400, 392, 136, (192, 192, 64, 4, 384), False),
+        (200, 264, 96, (64, 128, 32, 3, 128), False),
+        (136, 72, 64, (64, 64, 32, 1, 128), False),
+    ],
+)
+def test_plain_gemm_becomes_a_persistent_ring_of_bulk_copies(M, N, K, tile, deferred, rng):
+    a, b = integers(rng, M, K), integers(rng, K, N)
+    kernel = hopper(matmul(M, N, K, *tile))
+    np.testing.assert_array_equal(kernel(a, b), a.astype("float32") @ b)
+    assert kernel.report.gemms[0].choice.startswith("wgmma")
+    assert [entry.choice for entry in kernel.report.copies].count("tma") == 3
+    assert {"teams", "persistent", f"ring of {tile[3]}"} <= set(choices(kernel))
+    assert ("deferred" in choices(kernel)) == deferred
+
+
+def test_stages_shrink_until_the_rings_fit(rng):
+    a, b = integers(rng, 128, 512), integers(rng, 512, 256)
+    kernel = hopper(matmul(128, 256, 512, stages=9))
+    np.testing.assert_array_equal(kernel(a, b), a.astype("float32") @ b)
+    assert "ring of 4" in choices(kernel)
+
+
+def test_rows_that_bulk_copies_cannot_take_fall_back(rng):
+    a, b = integers(rng, 70, 130), integers(rng, 130, 66)
+    kernel = hopper(matmul(70, 66, 130, 64, 64, 32, 3, 128))
+    np.testing.assert_array_equal(kernel(a, b), a.astype("float32") @ b)
+    assert kernel.report.gemms[0].choice.startswith("wgmma")
+    assert "cp.async of 4 bytes" in [entry.choice for entry in kernel.report.copies]
+
+
+@pytest.mark.parametrize(
+    "causal, length, rows", [(False, 200, 128), (True, 330, 128), (True, 400, 192), (False, 60, 128)]
+)
+def test_attention_overlaps_its_products_with_its_softmax(causal, length, rows, rng):
+    q, k, v = rng.standard_normal((3, 1, 2, length, 64)).astype("float16")
+    program = ATTENTION["attention"](1, 2, 2, length, 64, causal, block_M=rows, block_N=64, threads=2 * rows)
+    kernel = hopper(program, pass_configs=FAST_MATH)
+    weights, _ = ATTENTION["probabilities"](q, k, causal)
+    np.testing.assert_allclose(kernel(q, k, v), weights @ v, rtol=3e-3, atol=3e-3)
+    assert [entry.choice[:5] for entry in kernel.report.gemms] == ["wgmma", "wgmma"]
+    assert kernel.report.conversions == []
+    assert not any(entry.subject.startswith("weights") for entry in kernel.report.copies)  # It stays in registers.
+    assert {"issued one iteration late", "taken in turns", "persistent"} <= set(choices(kernel))
+    assert ("paired" in choices(kernel)) == causal
+
+
+def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):
+    """ptxas 13.0 miscompiles a loop-invariant register operand of wgmma."""
+
+    @T.prim_func
+    def chain(
+        Q: T.Tensor((64, 64), "float16"), K: T.Tensor((3, 64, 64), "float16"), Out: T.Tensor((64, 64), "float32")
+    ):
+        with T.Kernel(1):
+            q, p = T.alloc_fragment((64, 64), "float16"), T.alloc_fragment((64, 64), "float16")
+            s, out = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            k = T.alloc_shared((64, 64), "float16")
+            T.copy(Q, q)
+            T.clear(out)
+            for t in T.Pipelined(3, num_stages=2):
+                T.copy(K[t, :, :], k)
+                T.gemm(q, k, s, clear_accum=True)
+                T.copy(s, p)
+                T.gemm(p, k, out)
+            T.copy(out, Out)
+
+    q, k = integers(rng, 64, 64), integers(rng, 3, 64, 64)
+    kernel = hopper(chain)
+    np.testing.assert_array_equal(kernel(q, k), (q.astype("float32") @ k @ k).sum(axis=0))
+    assert "q -> q_tile" in [entry.subject for entry in kernel.report.copies]
+
+
+BENCHMARKED = {
+    "gemm": lambda: matmul(4096, 4096, 4096),
+    "ragged gemm": lambda: matmul(2900, 4608, 3072, 192, 192, 64, 4, 384),
+    "dynamic gemm": lambda: matmul(T.dynamic("M"), 4096, 4096),
+    "attention": lambda: ATTENTION["attention"](4, 16, 16, 4096, 128, False),
+    "causal attention": lambda: ATTENTION["attention"](4, 16, 16, 4096, 128, True),
+}
+
+
+@pytest.mark.parametrize("name", BENCHMARKED)
+def test_ptxas_neither_spills_nor_serialises(name, tmp_path):
+    try:
+        assembled = _debug.assemble(tegula.lower(BENCHMARKED[name](), "cuda:sm_90a", pass_configs=FAST_MATH))
+    except tegula.UnsupportedError as error:
+        pytest.skip(str(error))
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", assembled.report.compiler_log)) == {"0"}
+    assert not re.search(r"C75\d\d|serialized", assembled.report.compiler_log)
+
+    if not shutil.which("cuobjdump"):
+        pytest.skip("reading the machine code needs cuobjdump")
+    (tmp_path / "kernel.cubin").write_bytes(assembled.cubin)
+    sass = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "kernel.cubin"], text=True)
+    for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG"):
+        assert instruction in sass
