@@ -37,7 +37,8 @@ Expr placed_offset(const Element& element, bool swizzled) {
     column = cast(DType::Int32, element.indices.back());
   }
   const int64_t width = owner->placement.panel_columns(columns, bytes);
-  const Expr row_start = (width == columns ? row : column / width * rows + row) * width;
+  const int64_t pitch = width + owner->placement.padding_bytes / bytes;
+  const Expr row_start = (width == columns ? row : column / width * rows + row) * pitch;
   const Expr within = width == columns ? column : column % width;
   if (!swizzled) return row_start + within;
   const int64_t chunk = Placement::kChunkBytes / bytes;
@@ -70,7 +71,8 @@ Expr offset_of(const Element& element) {
   if (element.placed) return element.indices[0];
   if (owner->scope == Scope::Global) return global_offset(element);
   if (owner->order) return ordered_offset(element, *owner->order);
-  return owner->placement.swizzle_bytes ? placed_offset(element, true) : position_of(element);
+  return owner->placement == Placement{} ? position_of(element)
+                                         : placed_offset(element, owner->placement.swizzle_bytes != 0);
 }
 
 Expr unswizzled_offset(const Element& element) { return placed_offset(element, false); }

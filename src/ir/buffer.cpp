@@ -43,6 +43,9 @@ Exprs strides_of(const Buffer& buffer) {
 
 int64_t storage_bytes(const Buffer& buffer) {
   const int64_t elements = buffer->order ? buffer->order->size : volume(constant_shape(buffer));
+  if (const int padding = buffer->placement.padding_bytes) {
+    return elements * bytes_of(buffer->type) + elements / buffer->shape.back()->integer * padding;
+  }
   return bits_of(buffer->type) < 8 ? ceil_divide(elements, 2) : volume({elements, bytes_of(buffer->type)});
 }
 

@@ -76,6 +76,8 @@ struct BufferNode {
   bool partial = false;
 
   /// Local: set if only matrix operations touch it. Its shape is then (tiles * rows * columns), and it has no views.
+  /// A GEMM's opaque accumulator has it too, first as a fragment. Its loads and stores count a thread's own elements,
+  /// tile after tile, in an order within each tile that only the device knows.
   std::optional<MatrixTiles> tiles;
 
   int64_t id = 0;  ///< Unique, in order of creation; set by `make_buffer`.

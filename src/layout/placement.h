@@ -19,6 +19,7 @@ struct Placement {
   static constexpr int kSwizzleRows = 8;  ///< The pattern repeats after this many rows.
 
   int swizzle_bytes = 0;  ///< 32, 64 or 128; 0 is plain row-major order.
+  int padding_bytes = 0;  ///< Unused, after each row of a tile that is not swizzled.
 
   /// The widest swizzle whose panels divide `row_bytes` evenly, or row-major order if there is none.
   static Placement widest(int64_t rows, int64_t row_bytes);

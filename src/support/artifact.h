@@ -74,9 +74,18 @@ struct Artifact {
     std::vector<Range> ranges;
   };
 
+  /// A line that code with no printf of its own asks the runtime to print, or to raise.
+  struct Message {
+    std::vector<std::string> pieces;  ///< One more than the values, which stand between them.
+    std::vector<DType> values;
+    bool fails = false;
+  };
+
   std::string name;    ///< The user's name for the function.
   std::string target;  ///< As Target::name.
   std::string source;
+  std::string binary;  ///< SPIR-V, of which `source` is the listing; empty for other code.
+  std::vector<Message> messages;
   std::vector<Symbol> symbols;
   std::vector<Parameter> parameters;
   std::vector<Parameter> workspaces;  ///< Uninitialised scratch tensors, aligned to 256 bytes.

@@ -69,6 +69,14 @@ struct Target {
     int shared_alignment = 128;  ///< Of a box in shared memory.
   };
 
+  /// Where drivers that take SPIR-V differ.
+  struct Shaders {
+    bool float_atomics = true;    ///< Atomic addition of Float32, in global and shared memory.
+    bool float_controls = true;   ///< It can be told to keep infinities, NaN and Float16 subnormals.
+    bool exact_division = false;  ///< Float32 quotients and square roots come correctly rounded.
+    bool unrolls = true;          ///< Unrolled matrix code runs faster, and compiles in a bearable time.
+  };
+
   std::string name;          ///< "cpu", "cuda:sm_80", "cuda:sm_90a".
   std::string architecture;  ///< For the device's compiler: "sm_90a".
   Dialect dialect = Dialect::Cpp;
@@ -83,13 +91,14 @@ struct Target {
   int64_t reserved_shared_bytes = 0;
   int processor_registers = 65536;
   int max_registers = 255;
-  int named_barriers = 16;
+  int named_barriers = 16;  ///< The whole block's included.
 
   std::vector<const MatrixUnit*> units;  ///< Best first. Plain FMA comes after them on every target.
   std::vector<CopyInstruction> copies;
   /// Whether a GEMM reads operands in global memory where they are, instead of staging them in shared memory.
   bool global_operands = false;
   BulkLimits bulk;
+  Shaders shaders;
   bool phase_barriers = false;  ///< mbarriers.
   /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
   int register_group = 0;
