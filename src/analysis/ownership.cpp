@@ -50,6 +50,12 @@ Layout relabelled(const Layout& layout, const Shape& shape, const std::vector<in
   return {shape, renamed(layout.thread_digits()), slot, layout.first_thread()};
 }
 
+/// Whether `relabelled` keeps the axis of every digit. One on an axis of extent 1 marks places that hold nothing.
+bool keeps_every_digit(const Layout& layout, const std::vector<int>& targets) {
+  const auto is_lost = [&](const Digit& digit) { return digit.axis >= 0 && targets[digit.axis] == Digit::kReplica; };
+  return std::ranges::none_of(layout.thread_digits(), is_lost) && std::ranges::none_of(layout.slot_digits(), is_lost);
+}
+
 /// The element for each (counter point, iteration) in row-major order, or kHole outside the fragment.
 std::optional<Values> touched(const Shape& loop_shape, const FragmentAccess& access) {
   Exprs variables;
@@ -162,7 +168,8 @@ FragmentAccess FragmentAccess::of(std::vector<Var> axes, Element element, const 
 std::optional<Layout> image(const Layout& loop, const FragmentAccess& access) {
   const Shape shape = constant_shape(root(access.element.buffer));
   if (const auto targets = projection(loop.shape(), access); targets && loop.has_digits()) {
-    return relabelled(loop, shape, *targets);
+    if (volume(shape) < volume(loop.shape()) || keeps_every_digit(loop, *targets))
+      return relabelled(loop, shape, *targets);
   }
   const auto columns = reach(loop, access);
   if (!columns) return std::nullopt;
@@ -196,12 +203,7 @@ std::optional<Layout> preimage(const Layout& fragment, const Shape& loop_shape, 
     for (int axis = 0; axis < std::ssize(loop_shape); ++axis) {
       if ((*targets)[axis] != Digit::kReplica) sources[(*targets)[axis]] = axis;
     }
-    // A digit on an axis of extent 1 marks threads that hold nothing, which dropping the axis would lose.
-    const auto is_lost = [&](const Digit& digit) { return digit.axis >= 0 && sources[digit.axis] == Digit::kReplica; };
-    if (std::ranges::none_of(fragment.thread_digits(), is_lost) &&
-        std::ranges::none_of(fragment.slot_digits(), is_lost)) {
-      return relabelled(fragment, loop_shape, sources);
-    }
+    if (keeps_every_digit(fragment, sources)) return relabelled(fragment, loop_shape, sources);
   }
   const auto elements = touched(loop_shape, access);
   if (!elements) return std::nullopt;
@@ -222,8 +224,7 @@ std::optional<Expr> held_slot(const Layout& loop, const Layout& fragment, const 
                               const Expr& slot) {
   if (is_punned(access.element.buffer)) return std::nullopt;
   const auto targets = loop.has_digits() ? projection(loop.shape(), access) : std::nullopt;
-  const bool one_to_one = volume(loop.shape()) == volume(fragment.shape());
-  if (targets && (!writes || (one_to_one && loop.shape() == fragment.shape())) &&
+  if (targets && (!writes || keeps_every_digit(loop, *targets)) &&
       relabelled(loop, fragment.shape(), *targets) == fragment) {
     // The fragment's slots are the loop's, without the digits on dropped axes.
     Digits kept = loop.slot_digits();

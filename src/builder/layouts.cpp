@@ -293,8 +293,12 @@ Layout ThreadLayout::fitted(const Shape& extents, int available, std::string_vie
     throw Error(where, "{} gives each of {} threads {} slots, nearly all of them empty", role, threads(), slots);
   }
   ElementTable table(static_cast<size_t>(threads()) * slots, kHole);
+  // A thread needs an element only once, and must not run an iteration twice.
+  ElementTable newest(threads(), kHole);
   for (size_t place = 0; place < thread.size(); ++place) {
-    table[static_cast<size_t>(thread[place]) * slots + slot[place]] = static_cast<int32_t>(place / replicas);
+    const auto element = static_cast<int32_t>(place / replicas);
+    if (std::exchange(newest[thread[place]], element) == element) continue;
+    table[static_cast<size_t>(thread[place]) * slots + slot[place]] = element;
   }
   const Layout layout = Layout::fit(shape, slots, std::move(table));
   return extents == shape ? layout : layout.cropped(extents);

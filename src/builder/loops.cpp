@@ -6,6 +6,7 @@
 #include "builder/control.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
+#include "ir/jumps.h"
 #include "ir/print.h"
 
 namespace tegula::builder {
@@ -114,30 +115,6 @@ void merge_nest(Parallel& outer, const SourceLocation& where) {
   outer.coalesced_width = std::max(outer.coalesced_width, inner->coalesced_width);
   statements.push_back(inner->body);
   outer.body = block(statements);
-}
-
-/// `stmt` with each `continue` replaced by clearing `running`, which guards the statements after it.
-Stmt guard_after_continue(const Stmt& stmt, const Element& running) {
-  if (!jumps_out(stmt)) return stmt;
-  if (stmt.is<Jump>()) return {Store{running, boolean(false)}, stmt.where()};
-  const auto* sequence = stmt.as<Block>();
-  if (!sequence) {
-    return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return guard_after_continue(inner, running); }});
-  }
-  const auto jumping = std::ranges::find_if(sequence->body, jumps_out);
-  Stmts result(sequence->body.begin(), jumping);
-  result.push_back(guard_after_continue(*jumping, running));
-  if (const Stmt rest = block({jumping + 1, sequence->body.end()})) {
-    result.emplace_back(If{load(running), guard_after_continue(rest, running)}, rest.where());
-  }
-  return block(result);
-}
-
-Stmt without_continue(const Stmt& body, const SourceLocation& where) {
-  if (!jumps_out(body)) return body;
-  const Element running{make_buffer("running", DType::Bool, Scope::Local, {1}, where), {0}};
-  return block(
-      {{Allocate{running.buffer}, where}, {Store{running, boolean(true)}, where}, guard_after_continue(body, running)});
 }
 
 /// Whether the body may leave the loop, change its condition, or let other threads change it.

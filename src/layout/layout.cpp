@@ -65,6 +65,16 @@ std::optional<Digits> on_axes(const Digits& flat, const Shape& shape) {
   return digits;
 }
 
+/// Whether only replica digits put an element in several places. Digits whose steps overlap, as in i + j, do so too.
+bool copies_are_explicit(const Layout& layout) {
+  int64_t copies = 1;
+  for (const Digits* digits : {&layout.thread_digits(), &layout.slot_digits()}) {
+    for (const Digit& digit : *digits) copies *= digit.axis == Digit::kReplica ? digit.extent : 1;
+  }
+  Values places(volume(layout.shape()));
+  return std::ranges::all_of(layout.table(), [&](int32_t at) { return at == kHole || ++places[at] <= copies; });
+}
+
 /// How many threads, a divisor of `threads`, to spread over `count` items: the most that leave few of them idle.
 int64_t share(int64_t count, int64_t threads) {
   for (int64_t taken = threads; taken > 1; --taken) {
@@ -160,7 +170,7 @@ Layout Layout::fit(Shape shape, int slots, ElementTable table, int first_thread)
   const auto slot = digits_of(Values(table.begin(), table.begin() + slots));
   if (thread && slot && span_of(*slot) == slots && span_of(*thread) == threads) {
     Layout candidate(shape, *thread, *slot, first_thread);
-    if (candidate.table() == table) return candidate;
+    if (candidate.table() == table && copies_are_explicit(candidate)) return candidate;
   }
 
   Layout layout;

@@ -60,6 +60,48 @@ Loop describe(const Stmt& stmt, const Threads& team, const Stmts& enclosing) {
 
 bool has_use(const Loop& loop, Kind kind) { return std::ranges::count(loop.uses, kind, &FragmentUse::kind) > 0; }
 
+/// Whether an iteration may read what an earlier one of its thread left in a variable.
+bool carries_variables(const Parallel& loop) {
+  BufferSet fresh;
+  walk(loop.body, [&](const Stmt& stmt) {
+    if (stmt.is<Allocate>()) fresh.insert(stmt.as<Allocate>()->buffer);
+  });
+  const Effects whole = effects_of(loop.body);
+  for (const Stmt& stmt : statements_of(loop.body)) {
+    const auto is_carried = [&](const Buffer& read) {
+      return read->scope == Scope::Local && whole.writes.contains(read) && !fresh.contains(read);
+    };
+    if (std::ranges::any_of(effects_of(stmt).reads, is_carried)) return true;
+    if (stmt.is<Store>()) fresh.insert(stmt.as<Store>()->to.buffer);
+  }
+  return false;
+}
+
+/// Puts the conversion back before each jump out of `stmt`, which would otherwise skip it.
+Stmt before_jumps(const Stmt& stmt, const Stmt& conversion) {
+  if (!conversion || !jumps_out(stmt)) return stmt;
+  if (stmt.is<Jump>()) return block({duplicate(conversion), stmt});
+  return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return before_jumps(inner, conversion); }});
+}
+
+/// Hands a fragment through shared memory to each team inside `stmt` that lacks some of its holders.
+Stmt lend_to_teams(const Stmt& stmt, const Buffer& fragment, Report& report) {
+  const auto* team = stmt.as<Team>();
+  if (!team || Threads{team->first, team->count}.contains(threads_of(fragment->layout.value()))) {
+    return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return lend_to_teams(inner, fragment, report); }});
+  }
+  const auto multiplies = [&](const Stmt& inner) { return inner.is<Gemm>() && buffers_in(inner).contains(fragment); };
+  if (!buffers_in(stmt).contains(fragment) || any_of(stmt, multiplies)) return stmt;
+  const SourceLocation& where = stmt.where();
+  const Buffer copy =
+      make_buffer(fragment->name + "_lent", fragment->type, Scope::Shared, constant_shape(fragment), where);
+  const bool writes = effects_of(stmt).writes.contains(fragment);
+  report.conversions.push_back({where, fragment->name, "through shared memory", "other threads hold part of it",
+                                storage_bytes(copy) * (writes ? 2 : 1)});
+  return block({as_parallel(copy_whole(fragment, copy, where)), replace_buffers(stmt, {{fragment, copy}}),
+                writes ? as_parallel(copy_whole(copy, fragment, where)) : Stmt()});
+}
+
 class Inference {
  public:
   explicit Inference(const Launch& launch) : launch_(launch), on_thread_(Dependence::on_thread(launch)) {
@@ -73,6 +115,10 @@ class Inference {
   }
 
   void solve() {
+    // The user's loops speak for a free fragment before any loop that only follows another.
+    for (Loop& loop : loops_) {
+      if (loop.layout) propagate(loop);
+    }
     while (true) {
       while (propagate()) {
       }
@@ -88,23 +134,12 @@ class Inference {
     }
   }
 
-  /// A fragment that must change before a copy in shared memory can help, and what it must become.
-  BufferMap find_misfit() const {
+  /// The body, changed for the first use that a copy around its loop cannot serve. Null if there is none.
+  Stmt mend_misfit(Report& report) const {
     for (const Loop& loop : loops_) {
       for (const FragmentUse& use : loop.uses) {
-        const Buffer& fragment = use.fragment();
-        const bool reachable = loop.team.contains(threads_of(layouts_.at(fragment)));
-        if ((reachable && use.kind != Kind::Update) || holds(loop, use)) continue;
-        if (use.kind == Kind::Update && !fragment->layout) {
-          return {
-              {fragment, changed(fragment, [&](BufferNode& node) { node.layout = everywhere(fragment, loop.team); })}};
-        }
-        if (fragment->layout || fragment->partial) {
-          throw Error(loop.stmt.where(), "threads {} to {} use `{}`, which lies in the registers of other threads",
-                      loop.team.first, loop.team.first + loop.team.count - 1, fragment->name)
-              .hint("give each team a fragment of its own, or pass the data through shared memory");
-        }
-        return {{fragment, changed(fragment, [](BufferNode& node) { node.scope = Scope::Shared; })}};
+        const bool reachable = loop.team.contains(threads_of(layouts_.at(use.fragment())));
+        if ((!reachable || use.kind == Kind::Update) && !holds(loop, use)) return mend(loop, use, report);
       }
     }
     return {};
@@ -126,6 +161,30 @@ class Inference {
     return Layout::replicated(constant_shape(fragment), team.count).starting_at(team.first);
   }
 
+  Stmt mend(const Loop& loop, const FragmentUse& use, Report& report) const {
+    const Buffer& fragment = use.fragment();
+    const auto with = [&](const std::function<void(BufferNode&)>& change) {
+      return replace_buffers(launch_.body, {{fragment, changed(fragment, change)}});
+    };
+    if (use.kind == Kind::Update && !fragment->layout) {
+      return with([&](BufferNode& node) { node.layout = everywhere(fragment, loop.team); });
+    }
+    if (!fragment->layout && !fragment->partial) {
+      report.conversions.push_back(
+          {fragment->where, fragment->name, "kept in shared memory", "several teams use it", storage_bytes(fragment)});
+      return with([](BufferNode& node) { node.scope = Scope::Shared; });
+    }
+    // Teams that order themselves by phase barriers could deadlock on the barrier that lending needs.
+    const size_t known = report.conversions.size();
+    if (!fragment->partial && !contains<AwaitPhase>(launch_.body)) {
+      Stmt body = lend_to_teams(launch_.body, fragment, report);
+      if (report.conversions.size() > known) return body;
+    }
+    throw Error(loop.stmt.where(), "threads {} to {} use `{}`, which lies in the registers of other threads",
+                loop.team.first, loop.team.first + loop.team.count - 1, fragment->name)
+        .hint("give each team a fragment of its own, or pass the data through shared memory");
+  }
+
   /// Large loops choose first; then those of small teams, and those that must coalesce their accesses.
   static std::tuple<int64_t, int, bool> rank(const Loop& loop) {
     const auto is_global = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
@@ -141,24 +200,28 @@ class Inference {
 
   bool propagate() {
     bool moved = false;
-    for (Loop& loop : loops_) {
-      for (const FragmentUse& use : loop.uses) {
-        const auto fixed = layouts_.find(use.fragment());
-        if (!loop.is_parallel() || loop.layout.has_value() == (fixed != layouts_.end()) || !tried_.insert(&use).second)
-          continue;
-        if (loop.layout) {
-          if (use.fragment()->partial && use.kind != Kind::Update) continue;
-          const auto layout = image(*loop.layout, use.access);
-          if (!layout || (use.fragment()->partial && !layout->has_digits())) continue;
-          layouts_.emplace(use.fragment(), *layout);
-        } else {
-          const auto layout = preimage(fixed->second, loop.shape, use.access);
-          if (!layout || !loop.team.contains(threads_of(*layout))) continue;
-          if (!layout->has_digits() && has_use(loop, Kind::Update)) continue;
-          loop.layout = layout;
-        }
-        moved = true;
+    for (Loop& loop : loops_) moved = propagate(loop) || moved;
+    return moved;
+  }
+
+  bool propagate(Loop& loop) {
+    bool moved = false;
+    for (const FragmentUse& use : loop.uses) {
+      const auto fixed = layouts_.find(use.fragment());
+      if (!loop.is_parallel() || loop.layout.has_value() == (fixed != layouts_.end()) || !tried_.insert(&use).second)
+        continue;
+      if (loop.layout) {
+        if (use.fragment()->partial && use.kind != Kind::Update) continue;
+        const auto layout = image(*loop.layout, use.access);
+        if (!layout || (use.fragment()->partial && !layout->has_digits())) continue;
+        layouts_.emplace(use.fragment(), *layout);
+      } else {
+        const auto layout = preimage(fixed->second, loop.shape, use.access);
+        if (!layout || !loop.team.contains(threads_of(*layout))) continue;
+        if (!layout->has_digits() && has_use(loop, Kind::Update)) continue;
+        loop.layout = layout;
       }
+      moved = true;
     }
     return moved;
   }
@@ -201,8 +264,11 @@ class Inference {
       const bool in_memory = read->scope == Scope::Global || read->scope == Scope::Shared || moved.contains(read);
       return in_memory && effects.clobbers(read);
     });
+    // Nor may copies that the user did not ask for count an iteration again in a variable.
+    const Parallel& parallel = *loop.stmt.as<Parallel>();
+    const bool must_run_once = feeds_back || (!parallel.annotated && carries_variables(parallel));
     for (const FragmentUse& use : loop.uses) {
-      if (feeds_back && use.kind == Kind::Write) moved.insert(use.fragment());
+      if (must_run_once && use.kind == Kind::Write) moved.insert(use.fragment());
     }
     return moved;
   }
@@ -236,7 +302,7 @@ class Inference {
                                     storage_bytes(copy) * (writes && !fills ? 2 : 1)});
     }
     const Stmt laid_out = loop.is_parallel() ? loop.stmt.with(&Parallel::layout, loop.layout) : loop.stmt;
-    return block({block(before), replace_buffers(laid_out, copies), block(after)});
+    return block({block(before), before_jumps(replace_buffers(laid_out, copies), block(after)), block(after)});
   }
 
   const Launch& launch_;
@@ -252,17 +318,9 @@ Launch infer_layouts(Launch launch, const Context& context) {
   while (true) {
     Inference inference(launch);
     inference.solve();
-    const BufferMap misfit = inference.find_misfit();
-    if (misfit.empty()) {
-      launch.body = inference.apply(context.report);
-      return launch;
-    }
-    const Buffer& moved = misfit.begin()->second;
-    if (moved->scope == Scope::Shared) {
-      context.report.conversions.push_back(
-          {moved->where, moved->name, "kept in shared memory", "several teams use it", storage_bytes(moved)});
-    }
-    launch.body = replace_buffers(launch.body, misfit);
+    const Stmt mended = inference.mend_misfit(context.report);
+    launch.body = mended ? mended : inference.apply(context.report);
+    if (!mended) return launch;
   }
 }
 

@@ -19,15 +19,23 @@ Stmt in_slots(const Stmt& body, const std::vector<Var>& axes, const Layout& layo
   });
 }
 
+bool is_private(const Buffer& buffer) { return buffer->scope == Scope::Fragment || buffer->scope == Scope::Local; }
+
+/// Whether the other copies of an iteration have work to do: on their fragments, or, where the user asked for the
+/// copies, on their variables. They cannot compute from memory that the first copy changes.
+bool copies_keep_something(const Parallel& loop) {
+  const Effects effects = effects_of(loop.body);
+  const bool feeds_back = std::ranges::any_of(
+      effects.reads, [&](const Buffer& read) { return !is_private(read) && effects.clobbers(read); });
+  return any_of(loop.body, [&](const Stmt& stmt) {
+    const Scope scope = stmt.is<Store>() ? stmt.as<Store>()->to.buffer->scope : Scope::Global;
+    return scope == Scope::Fragment || (scope == Scope::Local && loop.annotated && !feeds_back);
+  });
+}
+
 /// Lets only the first copy of each iteration have effects outside its own thread.
-Stmt once_for_all_copies(const Stmt& body, const Expr& is_first) {
-  const auto is_private = [](const Buffer& buffer) {
-    return buffer->scope == Scope::Fragment || buffer->scope == Scope::Local;
-  };
-  const auto fills_fragment = [](const Stmt& stmt) {
-    return stmt.is<Store>() && stmt.as<Store>()->to.buffer->scope == Scope::Fragment;
-  };
-  if (is_first.is(1) || !any_of(body, fills_fragment)) return when(is_first, body);
+Stmt once_for_all_copies(const Parallel& loop, const Stmt& body, const Expr& is_first) {
+  if (is_first.is(1) || !copies_keep_something(loop)) return when(is_first, body);
   return rewrite(body, [&](const Stmt& stmt) {
     const bool seen_outside =
         stmt.is<Atomic, Update, Print>() || (stmt.is<Store>() && !is_private(stmt.as<Store>()->to.buffer));
@@ -61,10 +69,11 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
   for (size_t axis = 0; axis < loop.axes.size(); ++axis)
     coordinates.emplace_back(loop.axes[axis], in_slot.simplify(held.coordinates[axis]));
   Stmt body = substitute(in_slots(loop.body, loop.axes, layout, slot, lowering.site), coordinates);
-  body = rewrite_each<Update>(
-      once_for_all_copies(body, in_slot.simplify(held.is_first_copy)), [](const Update& update, const Stmt& inner) {
-        return assign(update.to, combine(update.combiner, load(update.to), update.value), inner.where());
-      });
+  body = rewrite_each<Update>(once_for_all_copies(loop, body, in_slot.simplify(held.is_first_copy)),
+                              [](const Update& update, const Stmt& inner) {
+                                return assign(update.to, combine(update.combiner, load(update.to), update.value),
+                                              inner.where());
+                              });
   body = when(in_slot.simplify(held.exists), body);
 
   const auto is_fragment = [](const Buffer& buffer) { return buffer->scope == Scope::Fragment; };

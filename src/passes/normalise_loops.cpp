@@ -1,9 +1,12 @@
-// Brings the program into the few forms that inference knows: every Parallel has constant, positive extents, a store
-// that all threads would repeat runs once, and no condition around a tile operation reads a fragment.
+// Brings the program into the few forms that inference and barriers know: every Parallel has constant, positive
+// extents, a store that all threads would repeat runs once, threads meet again at the end of each iteration, no
+// condition around a tile operation reads a fragment, and the layouts of fragments count from the block's first thread.
 #include <algorithm>
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
 
@@ -49,6 +52,16 @@ bool reads_fragment(const Expr& expr) {
   return std::ranges::any_of(effects_of(expr).reads, [](const Buffer& read) { return read->scope == Scope::Fragment; });
 }
 
+/// Turns a `continue` that only some threads may take into a branch, after which all of them can meet at a barrier.
+Stmt rejoin_threads(const Stmt& stmt, const Dependence& on_thread) {
+  if (!stmt.is<For, While>()) return stmt;
+  const auto parts_threads = [&](const Stmt& inner) {
+    return inner.is<If>() && on_thread.of(inner.as<If>()->condition) && jumps_out(inner);
+  };
+  if (!any_of(stmt, parts_threads)) return stmt;
+  return map_fields(stmt, {.stmt = [&](const Stmt& body) { return without_continue(body, stmt.where()); }});
+}
+
 /// Makes one iteration of a Parallel from each store that all threads agree on, if it goes to a fragment or updates
 /// memory in place. Threads that each did it would race.
 Stmt store_once(const Stmt& stmt, const Dependence& on_thread) {
@@ -60,6 +73,39 @@ Stmt store_once(const Stmt& stmt, const Dependence& on_thread) {
   if ((to->scope != Scope::Fragment && !in_place) || on_thread.within(stmt)) return stmt;
   return parallel(
       {}, [&](const Exprs&) { return stmt; }, stmt.where());
+}
+
+/// Parts a store to shared memory from its reads of other elements of that buffer, so that a barrier can go between.
+Stmt read_before_storing(const Stmt& stmt) {
+  const auto* store = stmt.as<Store>();
+  if (!store || store->to.buffer->scope != Scope::Shared) return stmt;
+  const auto is_neighbour = [&](const Access& access) {
+    return root(access.buffer) == root(store->to.buffer) && !same(access.starts, store->to.indices);
+  };
+  if (std::ranges::none_of(own_accesses(stmt), is_neighbour)) return stmt;
+  const Var value("value", store->value->type);
+  return block({{Let{value, store->value}, stmt.where()}, stmt.with(&Store::value, value)});
+}
+
+/// The layout of a fragment that one team has to itself counts from that team's first thread.
+Stmt move_layouts_into_teams(const Launch& launch, const Context& context) {
+  std::map<Buffer, std::set<Threads>, BufferOrder> users;
+  context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    const bool has_parts = stmt.is<Block, Team, If, For, While>();
+    for (const Buffer& buffer : has_parts ? BufferSet() : buffers_in(stmt)) {
+      if (buffer->layout) users[buffer].insert(site.team);
+    }
+    return stmt;
+  });
+  BufferMap moved;
+  for (const auto& entry : users) {
+    const Layout& layout = entry.first->layout.value();
+    const Threads& team = *entry.second.begin();
+    const Layout shifted = layout.starting_at(team.first + layout.first_thread());
+    if (entry.second.size() > 1 || team.contains(threads_of(layout)) || !team.contains(threads_of(shifted))) continue;
+    moved[entry.first] = changed(entry.first, [&](BufferNode& node) { node.layout = shifted; });
+  }
+  return replace_buffers(launch.body, moved);
 }
 
 Stmt bind_condition(const Stmt& stmt) {
@@ -77,12 +123,15 @@ Stmt bind_condition(const Stmt& stmt) {
 }  // namespace
 
 Launch normalise_loops(Launch launch, const Context& context) {
+  const Dependence on_thread = Dependence::on_thread(launch);
+  launch.body = rewrite(launch.body, [&](const Stmt& stmt) { return rejoin_threads(stmt, on_thread); });
   launch.body = store_once(launch.body, Dependence::on_thread(launch));
   launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& site) {
     if (const auto* copy = stmt.as<Copy>(); copy && volume(copy->to.extents) == 0) return Stmt();
     if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
-    return stmt.is<Parallel>() ? with_constant_extents(stmt, site) : bind_condition(stmt);
+    return stmt.is<Parallel>() ? with_constant_extents(stmt, site) : read_before_storing(bind_condition(stmt));
   });
+  if (contains<Team>(launch.body)) launch.body = move_layouts_into_teams(launch, context);
   return launch;
 }
 

@@ -2,12 +2,14 @@
 //
 // Each statement is summed up by the accesses that can happen before its first barrier and after its last. A barrier
 // goes in front of a statement whose first accesses conflict with those still open, so it stands outside a loop when
-// it can. It never stands in control flow that threads take separately. Global memory is ordered for tile operations
-// only: between statements that each thread runs for itself, that is the user's job.
+// it can. It never stands in control flow that threads of a warp take separately. Global memory is ordered for tile
+// operations only: between statements that each thread runs for itself, that is the user's job.
 #include <algorithm>
+#include <numeric>
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
+#include "analysis/evaluate.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 #include "passes/gemm_layouts.h"
@@ -22,6 +24,7 @@ struct Touch {
   std::vector<Interval> box;  ///< Empty for "anywhere".
   Threads team;
   bool by_tile_operation;
+  std::optional<Atomic::Kind> commutes_with;  ///< Set in an atomic whose order among those of its kind is not seen.
 };
 
 using Touches = std::vector<Touch>;
@@ -29,7 +32,8 @@ using Touches = std::vector<Touch>;
 void append(Touches& touches, const Touches& more) { touches.insert(touches.end(), more.begin(), more.end()); }
 
 bool conflict(const Touch& a, const Touch& b) {
-  if (a.kind == b.kind && a.kind != Access::Kind::Write) return false;
+  if (a.kind == Access::Kind::Read && b.kind == Access::Kind::Read) return false;
+  if (a.commutes_with && a.commutes_with == b.commutes_with) return false;
   const Buffer& first = root(a.buffer);
   const Buffer& second = root(b.buffer);
   if (first->scope != second->scope || (a.team == b.team && a.team.count == 1)) return false;
@@ -54,8 +58,11 @@ struct Summary {
 
 class Placer {
  public:
-  explicit Placer(const Launch& launch)
-      : on_thread_(Dependence::on_thread(launch)), teams_signal_(contains<AwaitPhase>(launch.body)) {}
+  Placer(const Launch& launch, int warp_size)
+      : thread_(launch.thread),
+        warp_size_(warp_size),
+        on_thread_(Dependence::on_thread(launch)),
+        teams_signal_(contains<AwaitPhase>(launch.body)) {}
 
   Summary place(const Stmt& body, const Facts& facts, const Threads& team) const {
     return sequence(summarise_each(body, facts, team), {}, team);
@@ -120,6 +127,10 @@ class Placer {
     for (const Access& access : stmt.is<RingStep>() ? std::vector<Access>() : own_accesses(stmt)) {
       if (access.buffer->scope != Scope::Shared && access.buffer->scope != Scope::Global) continue;
       Touch touch{access.kind, access.buffer, {}, team, by_tile_operation};
+      if (const auto* atomic = stmt.as<Atomic>(); atomic && access.kind == Access::Kind::Atomic) {
+        const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
+        if (!shows_order) touch.commutes_with = atomic->kind;
+      }
       for (size_t axis = 0; axis < access.starts.size() && !access.buffer->in_ring; ++axis) {
         const Interval start = facts.bounds(access.starts[axis]);
         touch.box.push_back({start.least, start.most > INT32_MAX ? INT64_MAX : start.most + access.extents[axis] - 1});
@@ -146,9 +157,36 @@ class Placer {
     const bool together = stmt.is<If, For, While>() && !on_thread_.steers(stmt);
     if (together) return stmt.is<If>() ? summarise_branch(stmt, facts, team) : summarise_loop(stmt, facts, team);
     const Touches touches = all_touches(stmt, facts, team, false);
+    if (stmt.is<If>()) return {place_in_ranges(stmt, facts, team), touches, touches};
     const auto* inner = stmt.as<Team>();
     return {inner ? stmt.with(&Team::body, place(inner->body, facts, {inner->first, inner->count}).stmt) : stmt,
             touches, touches};
+  }
+
+  /// The threads of `team` that pass a test of their index alone, if they are a range of whole warps.
+  std::optional<Threads> warps_passing(const Expr& condition, const Threads& team) const {
+    std::vector<int64_t> threads(team.count);
+    std::iota(threads.begin(), threads.end(), team.first);
+    const auto passes = evaluate(condition, {{thread_, threads}}, threads.size());
+    if (!passes) return std::nullopt;
+    const auto first = std::ranges::find(*passes, 1);
+    const auto last = std::find(first, passes->end(), 0);
+    const Threads range{team.first + static_cast<int>(first - passes->begin()), static_cast<int>(last - first)};
+    const bool is_range = range.count > 0 && std::count(last, passes->end(), 1) == 0;
+    return is_range && range.are_whole(warp_size_) ? std::optional(range) : std::nullopt;
+  }
+
+  /// A side of a branch that a range of warps takes is a team, and becomes one if it needs a barrier.
+  Stmt place_in_ranges(const Stmt& stmt, const Facts& facts, const Threads& team) const {
+    const If& branch = *stmt.as<If>();
+    const auto place_side = [&](const Stmt& side, const Expr& taken) {
+      const auto range = side && !jumps_out(side) && !teams_signal_ ? warps_passing(taken, team) : std::nullopt;
+      const Stmt placed = range ? place(side, facts.assuming(taken), *range).stmt : Stmt();
+      return placed && is_collective(placed) ? Stmt(Team{range->first, range->count, placed}, stmt.where()) : side;
+    };
+    return {If{branch.condition, place_side(branch.then, branch.condition),
+               place_side(branch.otherwise, negation(branch.condition))},
+            stmt.where()};
   }
 
   Summary summarise_branch(const Stmt& stmt, const Facts& facts, const Threads& team) const {
@@ -178,15 +216,17 @@ class Placer {
         parts.push_back({.first = condition});
         if (jumps && who_meets(carried, condition, team)) add_barriers_before_jumps(parts);
       }
-      const Touches leaving = carried;
-      if (counted && counted->kind == For::Kind::Independent) {
-        std::erase_if(carried, [&](const Touch& touch) { return !is_scratch(touch, body); });
-      } else if (counted && counted->kind == For::Kind::Blocks) {
-        std::erase_if(carried, [](const Touch& touch) { return touch.buffer->scope == Scope::Global; });
+      // A barrier for what is carried in can replace a later one, which leaves more to be carried out.
+      const auto place_after = [&](const Touches& earlier) {
+        Touches open = seen_by_next_iteration(earlier, counted);
+        append(open, condition);
+        return sequence(parts, open, team);
+      };
+      for (result = place_after(carried); !jumps && result.last.size() > carried.size();) {
+        carried = result.last;
+        result = place_after(carried);
       }
-      append(carried, condition);
-      result = sequence(parts, carried, team);
-      if (jumps) result.last = leaving;
+      if (jumps) result.last = carried;
       result.open = result.open || jumps || !counted || facts.bounds(counted->extent).least < 1;
       return result.stmt;
     });
@@ -194,6 +234,16 @@ class Placer {
     append(result.first, condition);
     append(result.last, condition);
     return result;
+  }
+
+  /// Those of an iteration's accesses that the next one may conflict with. `loop` is null for a While.
+  static Touches seen_by_next_iteration(Touches touches, const For* loop) {
+    if (loop && loop->kind == For::Kind::Independent) {
+      std::erase_if(touches, [&](const Touch& touch) { return !is_scratch(touch, loop->body); });
+    } else if (loop && loop->kind == For::Kind::Blocks) {
+      std::erase_if(touches, [](const Touch& touch) { return touch.buffer->scope == Scope::Global; });
+    }
+    return touches;
   }
 
   /// Whether the access is to memory that the compiler added inside an independent loop, and reuses in each iteration.
@@ -210,6 +260,8 @@ class Placer {
     for (Summary& part : parts) part.stmt = guard(part.stmt);
   }
 
+  Var thread_;
+  int warp_size_;
   Dependence on_thread_;
   bool teams_signal_;
 };
@@ -252,7 +304,8 @@ Stmt with_proxy_fences(const Stmt& body) {
 
 Launch place_barriers(Launch launch, const Context& context) {
   launch.body = with_proxy_fences(launch.body);
-  launch.body = Placer(launch).place(launch.body, context.facts(launch), {0, launch.threads}).stmt;
+  launch.body =
+      Placer(launch, context.target.warp_size).place(launch.body, context.facts(launch), {0, launch.threads}).stmt;
   return launch;
 }
 

@@ -38,7 +38,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
         std::ranges::find_if(found, [&](const Candidate& other) { return same_element(other.element, element); });
     return known == found.end() ? found.emplace_back(Candidate{element}) : *known;
   };
-  // A global read has its own guard, so it is safe to make even where the program might not.
+  // A read of a parameter has its own guard, so it is safe to make even where the program might not.
   const std::function<void(const Expr&, bool)> add_loads = [&](const Expr& expr, bool certain) {
     const bool lazy = expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or;
     for (const Expr& operand : expr->operands) {
@@ -47,7 +47,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
     if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
     const bool plain_index =
         std::ranges::none_of(expr->operands, [](const Expr& index) { return index->reads_memory; });
-    if (!certain && (expr->buffer->scope != Scope::Global || !plain_index)) return;
+    if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address || !plain_index)) return;
     Candidate& candidate = entry(element_of(expr));
     candidate.loads = candidate.loads || !candidate.stores;
   };

@@ -1,0 +1,353 @@
+"""Draws a legal kernel from a seed."""
+
+import contextlib
+import random
+
+from program import Declaration, Node, Program
+from tiles import WIDE_TYPES, Tiles, narrowed
+
+ON_CHIP = ("fragment", "fragment", "shared")
+OPERAND_TYPES = ["float16"] * 6 + ["bfloat16", "int8", "float32", "float8_e4m3fn"]
+HINTS = ["tl.disable_warp_specialized", "tl.disable_tma_lower", "tl.disable_wgmma"]
+# For each kind of kernel: the extents of its tiles, and its thread counts.
+SIZES = {
+    "odd": ([1, 2, 3, 5, 8, 12, 16, 20, 24, 33, 40], [1, 8, 24, 32, 48, 64, 96, 100, 128]),
+    "warps": ([8, 16, 16, 32, 32, 48, 64], [32, 64, 96, 128, 128, 256]),
+    "warpgroups": ([32, 64, 64, 64, 128], [128, 128, 256, 256, 384]),
+}
+
+
+class Generator(Tiles):
+    def __init__(self, rng, kind):
+        extents, threads = SIZES[kind]
+        super().__init__(rng, (rng.choice([1, 2, 3, 4]), rng.choice([1, 1, 2])), rng.choice(threads))
+        self.m, self.n, self.k = (rng.choice(extents) for _ in range(3))
+        if kind == "warpgroups":
+            self.m = rng.choice([64, self.threads // 2])
+            self.untidiness /= 2
+        self.operand_type = rng.choice(OPERAND_TYPES)
+        self.sum_type = "int32" if self.operand_type == "int8" else "float32"
+        self.depth = 0
+        self.in_loop = False
+        self.in_team = False
+
+    def shape(self, ranks=(1, 2, 2, 2)):
+        whole = self.rng.choice([(self.m, self.n)] * 3 + [(self.m, self.k), (self.k, self.n)])
+        return whole if self.rng.choice(ranks) == 2 else (self.rng.choice(whole),)
+
+    @contextlib.contextmanager
+    def inside(self, **changes):
+        """Draws the statements of an inner block."""
+        changes = {"depth": self.depth + 1, "passing": [*self.passing], "counters": [*self.counters], **changes}
+        before = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        yield
+        vars(self).update(before)
+
+    # ---- Tile operations. Each gives a list of statements.
+
+    def loaded(self, shape, dtype=None, scope="shared"):
+        """A new tile, and the statement that fills it."""
+        tile = self.new(shape, False, scope, dtype, is_lasting=False)
+        corner = self.input_corner(shape, tile.dtype if self.chance(0.9) else "float32", self.counters)
+        text = f"T.copy({corner}, {tile}{self.loop_options(shape)})"
+        if len(shape) == 2 and self.chance(0.12):
+            rows, last = corner[:-1].rsplit(", ", 1)
+            value = f"{rows} + i, {last} + j]"
+            if self.chance(0.5):
+                value = f'T.if_then_else(i < count * 9, {value}, T.cast({self.rng.choice([0, 1])}, "{tile.dtype}"))'
+            text = f"for i, j in T.Parallel{shape}:\n    {tile.at('i', 'j')} = {value}"
+        return tile, Node(text, defines=tile.name)
+
+    def load(self):
+        shape = self.shape()
+        if self.chance(0.7):
+            return [self.loaded(shape, scope=self.rng.choice(["shared", "shared", "fragment"]))[1]]
+        tile = self.pick(shape)
+        return [Node(f"T.copy({self.input_corner(shape, tile.dtype, self.counters)}, {tile})")]
+
+    def store(self, tile=None):
+        tile = tile or self.pick(self.shape())
+        dtype = self.rng.choice([tile.dtype, tile.dtype, "float16", "float32"])
+        name, starts = self.output_starts(tile.shape, dtype)
+        corner = f"{name}[{', '.join(starts)}]"
+        if self.chance(0.2) and tile.scope == "fragment":
+            staged = self.name("staged")
+            through = f'{staged} = T.alloc_shared({tile.shape}, "{dtype}")\nT.copy({tile}, {staged})'
+            return [Node(f"{through}\nT.copy({staged}, {corner})")]
+        return [Node(f"T.copy({tile}, {corner}{self.loop_options(tile.shape)})")]
+
+    def part(self, tile, extents):
+        spans = []
+        for extent, whole in zip(extents, tile.shape, strict=True):
+            start = self.rng.choice([0, whole - extent, self.rng.randint(0, whole - extent)])
+            if self.counters and self.chance(0.3):
+                start = f"{self.rng.choice(self.counters)} % {whole // extent} * {extent}"
+            spans.append(f"{start} : {start} + {extent}")
+        return tile.at(*spans)
+
+    def copy(self):
+        source = self.pick(self.shape())
+        target = self.pick(source.shape, wide=source.wide or None, besides=[source])
+        if self.chance(0.6):
+            return [Node(f"T.copy({source}, {target}{self.loop_options(source.shape)})")]
+        extents = [self.rng.choice([extent, (extent + 1) // 2, (extent + 3) // 4]) for extent in source.shape]
+        return [Node(f"T.copy({self.part(source, extents)}, {self.part(target, extents)})")]
+
+    def fill(self):
+        tile = self.pick(self.shape())
+        region = tile if self.chance(0.6) else self.part(tile, [(extent + 1) // 2 for extent in tile.shape])
+        return [Node(f"T.fill({region}, {self.rng.choice(['0', '0', '2', 'x - 1'])})")]
+
+    def elementwise(self, target=None):
+        target = target or self.pick(self.shape())
+        shape = target.shape
+        indices = ["i", "j"][: len(shape)]
+        written = [target, self.pick(shape, besides=[target])] if self.chance(0.25) else [target]
+        lines = []
+        for tile in written:
+            element, value = tile.at(*indices), f'T.cast({self.value(shape, written)}, "{tile.dtype}")'
+            if self.chance(0.15):
+                lines += [f'own = T.alloc_var("{tile.dtype}")', f"own = {value}"]
+                value = "own"
+            widened = f'T.cast({element}, "float32") + T.cast({value}, "float32")'
+            ways = [widened, widened, f"T.max({element}, {value})"] if tile.wide else [narrowed(widened)]
+            lines.append(f"{element} = {self.rng.choice([value, *ways])}")
+            if self.chance(0.2):
+                lines[-1] = f"if {self.element_condition(shape, written)}:\n        {lines[-1]}"
+        if self.chance(0.15):
+            name, starts = self.output_starts(shape, "float32")
+            starts[-len(shape) :] = [
+                f"{start} + {index}" for start, index in zip(starts[-len(shape) :], indices, strict=True)
+            ]
+            lines.append(f"{name}[{', '.join(starts)}] {self.rng.choice(['=', '+='])} {target.at(*indices)}")
+        if self.chance(0.1):
+            lines.append(f"T.atomic_add({self.tensor('Total', [8], 'int32')}[i % 9], {narrowed(target.at(*indices))})")
+        header = f"for {', '.join(indices)} in T.Parallel({', '.join(map(str, shape))}{self.loop_options(shape)}):"
+        if len(shape) == 2 and self.chance(0.1):
+            inner = f"for j in T.{self.rng.choice(['serial', 'vectorized', 'unroll'])}({shape[1]}):"
+            header = f"for i in T.Parallel({shape[0]}):\n    {inner}"
+            lines = ["    " + line.replace("\n", "\n    ") for line in lines]
+        return [Node("\n    ".join([header, *lines]))]
+
+    def product(self, shape, depth, left=None, sums=None, clear=None):
+        """The loads of a GEMM's operands, then the GEMM."""
+        sums = sums or self.pick(shape, True, ("fragment",) * 9 + ("shared",), self.sum_type)
+        nodes, operands, options = [], [], ""
+        for role, natural, rate in [("A", (shape[0], depth), 0.15), ("B", (depth, shape[1]), 0.5)]:
+            if role == "A" and left:
+                operands.append(left)
+                continue
+            turned = self.chance(rate)
+            stored = natural[::-1] if turned else natural
+            options += f", transpose_{role}=True" * turned
+            if self.chance(0.75):
+                tile, node = self.loaded(stored, self.operand_type)
+                nodes.append(node)
+            elif self.operand_type.startswith("float8"):
+                tile, node = self.loaded(stored, self.operand_type, "fragment")
+                nodes.append(node)
+            else:
+                tile = self.pick(stored, False, ("shared", "shared", "fragment", "global"), self.operand_type)
+            operands.append(tile)
+        self.passing = [tile for tile in self.passing if not tile.dtype.startswith("float8")]
+        if self.chance(0.3):
+            options += f", policy=T.GemmWarpPolicy.{self.rng.choice(['FullRow', 'FullCol'])}"
+        clear = clear or self.rng.choice(["False"] * 6 + ["True"] + [f"{name} == 0" for name in self.counters])
+        nodes.append(Node(f"T.gemm({operands[0]}, {operands[1]}, {sums}{options}, clear_accum={clear})"))
+        return nodes
+
+    def gemm(self):
+        *loads, gemm = self.product((self.m, self.n), self.k)
+        return [*loads, *self.statements(self.chance(0.2)), gemm]
+
+    def reduce(self):
+        source = self.pick(self.shape([2]), scopes=ON_CHIP)
+        axis = self.rng.choice([0, 1, 1])
+        kind = self.rng.choice(["max", "min", "absmax"] + ["sum"] * 3 * (not source.wide))
+        target = self.pick((source.shape[1 - axis],), source.wide or kind == "sum" or None, ON_CHIP)
+        return [Node(f"T.reduce_{kind}({source}, {target}, dim={axis}, clear={self.chance(0.6)})")]
+
+    def reducer(self):
+        shape = self.shape([2])
+        axis = self.rng.randrange(2)
+        target = self.pick((shape[axis],), True, ["fragment"])
+        index = self.rng.choice(["ij"[axis]] * 4 + ["0", f"(i + j) % {shape[axis]}", f"{'ij'[axis]} // 2"])
+        name, kind = self.name("r"), self.rng.choice(["sum", "sum", "max"])
+        lines = [
+            f'{name} = T.alloc_reducer({target.shape}, "{target.dtype}", op="{kind}")',
+            f"T.reducer_init({name}, 1)",
+            f"for i, j in T.Parallel({shape[0]}, {shape[1]}{self.loop_options(shape)}):",
+            f"    T.reducer_update({name}[{index}], {self.value(shape, [])})",
+            f"T.finalize_reducer({name}, {target})",
+        ]
+        return [Node("\n".join(lines))]
+
+    def scan(self):
+        kind = self.rng.choice(["cumsum", "cummax"])
+        source = self.pick(self.shape(), False if kind == "cumsum" else None, ON_CHIP)
+        target = self.pick(source.shape, True, ON_CHIP)
+        axis = self.rng.randrange(len(source.shape))
+        return [Node(f"T.{kind}({source}, {target}, dim={axis}, reverse={self.chance(0.3)})")]
+
+    def atomic(self):
+        source = self.pick(self.shape(), False)
+        if self.chance(0.5):
+            target = self.pick(source.shape, True, ["shared", "global"])
+            return [Node(f"T.atomic_{self.rng.choice(['add', 'add', 'max', 'min'])}({target}, {source})")]
+        total = self.tensor("Total", [self.ragged(extent) for extent in source.shape], self.rng.choice(WIDE_TYPES))
+        return [Node(f"T.atomic_add({total}[{', '.join('0' * len(source.shape))}], {source})")]
+
+    def element(self, tile):
+        return tile.at(*(self.rng.choice([0, self.rng.randrange(extent)]) for extent in tile.shape))
+
+    def scalar(self):
+        """A statement that every thread runs."""
+        tile = self.pick(self.shape(), scopes=ON_CHIP)
+        if self.chance(0.5):
+            return [Node(f"{self.element(tile)} = {narrowed(self.element(tile) + ' + 1')}")]
+        variable = next((name for name in self.counters if name.startswith("v")), None)
+        if variable is None or self.in_team:
+            return []
+        step = self.rng.choice(["1", "x", f'T.cast({self.element(tile)}, "int32")'])
+        return [Node(f"{variable} = ({variable} + {step}) % 4")]
+
+    def dynamic_loop(self):
+        tile = self.pick(self.shape([2]), scopes=["shared", "global"])
+        extent = f"T.min(count * 7 + x, {tile.shape[0]})"
+        line = self.pick(tile.shape[1:], False)
+        element = tile.at("i", "j")
+        update = narrowed(f'T.cast({element}, "int32") + T.cast({line.at("j")}, "int32")')
+        return [Node(f"for i, j in T.Parallel({extent}, {tile.shape[1]}):\n    {element} = {update}")]
+
+    # ---- Control flow.
+
+    def condition(self):
+        counter = self.rng.choice([*self.counters, *self.counters, "x"])
+        if self.chance(0.2):
+            return f"{self.element(self.pick(self.shape(), scopes=ON_CHIP))} >= 0"
+        if self.chance(0.3):
+            return f"{self.tensor('Mask', [8], 'int32')}[{counter}] >= 0"
+        return self.rng.choice([f"{counter} % 2 == 0", f"{counter} < count", f"{counter} > 0", f"{counter} <= x"])
+
+    def branch(self):
+        condition = self.condition()
+        with self.inside():
+            first = Node(f"if {condition}:", self.statements(self.rng.randint(1, 2)))
+        if self.chance(0.6):
+            return [first]
+        taken = self.name("taken")
+        first.text = f"if {taken}:"
+        with self.inside():
+            return [Node(f"{taken} = {condition}"), first, Node("else:", self.statements(self.rng.randint(1, 2)))]
+
+    def jump(self):
+        return [Node(f"if {self.condition()}:\n    {self.rng.choice(['break', 'continue'])}")] if self.in_loop else []
+
+    def loop(self, draw_body=None):
+        name = self.name("k")
+        trips = self.rng.choice(["1", "2", "3", "4", "4", "5", "count", "count", "x + 1", "x + 1", "count - x"])
+        header = f"for {name} in T.Pipelined({trips}, num_stages={self.rng.choice([1, 2, 2, 3, 4])}):"
+        if self.chance(0.1 if draw_body else 0.35):
+            header = f"for {name} in T.serial({trips}):"
+        elif not draw_body and self.chance(0.2):
+            step = f"w{name}"
+            header = f'{step} = T.alloc_var("int32")\nwhile {step} < {trips}:\n    {name} = {step}\n    {step} += 1'
+        with self.inside(in_loop=True, counters=[*self.counters, name]):
+            body = draw_body() if draw_body else self.statements(self.rng.randint(1, 4))
+        return [Node(header, body, f"{name} = 0")]
+
+    def team(self):
+        if self.in_team or self.threads % 64 != 0:
+            return []
+        count = self.threads // 2
+        first = self.rng.choice([0, count])
+        seen = {
+            pool: [tile for tile in getattr(self, pool) if tile.scope != "fragment"] for pool in ("lasting", "passing")
+        }
+        with self.inside(in_team=True, in_loop=False, threads=count, annotation_rate=0, **seen):
+            body = self.statements(self.rng.randint(1, 3))
+            results = [tile for tile in self.lasting if tile not in seen["lasting"]][:2]
+            body += [node for tile in results for node in self.store(tile)]
+        header = f"if T.get_thread_binding() >= {first} and T.get_thread_binding() < {first + count}:"
+        return [Node(header, body, is_team=True)]
+
+    def gemm_loop(self):
+        def body():
+            nodes = self.gemm()
+            if self.chance(0.15):
+                nodes = [Node(f"if {self.condition_on_scalars()}:", nodes)]
+                self.passing = []
+            return nodes + self.statements(self.chance(0.25))
+
+        return self.loop(body)
+
+    def condition_on_scalars(self):
+        return f"{self.tensor('Mask', [8], 'int32')}[{self.counters[-1]}] >= 0"
+
+    def attention_loop(self):
+        """Two chained products, with a mask, row reductions and a rescaling between them."""
+        if self.operand_type.startswith("float8"):
+            return self.gemm_loop()
+        rows, keys, width = self.m, self.n, self.k
+        query, query_load = self.loaded(
+            (rows, width), self.operand_type, self.rng.choice(["shared"] * 4 + ["fragment"])
+        )
+        result, peak, total = (
+            self.new(shape, True, "fragment", self.sum_type) for shape in [(rows, width), (rows,), (rows,)]
+        )
+
+        def body():
+            scores, weights, before, part = (
+                self.new(shape, wide, "fragment", self.sum_type if wide else self.operand_type, is_lasting=False)
+                for shape, wide in [((rows, keys), True), ((rows, keys), False), ((rows,), True), ((rows,), True)]
+            )
+            del self.passing[-4:]
+            each = f"for i, j in T.Parallel({rows}, {keys}):\n    "
+            visible = f"x * {rows} + i >= {self.counters[-1]} * {keys} + j"
+            start = self.rng.choice([f"T.clear({scores})", f"{each}{scores}[i, j] = T.if_then_else({visible}, 0, -99)"])
+            *key_load, first = self.product((rows, keys), width, query, scores, "False")
+            *value_load, second = self.product((rows, width), keys, weights, result, "False")
+            middle = [
+                Node(f"T.copy({peak}, {before})", defines=before.name),
+                Node(f"T.reduce_max({scores}, {peak}, dim=1, clear=False)"),
+                Node(f"{each}{scores}[i, j] = {narrowed(f'{scores}[i, j] - {peak}[i]')}\nT.copy({scores}, {weights})",
+                     defines=weights.name),
+                Node(f"T.reduce_sum({weights}, {part}, dim=1)", defines=part.name),
+                Node(f"for i in T.Parallel({rows}):\n    {total}[i] += {part}[i]"),
+                Node(f"for i, j in T.Parallel({rows}, {width}):\n"
+                     f"    {result}[i, j] *= T.if_then_else({before}[i] < {peak}[i], -1, 1)"),
+            ]  # fmt: skip
+            nodes = [*key_load, Node(start, defines=scores.name), first, *middle, *value_load, second]
+            return nodes + self.statements(self.chance(0.2))
+
+        return [query_load, *self.loop(body)]
+
+    def statements(self, count):
+        kinds = {self.load: 4, self.store: 2, self.copy: 4, self.fill: 1, self.elementwise: 7, self.gemm: 2}
+        kinds |= {self.reduce: 3, self.reducer: 1, self.scan: 1, self.atomic: 2, self.scalar: 2, self.jump: 1}
+        kinds[self.dynamic_loop] = 0.5
+        if self.depth < 2:
+            kinds |= {self.branch: 2, self.loop: 4, self.team: 1, self.gemm_loop: 1}
+        return [node for draw in self.rng.choices(list(kinds), list(kinds.values()), k=count) for node in draw()]
+
+
+def generate(seed, kinds=tuple(SIZES)):
+    rng = random.Random(seed)
+    kind = rng.choice(kinds)
+    generator = Generator(rng, kind)
+    if generator.chance(0.3):
+        generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y)'))
+        generator.counters.append("v")
+    if kind == "warpgroups" or (kind == "warps" and generator.chance(0.3)):
+        main = rng.choice([generator.gemm_loop, generator.attention_loop])
+        body = generator.statements(generator.chance(0.2))
+        body += generator.loop(main) if generator.chance(0.15) else main()
+        body += generator.statements(rng.choice([0, 0, 1, 2]))
+    else:
+        body = generator.statements(rng.randint(3, 7))
+    for tile in list(generator.lasting):
+        if tile.scope != "global" and generator.chance(0.95 if tile.wide else 0.6):
+            body += generator.store(tile)
+    hints = {hint: True for hint in HINTS if generator.chance(0.06)}
+    return Program(generator.grid, generator.threads, generator.tensors, generator.declarations, body, hints)

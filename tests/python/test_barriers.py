@@ -1,0 +1,107 @@
+"""Barriers are the compiler's job. The simulator reports any that is missing."""
+
+import numpy as np
+
+import tegula.language as T
+
+N = 64
+Line = T.Tensor((N,), "int32")
+
+
+def test_a_barrier_that_moves_up_in_a_loop_leaves_nothing_unordered(compile_for, rng):
+    @T.prim_func
+    def main(X: Line, Y: Line):
+        with T.Kernel(1, threads=N):
+            p, q, r, s, t = (T.alloc_shared((N,), "int32") for _ in range(5))
+            total = T.alloc_fragment((N,), "int32")
+            T.clear(total)
+            for tile in (p, q, r, s, t):
+                T.copy(X, tile)
+            for k in T.serial(3):
+                for i in T.Parallel(N):
+                    total[i] += p[N - 1 - i] + q[N - 1 - i]
+                for i in T.Parallel(N):
+                    total[i] += r[N - 1 - i] + s[N - 1 - i]
+                for i in T.Parallel(N):
+                    p[i] = k + i
+                for i in T.Parallel(N):
+                    q[i] = k - i
+                    r[i] = k * i
+                for i in T.Parallel(N):
+                    s[i] = p[N - 1 - i]
+            T.copy(total, Y)
+
+    x, i = rng.integers(100, 999, N, "int32"), np.arange(N)
+    expected = 4 * x + sum((k + i) + (k - i) + k * i + (k + i)[::-1] for k in range(2))
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), expected[::-1])
+
+
+def test_atomics_whose_order_shows_are_kept_in_order(compile_for, rng):
+    @T.prim_func
+    def main(X: Line, Y: T.Tensor((2, N), "int32")):
+        with T.Kernel(1, threads=N):
+            tile = T.alloc_shared((N,), "int32")
+            T.clear(tile)
+            for i in T.Parallel(N):
+                T.atomic_add(tile[i], X[i])
+            for i in T.Parallel(N):
+                T.atomic_max(tile[N - 1 - i], 0)
+            for i in T.Parallel(N):
+                T.atomic_add(tile[i], 5)
+            for i in T.Parallel(N):
+                Y[0, N - 1 - i] = T.atomic_add(tile[N - 1 - i], 1, return_prev=True)
+            T.copy(tile, Y[1, :])
+
+    x = rng.integers(-9, 9, N, "int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), [x.clip(0) + 5, x.clip(0) + 6])
+
+
+def test_a_statement_of_every_thread_reads_its_neighbours_before_they_store(compile_for, rng):
+    @T.prim_func
+    def main(X: Line, Y: Line):
+        with T.Kernel(1, threads=N):
+            thread = T.get_thread_binding()
+            tile = T.alloc_shared((N,), "int32")
+            T.copy(X, tile)
+            for _ in T.serial(2):
+                tile[thread] = tile[(thread + 1) % N]
+            T.copy(tile, Y)
+
+    x = rng.integers(-99, 99, N, "int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), np.roll(x, -2))
+
+
+def test_no_barrier_stands_after_a_continue_that_only_some_threads_take(compile_for, rng):
+    @T.prim_func
+    def main(X: T.Tensor((3, N), "int32"), Y: T.Tensor((3, N), "int32")):
+        with T.Kernel(1, threads=N):
+            thread = T.get_thread_binding()
+            tile = T.alloc_shared((N,), "int32")
+            for k in T.serial(3):
+                T.copy(X[k, :], tile)
+                if thread % 3 == k:
+                    continue
+                Y[k, thread] = tile[N - 1 - thread]
+
+    x, y = rng.integers(1, 99, (3, N), "int32"), np.zeros((3, N), "int32")
+    compile_for(main)(x, y)
+    np.testing.assert_array_equal(y, x[:, ::-1] * (np.arange(N) % 3 != np.arange(3)[:, None]))
+
+
+def test_ranges_of_warps_get_barriers_of_their_own(compile_for, rng):
+    @T.prim_func
+    def main(X: T.Tensor((2 * N,), "int32"), Y: T.Tensor((2 * N,), "int32")):
+        with T.Kernel(1, threads=2 * N):
+            thread = T.get_thread_binding()
+            low, high = T.alloc_shared((N,), "int32"), T.alloc_shared((N,), "int32")
+            if thread < N:
+                low[thread] = X[thread]
+                Y[thread] = low[N - 1 - thread]
+            else:
+                high[thread - N] = X[thread]
+                for _ in T.serial(3):
+                    high[thread - N] = high[(thread + 1) % N]
+                Y[thread] = high[thread - N]
+
+    x = rng.integers(-99, 99, 2 * N, "int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), [*x[:N][::-1], *np.roll(x[N:], -3)])
