@@ -1,6 +1,7 @@
 #include "passes/budget.h"
 
 #include "ir/visit.h"
+#include "passes/gemm_layouts.h"
 
 namespace tegula {
 namespace {
@@ -24,6 +25,23 @@ int64_t array_registers(const Stmt& stmt) {
   return bytes / kRegisterBytes;
 }
 
+int registers_on_entry(int threads, const Target& target) {
+  // Warps are dealt out to the four quarters of a processor, each with its own registers.
+  const auto padded = static_cast<int>(round_up(threads, int64_t{4} * target.warp_size));
+  return std::min(target.max_registers, round_down(target.processor_registers / padded));
+}
+
+int registers_to_issue(const Stmt& stmt) {
+  int most = 0;
+  walk(stmt, [&](const Stmt& inner) {
+    const auto* gemm = inner.as<Gemm>();
+    if (!gemm) return;
+    const int sums = gemm->unit->m * instruction_width(*gemm) / gemm->unit->threads * bytes_of(gemm->c.buffer->type);
+    most = std::max(most, sums / kRegisterBytes + RegisterBudget::kConsumerScalars);
+  });
+  return most;
+}
+
 int64_t total_shared_bytes(const Stmt& stmt) {
   int64_t bytes = 0;
   for (const Buffer& buffer : buffers_in(stmt)) bytes += buffer->scope == Scope::Shared ? storage_bytes(buffer) : 0;
@@ -38,7 +56,7 @@ std::optional<RegisterBudget> RegisterBudget::of(const Launch& launch, const Tar
 }
 
 int RegisterBudget::at_entry(int blocks) const {
-  return round_down(target.processor_registers / (blocks * (consumers + producers)));
+  return round_down(registers_on_entry(blocks * (consumers + producers), target));
 }
 
 int RegisterBudget::after_trade(int blocks, int kept) const {

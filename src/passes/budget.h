@@ -8,6 +8,12 @@ namespace tegula {
 /// The registers that a thread needs if every fragment and local array of `stmt` is live at once. Scalars come on top.
 int64_t array_registers(const Stmt& stmt);
 
+/// The registers that each thread has on entry, when a processor runs this many.
+int registers_on_entry(int threads, const Target& target);
+/// The fewest on entry with which the device's compiler accepts the GEMMs of `stmt`: it counts an instruction's
+/// operands against those, whatever a team trades later.
+int registers_to_issue(const Stmt& stmt);
+
 /// The shared memory that `stmt` needs if no buffer reuses another's.
 int64_t total_shared_bytes(const Stmt& stmt);
 

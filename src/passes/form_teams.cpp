@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "passes/budget.h"
 #include "passes/bulk_copies.h"
 #include "passes/passes.h"
 #include "passes/rings.h"
@@ -172,7 +173,9 @@ Launch form_teams(Launch launch, const Context& context) {
   const bool trades = target.register_group != 0 && consumers % target.register_group == 0;
   const int producers = trades ? target.register_group : target.warp_size;
   if (!target.has(CopyInstruction::Bulk) || !context.program.options.allow_teams || consumers % target.warp_size != 0 ||
-      consumers + producers > target.max_threads || any_of(launch.body, is_scheduled_by_hand)) {
+      consumers + producers > target.max_threads ||
+      registers_on_entry(consumers + producers, target) < registers_to_issue(launch.body) ||
+      any_of(launch.body, is_scheduled_by_hand)) {
     return launch;
   }
   Splitter splitter(launch, context);

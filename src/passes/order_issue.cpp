@@ -50,7 +50,8 @@ Stmt issue_late(const Stmt& stmt, int64_t most_registers, Report& report) {
   const auto awaits =
       std::find_if_not(last + 1, body.rend(), [](const Stmt& inner) { return is_step(inner, RingStep::Kind::Await); });
   const Stmt head = block({body.begin(), first + 1});
-  Stmt tail = block({awaits.base(), body.end()});
+  Stmt tail = block({awaits.base(), last.base()});
+  const Stmt releases = block({last.base(), body.end()});
 
   // What does not touch the late GEMM's tiles goes first, to run while it does.
   Stmts early, late;
@@ -67,7 +68,9 @@ Stmt issue_late(const Stmt& stmt, int64_t most_registers, Report& report) {
     const auto allocated_here = [&](const Stmt& inner) { return inner.is<Allocate>() && depends_on(part, inner); };
     return !bound_here && !any_of(loop.body, allocated_here) && !effects_of(part).conflicts(effects_of(head));
   };
-  if (!can_be_late(tail) || !contains<Parallel>(block(early))) return stmt;
+  if (!can_be_late(block({tail, releases})) || effects_of(releases).conflicts(effects_of(block(early))) ||
+      !contains<Parallel>(block(early)))
+    return stmt;
   // What only that GEMM needs goes with it, and runs while the first one does.
   for (size_t index = late.size(); index-- > 0;) {
     const Stmt after = block({late.begin() + static_cast<int64_t>(index) + 1, late.end()});
@@ -76,17 +79,19 @@ Stmt issue_late(const Stmt& stmt, int64_t most_registers, Report& report) {
     late[index] = {};
   }
 
-  const Stmt middle = block({block(early), block(late)});
   const Var variable(loop.variable->name, loop.variable->type);
   For steady = loop;
   steady.variable = variable;
   steady.extent = loop.extent - 1;
-  steady.body = duplicate(substitute(block({head, tail, middle}), {{loop.variable, variable + 1}}));
+  steady.body =
+      duplicate(substitute(block({head, tail, block(early), releases, block(late)}), {{loop.variable, variable + 1}}));
   report.schedule.push_back({last->where(), last->as<Gemm>()->c.buffer->name, "issued one iteration late",
                              "the arithmetic before it runs in its shadow"});
-  return when(loop.extent > 0, block({duplicate(substitute(block({head, middle}), {{loop.variable, 0}})),
-                                      {std::move(steady), stmt.where()},
-                                      tail}));
+  return when(loop.extent > 0,
+              block({duplicate(substitute(block({head, block(early), block(late)}), {{loop.variable, 0}})),
+                     {std::move(steady), stmt.where()},
+                     tail,
+                     releases}));
 }
 
 }  // namespace

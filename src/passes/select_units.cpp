@@ -6,6 +6,7 @@
 #include "analysis/effects.h"
 #include "ir/loops.h"
 #include "ir/print.h"
+#include "passes/budget.h"
 #include "passes/gemm_layouts.h"
 #include "passes/passes.h"
 
@@ -118,6 +119,9 @@ class Selector {
     }
     const bool by_rows = gemm.policy == WarpPolicy::Square && (prefers_rows_ || unit.widest_n > unit.n);
     partition(gemm, site.team.count / unit.threads, by_rows ? WarpPolicy::FullRow : gemm.policy);
+    if (registers_to_issue({gemm, {}}) > registers_on_entry(launch_.threads, context_.target)) {
+      return text("{} threads have too few registers each", launch_.threads);
+    }
     for (const Role role : {Role::A, Role::B}) {
       const Buffer& buffer = OperandView(gemm, role).region.buffer;
       if (!reads_in_place(gemm, role)) {

@@ -111,6 +111,18 @@ def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):
     assert "q -> q_tile" in [entry.subject for entry in kernel.report.copies]
 
 
+def assemble(program):
+    try:
+        return _debug.assemble(tegula.lower(program, "cuda:sm_90a", pass_configs=FAST_MATH))
+    except tegula.UnsupportedError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("tile", [(64, 128, 32, 3, 128), (256, 192, 32, 2, 512), (256, 256, 16, 2, 512)])
+def test_threads_start_with_the_registers_that_an_instruction_names(tile):
+    assert assemble(matmul(512, 768, 64, *tile)).cubin
+
+
 BENCHMARKED = {
     "gemm": lambda: matmul(4096, 4096, 4096),
     "ragged gemm": lambda: matmul(2900, 4608, 3072, 192, 192, 64, 4, 384),
@@ -122,10 +134,7 @@ BENCHMARKED = {
 
 @pytest.mark.parametrize("name", BENCHMARKED)
 def test_ptxas_neither_spills_nor_serialises(name, tmp_path):
-    try:
-        assembled = _debug.assemble(tegula.lower(BENCHMARKED[name](), "cuda:sm_90a", pass_configs=FAST_MATH))
-    except tegula.UnsupportedError as error:
-        pytest.skip(str(error))
+    assembled = assemble(BENCHMARKED[name]())
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", assembled.report.compiler_log)) == {"0"}
     assert not re.search(r"C75\d\d|serialized", assembled.report.compiler_log)
 

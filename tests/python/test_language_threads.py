@@ -76,7 +76,9 @@ def test_a_branch_on_a_range_of_threads_makes_teams(compile_for):
             if thread >= 96 and wanted > 0:
                 sign(3)
 
-    np.testing.assert_array_equal(compile_for(main, out_idx=1)(1), np.add.outer([95, 63, 31, 127], -np.arange(32)))
+    owner = np.full((4, 32), -1, "int32")
+    compile_for(main)(1, owner)
+    np.testing.assert_array_equal(owner, np.add.outer([95, 63, 31, 127], -np.arange(32)))
 
 
 def test_replica_zero_stores_even_if_it_is_not_the_lowest_thread(compile_for):
