@@ -1,11 +1,14 @@
 """Tegula: a tile-level kernel compiler for CPUs and GPUs that accepts TileLang's language."""
 
-from tegula import _refused, language, layout, math
+from tegula import _refused, autotuner, language, layout, math, profiler, testing
 from tegula._core import Error, Report, UnsupportedError
+from tegula._settings import disable_cache, enable_cache, set_log_level
+from tegula.autotuner import autotune
 from tegula.jit import jit
 from tegula.kernel import JITKernel, LoweredKernel, compile, lower
 from tegula.math import cdiv, next_power_of_2
 from tegula.pass_config import PassConfigKey
+from tegula.profiler import Profiler, TensorSupplyType
 
 _refused.install()
 
@@ -16,14 +19,23 @@ __all__ = [
     "JITKernel",
     "LoweredKernel",
     "PassConfigKey",
+    "Profiler",
     "Report",
+    "TensorSupplyType",
     "UnsupportedError",
+    "autotune",
+    "autotuner",
     "cdiv",
     "compile",
+    "disable_cache",
+    "enable_cache",
     "jit",
     "language",
     "layout",
     "lower",
     "math",
     "next_power_of_2",
+    "profiler",
+    "set_log_level",
+    "testing",
 ]

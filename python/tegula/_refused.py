@@ -13,8 +13,6 @@ _MODULES = {
     "carver.arch": "tile sizes of your own",
     "carver.template": "tile sizes of your own",
     "intrinsics": "T.gemm and T.copy",
-    "autotuner": "f.par_compile and kernel.time",
-    "profiler": "kernel.time",
 }
 
 
@@ -32,4 +30,3 @@ def install() -> None:
         parent, _, child = f"tegula.{name}".rpartition(".")
         module = sys.modules[f"tegula.{name}"] = _RefusedModule(f"tegula.{name}")
         setattr(sys.modules[parent], child, module)
-    vars(sys.modules["tegula"])["autotune"] = Refused("tegula.autotune", _MODULES["autotuner"])

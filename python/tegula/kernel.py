@@ -6,14 +6,18 @@ import operator
 import os
 import shlex
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tegula import _core
 from tegula._core import Error, Report
+from tegula._settings import logger
+from tegula._tuning_file import Trial
 from tegula.language import PrimFunc
 from tegula.pass_config import _options
+from tegula.profiler import Profiler, TensorSupplyType
 
 __all__ = ["JITKernel", "LoweredKernel", "compile", "lower"]
 
@@ -71,6 +75,12 @@ class LoweredKernel:
 class JITKernel(LoweredKernel):
     """A compiled kernel, made by `compile`. Call it with one argument for each parameter outside `out_idx`."""
 
+    # Set on a kernel that the autotuner chose. Times are in milliseconds.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+    trials: Sequence[Trial] = ()
+
     def __init__(self, kernel: _core.Kernel) -> None:
         super().__init__(kernel.lowered)
         self._kernel = kernel
@@ -90,6 +100,15 @@ class JITKernel(LoweredKernel):
         if not isinstance(repeats, int) or not 0 < repeats < 2**31:
             raise Error(f"repeats must be a positive integer, but got {repeats!r}")
         return self._kernel.time(arguments, repeats)
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
+        """Checks and times this kernel, on inputs of that kind."""
+        return Profiler(self, tensor_supply_type)
+
+    @property
+    def from_cache(self) -> bool:
+        """Whether it was loaded from the cache on disk, with nothing compiled."""
+        return self._kernel.from_cache
 
     @property
     def out_idx(self) -> list[int]:
@@ -149,7 +168,12 @@ def _compile(
         raise Error("out_idx cannot be given for a program that makes its outputs with T.empty")
     outputs = _indices(func.out_idx if out_idx is None else out_idx)
     simulated = _simulates_by_default() if simulate is None else bool(simulate)
-    return JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
+    kernel = JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
+    logger.debug("%s %r", "Loaded from the cache:" if kernel.from_cache else "Compiled", kernel)
+    if reason := kernel._kernel.cache_warning.decode(errors="replace"):
+        hint = "set TEGULA_CACHE_DIR to another folder, or call tegula.disable_cache()"
+        warnings.warn(f"kernels are not cached: {reason}\n  hint: {hint}", RuntimeWarning, stacklevel=1)
+    return kernel
 
 
 def _request(

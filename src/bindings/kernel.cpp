@@ -7,12 +7,15 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "bindings/arguments.h"
 #include "driver/kernel.h"
+#include "driver/program_key.h"
 #include "ir/print.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/cuda/timer.h"
 
 namespace tegula {
 namespace {
@@ -47,6 +50,37 @@ std::vector<size_t> find_outputs(const Program& program, const std::vector<int64
   return outputs;
 }
 
+Shape element_strides(const Argument& tensor) {
+  Shape strides = tensor.byte_strides;
+  for (int64_t& stride : strides) stride /= tensor.element_bytes;
+  return strides;
+}
+
+bool is_dynamic(const Formula& formula) {
+  return std::ranges::count(formula.steps, Formula::Op::Symbol, &Formula::Step::op) != 0;
+}
+
+/// For each parameter: its name, its dtype, whether the kernel may write through it, and the shape and strides of the
+/// array to pass. Those are None for a scalar, and if they are dynamic.
+nb::list describe_parameters(const Artifact& artifact) {
+  nb::list all;
+  for (const Artifact::Parameter& parameter : artifact.parameters) {
+    if (!parameter.is_tensor || std::ranges::any_of(parameter.shape, is_dynamic) ||
+        std::ranges::any_of(parameter.strides, is_dynamic)) {
+      all.append(nb::make_tuple(parameter.name, name_of(parameter.type), parameter.written || !parameter.is_tensor,
+                                nb::none(), nb::none()));
+      continue;
+    }
+    const Argument tensor = tensor_for(parameter, {});
+    all.append(nb::make_tuple(parameter.name, name_of(tensor.type.value_or(DType::UInt8)), parameter.written,
+                              tensor.shape, element_strides(tensor)));
+  }
+  return all;
+}
+
+/// Paths, and so the messages that quote them, need not be UTF-8.
+nb::bytes as_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
 /// A kernel that takes Python objects and allocates some of its outputs.
 class CallableKernel {
  public:
@@ -54,6 +88,7 @@ class CallableKernel {
       : outputs_(find_outputs(program, out_idx)), kernel_(std::move(program), std::move(settings)) {}
 
   const Lowered& lowered() const { return kernel_.lowered(); }
+  const Kernel& kernel() const { return kernel_; }
   const std::vector<size_t>& outputs() const { return outputs_; }
 
   nb::object call(const nb::args& given, const nb::kwargs& keywords) {
@@ -69,6 +104,23 @@ class CallableKernel {
     with_arguments(
         given, [&](const CallArguments& call) { seconds = kernel_.time(call.arguments(), call.stream(), repeats); });
     return seconds;
+  }
+
+  /// The outputs that a call with these arguments would allocate. Nothing runs.
+  nb::object outputs_for(const nb::tuple& given) const {
+    return with_arguments(given, [](const CallArguments&) {});
+  }
+
+  /// Takes an object for every parameter, outputs included. Runs once and returns nothing if `count` is 0.
+  std::vector<double> time_each(const nb::tuple& all, int count) {
+    std::vector<nb::handle> objects;
+    for (const nb::handle object : all) objects.push_back(object);
+    if (objects.size() != lowered().artifact.parameters.size()) internal_error("a parameter has no argument");
+    const CallArguments call(objects);
+    const nb::gil_scoped_release without_gil;
+    if (count > 0) return kernel_.time_each(call.arguments(), call.stream(), count);
+    kernel_.run(call.arguments(), call.stream());
+    return {};
   }
 
  private:
@@ -120,10 +172,8 @@ class CallableKernel {
     nb::list results;
     for (const size_t index : outputs_) {
       const Argument wanted = tensor_for(artifact.parameters[index], binding.symbols);
-      Shape strides = wanted.byte_strides;
-      for (int64_t& stride : strides) stride /= wanted.element_bytes;
-      const nb::object output =
-          allocate(inputs, to_string(device), wanted.shape, strides, name_of(wanted.type.value_or(DType::UInt8)));
+      const nb::object output = allocate(inputs, to_string(device), wanted.shape, element_strides(wanted),
+                                         name_of(wanted.type.value_or(DType::UInt8)));
       arguments.supply(index, output);
       results.append(output);
     }
@@ -212,9 +262,32 @@ void bind_lowering(nb::module_& module) {
           const nb::gil_scoped_release without_gil;
           cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report);
         }
-        return std::pair(nb::bytes(cubin.data(), cubin.size()), report);
+        return std::pair(as_bytes(cubin), report);
       },
       "lowered"_a, "flags"_a);
+}
+
+void bind_tuning(nb::module_& module) {
+  module.def("enable_cache", &enable_cache);
+  module.def("cache_folder", [] { return as_bytes(cache_folder()); });
+  module.def("program_key", [](const Program& program, const Options& options) {
+    return as_bytes(key_of(with_options(program, options), /*locations=*/false));
+  });
+  module.def(
+      "device_name",
+      [](const std::string& target, bool simulate, std::optional<int> index) {
+        return device_name({target, simulate}, index);
+      },
+      "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
+  module.def(
+      "time_on_gpu",
+      [](const nb::callable& run, int count, int device, uintptr_t stream) {
+        return cuda::time_runs(cuda::Gpu::get(device), std::bit_cast<void*>(stream), count, [&] {
+          const nb::gil_scoped_acquire with_gil;
+          run();
+        });
+      },
+      WithoutGil());
 }
 
 }  // namespace
@@ -222,6 +295,7 @@ void bind_lowering(nb::module_& module) {
 void bind_kernel(nb::module_& module) {
   bind_report(module);
   bind_lowering(module);
+  bind_tuning(module);
   nb::class_<CallableKernel>(module, "Kernel")
       .def(
           "__init__",
@@ -234,6 +308,13 @@ void bind_kernel(nb::module_& module) {
           "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "source"_a.none())
       .def("call", &CallableKernel::call)
       .def("time", &CallableKernel::time)
+      .def("time_each", &CallableKernel::time_each)
+      .def("outputs_for", &CallableKernel::outputs_for)
+      .def_prop_ro("parameters",
+                   [](const CallableKernel& self) { return describe_parameters(self.lowered().artifact); })
+      .def_prop_ro("device", [](const CallableKernel& self) { return to_string(self.kernel().device()); })
+      .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.kernel().cache().hit; })
+      .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.kernel().cache().warning); })
       .def_prop_ro("lowered", &CallableKernel::lowered)
       .def_prop_ro("outputs", &CallableKernel::outputs);
   module.def("gpu_present", &cuda::Gpu::present, WithoutGil());

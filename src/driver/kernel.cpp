@@ -7,35 +7,51 @@
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/cuda/timer.h"
 #include "runtime/host.h"
+#include "runtime/host_compiler.h"
+#include "runtime/identity.h"
 #include "runtime/simulator/simulator.h"
+#include "runtime/thread_pool.h"
 
 namespace tegula {
 namespace {
 
-/// Stands in for a module, and times repeated runs of it.
-class Stopwatch final : public Module {
+/// Stands in for a module, to do something else with a call whose arguments are all in place.
+class Interceptor final : public Module {
  public:
-  Stopwatch(Module& timed, int repeats, std::function<void()> wait)
-      : timed_(timed), repeats_(repeats), wait_(std::move(wait)) {}
-
-  void run(const Call& call) override {
-    timed_.run(call);
-    wait_();
-    const auto start = std::chrono::steady_clock::now();
-    for (int repeat = 0; repeat < repeats_; ++repeat) timed_.run(call);
-    wait_();
-    elapsed_ = std::chrono::steady_clock::now() - start;
-  }
-
-  double seconds_each() const { return elapsed_.count() / repeats_; }
+  explicit Interceptor(std::function<void(const Call&)> action) : action_(std::move(action)) {}
+  void run(const Call& call) override { action_(call); }
 
  private:
-  Module& timed_;
-  int repeats_;
-  std::function<void()> wait_;
-  std::chrono::duration<double> elapsed_{};
+  std::function<void(const Call&)> action_;
 };
+
+double seconds_taken(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Backend backend_for(const Target& target, const cuda::Gpu* gpu, const CompileSettings& settings) {
+  if (gpu != nullptr) {
+    return {architecture_of(*gpu) + cuda::nvrtc_identity(gpu->cuda_version),
+            [&settings, gpu](const Artifact& artifact, Report& report) {
+              return cuda::compile_cubin(artifact, architecture_of(*gpu), settings.flags, report, gpu->cuda_version);
+            },
+            cuda::load_cubin};
+  }
+  if (target.blocks_are_tasks) {
+    return {host_compiler_identity(),
+            [&settings](const Artifact& artifact, Report&) { return compile_tasks(artifact, settings.flags); },
+            load_tasks};
+  }
+  const bool checks = settings.simulate;
+  return {
+      text("simulator {} {}", checks, host_compiler_identity()),
+      [=](const Artifact& artifact, Report&) { return compile_simulated(artifact, checks); },
+      [=](const Artifact& artifact, std::string_view library) { return load_simulated(artifact, checks, library); }};
+}
 
 }  // namespace
 
@@ -44,6 +60,7 @@ struct Kernel::Build {
   int capability;  ///< Of the GPUs that run it; 0 for the host.
   Lowered lowered;
   std::unique_ptr<Module> module;
+  CacheOutcome cache;
   Build* next = nullptr;
 };
 
@@ -73,24 +90,24 @@ Kernel::~Kernel() {
 
 const Lowered& Kernel::lowered() const { return usual_->lowered; }
 
+const CacheOutcome& Kernel::cache() const { return usual_->cache; }
+
 Device Kernel::device() const { return on_gpu_ ? Device{Device::Kind::Cuda, cuda::Gpu::current().index} : Device{}; }
 
 std::unique_ptr<Kernel::Build> Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
-  Lowered lowered = lower(program_, destination_.target(gpu), variant);
-  Artifact& artifact = lowered.artifact;
-  if (settings_.source && variant == Variant::Aligned) artifact.source = *settings_.source;
-
-  std::unique_ptr<Module> module;
-  if (gpu != nullptr) {
-    module = cuda::load_cubin(artifact, cuda::compile_cubin(artifact, architecture_of(*gpu), settings_.flags,
-                                                            lowered.report, gpu->cuda_version));
-  } else if (lowered.target.blocks_are_tasks) {
-    module = load_tasks(artifact, settings_.flags);
+  const Target target = destination_.target(gpu);
+  const Backend backend = backend_for(target_for(program_, target), gpu, settings_);
+  Compiled compiled;
+  if (settings_.source && variant == Variant::Aligned) {
+    compiled.lowered = lower(program_, target, variant);
+    compiled.lowered.artifact.source = *settings_.source;
+    if (backend.compile) compiled.binary = backend.compile(compiled.lowered.artifact, compiled.lowered.report);
   } else {
-    module = load_simulated(artifact, /*check_faults=*/settings_.simulate);
+    compiled = compile_cached(program_, target, variant, backend, settings_.flags);
   }
-  return std::make_unique<Build>(
-      Build{variant, gpu != nullptr ? gpu->capability : 0, std::move(lowered), std::move(module)});
+  std::unique_ptr<Module> module = backend.load(compiled.lowered.artifact, std::move(compiled.binary));
+  return std::make_unique<Build>(Build{variant, gpu != nullptr ? gpu->capability : 0, std::move(compiled.lowered),
+                                       std::move(module), std::move(compiled.cache)});
 }
 
 Kernel::Build& Kernel::build_for(Variant variant, const cuda::Gpu* gpu) {
@@ -137,11 +154,41 @@ void Kernel::run(std::span<const Argument> arguments, void* stream) {
 
 double Kernel::time(std::span<const Argument> arguments, void* stream, int repeats) {
   Prepared call = prepare(arguments);
-  Stopwatch stopwatch(*call.build.module, repeats, [&] {
+  const auto run_and_wait = [&](const Call& placed, int count) {
+    for (int repeat = 0; repeat < count; ++repeat) call.build.module->run(placed);
     if (call.gpu != nullptr) call.gpu->check(call.gpu->api.synchronise(stream), lowered().artifact.name, "the kernel");
+  };
+  double seconds = 0;
+  Interceptor stopwatch([&](const Call& placed) {
+    run_and_wait(placed, 1);
+    seconds = seconds_taken([&] { run_and_wait(placed, repeats); });
   });
   call.run(stopwatch, stream);
-  return stopwatch.seconds_each();
+  return seconds / repeats;
+}
+
+std::vector<double> Kernel::time_each(std::span<const Argument> arguments, void* stream, int count) {
+  Prepared call = prepare(arguments);
+  std::vector<double> seconds;
+  Interceptor stopwatch([&](const Call& placed) {
+    const std::function<void()> run = [&] { call.build.module->run(placed); };
+    if (call.gpu != nullptr) {
+      seconds = cuda::time_runs(*call.gpu, stream, count, run);
+    } else {
+      std::generate_n(std::back_inserter(seconds), count, [&] { return seconds_taken(run); });
+    }
+  });
+  call.run(stopwatch, stream);
+  return seconds;
+}
+
+std::string device_name(const CompileSettings& settings, std::optional<int> index) {
+  const Destination destination(settings.target, !settings.simulate);
+  if (destination.is_cuda() && !settings.simulate) {
+    const cuda::Gpu& gpu = index ? cuda::Gpu::get(*index) : cuda::Gpu::current();
+    return text("{} on {} ({} processors)", destination.target(&gpu).name, gpu.name(), gpu.processors);
+  }
+  return text("{} on {} ({} threads)", destination.target(nullptr).name, processor_name(), worker_count());
 }
 
 }  // namespace tegula

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "driver/cache.h"
 #include "driver/destination.h"
-#include "driver/lower.h"
 #include "runtime/binding.h"
 
 namespace tegula {
@@ -34,6 +34,7 @@ class Kernel {
 
   /// The code for the usual call.
   const Lowered& lowered() const;
+  const CacheOutcome& cache() const;
   /// The GPU that runs it when no argument names one; else the host.
   Device device() const;
 
@@ -41,6 +42,8 @@ class Kernel {
   void run(std::span<const Argument> arguments, void* stream);
   /// Runs once, then `repeats` times, and returns the mean seconds of those. Copying host tensors is not counted.
   double time(std::span<const Argument> arguments, void* stream, int repeats);
+  /// The seconds of each of `count` runs. A GPU times them itself, each from a cold L2 cache. Copies are not counted.
+  std::vector<double> time_each(std::span<const Argument> arguments, void* stream, int count);
 
  private:
   struct Build;
@@ -60,5 +63,8 @@ class Kernel {
   std::atomic<Build*> builds_ = nullptr;
   const Build* usual_;
 };
+
+/// The target in full and the device that would run it: the GPU of that index, or the current one, or the host.
+std::string device_name(const CompileSettings& settings, std::optional<int> index);
 
 }  // namespace tegula

@@ -15,9 +15,13 @@ void add_section(std::vector<std::string>& lines, const char* title, const std::
 
 }  // namespace
 
-Lowered lower(const Program& program, const Target& target, Variant variant, const PassObserver& observer) {
+Target target_for(const Program& program, const Target& target) {
   const bool needs_fibers = target.blocks_are_tasks && std::ranges::any_of(program.launches, names_threads);
-  Lowered lowered{.target = needs_fibers ? Target::host_fibers() : target};
+  return needs_fibers ? Target::host_fibers() : target;
+}
+
+Lowered lower(const Program& program, const Target& target, Variant variant, const PassObserver& observer) {
+  Lowered lowered{.target = target_for(program, target)};
   lowered.artifact = emit(run_pipeline(program, lowered.target, variant, lowered.report, observer), lowered.target);
   lowered.report.launches.clear();
   for (const Artifact::Launch& launch : lowered.artifact.launches) {

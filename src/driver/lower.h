@@ -14,8 +14,10 @@ struct Lowered {
   Report report;
 };
 
-/// Runs the passes and the emitter; opens no device and runs no other compiler. Where blocks are tasks, a program that
-/// names its threads is lowered for Target::host_fibers instead.
+/// The target asked for, except that where blocks are tasks, a program that names its threads gets Target::host_fibers.
+Target target_for(const Program& program, const Target& target);
+
+/// Runs the passes and the emitter for `target_for`; opens no device and runs no other compiler.
 Lowered lower(const Program& program, const Target& target, Variant variant = Variant::Aligned,
               const PassObserver& observer = {});
 

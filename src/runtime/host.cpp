@@ -57,10 +57,8 @@ std::vector<std::string> all_flags(const std::vector<std::string>& extra) {
 
 class TaskModule final : public Module {
  public:
-  TaskModule(const Artifact& artifact, const std::vector<std::string>& flags)
-      : name_(artifact.name),
-        launches_(artifact.launches),
-        library_(compile_shared_library(artifact.source, all_flags(flags))) {
+  TaskModule(const Artifact& artifact, std::string_view library)
+      : name_(artifact.name), launches_(artifact.launches), library_(open_shared_library(library)) {
     for (const Artifact::Launch& launch : launches_) entries_.push_back(library_.get<Entry>(launch.entry));
   }
 
@@ -88,8 +86,12 @@ class TaskModule final : public Module {
 
 }  // namespace
 
-std::unique_ptr<Module> load_tasks(const Artifact& artifact, const std::vector<std::string>& flags) {
-  return std::make_unique<TaskModule>(artifact, flags);
+std::string compile_tasks(const Artifact& artifact, const std::vector<std::string>& flags) {
+  return compile_shared_library(artifact.source, all_flags(flags));
+}
+
+std::unique_ptr<Module> load_tasks(const Artifact& artifact, std::string_view library) {
+  return std::make_unique<TaskModule>(artifact, library);
 }
 
 void run_on_host(Module& module, const Artifact& artifact, Binding binding) {

@@ -13,6 +13,7 @@
 #include <sstream>
 #include <system_error>
 
+#include "runtime/identity.h"
 #include "support/environment.h"
 #include "support/error.h"
 
@@ -30,15 +31,22 @@ bool is_program(const std::string& path) {
   return stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) && access(path.c_str(), X_OK) == 0;
 }
 
-/// The path of the program called `name`; empty if there is none.
-std::string find_program(const std::string& name) {
-  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
+/// The paths of the programs called `name`, in the PATH's order.
+std::vector<std::string> find_programs(const std::string& name) {
+  std::vector<std::string> paths;
   std::istringstream folders(environment("PATH", "/usr/bin:/bin"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     std::string path = text("{}/{}", folder, name);
-    if (!folder.empty() && is_program(path)) return path;
+    if (!folder.empty() && is_program(path)) paths.push_back(std::move(path));
   }
-  return "";
+  return paths;
+}
+
+/// The path of the program called `name`; empty if there is none.
+std::string find_program(const std::string& name) {
+  if (name.find('/') != std::string::npos) return is_program(name) ? name : "";
+  const std::vector<std::string> paths = find_programs(name);
+  return paths.empty() ? "" : paths.front();
 }
 
 /// The compiler's path, then any arguments that $CXX gives it ("ccache g++").
@@ -117,19 +125,21 @@ std::string start_of_file(const std::string& path) {
   return start;
 }
 
+void write_file(const std::string& path, std::string_view bytes) {
+  if (!(std::ofstream(path, std::ios::binary) << bytes << std::flush)) {
+    throw Error({}, "cannot write {}: {}", path, reason_for(errno)).hint("set TMPDIR to a folder with free space");
+  }
+}
+
 }  // namespace
 
-SharedLibrary compile_shared_library(std::string_view source, const std::vector<std::string>& flags) {
-  // The loader takes a path that it has open for the same library, so no two may share one.
-  static std::atomic<uint64_t> serial = 0;
+std::string compile_shared_library(std::string_view source, const std::vector<std::string>& flags) {
   std::vector<std::string> command = find_compiler();
   TemporaryFolder folder;
   const std::string input = folder.file("kernel.cpp");
-  const std::string output = folder.file(text("kernel{}.so", serial++));
+  const std::string output = folder.file("kernel.so");
   const std::string log = folder.file("log");
-  if (!(std::ofstream(input, std::ios::binary) << source << std::flush)) {
-    throw Error({}, "cannot write {}: {}", input, reason_for(errno)).hint("set TMPDIR to a folder with free space");
-  }
+  write_file(input, source);
 
   command.insert(command.end(), {"-std=c++20", "-fPIC", "-shared", "-pipe", "-o", output, input});
   command.insert(command.end(), flags.begin(), flags.end());
@@ -139,13 +149,34 @@ SharedLibrary compile_shared_library(std::string_view source, const std::vector<
   if (status != 0 || access(output.c_str(), F_OK) != 0) {
     throw Error({}, "the C++ compiler {} refused the generated code:\n{}", command[0], start_of_file(log));
   }
+  std::ostringstream bytes;
+  if (!(bytes << std::ifstream(output, std::ios::binary).rdbuf())) throw Error({}, "cannot read {}", output);
+  return bytes.str();
+}
 
-  SharedLibrary library(output);
+SharedLibrary open_shared_library(std::string_view bytes) {
+  // The loader takes a path that it has open for the same library, so no two may share one.
+  static std::atomic<uint64_t> serial = 0;
+  TemporaryFolder folder;
+  const std::string path = folder.file(text("kernel{}.so", serial++));
+  write_file(path, bytes);
+  SharedLibrary library(path);
   if (!library) {
     throw Error({}, "cannot load the compiled kernel: {}", library.failure())
         .hint("if programs may not run from that folder, set TMPDIR to another");
   }
   return library;
+}
+
+std::string host_compiler_identity() {
+  std::vector<std::string> parts{processor_features()};
+  for (const std::string& word : find_compiler()) {
+    parts.push_back(file_identity(word));
+    // A wrapper, such as ccache, finds the real compiler by its name.
+    for (const std::string& path : find_programs(word.substr(word.rfind('/') + 1)))
+      parts.push_back(file_identity(path));
+  }
+  return join(parts, "\n");
 }
 
 }  // namespace tegula

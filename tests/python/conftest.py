@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -7,8 +8,11 @@ import pytest
 import tegula
 from tegula import _core
 
+# For what is compiled outside any one test.
+SESSION_CACHE = tempfile.TemporaryDirectory(prefix="tegula-tests-")
+os.environ["TEGULA_CACHE_DIR"] = SESSION_CACHE.name
 os.environ["TEGULA_VERIFY"] = "1"
-for variable in ("TEGULA_TARGET", "TEGULA_SIMULATE"):
+for variable in ("TEGULA_TARGET", "TEGULA_SIMULATE", "TEGULA_CACHE_BYTES"):
     os.environ.pop(variable, None)
 
 DESTINATIONS = {
@@ -18,6 +22,14 @@ DESTINATIONS = {
 }
 if _core.gpu_present():
     DESTINATIONS |= {"gpu": {"target": "cuda"}, "gpu_sm_80": {"target": "cuda:sm_80"}}
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """Each test starts with an empty cache."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("TEGULA_CACHE_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

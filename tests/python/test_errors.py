@@ -184,7 +184,7 @@ def test_unsupported_features(body, words, tmp_path):
 
 @pytest.mark.parametrize(
     "module, name",
-    [("tvm", "tir"), ("carver.arch", "CUDA"), ("intrinsics", "TensorCoreIntrinEmitter"), ("profiler", "do_bench")],
+    [("tvm", "tir"), ("carver.arch", "CUDA"), ("intrinsics", "TensorCoreIntrinEmitter")],
 )
 def test_refused_modules_can_be_imported(module, name):
     thing = getattr(importlib.import_module(f"tegula.{module}"), name)

@@ -75,3 +75,38 @@ def test_a_call_joins_the_current_stream_and_can_be_captured():
     a.fill_(5)
     graph.replay()
     assert torch.equal(c, a + b)
+
+
+def test_tuning_checks_against_pytorch_and_leaves_the_tensors_alone(device):
+    def reference(a, total):
+        return total + a.float()
+
+    @tegula.autotune(configs=[{"skipped": 8}, {"skipped": 0}], ref_prog=reference, warmup=1, rep=2)
+    @tegula.jit(target=device)
+    def accumulate(A: T.Tensor((256,), "bfloat16"), Total: T.Tensor((256,), "float32"), skipped=0):
+        with T.Kernel(1):
+            for i in T.Parallel(256 - skipped):
+                Total[i] += A[i]
+
+    a, total = torch.ones(256, dtype=torch.bfloat16, device=device), torch.zeros(256, device=device)
+    accumulate(a, total)
+    assert total.tolist() == [1] * 256
+    kernel = accumulate.compile(a, total)
+    assert kernel.config == {"skipped": 0}
+    assert "Total[248] is 0, but 1 was expected" in kernel.trials[0].failure
+    kernel.get_profiler().assert_allclose(reference)
+    for backend in ("event", "cupti", "cudagraph"):
+        assert 0 < kernel.get_profiler().do_bench(warmup=1, rep=2, backend=backend, return_mode="min") < 0.1
+
+
+@needs_gpu
+@pytest.mark.parametrize("backend", ["event", "cupti", "cudagraph"])
+def test_do_bench_times_the_device_in_the_current_stream(backend):
+    cycles = 2_000_000  # From 0.5 to 4 ms at any likely clock.
+    with torch.cuda.stream(torch.cuda.Stream()):
+        one, three = (
+            tegula.profiler.do_bench(lambda n=n: [torch.cuda._sleep(cycles) for _ in range(n)], 5, 20, backend=backend)
+            for n in (1, 3)
+        )
+    assert 0.5 < one < 4
+    assert three == pytest.approx(3 * one, rel=0.2)

@@ -11,7 +11,7 @@
 namespace tegula::cuda {
 
 using Result = int;
-/// A context, module, function, stream or memory pool.
+/// A context, module, function, stream, event or memory pool.
 using Handle = void*;
 using Address = unsigned long long;
 
@@ -66,6 +66,7 @@ struct DriverApi {
   Result (*error_text)(Result error, const char** text);
   Result (*device_count)(int* count);
   Result (*device)(int* device, int index);
+  Result (*device_name)(char* name, int length, int device);
   Result (*device_attribute)(int* value, DeviceAttribute attribute, int device);
   Result (*retain_primary_context)(Handle* context, int device);
   Result (*current_context)(Handle* context);
@@ -88,6 +89,11 @@ struct DriverApi {
   Result (*free_in_order)(Address address, Handle stream);
   Result (*upload)(Address to, const void* from, size_t bytes, Handle stream);
   Result (*download)(void* to, Address from, size_t bytes, Handle stream);
+  Result (*fill_bytes)(Address to, unsigned char value, size_t bytes, Handle stream);
+  Result (*create_event)(Handle* event, unsigned flags);
+  Result (*destroy_event)(Handle event);
+  Result (*record_event)(Handle event, Handle stream);
+  Result (*time_between)(float* milliseconds, Handle start, Handle end);
   Result (*encode_tensor_map)(EncodedTensorMap* map, MapElement element, uint32_t rank, void* address,
                               const uint64_t* extents, const uint64_t* byte_strides, const uint32_t* box,
                               const uint32_t* steps, MapInterleave interleave, MapSwizzle swizzle,

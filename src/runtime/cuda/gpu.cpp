@@ -41,6 +41,7 @@ DriverApi find_functions(const SharedLibrary& library) {
   find(api.error_text, "cuGetErrorString");
   find(api.device_count, "cuDeviceGetCount");
   find(api.device, "cuDeviceGet");
+  find(api.device_name, "cuDeviceGetName");
   find(api.device_attribute, "cuDeviceGetAttribute");
   find(api.retain_primary_context, "cuDevicePrimaryCtxRetain");
   find(api.current_context, "cuCtxGetCurrent");
@@ -63,6 +64,11 @@ DriverApi find_functions(const SharedLibrary& library) {
   find(api.free_in_order, "cuMemFreeAsync");
   find(api.upload, "cuMemcpyHtoDAsync_v2");
   find(api.download, "cuMemcpyDtoHAsync_v2");
+  find(api.fill_bytes, "cuMemsetD8Async");
+  find(api.create_event, "cuEventCreate");
+  find(api.destroy_event, "cuEventDestroy_v2");
+  find(api.record_event, "cuEventRecord");
+  find(api.time_between, "cuEventElapsedTime");
   find(api.encode_tensor_map, "cuTensorMapEncodeTiled");
   return api;
 }
@@ -162,6 +168,12 @@ void Gpu::check(Result result, std::string_view kernel, std::string_view action)
               last_kernel_.empty() ? "Tegula had launched no kernel on it"
                                    : text("the last kernel that Tegula launched on it was `{}`", last_kernel_))
       .hint("CUDA_LAUNCH_BLOCKING=1 reports a fault at its own launch, and simulate=True gives its line");
+}
+
+std::string Gpu::name() const {
+  std::array<char, 256> product{};
+  check(api.device_name(product.data(), product.size() - 1, device_), "tegula", "asking for the device's name");
+  return product.data();
 }
 
 void Gpu::note_launch(const std::string& kernel) {

@@ -25,6 +25,8 @@ class Gpu {
 
   /// Throws an Error unless `result` is success: "`kernel`(): `action` failed", with the driver's words.
   void check(Result result, std::string_view kernel, std::string_view action) const;
+  /// The product, such as "NVIDIA H100 80GB HBM3".
+  std::string name() const;
   /// Remembers whom to suspect when a later call reports a fault.
   void note_launch(const std::string& kernel);
 

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/identity.h"
 #include "runtime/shared_library.h"
 #include "support/environment.h"
 #include "support/error.h"
@@ -64,6 +65,10 @@ class Nvrtc {
         builtins_(text("{}libnvrtc-builtins.so.{}.{}", prefix, version_[0], version_[1])) {}
 
   bool is_at_least(int major, int minor) const { return version_ >= std::array{major, minor}; }
+
+  std::string identity() const {
+    return text("NVRTC {}.{} {}", version_[0], version_[1], library_identity(library_.get<void*>("nvrtcVersion")));
+  }
 
   /// The cubin, or nothing if the text was refused.
   std::string compile(const std::string& source, const std::vector<std::string>& options, std::string& log) const {
@@ -134,6 +139,8 @@ void read_resources(const Artifact& artifact, Report& report) {
 }  // namespace
 
 void set_package_folders(std::vector<std::string> folders) { package_folders() = std::move(folders); }
+
+std::string nvrtc_identity(int cuda_version) { return Nvrtc::get(cuda_version).identity(); }
 
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version) {

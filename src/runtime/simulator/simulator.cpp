@@ -80,7 +80,7 @@ std::string_view kernels_of(const Artifact& artifact) {
   return std::string_view(artifact.source).substr(marker + kKernelsMarker.size());
 }
 
-SharedLibrary compile(const Artifact& artifact, bool checked) {
+std::string compile(const Artifact& artifact, bool checked) {
   std::string source = text("#define TG_CHECKED {}\n", checked ? 1 : 0);
   source += "#define TG_FUNCTION inline __attribute__((always_inline))\n";
   for (const std::string_view part : kPrelude) source += part;
@@ -106,11 +106,11 @@ int64_t extent_in_bytes(const Artifact::Parameter& tensor, std::span<const int64
 
 class SimulatedModule : public Module {
  public:
-  SimulatedModule(const Artifact& artifact, bool checked)
+  SimulatedModule(const Artifact& artifact, bool checked, std::string_view library)
       : artifact_(artifact),
         checked_(checked),
         listing_(kernels_of(artifact), artifact),
-        library_(compile(artifact, checked)) {
+        library_(open_shared_library(library)) {
     library_.get<void (*)(const Host*)>("tegula_connect")(&kHost);
   }
 
@@ -173,7 +173,15 @@ class SimulatedModule : public Module {
 }  // namespace simulator
 
 std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults) {
-  return std::make_unique<simulator::SimulatedModule>(artifact, check_faults);
+  return load_simulated(artifact, check_faults, compile_simulated(artifact, check_faults));
+}
+
+std::string compile_simulated(const Artifact& artifact, bool check_faults) {
+  return simulator::compile(artifact, check_faults);
+}
+
+std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults, std::string_view library) {
+  return std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library);
 }
 
 }  // namespace tegula

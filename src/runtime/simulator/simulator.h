@@ -13,4 +13,8 @@ namespace tegula {
 /// in parallel and only deadlocks and failed assertions are reported.
 std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults);
 
+/// The same in two steps, with the bytes of a library for the host between them.
+std::string compile_simulated(const Artifact& artifact, bool check_faults);
+std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults, std::string_view library);
+
 }  // namespace tegula

@@ -45,6 +45,7 @@ char contexts[2];
 thread_local std::vector<CUcontext> context_stack;
 std::map<CUdeviceptr, size_t> allocations;
 std::string events;
+double milliseconds = 0;  ///< The device's clock. A launch takes one for each block.
 
 CUdevice current_device() { return reinterpret_cast<char*>(context_stack.back()) - contexts; }
 
@@ -205,6 +206,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = attribute.value.clusterDim.x;
   }
   if (config->gridDimX % cluster != 0) return CUDA_ERROR_INVALID_VALUE;
+  milliseconds += config->gridDimX;
   std::vector<uint64_t> words;
   for (int index = 0; index < mock_words; ++index) words.push_back(*static_cast<uint64_t*>(arguments[index]));
   if (mock_copy_bytes != 0)
@@ -263,6 +265,34 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream /*
   if (!is_allocated(from, bytes)) return CUDA_ERROR_INVALID_VALUE;
   std::memcpy(to, reinterpret_cast<void*>(from), bytes);
   return note("download", ",'bytes':", bytes);
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice /*device*/) {
+  std::snprintf(name, length, "Mock Hopper");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char /*value*/, size_t bytes, CUstream /*stream*/) {
+  milliseconds += 100;
+  return is_allocated(to, bytes) ? note("fill", ",'bytes':", bytes) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+  return cuMemAlloc(reinterpret_cast<CUdeviceptr*>(event), sizeof(double));
+}
+
+CUresult cuEventDestroy(CUevent event) { return cuMemFree(number(event)); }
+
+CUresult cuEventRecord(CUevent event, CUstream /*stream*/) {
+  *reinterpret_cast<double*>(event) = milliseconds;
+  return note("record");
+}
+
+// CUDA 13's header renames this, and its driver keeps the name that CUDA 12 has.
+#undef cuEventElapsedTime
+CUresult cuEventElapsedTime(float* elapsed, CUevent start, CUevent end) {
+  *elapsed = static_cast<float>(*reinterpret_cast<double*>(end) - *reinterpret_cast<double*>(start));
+  return CUDA_SUCCESS;
 }
 
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* address,

@@ -228,6 +228,38 @@ def test_a_hopper_gemm_gets_its_tensor_maps_at_each_call_and_a_grid_that_fits():
         assert launch["blocks"] == 4
 
 
+def test_a_cached_cubin_launches_and_keeps_its_report():
+    fresh, cached = (tegula.compile(copy_program()) for _ in range(2))
+    assert (fresh.from_cache, cached.from_cache) == (False, True)
+    assert (str(cached.report), cached.report.compiler_log) == (str(fresh.report), fresh.report.compiler_log)
+    cached(*vectors(), 1.0)
+    assert [launch["blocks"] for launch in events("launch")] == [4]
+    assert not tegula.compile(copy_program(), compile_flags="-lineinfo").from_cache
+
+
+def test_the_profiler_flushes_before_each_run_and_times_neither_that_nor_copies(copy):
+    assert copy.get_profiler().do_bench(input_tensors=[*vectors(), 1.0], n_warmup=1, n_repeat=3) == pytest.approx(4)
+    calls = [event["call"] for event in events() if event["call"] in ("fill", "record", "launch")]
+    assert calls == ["fill", "record", "launch", "record"] * (len(calls) // 4)
+
+
+def test_tuning_without_pytorch_takes_the_times_from_the_device():
+    @tegula.autotune(configs=[{"tile": 64}, {"tile": 512}, {"tile": 256}], ref_prog=lambda a: a, warmup=0, rep=0)
+    @tegula.jit(out_idx=-1)
+    def tiled(tile):
+        @T.prim_func
+        def copy(A: T.Tensor((1024,), "float32"), B: T.Tensor((1024,), "float32")):
+            with T.Kernel(1024 // tile, threads=64) as block:
+                for i in T.Parallel(tile):
+                    B[block * tile + i] = A[block * tile + i]
+
+        return copy
+
+    configure(copy_bytes=4096)
+    assert [trial.latency for trial in tiled().trials] == pytest.approx([16, 2, 4])
+    assert tiled().config == {"tile": 512}
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_is_told_that_the_gpu_is_lost(copy):
     child = os.fork()

@@ -1,0 +1,46 @@
+// The kernel cache.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "driver/lower.h"
+#include "runtime/module.h"
+
+namespace tegula {
+
+/// The steps from an artifact to a module, split so that the cache can keep what lies between them.
+struct Backend {
+  /// Everything but the program, the target and the user's flags that `compile`'s result depends on: which compiler it
+  /// runs, and how.
+  std::string compiler;
+  /// Gives the binary, and may add to the report. Null if the artifact is all that `load` needs.
+  std::function<std::string(const Artifact&, Report&)> compile;
+  std::function<std::unique_ptr<Module>(const Artifact&, std::string binary)> load;
+};
+
+/// How the cache served one request.
+struct CacheOutcome {
+  bool hit = false;
+  std::string warning;  ///< Why the result could not be kept, if that is so.
+};
+
+struct Compiled {
+  Lowered lowered;
+  std::string binary;
+  CacheOutcome cache;
+};
+
+/// Lowers and compiles, unless this very build of Tegula has kept the result of the same request. `flags` are those
+/// that `backend` passes to its compiler. Trouble with the cache's folder is never an error.
+Compiled compile_cached(const Program& program, const Target& target, Variant variant, const Backend& backend,
+                        const std::vector<std::string>& flags);
+
+/// The folder for all that Tegula keeps: $TEGULA_CACHE_DIR, else `tegula` in $XDG_CACHE_HOME or ~/.cache. Empty if the
+/// cache is off, or if there is no home.
+std::string cache_folder();
+void enable_cache(bool enabled);
+
+}  // namespace tegula
