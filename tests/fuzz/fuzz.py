@@ -5,6 +5,7 @@ python tests/fuzz/fuzz.py --seed 0 --count 1000 --target cuda --target cuda:sm_8
 """
 
 import argparse
+import collections
 import dataclasses
 import itertools
 import os
@@ -24,6 +25,9 @@ import tegula
 SIMULATED = ["cuda:sm_80,simulate", "cuda:sm_90a,simulate"]
 # Each kernel runs for a moment, so the host compiler's time is what counts.
 QUICK_TO_COMPILE = ["-O0"]
+
+# How many compilations made each choice, to show what a run has covered.
+choices = collections.Counter()
 
 
 @dataclasses.dataclass
@@ -48,17 +52,24 @@ def trace(source):
         return runpy.run_path(str(path))["main"]
 
 
+def count_choices(report):
+    entries = [*report.gemms, *report.copies, *report.conversions, *report.schedule]
+    choices.update({re.split(r"\.m\d|(?: of)? ?\d", entry.choice)[0] for entry in entries} - {""})
+
+
 def run(program, target, only_lower=False):
     """The tensors after one call, by name."""
     name, _, simulate = target.partition(",")
     func = trace(program.source(for_reference=target == "cpu"))
     try:
         if only_lower:
-            return {"source": tegula.lower(func, name, pass_configs=program.pass_configs).kernel_source}
+            count_choices(tegula.lower(func, name, pass_configs=program.pass_configs).report)
+            return {}
         flags = QUICK_TO_COMPILE if simulate or name == "cpu" else None
         kernel = tegula.compile(
             func, target=name, simulate=bool(simulate), pass_configs=program.pass_configs, compile_flags=flags
         )
+        count_choices(kernel.report)
         tensors = {}
         for tensor in program.parameters():
             rng = np.random.default_rng(list(tensor.name.encode()))
@@ -82,7 +93,7 @@ def find_failure(program, targets, only_lower=False):
             return Failure(target, str(error))
         if target == "cpu":
             expected = found
-        for name in [] if only_lower else found:
+        for name in found:
             wrong = np.argwhere(found[name].astype("float64") != expected[name].astype("float64"))
             if len(wrong):
                 at = tuple(wrong[0].tolist())
@@ -129,6 +140,7 @@ def main(arguments=None):
             program, failure = shrink(program, failure, time.monotonic() + options.shrink_seconds)
             print(f"==== seed {seed} on {failure.target} {program.pass_configs or ''}\n{failure.message}")
             print(program.source(), flush=True)
+    print("Choices seen:", ", ".join(f"{choice} {count}" for choice, count in choices.most_common()))
     print(f"{programs} programs from seed {options.seed}, {failures} failed")
     return 1 if failures else 0
 

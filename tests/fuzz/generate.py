@@ -14,18 +14,24 @@ SIZES = {
     "odd": ([1, 2, 3, 5, 8, 12, 16, 20, 24, 33, 40], [1, 8, 24, 32, 48, 64, 96, 100, 128]),
     "warps": ([8, 16, 16, 32, 32, 48, 64], [32, 64, 96, 128, 128, 256]),
     "warpgroups": ([32, 64, 64, 64, 128], [128, 128, 256, 256, 384]),
+    "large": ([64, 128, 128], [256, 256, 384]),
 }
 
 
 class Generator(Tiles):
     def __init__(self, rng, kind):
         extents, threads = SIZES[kind]
-        super().__init__(rng, (rng.choice([1, 2, 3, 4]), rng.choice([1, 1, 2])), rng.choice(threads))
+        super().__init__(rng, (rng.choice([1, 2, 3, 4]), rng.choice([1, 2])), rng.choice(threads))
         self.m, self.n, self.k = (rng.choice(extents) for _ in range(3))
+        self.operand_type = rng.choice(OPERAND_TYPES)
+        self.depths = [1, 2, 2, 3, 4]
         if kind == "warpgroups":
             self.m = rng.choice([64, self.threads // 2])
             self.untidiness /= 2
-        self.operand_type = rng.choice(OPERAND_TYPES)
+        elif kind == "large":  # Tidy enough for every step of scheduling to apply.
+            self.m, self.operand_type, self.depths = self.threads // 2, "float16", [2, 3, 4]
+            self.untidiness = self.annotation_rate = 0
+            self.oddity = 0.25
         self.sum_type = "int32" if self.operand_type == "int8" else "float32"
         self.depth = 0
         self.in_loop = False
@@ -49,9 +55,9 @@ class Generator(Tiles):
     def loaded(self, shape, dtype=None, scope="shared"):
         """A new tile, and the statement that fills it."""
         tile = self.new(shape, False, scope, dtype, is_lasting=False)
-        corner = self.input_corner(shape, tile.dtype if self.chance(0.9) else "float32", self.counters)
+        corner = self.input_corner(shape, "float32" if self.is_odd(0.1) else tile.dtype, self.counters)
         text = f"T.copy({corner}, {tile}{self.loop_options(shape)})"
-        if len(shape) == 2 and self.chance(0.12):
+        if len(shape) == 2 and self.is_odd(0.12):
             rows, last = corner[:-1].rsplit(", ", 1)
             value = f"{rows} + i, {last} + j]"
             if self.chance(0.5):
@@ -141,7 +147,7 @@ class Generator(Tiles):
             turned = self.chance(rate)
             stored = natural[::-1] if turned else natural
             options += f", transpose_{role}=True" * turned
-            if self.chance(0.75):
+            if not self.is_odd(0.25):
                 tile, node = self.loaded(stored, self.operand_type)
                 nodes.append(node)
             elif self.operand_type.startswith("float8"):
@@ -151,7 +157,7 @@ class Generator(Tiles):
                 tile = self.pick(stored, False, ("shared", "shared", "fragment", "global"), self.operand_type)
             operands.append(tile)
         self.passing = [tile for tile in self.passing if not tile.dtype.startswith("float8")]
-        if self.chance(0.3):
+        if self.is_odd(0.3):
             options += f", policy=T.GemmWarpPolicy.{self.rng.choice(['FullRow', 'FullCol'])}"
         clear = clear or self.rng.choice(["False"] * 6 + ["True"] + [f"{name} == 0" for name in self.counters])
         nodes.append(Node(f"T.gemm({operands[0]}, {operands[1]}, {sums}{options}, clear_accum={clear})"))
@@ -159,7 +165,7 @@ class Generator(Tiles):
 
     def gemm(self):
         *loads, gemm = self.product((self.m, self.n), self.k)
-        return [*loads, *self.statements(self.chance(0.2)), gemm]
+        return [*loads, *self.statements(self.is_odd(0.2)), gemm]
 
     def reduce(self):
         source = self.pick(self.shape([2]), scopes=ON_CHIP)
@@ -247,7 +253,7 @@ class Generator(Tiles):
     def loop(self, draw_body=None):
         name = self.name("k")
         trips = self.rng.choice(["1", "2", "3", "4", "4", "5", "count", "count", "x + 1", "x + 1", "count - x"])
-        header = f"for {name} in T.Pipelined({trips}, num_stages={self.rng.choice([1, 2, 2, 3, 4])}):"
+        header = f"for {name} in T.Pipelined({trips}, num_stages={self.rng.choice(self.depths)}):"
         if self.chance(0.1 if draw_body else 0.35):
             header = f"for {name} in T.serial({trips}):"
         elif not draw_body and self.chance(0.2):
@@ -275,10 +281,10 @@ class Generator(Tiles):
     def gemm_loop(self):
         def body():
             nodes = self.gemm()
-            if self.chance(0.15):
+            if self.is_odd(0.15):
                 nodes = [Node(f"if {self.condition_on_scalars()}:", nodes)]
                 self.passing = []
-            return nodes + self.statements(self.chance(0.25))
+            return nodes + self.statements(self.is_odd(0.25))
 
         return self.loop(body)
 
@@ -308,18 +314,25 @@ class Generator(Tiles):
             start = self.rng.choice([f"T.clear({scores})", f"{each}{scores}[i, j] = T.if_then_else({visible}, 0, -99)"])
             *key_load, first = self.product((rows, keys), width, query, scores, "False")
             *value_load, second = self.product((rows, width), keys, weights, result, "False")
+            lowered = f"T.max({scores}[i, j] * 2 - {peak}[i] * 2, -50) + 1"
             middle = [
                 Node(f"T.copy({peak}, {before})", defines=before.name),
                 Node(f"T.reduce_max({scores}, {peak}, dim=1, clear=False)"),
-                Node(f"{each}{scores}[i, j] = {narrowed(f'{scores}[i, j] - {peak}[i]')}\nT.copy({scores}, {weights})",
+                Node(f"{each}{scores}[i, j] = {narrowed(lowered)}\nT.copy({scores}, {weights})",
                      defines=weights.name),
                 Node(f"T.reduce_sum({weights}, {part}, dim=1)", defines=part.name),
                 Node(f"for i in T.Parallel({rows}):\n    {total}[i] += {part}[i]"),
                 Node(f"for i, j in T.Parallel({rows}, {width}):\n"
                      f"    {result}[i, j] *= T.if_then_else({before}[i] < {peak}[i], -1, 1)"),
             ]  # fmt: skip
-            nodes = [*key_load, Node(start, defines=scores.name), first, *middle, *value_load, second]
-            return nodes + self.statements(self.chance(0.2))
+            if self.chance(0.4):
+                middle.insert(0, Node(f"{each}{scores}[i, j] = T.if_then_else({visible}, {scores}[i, j], -99)"))
+            middle = value_load + middle if self.chance(0.3) else middle + value_load
+            nodes = [*key_load, Node(start, defines=scores.name), first, *middle, second]
+            place = self.rng.randrange(len(nodes) + 1)
+            with self.inside(passing=[]):
+                nodes[place:place] = self.statements(self.chance(0.35))
+            return nodes
 
         return [query_load, *self.loop(body)]
 
@@ -339,11 +352,11 @@ def generate(seed, kinds=tuple(SIZES)):
     if generator.chance(0.3):
         generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y)'))
         generator.counters.append("v")
-    if kind == "warpgroups" or (kind == "warps" and generator.chance(0.3)):
+    if generator.chance({"odd": 0, "warps": 0.3}.get(kind, 1)):
         main = rng.choice([generator.gemm_loop, generator.attention_loop])
         body = generator.statements(generator.chance(0.2))
         body += generator.loop(main) if generator.chance(0.15) else main()
-        body += generator.statements(rng.choice([0, 0, 1, 2]))
+        body += generator.statements(generator.is_odd(0.5) * rng.randint(1, 2))
     else:
         body = generator.statements(rng.randint(3, 7))
     for tile in list(generator.lasting):

@@ -43,10 +43,14 @@ class Tiles:
         self.counters = []  # Scalars from 0 to 7 that all threads agree on.
         self.untidiness = rng.choice([0, 0, 0.15, 0.4])  # How often shapes and offsets are awkward.
         self.annotation_rate = rng.choice([0, 0, 0.1, 0.4])
+        self.oddity = 1  # Scales the chance of what keeps a kernel off the fastest paths.
         self.serial = 0
 
     def chance(self, probability):
         return self.rng.random() < probability
+
+    def is_odd(self, probability):
+        return self.chance(probability * self.oddity)
 
     def name(self, stem):
         self.serial += 1
