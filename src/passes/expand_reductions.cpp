@@ -61,8 +61,8 @@ Stmt expand(const Reduce& reduce, const SourceLocation& where) {
                 parallel(result_shape, finish, where)});
 }
 
-/// A scan runs in shared memory. Each line is cut into chunks that threads scan alone; then the chunks' totals are
-/// scanned, and each chunk takes in the total before it.
+/// A scan runs in shared memory: in its result, if that lies there. Each line is cut into chunks that threads scan
+/// alone; then the chunks' totals are scanned, and each chunk takes in the total before it.
 Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
   const Shape shape = scan.to.squeezed();
   if (shape.empty()) return {Copy{.from = scan.from, .to = scan.to}, where};
@@ -84,16 +84,28 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
     return assign(to, combine(scan.combiner, load(before), load(to)), where);
   };
 
-  const auto gather = [&](const Exprs& at) {
-    return assign({work, {line_of(at), step_of(at)}}, load(scan.from.at(at)), where);
+  const bool in_place = scan.from.buffer == scan.to.buffer && same(scan.from.starts, scan.to.starts) &&
+                        scan.from.extents == scan.to.extents;
+  const bool in_result =
+      scan.to.buffer->scope == Scope::Shared && (in_place || root(scan.from.buffer) != root(scan.to.buffer));
+  const auto running = [&](const Expr& line, const Expr& step) {
+    if (!in_result) return Element{work, {line, step}};
+    Exprs at = unravel(line, line_shape);
+    at.insert(at.begin() + scan.axis, scan.reverse ? Expr(length - 1) - step : step);
+    return scan.to.at(at);
   };
+  const auto running_at = [&](const Exprs& at) {
+    return in_result ? scan.to.at(at) : running(line_of(at), step_of(at));
+  };
+
+  const auto gather = [&](const Exprs& at) { return assign(running_at(at), load(scan.from.at(at)), where); };
   const auto scan_chunk = [&](const Exprs& at) {
     const Expr start = at[0] * run;
     const Stmt steps = repeat("step", run - 1, [&](const Expr& step) {
       return when(start + step + 1 < length,
-                  accumulate({work, {at[1], start + step + 1}}, {work, {at[1], start + step}}));
+                  accumulate(running(at[1], start + step + 1), running(at[1], start + step)));
     });
-    const Expr total = load({work, {at[1], minimum(start + run, length) - 1}});
+    const Expr total = load(running(at[1], minimum(start + run, length) - 1));
     return block({steps, chunks > 1 ? assign({totals, at}, total, where) : Stmt()});
   };
   const auto scan_totals = [&](const Exprs& at) {
@@ -102,13 +114,15 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
     });
   };
   const auto scatter = [&](const Exprs& at) {
-    const Expr own = load({work, {line_of(at), step_of(at)}});
+    const Expr own = load(running_at(at));
     const Expr chunk = step_of(at) / run;
     const Expr joined = combine(scan.combiner, load({totals, {chunk - 1, line_of(at)}}), own);
     return assign(scan.to.at(at), chunks > 1 ? select(chunk > 0, joined, own) : own, where);
   };
-  return block({parallel(shape, gather, where), parallel({chunks, lines}, scan_chunk, where),
-                chunks > 2 ? parallel({lines}, scan_totals, where) : Stmt(), parallel(shape, scatter, where)});
+  return block({in_result && in_place ? Stmt() : parallel(shape, gather, where),
+                parallel({chunks, lines}, scan_chunk, where),
+                chunks > 2 ? parallel({lines}, scan_totals, where) : Stmt(),
+                in_result && chunks == 1 ? Stmt() : parallel(shape, scatter, where)});
 }
 
 }  // namespace

@@ -14,6 +14,7 @@
 #include "passes/default_layout.h"
 #include "passes/fragment_uses.h"
 #include "passes/passes.h"
+#include "passes/team_fragments.h"
 
 namespace tegula {
 namespace {
@@ -82,24 +83,6 @@ Stmt before_jumps(const Stmt& stmt, const Stmt& conversion) {
   if (!conversion || !jumps_out(stmt)) return stmt;
   if (stmt.is<Jump>()) return block({duplicate(conversion), stmt});
   return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return before_jumps(inner, conversion); }});
-}
-
-/// Hands a fragment through shared memory to each team inside `stmt` that lacks some of its holders.
-Stmt lend_to_teams(const Stmt& stmt, const Buffer& fragment, Report& report) {
-  const auto* team = stmt.as<Team>();
-  if (!team || Threads{team->first, team->count}.contains(threads_of(fragment->layout.value()))) {
-    return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return lend_to_teams(inner, fragment, report); }});
-  }
-  const auto multiplies = [&](const Stmt& inner) { return inner.is<Gemm>() && buffers_in(inner).contains(fragment); };
-  if (!buffers_in(stmt).contains(fragment) || any_of(stmt, multiplies)) return stmt;
-  const SourceLocation& where = stmt.where();
-  const Buffer copy =
-      make_buffer(fragment->name + "_lent", fragment->type, Scope::Shared, constant_shape(fragment), where);
-  const bool writes = effects_of(stmt).writes.contains(fragment);
-  report.conversions.push_back({where, fragment->name, "through shared memory", "other threads hold part of it",
-                                storage_bytes(copy) * (writes ? 2 : 1)});
-  return block({as_parallel(copy_whole(fragment, copy, where)), replace_buffers(stmt, {{fragment, copy}}),
-                writes ? as_parallel(copy_whole(copy, fragment, where)) : Stmt()});
 }
 
 class Inference {

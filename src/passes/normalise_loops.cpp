@@ -9,6 +9,7 @@
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
+#include "passes/team_fragments.h"
 
 namespace tegula {
 namespace {
@@ -75,37 +76,18 @@ Stmt store_once(const Stmt& stmt, const Dependence& on_thread) {
       {}, [&](const Exprs&) { return stmt; }, stmt.where());
 }
 
-/// Parts a store to shared memory from its reads of other elements of that buffer, so that a barrier can go between.
-Stmt read_before_storing(const Stmt& stmt) {
+/// Parts a store from its reads of elements that other threads may be storing to, so that a barrier can go between.
+Stmt read_before_storing(const Stmt& stmt, const Dependence& on_thread) {
   const auto* store = stmt.as<Store>();
-  if (!store || store->to.buffer->scope != Scope::Shared) return stmt;
-  const auto is_neighbour = [&](const Access& access) {
-    return root(access.buffer) == root(store->to.buffer) && !same(access.starts, store->to.indices);
+  if (!store || (store->to.buffer->scope != Scope::Shared && store->to.buffer->scope != Scope::Fragment)) return stmt;
+  const bool own_element = std::ranges::any_of(store->to.indices, [&](const Expr& at) { return on_thread.of(at); });
+  const auto may_race = [&](const Access& access) {
+    return access.kind == Access::Kind::Read && root(access.buffer) == root(store->to.buffer) &&
+           !(own_element && same(access.starts, store->to.indices));
   };
-  if (std::ranges::none_of(own_accesses(stmt), is_neighbour)) return stmt;
+  if (std::ranges::none_of(own_accesses(stmt), may_race)) return stmt;
   const Var value("value", store->value->type);
   return block({{Let{value, store->value}, stmt.where()}, stmt.with(&Store::value, value)});
-}
-
-/// The layout of a fragment that one team has to itself counts from that team's first thread.
-Stmt move_layouts_into_teams(const Launch& launch, const Context& context) {
-  std::map<Buffer, std::set<Threads>, BufferOrder> users;
-  context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
-    const bool has_parts = stmt.is<Block, Team, If, For, While>();
-    for (const Buffer& buffer : has_parts ? BufferSet() : buffers_in(stmt)) {
-      if (buffer->layout) users[buffer].insert(site.team);
-    }
-    return stmt;
-  });
-  BufferMap moved;
-  for (const auto& entry : users) {
-    const Layout& layout = entry.first->layout.value();
-    const Threads& team = *entry.second.begin();
-    const Layout shifted = layout.starting_at(team.first + layout.first_thread());
-    if (entry.second.size() > 1 || team.contains(threads_of(layout)) || !team.contains(threads_of(shifted))) continue;
-    moved[entry.first] = changed(entry.first, [&](BufferNode& node) { node.layout = shifted; });
-  }
-  return replace_buffers(launch.body, moved);
 }
 
 Stmt bind_condition(const Stmt& stmt) {
@@ -126,12 +108,13 @@ Launch normalise_loops(Launch launch, const Context& context) {
   const Dependence on_thread = Dependence::on_thread(launch);
   launch.body = rewrite(launch.body, [&](const Stmt& stmt) { return rejoin_threads(stmt, on_thread); });
   launch.body = store_once(launch.body, Dependence::on_thread(launch));
-  launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& site) {
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     if (const auto* copy = stmt.as<Copy>(); copy && volume(copy->to.extents) == 0) return Stmt();
     if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
-    return stmt.is<Parallel>() ? with_constant_extents(stmt, site) : read_before_storing(bind_condition(stmt));
+    return stmt.is<Parallel>() ? with_constant_extents(stmt, site)
+                               : read_before_storing(bind_condition(stmt), on_thread);
   });
-  if (contains<Team>(launch.body)) launch.body = move_layouts_into_teams(launch, context);
+  launch.body = give_fragments_to_teams(launch, context);
   return launch;
 }
 

@@ -30,7 +30,7 @@ struct Candidate {
   bool adds = false;  ///< The store is an atomic addition.
 };
 
-/// The accesses of `body` that can be made before it or after it instead.
+/// The accesses of `body` that can be made before it or after it instead. Each comes before those in its indices.
 std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
   std::vector<Candidate> found;
   const auto entry = [&](const Element& element) -> Candidate& {
@@ -38,6 +38,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
         std::ranges::find_if(found, [&](const Candidate& other) { return same_element(other.element, element); });
     return known == found.end() ? found.emplace_back(Candidate{element}) : *known;
   };
+  std::vector<Element> left_in_place;
   // A read of a parameter has its own guard, so it is safe to make even where the program might not.
   const std::function<void(const Expr&, bool)> add_loads = [&](const Expr& expr, bool certain) {
     const bool lazy = expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or;
@@ -47,7 +48,9 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
     if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
     const bool plain_index =
         std::ranges::none_of(expr->operands, [](const Expr& index) { return index->reads_memory; });
-    if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address || !plain_index)) return;
+    if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address || !plain_index)) {
+      return left_in_place.push_back(element_of(expr));
+    }
     Candidate& candidate = entry(element_of(expr));
     candidate.loads = candidate.loads || !candidate.stores;
   };
@@ -67,6 +70,11 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
         if (is_memory(read)) found.push_back({{read}});
       }
     }
+  }
+  // So may a lazy operand, unless the element is loaded anyway.
+  for (const Element& element : left_in_place) {
+    const auto loads = [&](const Candidate& other) { return other.loads && same_element(other.element, element); };
+    if (std::ranges::none_of(found, loads)) found.push_back({{element.buffer}});
   }
 
   const Effects effects = effects_of(body);
@@ -98,7 +106,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
     return alone && (!candidate.adds || accesses == 1);
   };
   std::vector<Candidate> movable;
-  std::ranges::copy_if(found, std::back_inserter(movable), is_movable);
+  std::copy_if(found.rbegin(), found.rend(), std::back_inserter(movable), is_movable);
   return movable;
 }
 
@@ -290,7 +298,7 @@ class Group {
                                            {width_ / wide->iterations * wide->elements}, where);
       before.emplace_back(Allocate{registers}, where);
       if (candidate.loads) before.push_back(transfer(candidate, *wide, {registers, {0}}, false, where));
-      if (candidate.stores) after.push_back(transfer(candidate, *wide, {registers, {0}}, true, where));
+      if (candidate.stores) after.insert(after.begin(), transfer(candidate, *wide, {registers, {0}}, true, where));
 
       const Expr member = loop_.variable % width_;
       const Expr position = member / wide->iterations * wide->elements +

@@ -105,22 +105,29 @@ class Generator(Tiles):
         region = tile if self.chance(0.6) else self.part(tile, [(extent + 1) // 2 for extent in tile.shape])
         return [Node(f"T.fill({region}, {self.rng.choice(['0', '0', '2', 'x - 1'])})")]
 
-    def elementwise(self, target=None):
-        target = target or self.pick(self.shape())
+    def update(self, tile, written):
+        """The lines by which an iteration changes its element of `tile`."""
+        lines, element = [], tile.at(*"ij"[: len(tile.shape)])
+        value = f'T.cast({self.value(tile.shape, written)}, "{tile.dtype}")'
+        if self.chance(0.3):
+            name = self.name("own")
+            lines += [f'{name} = T.alloc_var("{tile.dtype}")'] * self.chance(0.5) + [f"{name} = {value}"]
+            value = name
+        widened = f'T.cast({element}, "float32") + T.cast({value}, "float32")'
+        ways = [widened, widened, f"T.max({element}, {value})"] if tile.wide else [narrowed(widened)]
+        chosen = f"T.if_then_else({self.element_condition(tile.shape, written)}, {element}, {value})"
+        stores = [f"{element} = {way}" for way in self.rng.choices([value, chosen, *ways], k=2)]
+        if self.chance(0.75):
+            return lines + stores[: 1 + self.chance(0.1)]
+        lines += [f"if {self.element_condition(tile.shape, written)}:", f"    {stores[0]}"]
+        return lines + self.rng.choice([[], [], ["else:", f"    {stores[1]}"], [stores[1]]])
+
+    def elementwise(self):
+        target = self.pick(self.shape())
         shape = target.shape
         indices = ["i", "j"][: len(shape)]
         written = [target, self.pick(shape, besides=[target])] if self.chance(0.25) else [target]
-        lines = []
-        for tile in written:
-            element, value = tile.at(*indices), f'T.cast({self.value(shape, written)}, "{tile.dtype}")'
-            if self.chance(0.15):
-                lines += [f'own = T.alloc_var("{tile.dtype}")', f"own = {value}"]
-                value = "own"
-            widened = f'T.cast({element}, "float32") + T.cast({value}, "float32")'
-            ways = [widened, widened, f"T.max({element}, {value})"] if tile.wide else [narrowed(widened)]
-            lines.append(f"{element} = {self.rng.choice([value, *ways])}")
-            if self.chance(0.2):
-                lines[-1] = f"if {self.element_condition(shape, written)}:\n        {lines[-1]}"
+        lines = [line for tile in written for line in self.update(tile, written)]
         if self.chance(0.15):
             name, starts = self.output_starts(shape, "float32")
             starts[-len(shape) :] = [
@@ -133,7 +140,7 @@ class Generator(Tiles):
         if len(shape) == 2 and self.chance(0.1):
             inner = f"for j in T.{self.rng.choice(['serial', 'vectorized', 'unroll'])}({shape[1]}):"
             header = f"for i in T.Parallel({shape[0]}):\n    {inner}"
-            lines = ["    " + line.replace("\n", "\n    ") for line in lines]
+            lines = ["    " + line for line in lines]
         return [Node("\n    ".join([header, *lines]))]
 
     def product(self, shape, depth, left=None, sums=None, clear=None):

@@ -105,3 +105,39 @@ def test_ranges_of_warps_get_barriers_of_their_own(compile_for, rng):
 
     x = rng.integers(-99, 99, 2 * N, "int32")
     np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), [*x[:N][::-1], *np.roll(x[N:], -3)])
+
+
+def test_an_update_that_all_threads_make_alike_counts_once(compile_for):
+    @T.prim_func
+    def main(Y: T.Tensor((2, N), "int32")):
+        with T.Kernel(1, threads=N):
+            in_memory, in_registers = T.alloc_shared((N,), "int32"), T.alloc_fragment((N,), "int32")
+            T.clear(in_memory)
+            T.clear(in_registers)
+            lanes = T.warp_reduce_sum(1)
+            in_memory[1] += lanes
+            in_registers[2] += lanes
+            T.copy(in_memory, Y[0, :])
+            T.copy(in_registers, Y[1, :])
+
+    np.testing.assert_array_equal(compile_for(main, out_idx=0)(), np.eye(N)[1:3] * 32)
+
+
+def test_a_scan_of_shared_memory_needs_no_second_tile(compile_for, rng):
+    Tile = T.Tensor((96, 256), "int32")
+
+    @T.prim_func
+    def main(X: Tile, Y: Tile):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared((96, 256), "int32")
+            T.copy(X, tile)
+            T.cumsum(tile, dim=1, reverse=True)
+            T.cummax(tile[8:40, 3:19], dim=0)
+            T.copy(tile, Y)
+
+    x = rng.integers(-9, 9, (96, 256), "int32")
+    expected = x[:, ::-1].cumsum(axis=1)[:, ::-1].copy()
+    expected[8:40, 3:19] = np.maximum.accumulate(expected[8:40, 3:19])
+    kernel = compile_for(main, out_idx=1)
+    np.testing.assert_array_equal(kernel(x), expected)
+    assert kernel.report.shared_bytes < 1.1 * x.nbytes

@@ -228,6 +228,25 @@ def test_a_team_can_work_on_an_accumulator_of_the_whole_block(compile_for, rng):
     np.testing.assert_array_equal(compile_for(main, out_idx=2)(a, b), [product, product * (1 - np.eye(32))])
 
 
+def test_teams_that_use_one_fragment_apart_each_get_their_own(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=256):
+            c, doubled = T.alloc_fragment((16, 32), "float32"), T.alloc_fragment((16, 32), "float32")
+            for group in [0, 1]:
+                with T.ws(group):
+                    T.clear(c)
+                    T.gemm(A[group * 16 : group * 16 + 16, :], A, c)
+                    for i, j in T.Parallel(16, 32):
+                        doubled[i, j] = c[i, j] * 2
+                    T.copy(doubled, C[group * 16, 0])
+
+    a = integers(rng, (32, 32), "float16")
+    kernel = compile_for(main, out_idx=1)
+    np.testing.assert_array_equal(kernel(a), a.astype("float32") @ a * 2)
+    assert kernel.report.conversions == []
+
+
 def test_fragments_outside_parallel_loops(compile_for, rng):
     @T.prim_func
     def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((3, 64), "int32"), last: T.int32):
