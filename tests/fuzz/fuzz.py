@@ -127,6 +127,7 @@ def main(arguments=None):
     parser.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")
     options = parser.parse_args(arguments)
     os.environ["TEGULA_VERIFY"] = "1"
+    tegula.disable_cache()
 
     deadline = time.monotonic() + options.seconds
     programs = failures = 0
