@@ -52,6 +52,9 @@ if(TEGULA_PYTHON)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE tegula_core)
   install(TARGETS _core LIBRARY DESTINATION tegula)
+  if(SKBUILD)  # For `tegula selftest`.
+    install(DIRECTORY examples/ DESTINATION tegula/_examples FILES_MATCHING PATTERN "*.py")
+  endif()
 endif()
 
 if(TEGULA_TESTS)

@@ -108,6 +108,10 @@ def main():
     parser.add_argument("--timeout", type=float, default=30, help="seconds for each configuration")
     parser.add_argument("--json", type=Path, help="write every result here")
     options = parser.parse_args()
+    if options.target.startswith("metal"):
+        from benchmarks import metal
+
+        return metal.main(options)
 
     seen, best = [], {}
     for result in results(options):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tegula import _core
 from tegula._core import Error, Report
+from tegula._mps import Launcher
 from tegula._settings import logger
 from tegula._tuning_file import Trial
 from tegula.language import PrimFunc
@@ -33,7 +34,7 @@ class LoweredKernel:
 
     @property
     def kernel_source(self) -> str:
-        """The generated CUDA C++ or C++."""
+        """The generated CUDA C++, MSL or C++."""
         return self._lowered.source
 
     @property
@@ -134,12 +135,12 @@ def compile(
         func: The program.
         out_idx: The parameters that each call allocates, uninitialised, and returns. Negative ones count from the end.
         execution_backend: Has no effect.
-        target: "auto", "cpu", "cuda" or "cuda:sm_XX". The default is $TEGULA_TARGET, else "auto".
+        target: "auto", "cpu", "cuda", "cuda:sm_XX", "metal" or "metal4". The default is $TEGULA_TARGET, else "auto".
         target_host: Has no effect.
         verbose: Whether to print the report.
         pass_configs: Options, keyed by `PassConfigKey`. They win over those that the program sets.
         compile_flags: More flags for NVRTC or the host's compiler.
-        simulate: Whether to run CUDA text on the host, checking for faults. The default is $TEGULA_SIMULATE.
+        simulate: Whether to run CUDA or MSL text on the host, checking for faults. The default is $TEGULA_SIMULATE.
     """
     kernel = _compile(func, out_idx, target, pass_configs, compile_flags, simulate)
     if verbose:
@@ -169,6 +170,8 @@ def _compile(
     outputs = _indices(func.out_idx if out_idx is None else out_idx)
     simulated = _simulates_by_default() if simulate is None else bool(simulate)
     kernel = JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
+    if kernel.target.startswith("metal") and not simulated:
+        kernel._call = Launcher(kernel._kernel)
     logger.debug("%s %r", "Loaded from the cache:" if kernel.from_cache else "Compiled", kernel)
     if reason := kernel._kernel.cache_warning.decode(errors="replace"):
         hint = "set TEGULA_CACHE_DIR to another folder, or call tegula.disable_cache()"

@@ -3,6 +3,7 @@
 #include "builder/annotations.h"
 #include "builder/control.h"
 #include "builder/copies.h"
+#include "builder/matrices.h"
 #include "builder/reducers.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
@@ -160,6 +161,21 @@ void bind_tiles(nb::module_& module) {
   module.def("finalize_reducer", &finalize_reducer);
 }
 
+void bind_matrices(nb::module_& module) {
+  using Role = MatrixTiles::Role;
+  bind_enum<Role>(module, "TileRole",
+                  {{"left", Role::Left}, {"right", Role::Right}, {"accumulator", Role::Accumulator}});
+  nb::class_<TileUse>(module, "TileUse")
+      .def(nb::init<Operand, Expr, std::optional<Role>, int, int, int, int, int, std::optional<bool>>());
+  module.def("allocate_tiles",
+             [](Builder& builder, const std::string& name, int type, const Exprs& shape, std::optional<Role> role) {
+               return Operand::whole(allocate_tiles(builder, name, static_cast<DType>(type), shape, role));
+             });
+  module.def("fill_tile", &fill_tile);
+  module.def("move_tile", &move_tile);
+  module.def("multiply_tiles", &multiply_tiles);
+}
+
 void bind_threads(nb::module_& module) {
   module.def("shuffle", &shuffle);
   module.def("warp_reduce", &warp_reduce);
@@ -192,6 +208,7 @@ void bind_statements(nb::module_& module) {
   bind_buffers(module);
   bind_control(module);
   bind_tiles(module);
+  bind_matrices(module);
   bind_threads(module);
 }
 

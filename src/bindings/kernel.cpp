@@ -111,12 +111,26 @@ class CallableKernel {
     return with_arguments(given, [](const CallArguments&) {});
   }
 
+  /// Takes an object for every parameter, and gives the source, the words of the parameters and sizes, each workspace's
+  /// bytes, and each launch's entry, blocks and threads.
+  nb::tuple plan(const nb::tuple& all) {
+    const CallArguments call(every_object(all));
+    const auto [artifact, binding] = [&] {
+      const nb::gil_scoped_release without_gil;
+      return kernel_.plan(call.arguments());
+    }();
+    nb::list workspaces, launches;
+    for (const auto& workspace : artifact.workspaces)
+      workspaces.append(tensor_for(workspace, binding.symbols).span().last);
+    for (const Artifact::Launch& launch : artifact.launches) {
+      launches.append(nb::make_tuple(launch.entry, launch.blocks.evaluate(binding.symbols), launch.threads));
+    }
+    return nb::make_tuple(artifact.source, Shape(binding.words.begin(), binding.words.end()), workspaces, launches);
+  }
+
   /// Takes an object for every parameter, outputs included. Runs once and returns nothing if `count` is 0.
   std::vector<double> time_each(const nb::tuple& all, int count) {
-    std::vector<nb::handle> objects;
-    for (const nb::handle object : all) objects.push_back(object);
-    if (objects.size() != lowered().artifact.parameters.size()) internal_error("a parameter has no argument");
-    const CallArguments call(objects);
+    const CallArguments call(every_object(all));
     const nb::gil_scoped_release without_gil;
     if (count > 0) return kernel_.time_each(call.arguments(), call.stream(), count);
     kernel_.run(call.arguments(), call.stream());
@@ -135,6 +149,13 @@ class CallableKernel {
       use(arguments);
     }
     return result;
+  }
+
+  std::vector<nb::handle> every_object(const nb::tuple& all) const {
+    std::vector<nb::handle> objects;
+    for (const nb::handle object : all) objects.push_back(object);
+    if (objects.size() != lowered().artifact.parameters.size()) internal_error("a parameter has no argument");
+    return objects;
   }
 
   bool is_output(size_t index) const { return std::ranges::count(outputs_, index) != 0; }
@@ -307,6 +328,7 @@ void bind_kernel(nb::module_& module) {
           },
           "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "source"_a.none())
       .def("call", &CallableKernel::call)
+      .def("plan", &CallableKernel::plan)
       .def("time", &CallableKernel::time)
       .def("time_each", &CallableKernel::time_each)
       .def("outputs_for", &CallableKernel::outputs_for)

@@ -235,8 +235,9 @@ void Builder::emit(const Stmt& stmt) {
     visit_fields(inner, {.definition = [&](const Var& variable) {
                    if (variable) defined.insert(variable->integer);
                  }});
+    const bool as_tiles = inner.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>();
     visit_fields(inner, {.expr = [&](const Expr& expr) { check(expr, defined); },
-                         .buffer = [&](const Buffer& buffer) { check(buffer); }});
+                         .buffer = [&](const Buffer& buffer) { check(buffer, as_tiles); }});
   });
   top().variables.merge(defined);
   append(stmt);
@@ -259,10 +260,14 @@ void Builder::check(const Expr& expr, const std::set<int64_t>& variables) const 
   });
 }
 
-void Builder::check(const Buffer& buffer) const {
+void Builder::check(const Buffer& buffer, bool as_tiles) const {
   if (!buffer) return;
   if (std::ranges::none_of(frames_, [&](const Frame& frame) { return frame.buffers.contains(root(buffer)); })) {
     throw Error(where, "the buffer `{}` is used outside the block that made it", buffer->name);
+  }
+  if (!as_tiles && notes.tiles.contains(root(buffer))) {
+    throw Error(where, "`{}` is an array of matrix tiles, which only matrix operations can touch", buffer->name)
+        .hint("store the tile to shared memory, and work on it there");
   }
   const auto reducer = notes.reducers.find(root(buffer));
   if (reducer != notes.reducers.end() && reducer->second.gathering) {

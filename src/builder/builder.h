@@ -4,6 +4,7 @@
 // this folder. A Builder that has thrown is not used again.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 #include <set>
@@ -55,6 +56,18 @@ struct Reducer {
   bool gathering = false;  ///< Between its initialisation and its finalisation.
 };
 
+/// What the uses of an array of matrix tiles have said of it so far, and where.
+struct TileClaims {
+  struct Claim {
+    int value;
+    SourceLocation where;
+  };
+
+  std::optional<Claim> role;
+  std::array<std::optional<Claim>, 3> extents;  ///< Rows, columns, and the third side of its products.
+  std::vector<Claim> orders;
+};
+
 /// What is said about buffers after they are made. It is applied when a launch or the program ends.
 struct Notes {
   template <class Value>
@@ -63,6 +76,7 @@ struct Notes {
   ByBuffer<BufferNode> changed;       ///< The buffer with its annotations.
   ByBuffer<IndexMap> global_layouts;  ///< In this launch.
   ByBuffer<Reducer> reducers;
+  ByBuffer<TileClaims> tiles;
   ByBuffer<DType> widened;  ///< Tiles of a 4-bit type, which keep each element in its carrier.
   Buffer generator;         ///< This launch's random number state.
 
@@ -128,7 +142,7 @@ class Builder {
 
  private:
   void check(const Expr& expr, const std::set<int64_t>& variables) const;
-  void check(const Buffer& buffer) const;
+  void check(const Buffer& buffer, bool as_tiles = false) const;
   bool is_defined(const Expr& variable) const;
   void add(const Stmt& stmt);
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/cuda/gpu.h"
+#include "runtime/metal/gpu.h"
 #include "support/error.h"
 
 namespace tegula {
@@ -18,16 +19,17 @@ bool has_usable_gpu() { return cuda::Gpu::present() && cuda::Gpu::current().capa
 
 Destination::Destination(std::string name, bool use_device) : name_(std::move(name)) {
   constexpr std::string_view kArchitectureFlag = "cuda -arch=";
-  constexpr std::array kPlanned{"metal", "vulkan", "hip", "webgpu", "cutedsl"};
-  if (name_ == "auto") name_ = !use_device || has_usable_gpu() ? "cuda" : "cpu";
+  constexpr std::array kPlanned{"vulkan", "hip", "webgpu", "cutedsl"};
+  if (name_ == "auto") name_ = !use_device || has_usable_gpu() ? "cuda" : metal::present() ? "metal4" : "cpu";
   if (name_ == "c" || name_ == "llvm") name_ = "cpu";
   if (name_.starts_with(kArchitectureFlag)) name_ = "cuda:" + name_.substr(kArchitectureFlag.size());
 
-  const char* const choices = "the targets are auto, cpu, cuda, and cuda:sm_XX such as cuda:sm_80 or cuda:sm_90a";
+  const char* const choices =
+      "the targets are auto, cpu, metal, metal4, cuda, and cuda:sm_XX such as cuda:sm_80 or cuda:sm_90a";
   if (std::ranges::any_of(kPlanned, [&](const char* kind) { return name_.starts_with(kind); })) {
     throw UnsupportedError({}, "the target `{}` is not supported", name_).hint(choices);
   }
-  if (name_ != "cpu" && name_ != "cuda" && !name_.starts_with("cuda:"))
+  if (name_ != "cpu" && !is_metal() && name_ != "cuda" && !name_.starts_with("cuda:"))
     throw Error({}, "unknown target `{}`", name_).hint(choices);
 }
 

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <utility>
 
+#include "driver/metal_probe.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
@@ -11,6 +12,7 @@
 #include "runtime/host.h"
 #include "runtime/host_compiler.h"
 #include "runtime/identity.h"
+#include "runtime/metal/gpu.h"
 #include "runtime/simulator/simulator.h"
 #include "runtime/thread_pool.h"
 
@@ -33,6 +35,14 @@ double seconds_taken(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+/// `wanted`, or what stands in for it on this device, with the reason in `obstacle`.
+Target usable_target(const Target& wanted, bool simulate, std::string& obstacle) {
+  const std::string reason = wanted.name == "metal4" ? metal4_obstacle(simulate) : "";
+  if (reason.empty()) return wanted;
+  obstacle = "not metal4, as " + reason;
+  return Target::named("metal");
+}
+
 Backend backend_for(const Target& target, const cuda::Gpu* gpu, const CompileSettings& settings) {
   if (gpu != nullptr) {
     return {architecture_of(*gpu) + cuda::nvrtc_identity(gpu->cuda_version),
@@ -40,6 +50,9 @@ Backend backend_for(const Target& target, const cuda::Gpu* gpu, const CompileSet
               return cuda::compile_cubin(artifact, architecture_of(*gpu), settings.flags, report, gpu->cuda_version);
             },
             cuda::load_cubin};
+  }
+  if (target.dialect == Target::Dialect::Metal && !settings.simulate) {
+    return {.load = [](const Artifact& artifact, const std::string&) { return metal::load(artifact); }};
   }
   if (target.blocks_are_tasks) {
     return {host_compiler_identity(),
@@ -95,7 +108,8 @@ const CacheOutcome& Kernel::cache() const { return usual_->cache; }
 Device Kernel::device() const { return on_gpu_ ? Device{Device::Kind::Cuda, cuda::Gpu::current().index} : Device{}; }
 
 std::unique_ptr<Kernel::Build> Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
-  const Target target = destination_.target(gpu);
+  std::string obstacle;
+  const Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
   const Backend backend = backend_for(target_for(program_, target), gpu, settings_);
   Compiled compiled;
   if (settings_.source && variant == Variant::Aligned) {
@@ -105,6 +119,7 @@ std::unique_ptr<Kernel::Build> Kernel::compile(Variant variant, const cuda::Gpu*
   } else {
     compiled = compile_cached(program_, target, variant, backend, settings_.flags);
   }
+  if (!obstacle.empty()) compiled.lowered.report.schedule.push_back({{}, "target", target.name, obstacle});
   std::unique_ptr<Module> module = backend.load(compiled.lowered.artifact, std::move(compiled.binary));
   return std::make_unique<Build>(Build{variant, gpu != nullptr ? gpu->capability : 0, std::move(compiled.lowered),
                                        std::move(module), std::move(compiled.cache)});
@@ -129,7 +144,7 @@ void Kernel::check_on_host(std::span<const Argument> arguments, const Device& de
   const Artifact& artifact = lowered().artifact;
   const auto tensor = std::ranges::find(arguments, Argument::Kind::Tensor, &Argument::kind);
   throw Error({}, "{}(): parameter `{}` must be on the device cpu, where this kernel {}, but is on {}", artifact.name,
-              artifact.parameters[tensor - arguments.begin()].name, destination_.is_cuda() ? "is simulated" : "runs",
+              artifact.parameters[tensor - arguments.begin()].name, settings_.simulate ? "is simulated" : "runs",
               to_string(device))
       .hint("move the tensors to the host, or compile with target=\"cuda\" and without simulate");
 }
@@ -150,6 +165,11 @@ Kernel::Prepared Kernel::prepare(std::span<const Argument> arguments) {
 void Kernel::run(std::span<const Argument> arguments, void* stream) {
   Prepared call = prepare(arguments);
   call.run(*call.build.module, stream);
+}
+
+std::pair<const Artifact&, Binding> Kernel::plan(std::span<const Argument> arguments) {
+  Prepared call = prepare(arguments);
+  return {call.build.lowered.artifact, std::move(call.binding)};
 }
 
 double Kernel::time(std::span<const Argument> arguments, void* stream, int repeats) {
@@ -187,6 +207,10 @@ std::string device_name(const CompileSettings& settings, std::optional<int> inde
   if (destination.is_cuda() && !settings.simulate) {
     const cuda::Gpu& gpu = index ? cuda::Gpu::get(*index) : cuda::Gpu::current();
     return text("{} on {} ({} processors)", destination.target(&gpu).name, gpu.name(), gpu.processors);
+  }
+  if (destination.is_metal() && !settings.simulate) {
+    std::string obstacle;
+    return text("{} on {}", usable_target(destination.target(nullptr), false, obstacle).name, metal::device_name());
   }
   return text("{} on {} ({} threads)", destination.target(nullptr).name, processor_name(), worker_count());
 }

@@ -40,6 +40,8 @@ class Kernel {
 
   /// Checks the arguments, one for each parameter, and runs. Tensors on a GPU are used in the order of `stream`.
   void run(std::span<const Argument> arguments, void* stream);
+  /// Checks the arguments, and gives the code that would run on them, for a caller that launches it by other means.
+  std::pair<const Artifact&, Binding> plan(std::span<const Argument> arguments);
   /// Runs once, then `repeats` times, and returns the mean seconds of those. Copying host tensors is not counted.
   double time(std::span<const Argument> arguments, void* stream, int repeats);
   /// The seconds of each of `count` runs. A GPU times them itself, each from a cold L2 cache. Copies are not counted.

@@ -10,7 +10,11 @@ namespace tegula {
 namespace {
 
 constexpr std::string_view kScalarPrelude =
+#include "emit/prelude/cpp_types.h.inc"
+    ""
 #include "emit/prelude/scalar.h.inc"
+    ""
+#include "emit/prelude/cpp_scalar.h.inc"
     ;
 constexpr std::string_view kHostPrelude =
 #include "emit/prelude/host.h.inc"

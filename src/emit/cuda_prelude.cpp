@@ -1,9 +1,9 @@
 #include "emit/cuda_prelude.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "emit/printer.h"
+#include "emit/sections.h"
 #include "target/target.h"
 
 namespace tegula {
@@ -16,7 +16,11 @@ constexpr std::string_view kHeading = R"(#define TG_FUNCTION __device__ __forcei
 )";
 
 constexpr std::string_view kFiles[] = {
+#include "emit/prelude/cpp_types.h.inc"
+    ""
 #include "emit/prelude/scalar.h.inc"
+    ""
+#include "emit/prelude/cpp_scalar.h.inc"
     ,
 #include "emit/prelude/cuda_scalar.cuh.inc"
     ,
@@ -26,43 +30,6 @@ constexpr std::string_view kFiles[] = {
     ,
 #include "emit/prelude/cuda_instructions.cuh.inc"
 };
-
-using Words = std::set<std::string_view>;
-
-Words words_in(std::string_view code) {
-  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
-  Words words;
-  for (auto end = code.begin(); end != code.end();) {
-    const auto start = std::find_if(end, code.end(), is_letter);
-    end = std::find_if_not(start, code.end(), is_letter);
-    if (start != end) words.emplace(start, end);
-  }
-  return words;
-}
-
-/// The sections of `file` that define any of `needed`, to which the names that they use are added. A section starts
-/// with a line `// for: names`; one that lists no name is always kept, as is the text before the first.
-std::string sections_of(std::string_view file, Words& needed) {
-  constexpr std::string_view kLabel = "\n// for:";
-  std::string kept;
-  while (!file.empty()) {
-    const size_t label = file.rfind(kLabel);
-    if (label == std::string_view::npos) return std::string(file) + kept;
-    const size_t start = file.find('\n', label + 1);
-    const std::string_view section = file.substr(start);
-    // A long list goes on over several labels.
-    size_t first = label;
-    while (file.substr(file.rfind('\n', first - 1)).starts_with(kLabel)) first = file.rfind('\n', first - 1);
-    Words names = words_in(file.substr(first, start - first));
-    names.erase("for");
-    if (names.empty() || std::ranges::any_of(names, [&](std::string_view name) { return needed.contains(name); })) {
-      needed.merge(words_in(section));
-      kept.insert(0, section);
-    }
-    file = file.substr(0, first);
-  }
-  return kept;
-}
 
 /// The operands of one asm statement, which must list those that it writes first.
 class AsmOperands {
@@ -200,14 +167,9 @@ std::string CudaPrelude::function_for(const BulkMove& move, int cluster) {
 
 std::string CudaPrelude::text_for(std::string_view kernels) const {
   const std::string definitions = join({definitions_.begin(), definitions_.end()}, "\n");
-  Words needed = words_in(kernels);
-  std::erase_if(needed, [&](std::string_view word) { return kernels.find(text("tg::{}", word)) == kernels.npos; });
-  needed.merge(words_in(definitions));
-  std::string prelude = definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
-  for (auto file = std::rbegin(kFiles); file != std::rend(kFiles); ++file) {
-    prelude.insert(0, sections_of(*file, needed) + "\n");
-  }
-  return std::string(kHeading) + prelude;
+  const std::string own =
+      definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
+  return std::string(kHeading) + needed_sections(kFiles, kernels, definitions) + own;
 }
 
 }  // namespace tegula

@@ -2,6 +2,7 @@
 
 #include "emit/cpu.h"
 #include "emit/cuda.h"
+#include "emit/metal.h"
 #include "emit/plan.h"
 
 namespace tegula {
@@ -12,7 +13,7 @@ Artifact emit(const Program& program, const Target& target) {
   switch (target.dialect) {
     case Target::Dialect::Cpp: emit_cpu(program, target, artifact); break;
     case Target::Dialect::Cuda: emit_cuda(program, target, artifact); break;
-    case Target::Dialect::Metal: internal_error("no emitter writes Metal");
+    case Target::Dialect::Metal: emit_metal(program, target, artifact); break;
 
     case Target::Dialect::Spirv: internal_error("no emitter writes SPIR-V");
   }

@@ -1,5 +1,5 @@
 // Drops a shared tile that only carries a fragment to global memory, where `stage_stores` can do that job in small
-// pieces and without a barrier.
+// pieces and without a barrier, or where the target works on global memory directly.
 //
 //   copy(c, staged); copy(staged, C[...])   =>   copy(c, C[...])
 #include "analysis/liveness.h"
@@ -20,7 +20,8 @@ bool is_detour(const Stmt& first, const Stmt& second, const Stmt& body, const Fa
   const Buffer& fragment = in->from.buffer;
   if (fragment->scope != Scope::Fragment || !fragment->layout || out->to.buffer->scope != Scope::Global) return false;
   if (!out->from.is_whole() || (staged->type != fragment->type && staged->type != out->to.buffer->type)) return false;
-  return bulk_obstacle(out->to, true, facts, context).empty() && !is_live_after(body, second, staged);
+  const bool has_way = context.target.global_operands || bulk_obstacle(out->to, true, facts, context).empty();
+  return has_way && !is_live_after(body, second, staged);
 }
 
 Stmt drop(const Stmt& stmt, const Facts& facts, const Stmt& body, const Context& context) {
@@ -43,7 +44,7 @@ Stmt drop(const Stmt& stmt, const Facts& facts, const Stmt& body, const Context&
 }  // namespace
 
 Launch drop_staging(Launch launch, const Context& context) {
-  if (context.target.has(CopyInstruction::Bulk))
+  if (context.target.has(CopyInstruction::Bulk) || context.target.global_operands)
     launch.body = drop(launch.body, context.facts(launch), launch.body, context);
   return launch;
 }

@@ -11,6 +11,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
+#include "passes/conversion.h"
 #include "passes/default_layout.h"
 #include "passes/fragment_uses.h"
 #include "passes/passes.h"
@@ -78,13 +79,6 @@ bool carries_variables(const Parallel& loop) {
   return false;
 }
 
-/// Puts the conversion back before each jump out of `stmt`, which would otherwise skip it.
-Stmt before_jumps(const Stmt& stmt, const Stmt& conversion) {
-  if (!conversion || !jumps_out(stmt)) return stmt;
-  if (stmt.is<Jump>()) return block({duplicate(conversion), stmt});
-  return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return before_jumps(inner, conversion); }});
-}
-
 class Inference {
  public:
   explicit Inference(const Launch& launch) : launch_(launch), on_thread_(Dependence::on_thread(launch)) {
@@ -128,10 +122,10 @@ class Inference {
     return {};
   }
 
-  Stmt apply(Report& report) const {
+  Stmt apply(const Context& context) const {
     auto next = loops_.begin();
     const Stmt body = map_loops(launch_.body, {0, launch_.threads}, {},
-                                [&](const Stmt&, const Threads&, const Stmts&) { return convert(*next++, report); });
+                                [&](const Stmt&, const Threads&, const Stmts&) { return convert(*next++, context); });
     BufferMap laid_out;
     for (const auto& entry : layouts_) {
       laid_out[entry.first] = changed(entry.first, [&](BufferNode& node) { node.layout = entry.second; });
@@ -256,36 +250,30 @@ class Inference {
     return moved;
   }
 
-  Stmt convert(const Loop& loop, Report& report) const {
-    const SourceLocation& where = loop.stmt.where();
-    Stmts before;
-    Stmts after;
-    BufferMap copies;
+  Stmt convert(const Loop& loop, const Context& context) const {
+    Stmt result = loop.is_parallel() ? loop.stmt.with(&Parallel::layout, loop.layout) : loop.stmt;
+    std::vector<Conversion> conversions;
     for (const Buffer& fragment : out_of_reach(loop)) {
-      const Shape shape = constant_shape(fragment);
-      const auto is_punned = [&](const FragmentUse& use) {
-        return use.fragment() == fragment && use.access.element.buffer->type != fragment->type;
-      };
-      const Buffer copy = changed(
-          make_buffer(fragment->name + "_moved", fragment->type, Scope::Shared, shape, where), [&](BufferNode& node) {
-            if (std::ranges::any_of(loop.uses, is_punned)) return;
-            node.placement = Placement::widest(volume(shape) / shape.back(), shape.back() * bytes_of(node.type));
-          });
-      const auto transfer = [&](const Buffer& from, const Buffer& to) {
-        const auto body = [&](const Exprs& at) { return assign({to, at}, load({from, at}), where); };
-        return parallel(shape, body, where).with(&Parallel::layout, layouts_.at(fragment));
-      };
-      const bool fills = overwritten_by(loop.stmt) == fragment && !reads_old_contents(loop.stmt, fragment);
-      const bool writes = effects_of(loop.stmt).writes.contains(fragment);
-      if (!fills) before.push_back(transfer(fragment, copy));
-      if (writes) after.push_back(transfer(copy, fragment));
-      copies[fragment] = copy;
-      report.conversions.push_back({where, fragment->name, "through shared memory",
-                                    "threads touch elements here that other threads hold",
-                                    storage_bytes(copy) * (writes && !fills ? 2 : 1)});
+      Conversion& conversion = conversions.emplace_back(Conversion{fragment, layouts_.at(fragment)});
+      for (const FragmentUse& use : loop.uses) {
+        if (use.fragment() == fragment) conversion.elements.push_back(use.access.element);
+      }
+      conversion.loads = overwritten_by(loop.stmt) != fragment || reads_old_contents(loop.stmt, fragment);
+      conversion.stores = effects_of(loop.stmt).writes.contains(fragment);
     }
-    const Stmt laid_out = loop.is_parallel() ? loop.stmt.with(&Parallel::layout, loop.layout) : loop.stmt;
-    return block({block(before), before_jumps(replace_buffers(laid_out, copies), block(after)), block(after)});
+    // Only the first can go in pieces, since it alone is next to the loop.
+    std::ranges::stable_sort(conversions, std::greater(),
+                             [](const Conversion& one) { return storage_bytes(one.fragment); });
+    for (const Conversion& conversion : conversions) {
+      const Converted converted = through_shared(result, conversion, context.most_scratch_bytes, loop.stmt.where());
+      result = converted.stmt;
+      context.report.conversions.push_back(
+          {loop.stmt.where(), conversion.fragment->name, "through shared memory",
+           text("threads touch elements here that other threads hold{}",
+                converted.pieces > 1 ? text("; in {} pieces", converted.pieces) : ""),
+           storage_bytes(conversion.fragment) * (conversion.loads && conversion.stores ? 2 : 1)});
+    }
+    return result;
   }
 
   const Launch& launch_;
@@ -302,7 +290,7 @@ Launch infer_layouts(Launch launch, const Context& context) {
     Inference inference(launch);
     inference.solve();
     const Stmt mended = inference.mend_misfit(context.report);
-    launch.body = mended ? mended : inference.apply(context.report);
+    launch.body = mended ? mended : inference.apply(context);
     if (!mended) return launch;
   }
 }

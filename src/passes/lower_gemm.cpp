@@ -8,6 +8,8 @@
 namespace tegula {
 namespace {
 
+constexpr int64_t kMostUnrolledSteps = 8;
+
 /// How one operand reaches the unit.
 class Feed {
  public:
@@ -87,7 +89,7 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   const Feed left(gemm, Role::A, lowering);
   const Feed right(gemm, Role::B, lowering);
 
-  const Stmt products = unrolled("step", steps, [&](const Expr& step) {
+  const auto one_step = [&](const Expr& step) {
     const Facts facts = lowering.site.facts.assuming(takes_part).assuming(both(step >= 0, step < steps));
     const Stmt instructions = unrolled("row", tiles_m, [&](const Expr& row) {
       return unrolled("column", tiles_n, [&](const Expr& column) -> Stmt {
@@ -102,7 +104,11 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
       });
     });
     return block({left.fetch(step, facts, where), right.fetch(step, facts, where), instructions});
-  });
+  };
+  // K has no limit in global memory, and only a fragment's slots need the step to be a constant.
+  const auto has = [&](Scope scope) { return gemm.a.buffer->scope == scope || gemm.b.buffer->scope == scope; };
+  const bool is_long = has(Scope::Global) && !has(Scope::Fragment) && steps > kMostUnrolledSteps;
+  const Stmt products = repeat("step", steps, one_step, is_long ? 0 : For::kUnrollFully);
 
   if (unit.asynchronous) {
     std::vector<Buffer> registers{sums};

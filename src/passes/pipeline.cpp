@@ -29,11 +29,13 @@ const std::vector<Pass> kForTasks{
 
 const std::vector<Pass> kForThreads{
     PASS(use_fast_math),
+    PASS(lower_matrix_operations),
     PASS(fold_clears),
     PASS(expand_reductions),
     PASS(normalise_loops),
     PASS(stage_operands),
     PASS(select_units),
+    PASS(read_operands_directly),
     PASS(place_shared),
     PASS(drop_staging),
     PASS(form_teams),
@@ -63,6 +65,19 @@ int deepest_pipeline(const Launch& launch) {
   return stages;
 }
 
+/// Changes `context` so that the launch will need less shared memory, and says how. Empty if nothing is left to try.
+std::optional<Report::Entry> economise(Context& context, const Launch& launch) {
+  constexpr int64_t kLeastScratchBytes = 1024;
+  const int stages = std::min(context.most_stages, deepest_pipeline(launch)) - 1;
+  if (stages >= 0 && context.target.has(CopyInstruction::Asynchronous)) {
+    context.most_stages = stages;
+    return {{launch.where, "stages", text("at most {}", stages), "no more fit in shared memory"}};
+  }
+  context.most_scratch_bytes = std::min(context.most_scratch_bytes / 4, context.target.shared_bytes / 2);
+  if (context.most_scratch_bytes < kLeastScratchBytes) return std::nullopt;
+  return {{launch.where, "scratch", text("at most {} bytes", context.most_scratch_bytes), "shared memory is short"}};
+}
+
 }  // namespace
 
 Program run_pipeline(Program program, const Target& target, Variant variant, Report& report,
@@ -86,12 +101,11 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
         }
         break;
       } catch (const SharedMemoryExhausted& exhausted) {
-        context.most_stages = std::min(context.most_stages, deepest_pipeline(launch)) - 1;
-        if (context.most_stages < 0) throw UnsupportedError(exhausted);
+        const std::optional<Report::Entry> saving = economise(context, launch);
+        if (!saving) throw UnsupportedError(exhausted);
         launch = written;
         report = so_far;
-        report.schedule.push_back(
-            {launch.where, "stages", text("at most {}", context.most_stages), "no more fit in shared memory"});
+        report.schedule.push_back(*saving);
       }
     }
   }

@@ -69,6 +69,24 @@ BufferSet varying_fragments(const Stmt& body) {
   return varying;
 }
 
+/// How many operands the unit holds in runs along their rows in memory, which vector loads can then fill.
+int runs_along_rows(const MatrixUnit& unit, const Gemm& gemm) {
+  const auto runs = [](const MatrixUnit::Operand& operand, bool transposed) {
+    const bool has_runs = operand.registers && !operand.registers->slot.empty();
+    return has_runs && (operand.registers->slot.front().axis == 0) == transposed ? 1 : 0;
+  };
+  return runs(unit.a, gemm.transpose_a) + runs(unit.b, gemm.transpose_b);
+}
+
+/// Whether the target has the same instruction in a form that suits the operands' order better.
+bool has_better_form(const MatrixUnit& unit, const Gemm& gemm, const Target& target) {
+  return std::ranges::any_of(target.units, [&](const MatrixUnit* other) {
+    return std::tie(other->name, other->m, other->n, other->k, other->types) ==
+               std::tie(unit.name, unit.m, unit.n, unit.k, unit.types) &&
+           runs_along_rows(*other, gemm) > runs_along_rows(unit, gemm);
+  });
+}
+
 class Selector {
  public:
   Selector(const Launch& launch, const Context& context) : launch_(launch), context_(context) {
@@ -84,8 +102,20 @@ class Selector {
                         text("{} += {} @ {}", gemm.c.buffer->name, gemm.a.buffer->name, gemm.b.buffer->name)};
     std::vector<std::string> reasons;
     std::string refused;
+    const MatrixUnit::Types types{gemm.a.buffer->type, gemm.b.buffer->type, gemm.c.buffer->type};
     for (const MatrixUnit* unit : context_.target.units) {
-      if (!accepts(*unit, {gemm.a.buffer->type, gemm.b.buffer->type, gemm.c.buffer->type})) continue;
+      if (has_better_form(*unit, gemm, context_.target)) continue;
+      if (!accepts(*unit, types)) {
+        const auto stands_in = [&](const MatrixUnit* other) {
+          return other->name == unit->name && accepts(*other, types);
+        };
+        if (std::ranges::none_of(context_.target.units, stands_in) &&
+            std::exchange(refused, unit->name) != unit->name) {
+          reasons.push_back(text("not {}, as it does not multiply {} by {} into {}", unit->name, name_of(types.a),
+                                 name_of(types.b), name_of(types.c)));
+        }
+        continue;
+      }
       gemm.unit = unit;
       const std::string obstacle = try_unit(gemm, site);
       if (obstacle.empty()) {

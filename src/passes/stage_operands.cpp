@@ -1,5 +1,6 @@
 // Gives every GEMM a whole fragment to accumulate in, and operands that are on the chip. What the user wrote otherwise
-// is copied there and back; operands in global memory arrive a slice of K at a time, in a pipelined loop.
+// is copied there and back; operands in global memory arrive a slice of K at a time, in a pipelined loop,
+// unless the target reads them where they are.
 #include <algorithm>
 
 #include "analysis/effects.h"
@@ -20,7 +21,7 @@ Region slice_of_k(Region operand, bool k_is_last, const Expr& start, int64_t len
   return operand;
 }
 
-Stmt slice_global_operands(const Stmt& stmt) {
+Stmt slice_global_operands(const Stmt& stmt, const Target& target) {
   const Gemm& gemm = *stmt.as<Gemm>();
   if (gemm.a.buffer->scope != Scope::Global && gemm.b.buffer->scope != Scope::Global) return stmt;
   const auto product = [&](const Expr& start, int64_t length, const Expr& clear) {
@@ -31,11 +32,19 @@ Stmt slice_global_operands(const Stmt& stmt) {
     part.user_waits = false;
     Stmts steps;
     for (Region* operand : {&part.a, &part.b}) {
-      if (operand->buffer->scope == Scope::Global) steps.push_back(stage(*operand, Scope::Shared, stmt.where()));
+      if (operand->buffer->scope != Scope::Global || target.global_operands) continue;
+      steps.push_back(stage(*operand, Scope::Shared, stmt.where()));
     }
     steps.emplace_back(std::move(part), stmt.where());
     return block(steps);
   };
+  if (target.global_operands) {
+    // An odd end of K is split off, so that the rest suits the best unit.
+    const int64_t step = target.units.empty() ? 1 : target.units.front()->k;
+    const int64_t even = gemm.k() / step * step;
+    if (even == 0 || even == gemm.k()) return product(0, gemm.k(), gemm.clear);
+    return block({product(0, even, gemm.clear), product(even, gemm.k() - even, boolean(false))});
+  }
   const int64_t length = kSliceBytes / bytes_of(gemm.a.buffer->type);
   const int64_t slices = gemm.k() / length;
   if (slices < 2) return product(0, gemm.k(), gemm.clear);
@@ -62,10 +71,11 @@ Launch stage_operands(Launch launch, const Context& context) {
     const Buffer& c = gemm.c.buffer;
     const DType type = sum_type(gemm, context.target);
     const bool is_operand = root(gemm.a.buffer) == root(c) || root(gemm.b.buffer) == root(c);
-    if (is_plain_fragment(gemm.c) && type == c->type && !is_operand) return slice_global_operands(stmt);
+    if (is_plain_fragment(gemm.c) && type == c->type && !is_operand) return slice_global_operands(stmt, context.target);
     const Buffer sums = make_buffer(c->name + "_sums", type, Scope::Fragment, {gemm.m(), gemm.n()}, stmt.where());
-    return rewrite_each<Gemm>(accumulate_in(sums, stmt),
-                              [](const Gemm&, const Stmt& inner) { return slice_global_operands(inner); });
+    return rewrite_each<Gemm>(accumulate_in(sums, stmt), [&](const Gemm&, const Stmt& inner) {
+      return slice_global_operands(inner, context.target);
+    });
   });
   return launch;
 }

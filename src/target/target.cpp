@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "support/error.h"
+#include "target/apple.h"
 #include "target/units.h"
 
 namespace tegula {
@@ -51,6 +52,7 @@ bool Target::has(CopyInstruction instruction) const { return std::ranges::find(c
 
 Target Target::named(std::string_view name) {
   if (name == "cpu") return {.name = "cpu", .blocks_are_tasks = true, .shared_bytes = kHostSharedBytes};
+  if (name == "metal" || name == "metal4") return apple_target(name == "metal4");
 
   constexpr std::string_view kPrefix = "cuda:sm_";
   if (name.starts_with(kPrefix)) {

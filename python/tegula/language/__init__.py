@@ -9,6 +9,7 @@ from tegula.language._functions import *  # noqa: F403
 from tegula.language._interface import *  # noqa: F403
 from tegula.language._layouts import *  # noqa: F403
 from tegula.language._math import *  # noqa: F403
+from tegula.language._matrices import *  # noqa: F403
 from tegula.language._memory import *  # noqa: F403
 from tegula.language._refused import refused as _refused_name
 from tegula.language._threads import *  # noqa: F403

@@ -44,6 +44,7 @@ _SCOPES = {
     "local": "local",
     "local.var": "local",
 }
+_TILE_ROLES = {"wmma.matrix_a": "left", "wmma.matrix_b": "right", "wmma.accumulator": "accumulator"}
 
 
 def _sequence(values: Any) -> tuple[Any, ...]:
@@ -113,12 +114,12 @@ symbolic = dynamic
 
 
 def _allocate(default_name: str, shape: Any, dtype: Any, scope: str) -> _Buffer:
-    if isinstance(scope, str) and (
-        scope.startswith("wmma.") or (scope.startswith("metal.") and len(nodes(shape)) == 1)
-    ):
-        raise unsupported(f"matrix fragments in the scope {scope!r} are not supported yet", "use T.gemm")
-    place = core.Scope[_SCOPES[one_of(scope, "scope", _SCOPES)]]
     element = DType(dtype)
+    one_of(scope, "scope", {**_SCOPES, **_TILE_ROLES})
+    if scope in _TILE_ROLES or (scope.startswith("metal.") and len(nodes(shape)) == 1):
+        role = core.TileRole[_TILE_ROLES[scope]] if scope in _TILE_ROLES else None
+        return _Buffer(core.allocate_tiles(builder(), next_name("tiles"), element._code, nodes(shape), role), element)
+    place = core.Scope[_SCOPES[scope]]
     return _Buffer(core.allocate(builder(), next_name(default_name), element._code, place, nodes(shape)), element)
 
 

@@ -10,10 +10,9 @@ from tegula.language._errors import unsupported
 _INSTEAD = {
     "T.gemm and T.copy": (
         "tcgen05_* alloc_tmem *_blockscaled tma_gather4 tma_scatter4 tvm_mfma* tvm_rdna_* ptx_* cp_async_barrier_noinc "
-        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter tvm_fill_fragment tvm_*_matrix_sync "
-        "tvm_mma_sync make_filled_simdgroup_matrix simdgroup_* cooperative_tensor_*"
+        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter"
     ),
-    "T.macro and T.reinterpret": "call_extern import_source access_ptr address_of CUDASourceCodeKernel",
+    "T.macro and T.reinterpret": "call_extern import_source CUDASourceCodeKernel",
     "T.reduce_* or T.warp_reduce_*": "attr evaluate comm_reducer tvm_thread_allreduce call_intrin",
     "a dense T.gemm": "gemm_sp",
     "T.Kernel": "ClusterKernel copy_cluster alloc_cluster_barrier annotate_ws_schedule",

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tegula.language._dtype import DType
-from tegula.language._errors import core, error, shown
+from tegula.language._errors import core, error, shown, unsupported
 from tegula.language._trace import builder, current, is_tracing
 
 Op = core.Op
@@ -27,6 +27,8 @@ def node(value: Any) -> Any:
         return core.integer(int(value)) if value < 2**63 else core.unsigned(int(value))
     if isinstance(value, (float, np.floating)):
         return core.real(float(value), _FLOAT32)
+    if isinstance(value, Address):
+        raise value.refusal()
     hint = "index it, or use a tile operation" if isinstance(value, Buffer) else ""
     raise error(f"a scalar is needed here, not {shown(value)}", hint)
 
@@ -285,10 +287,30 @@ class Storage:
         self._buffer = buffer
 
 
+class Address:
+    """Where a matrix tile starts in memory. `maker` is the function that gave it."""
+
+    def __init__(self, point: Any, maker: str) -> None:
+        self._point = point
+        self._maker = maker
+
+    def refusal(self) -> Exception:
+        return unsupported(
+            f"{self._maker} is supported only in a matrix load or store", "use T.macro and T.reinterpret"
+        )
+
+    def _is_no_scalar(self, *_: object) -> NoReturn:
+        raise self.refusal()
+
+    __add__ = __radd__ = __sub__ = __getitem__ = __index__ = _is_no_scalar
+
+
 def operand(value: Any, operation: str) -> Any:
     """The builder's operand for a buffer, a region or a point."""
     if isinstance(value, (Buffer, Point)):
         return value._operand
+    if isinstance(value, Address):
+        raise value.refusal()
     hint = "a name bound to `A[i, j]` holds that element's value, not its place" if isinstance(value, Expr) else ""
     raise error(f"{operation} takes a buffer or a part of one, not {shown(value)}", hint)
 

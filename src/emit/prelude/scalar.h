@@ -1,17 +1,14 @@
 // Scalar types and the operations on them that are the same on every device.
-// TG_FUNCTION, defined before this text, qualifies a function that is always inlined.
+// Before this text come i64, u64, half and TG_FUNCTION, which qualifies a function that is always inlined.
 namespace tg {
 
 typedef signed char i8;
 typedef short i16;
-typedef long long i64;
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned u32;
-typedef unsigned long long u64;
 
 // Enumerations rather than classes, so that compilers treat them as the integers they are.
-enum class half : u16 {};
 enum class bfloat16 : u16 {};
 enum class e4m3 : u8 {};
 enum class e5m2 : u8 {};
@@ -60,18 +57,7 @@ TG_FUNCTION T floor_mod(T a, T b) {
   return T(rest != 0 && (rest ^ b) < 0 ? rest + b : rest);
 }
 
-TG_FUNCTION u8 nibble(const u8* bytes, i64 index) { return bytes[index >> 1] >> (index & 1) * 4 & 15; }
 TG_FUNCTION i8 to_int4(i64 value) { return i8(((value & 15) ^ 8) - 8); }
-
-// An inexact result gets an odd last bit, so that rounding it again to a narrower type equals rounding once.
-TG_FUNCTION float to_odd(double x) {
-  const float nearest = float(x);
-  const double back = nearest;
-  const u32 toward_zero = bit_cast<u32>(nearest) - (x < 0 ? back < x : back > x);
-  return bit_cast<float>(toward_zero | (back != x));
-}
-TG_FUNCTION float to_odd(u64 x) { return to_odd(double(x >> 53 ? (x & ~2047ull) | (x & 2047 ? 2048 : 0) : x)); }
-TG_FUNCTION float to_odd(i64 x) { return x < 0 ? -to_odd(0 - u64(x)) : to_odd(u64(x)); }
 
 // The bits of a finite magnitude in a format with this many fraction bits and this exponent bias, to nearest even.
 template <int Fraction, int Bias>

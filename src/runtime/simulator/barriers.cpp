@@ -59,6 +59,16 @@ bool elect(int line) {
   return thread.lane() == 0;
 }
 
+bool meet_warp(void* request, void** requests, int line) {
+  Machine& machine = machine_of(running());
+  Meeting& warp = warp_of(running());
+  if (warp.members.size() != kWarpSize) throw Error(source_of(line), "a matrix instruction needs a whole warp");
+  if (!machine.meet(warp, kMma, request, "the rest of the warp to multiply", line)) return false;
+  for (const Thread& lane : warp.members) *requests++ = lane.request;
+  machine.wake(warp.waiting);
+  return true;
+}
+
 void sync_warp(int line) {
   Machine& machine = machine_of(running());
   Meeting& warp = warp_of(running());

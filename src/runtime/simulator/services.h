@@ -35,6 +35,7 @@ int64_t swizzled(int64_t address, int swizzle_bytes);
 
 unsigned long long shuffle(Exchange kind, unsigned long long value, int lane, int width, int line);
 bool elect(int line);
+bool meet_warp(void* request, void** requests, int line);
 void sync_warp(int line);
 void sync_team(int name, int threads, bool waits, int line);
 void sync_cluster(int line);

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "runtime/host_compiler.h"
+#include "runtime/simulator/metal_text.h"
 #include "runtime/simulator/services.h"
 #include "runtime/thread_pool.h"
 #include "support/cuda_text.h"
@@ -14,7 +15,11 @@ namespace simulator {
 namespace {
 
 constexpr std::string_view kPrelude[] = {
+#include "emit/prelude/cpp_types.h.inc"
+    ""
 #include "emit/prelude/scalar.h.inc"
+    ""
+#include "emit/prelude/cpp_scalar.h.inc"
     ,
 #include "emit/prelude/host.h.inc"
     ,
@@ -23,9 +28,10 @@ constexpr std::string_view kPrelude[] = {
 #include "runtime/simulator/prelude/interface.h.inc"
     ,
 #include "runtime/simulator/prelude/memory.h.inc"
-    ,
-#include "runtime/simulator/prelude/instructions.h.inc"
 };
+constexpr std::string_view kCudaInstructions =
+#include "runtime/simulator/prelude/instructions.h.inc"
+    ;
 
 // A persistent launch gets so few blocks that each has several tiles.
 constexpr int kPersistentBlocks = 3;
@@ -55,6 +61,7 @@ constexpr Host kHost{
     .fail_assertion = fail_assertion,
     .shuffle = shuffle,
     .elect = elect,
+    .meet_warp = meet_warp,
     .sync_warp = sync_warp,
     .sync_team = sync_team,
     .sync_cluster = sync_cluster,
@@ -74,21 +81,29 @@ constexpr Host kHost{
     .wgmma = wgmma,
 };
 
-std::string_view kernels_of(const Artifact& artifact) {
+std::string kernels_of(const Artifact& artifact) {
+  if (is_metal(artifact)) return metal_listing(artifact);
   const size_t marker = artifact.source.find(kKernelsMarker);
   if (marker == std::string::npos) internal_error("the simulator was given text that the CUDA emitter did not write");
-  return std::string_view(artifact.source).substr(marker + kKernelsMarker.size());
+  return artifact.source.substr(marker + kKernelsMarker.size());
 }
 
-std::string compile(const Artifact& artifact, bool checked) {
+std::string host_program(const Artifact& artifact, bool checked) {
   std::string source = text("#define TG_CHECKED {}\n", checked ? 1 : 0);
   source += "#define TG_FUNCTION inline __attribute__((always_inline))\n";
   for (const std::string_view part : kPrelude) source += part;
+  if (is_metal(artifact)) return metal_program(artifact, source);
+  source += kCudaInstructions;
   source += text("#line 1 \"kernels\"\n{}\n", kernels_of(artifact));
   for (size_t index = 0; index < artifact.launches.size(); index++) {
     source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n",
                    index, artifact.launches[index].entry);
   }
+  return source;
+}
+
+std::string compile(const Artifact& artifact, bool checked) {
+  const std::string source = host_program(artifact, checked);
   return compile_shared_library(source, {checked ? "-Og" : "-O2", "-w", "-fwrapv", "-fno-strict-aliasing",
                                          "-fno-math-errno", "-ffp-contract=off", "-fno-semantic-interposition"});
 }

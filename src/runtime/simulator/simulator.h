@@ -6,7 +6,8 @@
 
 namespace tegula {
 
-/// Runs an artifact's CUDA text on the host, with a fiber for each thread. All addresses in a Call are the host's.
+/// Runs an artifact's CUDA or MSL text on the host, with a fiber for each thread. All addresses in a Call are the
+/// host's.
 ///
 /// With `check_faults`, races, accesses out of range, reads of unwritten shared memory, misaligned accesses and
 /// deadlocks throw an Error, and blocks run one group at a time, so that every run is the same. Without it, blocks run

@@ -70,6 +70,8 @@ struct Host {
 
   unsigned long long (*shuffle)(Exchange kind, unsigned long long value, int lane, int width, int line);
   bool (*elect)(int line);
+  /// Waits for all 32 lanes. The last to come gets true and their `requests`, and acts before any other goes on.
+  bool (*meet_warp)(void* request, void** requests, int line);
   void (*sync_warp)(int line);
   void (*sync_team)(int name, int threads, bool waits, int line);  ///< No threads means the whole block.
   void (*sync_cluster)(int line);

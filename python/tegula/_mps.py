@@ -1,0 +1,99 @@
+"""Runs a Metal kernel on PyTorch's MPS tensors: in place, and in the order of PyTorch's own work."""
+
+from __future__ import annotations
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tegula import _core
+from tegula._outputs import _numpy_dtype, _torch_dtype
+
+_STORAGE_SPACING = 1 << 40
+
+
+def _stand_ins(torch: Any, arguments: list[Any]) -> tuple[object, ...]:
+    """For each tensor, an array of its type, shape, strides and offset that has no memory, for the usual checks."""
+    storages: dict[int, int] = {}
+
+    def stand_in(tensor: Any) -> object:
+        if tensor.is_neg():
+            raise _core.Error("an MPS tensor's negation is pending\n  hint: call resolve_neg() on it")
+        size = tensor.element_size()
+        number = storages.setdefault(tensor.untyped_storage().data_ptr(), len(storages) + 1)
+        interface = {
+            "version": 3,
+            "typestr": f"|V{size}",
+            "shape": tuple(tensor.shape),
+            "strides": tuple(stride * size for stride in tensor.stride()),
+            "data": (number * _STORAGE_SPACING + tensor.storage_offset() * size, False),
+        }
+        name = str(tensor.dtype).removeprefix("torch.")
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_numpy_dtype(name))
+
+    return tuple(stand_in(argument) if _is_on_mps(torch, argument) else argument for argument in arguments)
+
+
+def _is_on_mps(torch: Any, argument: object) -> bool:
+    return torch is not None and isinstance(argument, torch.Tensor) and argument.device.type == "mps"
+
+
+class Launcher:
+    """Calls a kernel through `torch.mps.compile_shader` if its tensors are on MPS, and as usual if they are not."""
+
+    def __init__(self, kernel: _core.Kernel) -> None:
+        self._kernel = kernel
+        self._libraries: dict[str, Any] = {}
+
+    def __call__(self, *given: object, **keywords: object) -> Any:
+        torch: Any = sys.modules.get("torch")
+        if keywords or not any(_is_on_mps(torch, argument) for argument in given):
+            return self._kernel.call(*given, **keywords)
+        if any(hasattr(argument, "__dlpack__") and not _is_on_mps(torch, argument) for argument in given):
+            raise _core.Error(f"{self._kernel.lowered.name}(): if one tensor is on mps, all must be")
+
+        arguments: list[Any] = list(given)
+        outputs = self._allocate_outputs(torch, arguments)
+        for index in sorted(outputs):
+            arguments.insert(index, outputs[index])
+        source, words, workspaces, launches = self._kernel.plan(_stand_ins(torch, arguments))
+        self._check_words(torch, source, arguments)
+
+        # PyTorch passes an int as 8 bytes, and the kernel reads a scalar of any type from the first of them.
+        values = [
+            arguments[slot] if slot < len(arguments) and _is_on_mps(torch, arguments[slot]) else word
+            for slot, word in enumerate(words)
+        ]
+        values += [torch.empty(size + 16, dtype=torch.uint8, device="mps") for size in workspaces]
+        if source not in self._libraries:
+            self._libraries[source] = torch.mps.compile_shader(source)
+        for entry, blocks, threads in launches:
+            if blocks > 0:
+                getattr(self._libraries[source], entry)(*values, threads=blocks * threads, group_size=threads)
+        results = list(outputs.values())
+        return results[0] if len(results) == 1 else results or None
+
+    def _allocate_outputs(self, torch: Any, inputs: list[Any]) -> dict[int, object]:
+        """Checks the inputs, and gives a tensor for each index of `out_idx`, in its order."""
+        models = self._kernel.outputs_for(_stand_ins(torch, inputs))
+        indices = self._kernel.outputs
+        return {
+            index: torch.empty_strided(
+                model.shape,
+                [stride // model.itemsize for stride in model.strides],
+                dtype=_torch_dtype(torch, model.dtype.name),
+                device="mps",
+            )
+            for index, model in zip(indices, [models] if len(indices) == 1 else models or [], strict=True)
+        }
+
+    def _check_words(self, torch: Any, source: str, arguments: list[Any]) -> None:
+        """An atomic on a narrow element works on the aligned 4 bytes around it."""
+        tensors = (argument for argument in arguments if _is_on_mps(torch, argument))
+        if "compare_exchange" in source and any(one.storage_offset() * one.element_size() % 4 for one in tensors):
+            raise _core.UnsupportedError(
+                f"{self._kernel.lowered.name}() has atomics, so its MPS tensors must start at a multiple of 4 bytes"
+                "\n  hint: pass a clone() of the view"
+            )

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ir/program.h"
+#include "support/artifact.h"
+#include "target/target.h"
+
+namespace tegula {
+
+/// Adds the MSL text and the entry points. Argument i is `[[buffer(i)]]`, scalars included.
+void emit_metal(const Program& program, const Target& target, Artifact& artifact);
+
+/// The text of the kernel `probe`, which prelude/metal_probe.h describes.
+std::string metal_probe_source();
+
+}  // namespace tegula

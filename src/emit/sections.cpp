@@ -1,0 +1,60 @@
+#include "emit/sections.h"
+
+#include <algorithm>
+#include <cctype>
+#include <set>
+
+#include "support/text.h"
+
+namespace tegula {
+namespace {
+
+using Words = std::set<std::string_view>;
+
+Words words_in(std::string_view code) {
+  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
+  Words words;
+  for (auto end = code.begin(); end != code.end();) {
+    const auto start = std::find_if(end, code.end(), is_letter);
+    end = std::find_if_not(start, code.end(), is_letter);
+    if (start != end) words.emplace(start, end);
+  }
+  return words;
+}
+
+/// The sections of `file` that define any of `needed`, to which the names that they use are added.
+std::string sections_of(std::string_view file, Words& needed) {
+  constexpr std::string_view kLabel = "\n// for:";
+  std::string kept;
+  while (!file.empty()) {
+    const size_t label = file.rfind(kLabel);
+    if (label == std::string_view::npos) return std::string(file) + kept;
+    const size_t start = file.find('\n', label + 1);
+    const std::string_view section = file.substr(start);
+    // A long list goes on over several labels.
+    size_t first = label;
+    while (file.substr(file.rfind('\n', first - 1)).starts_with(kLabel)) first = file.rfind('\n', first - 1);
+    Words names = words_in(file.substr(first, start - first));
+    names.erase("for");
+    if (names.empty() || std::ranges::any_of(names, [&](std::string_view name) { return needed.contains(name); })) {
+      needed.merge(words_in(section));
+      kept.insert(0, section);
+    }
+    file = file.substr(0, first);
+  }
+  return kept;
+}
+
+}  // namespace
+
+std::string needed_sections(std::span<const std::string_view> files, std::string_view kernels,
+                            std::string_view inside) {
+  Words needed = words_in(kernels);
+  std::erase_if(needed, [&](std::string_view word) { return kernels.find(text("tg::{}", word)) == kernels.npos; });
+  needed.merge(words_in(inside));
+  std::string prelude;
+  for (auto file = files.rbegin(); file != files.rend(); ++file) prelude.insert(0, sections_of(*file, needed) + "\n");
+  return prelude;
+}
+
+}  // namespace tegula

@@ -1,0 +1,113 @@
+"""The Metal runtime on a mock Mac. It remembers the device, so each scenario is a process: `scenarios.py NAME`."""
+
+import gc
+import sys
+
+import numpy as np
+import pytest
+from system import Mac
+
+import tegula
+import tegula.language as T
+
+N = T.dynamic("N")
+
+
+@T.prim_func
+def scale(X: T.Tensor((N,), "float32"), Y: T.Tensor((N,), "float32"), factor: T.float32):
+    T.annotate_restrict_buffers(X, Y)
+    scratch = T.alloc_global((N,), "float32")
+    with T.Kernel(T.ceildiv(N, 64), threads=64) as block:
+        for i in T.Parallel(64):
+            scratch[block * 64 + i] = X[block * 64 + i] * factor
+    with T.Kernel(T.ceildiv(N, 32), threads=32) as block:
+        T.copy(scratch[block * 32 : block * 32 + 32], Y[block * 32 : block * 32 + 32])
+
+
+@T.prim_func
+def product(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float32")):
+    with T.Kernel(1, threads=32):
+        T.gemm(A, A, C, clear_accum=True)
+
+
+def floats(memory, size):
+    return memory[: size.view("int32")[0] * 4].view("float32")
+
+
+def first_launch(x, y, factor, size, scratch):
+    floats(scratch, size)[:] = floats(x, size) * factor.view("float32")[0]
+
+
+def second_launch(x, y, factor, size, scratch):
+    floats(y, size)[:] = floats(scratch, size)
+
+
+def calls():
+    mac = Mac(family=1008, system=(14, 5, 0))
+    mac.kernels |= {"scale_kernel": first_launch, "scale_kernel_1": second_launch}
+    kernel = tegula.compile(scale, target="metal")
+    assert [(library["language"], library["safe"]) for library in mac.libraries] == [((3, 0), True)]
+
+    x, y = np.arange(100, dtype="float32"), np.zeros(100, "float32")
+    x.flags.writeable = False
+    kernel(x, y, 0.5)
+    np.testing.assert_array_equal(y, x / 2)
+    assert mac.dispatches == [("scale_kernel", (2, 1, 1), (64, 1, 1)), ("scale_kernel_1", (4, 1, 1), (32, 1, 1))]
+    # Tensors that overlap lie in one buffer.
+    mac.kernels["scale_kernel"] = lambda *slots: (
+        first_launch(*slots),
+        mac.faults.extend(["apart"] * (not np.shares_memory(*slots[:2]))),
+    )
+    kernel(y[:96], y[3:99], 4)
+    np.testing.assert_array_equal(y, [0, 0.5, 1, *x[:96] * 2, 49.5])
+    kernel(x[:0], y[:0], 1)
+    assert len(mac.dispatches) == 4
+
+    mac.run_error = "GPU hang"
+    with pytest.raises(tegula.Error, match=r"scale\(\): the kernel failed on the GPU: GPU hang"):
+        kernel(y, y, 1)
+    mac.most_threads = 32
+    with pytest.raises(tegula.UnsupportedError, match=r"64 threads in a block, but .* only 32"):
+        tegula.compile(scale, target="metal")
+    mac.compile_error = "program_source:3: no"
+    with pytest.raises(tegula.Error, match="Metal could not compile `scale`:\nprogram_source:3: no"):
+        tegula.compile(scale, target="metal")
+    del kernel
+    gc.collect()
+    assert mac.kinds_alive() == ["queue"]
+    return mac
+
+
+def choice(reason, probes, **machine):
+    mac = Mac(**machine)
+    kernels = [tegula.compile(product, target=target) for target in ("auto", "metal4")]
+    languages = [(4, 0)] * probes + [(3, 0) if reason else (4, 0)] * 2
+    assert [library["language"] for library in mac.libraries] == languages
+    assert all(library["safe"] for library in mac.libraries)
+    for kernel in kernels:
+        assert kernel.target == ("metal" if reason else "metal4")
+        assert ("matmul2d" in kernel.get_kernel_source()) == (not reason)
+        assert reason in str(kernel.report)
+    return mac
+
+
+def intel():
+    mac = Mac(family=0)
+    with pytest.raises(tegula.UnsupportedError, match="no Metal device: it needs an M1"):
+        tegula.compile(product, target="metal")
+    return mac
+
+
+SCENARIOS = {
+    "calls": calls,
+    "m5": lambda: choice("", 1),
+    "m4": lambda: choice("Apple M4 is older than the M5", 0, family=1009),
+    "old_system": lambda: choice("older than macOS 26.2", 0, system=(26, 1, 0)),
+    "other_layout": lambda: choice("another lane layout", 1, probe="other layout"),
+    "wrong_product": lambda: choice("product was wrong", 1, probe="wrong product"),
+    "intel": intel,
+}
+
+if __name__ == "__main__":
+    faults = SCENARIOS[sys.argv[1]]().faults
+    assert not faults, "\n".join(faults)
