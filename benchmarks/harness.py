@@ -109,12 +109,13 @@ def race(case, problem, kernel, rounds):
     for turn in range(rounds):
         for run in list(times)[:: 1 if turn % 2 else -1]:
             times[run].append(case.clock(run))
+    report = getattr(kernel, "report", None)  # Only Tegula's kernels have one.
     return {
         "error": check(problem, ours),
         "seconds": statistics.median(times[ours]),
         "peer_seconds": statistics.median(times[problem.peer]),
         "ratio": statistics.median(theirs / mine for mine, theirs in zip(*times.values(), strict=True)),
         "flop": problem.flop,
-        "registers": kernel.report.registers,
-        "spilled_bytes": kernel.report.spilled_bytes,
+        "registers": report and report.registers,
+        "spilled_bytes": report and report.spilled_bytes,
     }

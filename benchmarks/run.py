@@ -2,6 +2,7 @@
 
     python benchmarks/run.py                        every case
     python benchmarks/run.py "^gemm 4096" launch    cases whose name matches a regular expression
+    python benchmarks/run.py --compilers all        Triton and TileLang too, where they are installed
 
 It needs PyTorch. A child process does the work, and is replaced if a kernel faults or hangs.
 """
@@ -27,25 +28,27 @@ def work(options, done, pipe):
     """Sends the device's name and the list of jobs, then a result for each job after the first `done`."""
     import torch
 
-    import tegula
     from benchmarks.cases import CASES
+    from benchmarks.compilers import COMPILERS, installed
     from benchmarks.harness import race
 
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU, and a PyTorch that sees it.")
     chosen = [case for case in CASES if any(re.search(pattern, case.name) for pattern in options.patterns)]
-    jobs = [(case, config) for case in chosen for config in case.configs[: options.configs]]
-
-    def build(case, config):
-        return tegula.compile(case.program(**config), target=options.target, pass_configs=case.pass_configs)
+    jobs = []
+    for case in chosen:
+        for compiler in installed() if options.compilers == "all" else options.compilers.split(","):
+            configs, build = COMPILERS[compiler](case, options.target)
+            about = {"case": case.name, "peer": case.peer, "compiler": compiler}
+            jobs += [(case, build, about | {"config": config}) for config in configs[: options.configs]]
 
     with ThreadPoolExecutor() as pool:
-        kernels = [pool.submit(build, *job) for job in jobs[done:]]
+        kernels = [pool.submit(build, about["config"]) for _, build, about in jobs[done:]]
     machine = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
-    pipe.send((machine, [{"case": case.name, "peer": case.peer, "config": config} for case, config in jobs]))
+    pipe.send((machine, [about for *_, about in jobs]))
 
     current = problem = None
-    for (case, _), kernel in zip(jobs[done:], kernels, strict=True):
+    for (case, *_), kernel in zip(jobs[done:], kernels, strict=True):
         try:
             if case is not current:
                 torch.manual_seed(0)
@@ -86,14 +89,15 @@ def results(options):
 
 
 def describe(result):
-    start = f"{result['case']:38} {'/'.join(map(str, result['config'].values())):18}"
+    start = f"{result['case']:38} {result['compiler']:8} {'/'.join(map(str, result['config'].values())):18}"
     if "failed" in result:
         return f"{start} FAILED {result['failed']}"
     cells = [f"{result['ratio']:.3f} of {result['peer']}"]
     cells.append(f"{result['seconds'] * 1e6:8.1f} / {result['peer_seconds'] * 1e6:.1f} us")
     if result["flop"]:
         cells.append(f"{result['flop'] / result['seconds'] * 1e-12:.0f} TFLOP/s")
-    cells.append(f"{result['registers']} registers")
+    if result["registers"]:
+        cells.append(f"{result['registers']} registers")
     if result["spilled_bytes"]:
         cells.append(f"{result['spilled_bytes']} bytes spilled")
     return f"{start} {', '.join(cells)}"
@@ -103,6 +107,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=[""])
     parser.add_argument("--target", default="cuda")
+    parser.add_argument("--compilers", default="tegula", help="all, or some of tegula,triton,tilelang")
     parser.add_argument("--configs", type=int, help="try only this many configurations of each case")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--timeout", type=float, default=30, help="seconds for each configuration")
@@ -117,14 +122,15 @@ def main():
     for result in results(options):
         print(describe(result), flush=True)
         seen.append(result)
-        if result.get("ratio", 0) >= best.get(result["case"], {}).get("ratio", 0):
-            best[result["case"]] = result
+        entry = result["case"], result["compiler"]
+        if result.get("ratio", 0) >= best.get(entry, {}).get("ratio", 0):
+            best[entry] = result
         if options.json:
             options.json.write_text(json.dumps(seen, indent=1))
     if not seen:
         sys.exit("No case matches.")
     print("\nThe best configuration of each case:", *map(describe, best.values()), sep="\n")
-    return int(any("failed" in result for result in seen))
+    return int(any("failed" in result for result in seen if result["compiler"] == "tegula"))
 
 
 if __name__ == "__main__":
