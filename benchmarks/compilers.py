@@ -5,6 +5,7 @@ import importlib.util
 import threading
 from functools import cache, partial
 from types import ModuleType
+from unittest import mock
 
 import tegula
 from examples.attention import attention
@@ -51,15 +52,20 @@ def under_tilelang(name):
 
 
 def _build_with_tilelang(name, config):
+    config = dict(config)
     with _tracing:
         twins = under_tilelang("benchmarks.cases")
         case = next(case for case in twins.CASES if case.name == name)
-        program = case.program(**config)
+        policy = getattr(twins.T.GemmWarpPolicy, config.pop("policy", "Square"))
+        with mock.patch.object(twins.T, "gemm", partial(twins.T.gemm, policy=policy)):
+            program = case.program(**config)
     return twins.tegula.compile(program, target="cuda", pass_configs=case.pass_configs)
 
 
 def _tilelang(case, target):
-    return case.configs, partial(_build_with_tilelang, case.name)
+    # TileLang refuses an accumulator that feeds another GEMM unless both are told to give each warp whole rows.
+    hint = {"policy": "FullRow"} if getattr(case.program, "func", None) is attention else {}
+    return [config | hint for config in case.configs], partial(_build_with_tilelang, case.name)
 
 
 COMPILERS = {"tegula": _tegula, "triton": _triton, "tilelang": _tilelang}
