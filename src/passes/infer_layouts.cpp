@@ -15,7 +15,7 @@
 #include "passes/default_layout.h"
 #include "passes/fragment_uses.h"
 #include "passes/passes.h"
-#include "passes/team_fragments.h"
+#include "passes/teams.h"
 
 namespace tegula {
 namespace {

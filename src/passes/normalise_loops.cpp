@@ -9,7 +9,7 @@
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
-#include "passes/team_fragments.h"
+#include "passes/teams.h"
 
 namespace tegula {
 namespace {
@@ -114,6 +114,7 @@ Launch normalise_loops(Launch launch, const Context& context) {
     return stmt.is<Parallel>() ? with_constant_extents(stmt, site)
                                : read_before_storing(bind_condition(stmt), on_thread);
   });
+  launch.body = find_signalling_teams(launch, context);
   launch.body = give_fragments_to_teams(launch, context);
   return launch;
 }

@@ -3,17 +3,17 @@
 // Each statement is summed up by the accesses that can happen before its first barrier and after its last. A barrier
 // goes in front of a statement whose first accesses conflict with those still open, so it stands outside a loop when
 // it can. It never stands in control flow that threads of a warp take separately. Global memory is ordered for tile
-// operations only: between statements that each thread runs for itself, that is the user's job.
+// operations, and for a store that all threads make alike: between statements that each thread runs for itself, that is
+// the user's job.
 #include <algorithm>
-#include <numeric>
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
-#include "analysis/evaluate.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 #include "passes/gemm_layouts.h"
 #include "passes/passes.h"
+#include "passes/teams.h"
 
 namespace tegula {
 namespace {
@@ -140,12 +140,14 @@ class Placer {
     return touches;
   }
 
-  static Touches all_touches(const Stmt& stmt, const Facts& facts, Threads team, bool by_tile_operation) {
+  Touches all_touches(const Stmt& stmt, const Facts& facts, Threads team, bool by_tile_operation,
+                      bool together = true) const {
     if (const auto* inner = stmt.as<Team>()) team = {inner->first, inner->count};
-    by_tile_operation = by_tile_operation || stmt.is<Parallel, Copy, Gemm>();
+    by_tile_operation = by_tile_operation || stmt.is<Parallel, Copy, Gemm>() ||
+                        (together && stmt.is<Store>() && !on_thread_.within(stmt));
     Touches touches = own_touches(stmt, facts, team, by_tile_operation);
     map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
-      append(touches, all_touches(inner, known, team, by_tile_operation));
+      append(touches, all_touches(inner, known, team, by_tile_operation, together && !on_thread_.steers(stmt)));
       return inner;
     });
     return touches;
@@ -163,24 +165,12 @@ class Placer {
             touches, touches};
   }
 
-  /// The threads of `team` that pass a test of their index alone, if they are a range of whole warps.
-  std::optional<Threads> warps_passing(const Expr& condition, const Threads& team) const {
-    std::vector<int64_t> threads(team.count);
-    std::iota(threads.begin(), threads.end(), team.first);
-    const auto passes = evaluate(condition, {{thread_, threads}}, threads.size());
-    if (!passes) return std::nullopt;
-    const auto first = std::ranges::find(*passes, 1);
-    const auto last = std::find(first, passes->end(), 0);
-    const Threads range{team.first + static_cast<int>(first - passes->begin()), static_cast<int>(last - first)};
-    const bool is_range = range.count > 0 && std::count(last, passes->end(), 1) == 0;
-    return is_range && range.are_whole(warp_size_) ? std::optional(range) : std::nullopt;
-  }
-
   /// A side of a branch that a range of warps takes is a team, and becomes one if it needs a barrier.
   Stmt place_in_ranges(const Stmt& stmt, const Facts& facts, const Threads& team) const {
     const If& branch = *stmt.as<If>();
     const auto place_side = [&](const Stmt& side, const Expr& taken) {
-      const auto range = side && !jumps_out(side) && !teams_signal_ ? warps_passing(taken, team) : std::nullopt;
+      const auto range =
+          side && !jumps_out(side) && !teams_signal_ ? threads_passing(taken, thread_, team, warp_size_) : std::nullopt;
       const Stmt placed = range ? place(side, facts.assuming(taken), *range).stmt : Stmt();
       return placed && is_collective(placed) ? Stmt(Team{range->first, range->count, placed}, stmt.where()) : side;
     };

@@ -22,6 +22,12 @@ bool is_memory(const Buffer& buffer) { return buffer->scope == Scope::Global || 
 
 bool same_element(const Element& a, const Element& b) { return a.buffer == b.buffer && same(a.indices, b.indices); }
 
+/// Whether other threads may take the statement as a sign that earlier accesses are done, or later ones not begun.
+bool orders_memory(const Stmt& stmt) {
+  return stmt.is<Barrier, Arrive, AwaitPhase>() ||
+         (stmt.is<Atomic>() && stmt.as<Atomic>()->order != MemoryOrder::Relaxed);
+}
+
 /// An element of memory that every iteration of a body touches.
 struct Candidate {
   Element element;
@@ -32,6 +38,7 @@ struct Candidate {
 
 /// The accesses of `body` that can be made before it or after it instead. Each comes before those in its indices.
 std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
+  if (any_of(body, orders_memory)) return {};
   std::vector<Candidate> found;
   const auto entry = [&](const Element& element) -> Candidate& {
     const auto known =

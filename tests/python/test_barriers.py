@@ -1,7 +1,9 @@
 """Barriers are the compiler's job. The simulator reports any that is missing."""
 
 import numpy as np
+import pytest
 
+import tegula
 import tegula.language as T
 
 N = 64
@@ -141,3 +143,45 @@ def test_a_scan_of_shared_memory_needs_no_second_tile(compile_for, rng):
     kernel = compile_for(main, out_idx=1)
     np.testing.assert_array_equal(kernel(x), expected)
     assert kernel.report.shared_bytes < 1.1 * x.nbytes
+
+
+def test_a_global_element_that_all_threads_read_and_store_changes_once(compile_for):
+    @T.prim_func
+    def main(Counter: T.Tensor((1,), "int32"), Y: Line):
+        with T.Kernel(1, threads=N):
+            for k in T.serial(3):
+                old = Counter[0]
+                Counter[0] = old + 10
+                if k == 2:
+                    Y[T.get_thread_binding()] = old
+
+    counter = np.array([5], "int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(counter), 25)
+    assert counter[0] == 35
+
+
+@pytest.mark.parametrize("consumer_copies", [False, True])
+def test_groups_that_signal_each_other_need_no_tile_operation(consumer_copies, rng):
+    Rows = T.Tensor((4, 128), "int32")
+
+    @T.prim_func
+    def main(X: Rows, Y: Rows):
+        with T.Kernel(1, threads=256):
+            thread = T.get_thread_binding()
+            row, full, free = T.alloc_shared((128,), "int32"), T.alloc_barrier(128), T.alloc_barrier(128)
+            with T.ws(0):
+                for k in T.serial(4):
+                    T.barrier_wait(free, (k + 1) % 2)
+                    row[127 - thread] = X[k, thread]
+                    T.barrier_arrive(full)
+            with T.ws(1):
+                for k in T.serial(4):
+                    T.barrier_wait(full, k % 2)
+                    if consumer_copies:
+                        T.copy(row, Y[k, :])
+                    else:
+                        Y[k, thread - 128] = row[thread - 128]
+                    T.barrier_arrive(free)
+
+    x = rng.integers(1, 999, (4, 128), "int32")
+    np.testing.assert_array_equal(tegula.compile(main, out_idx=1, target="cuda:sm_90a", simulate=True)(x), x[:, ::-1])

@@ -1,5 +1,7 @@
 """Vector accesses move a thread's loads up and its stores down, which must change nothing."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,18 @@ def test_a_pointer_is_not_read_where_the_program_does_not_read_it(target):
                 Y[i] = T.if_then_else(has_bias != 0, Bias[i], 1.0)
 
     np.testing.assert_array_equal(tegula.compile(main, out_idx=2, target=target, simulate=True)(0, 0), 1)
+
+
+def test_no_store_is_put_off_past_a_release():
+    Line = T.Tensor((256,), "int32")
+
+    @T.prim_func
+    def main(X: Line, Y: Line, Ready: Line):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(256):
+                Y[i] = X[i]
+                T.atomic_store(Ready[i], 1, memory_order="release")
+
+    source = tegula.lower(main, "cuda:sm_80").kernel_source
+    tensors = re.findall(r"\b(Y|Ready)\b", source)
+    assert tensors[-2:] == ["Y", "Ready"]

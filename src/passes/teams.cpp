@@ -1,8 +1,11 @@
-#include "passes/team_fragments.h"
+#include "passes/teams.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "analysis/dependence.h"
 #include "analysis/effects.h"
+#include "analysis/evaluate.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 
@@ -50,6 +53,43 @@ Buffer copy_for(const Threads& team, const Buffer& fragment) {
 }
 
 }  // namespace
+
+std::optional<Threads> threads_passing(const Expr& condition, const Var& thread, const Threads& team, int warp_size) {
+  std::vector<int64_t> threads(team.count);
+  std::iota(threads.begin(), threads.end(), team.first);
+  const auto passes = evaluate(condition, {{thread, threads}}, threads.size());
+  if (!passes) return std::nullopt;
+  const auto first = std::ranges::find(*passes, 1);
+  const auto last = std::find(first, passes->end(), 0);
+  const Threads range{team.first + static_cast<int>(first - passes->begin()), static_cast<int>(last - first)};
+  const bool is_range = range.count > 0 && std::count(last, passes->end(), 1) == 0;
+  return is_range && (range.count == 1 || range.are_whole(warp_size)) ? std::optional(range) : std::nullopt;
+}
+
+Stmt find_signalling_teams(const Launch& launch, const Context& context) {
+  if (!contains<AwaitPhase>(launch.body)) return launch.body;
+  const Dependence on_thread = Dependence::on_thread(launch);
+  const auto is_shared = [](const Buffer& buffer) {
+    return buffer->scope == Scope::Shared && buffer->arrivals.empty();
+  };
+  const std::function<Stmt(const Stmt&, const Threads&)> visit = [&](const Stmt& stmt, const Threads& team) -> Stmt {
+    const bool passes_data = contains<Arrive, AwaitPhase>(stmt) && std::ranges::any_of(buffers_in(stmt), is_shared);
+    if (!passes_data || stmt.is<Parallel>()) return stmt;
+    if (const auto* branch = stmt.as<If>(); branch && uses(branch->condition, launch.thread)) {
+      if (jumps_out(stmt) || !evaluate(branch->condition, {{launch.thread, {team.first}}}, 1)) return stmt;
+      const auto side = [&](const Stmt& body, const Expr& taken) -> Stmt {
+        const auto range = body ? threads_passing(taken, launch.thread, team, context.target.warp_size) : std::nullopt;
+        return range ? Stmt(Team{range->first, range->count, visit(body, *range)}, stmt.where()) : when(taken, body);
+      };
+      return block({side(branch->then, branch->condition), side(branch->otherwise, negation(branch->condition))});
+    }
+    if (on_thread.steers(stmt)) return stmt;
+    const auto* inner = stmt.as<Team>();
+    const Threads inside = inner ? Threads{inner->first, inner->count} : team;
+    return map_fields(stmt, {.stmt = [&](const Stmt& part) { return visit(part, inside); }});
+  };
+  return visit(launch.body, {0, launch.threads});
+}
 
 Stmt give_fragments_to_teams(Launch launch, const Context& context) {
   if (!contains<Team>(launch.body)) return launch.body;

@@ -1,9 +1,15 @@
-// Fragments in a kernel whose threads work in teams.
+// The teams that the user's branches make, and their fragments.
 #pragma once
 
 #include "passes/context.h"
 
 namespace tegula {
+
+/// The threads of `team` that pass a test of their index alone, if they are a range of whole warps or one thread.
+std::optional<Threads> threads_passing(const Expr& condition, const Var& thread, const Threads& team, int warp_size);
+
+/// Makes a Team of each side of a branch that such a range takes to pass data under phase barriers.
+Stmt find_signalling_teams(const Launch& launch, const Context& context);
 
 /// Gives each team its own copy of a fragment that teams only use apart, and makes the user's layout of a fragment
 /// that one team has to itself count from that team's first thread.
