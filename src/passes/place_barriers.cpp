@@ -2,9 +2,9 @@
 //
 // Each statement is summed up by the accesses that can happen before its first barrier and after its last. A barrier
 // goes in front of a statement whose first accesses conflict with those still open, so it stands outside a loop when
-// it can. It never stands in control flow that threads of a warp take separately. Global memory is ordered for tile
-// operations, and for a store that all threads make alike: between statements that each thread runs for itself, that is
-// the user's job.
+// it can. It never stands in control flow that threads take separately: a branch is cut around it. Global memory is
+// ordered for tile operations, and for a store that all threads make alike: between statements that each thread runs
+// for itself, that is the user's job.
 #include <algorithm>
 
 #include "analysis/dependence.h"
@@ -12,6 +12,7 @@
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 #include "passes/gemm_layouts.h"
+#include "passes/open_branch.h"
 #include "passes/passes.h"
 #include "passes/teams.h"
 
@@ -24,6 +25,8 @@ struct Touch {
   std::vector<Interval> box;  ///< Empty for "anywhere".
   Threads team;
   bool by_tile_operation;
+  /// Set if the index on an axis is the thread's own plus a constant: that axis and constant.
+  std::optional<std::pair<size_t, int64_t>> own_index;
   std::optional<Atomic::Kind> commutes_with;  ///< Set in an atomic whose order among those of its kind is not seen.
 };
 
@@ -43,6 +46,7 @@ bool conflict(const Touch& a, const Touch& b) {
     return first->offset < second->offset + storage_bytes(second) &&
            second->offset < first->offset + storage_bytes(first);
   }
+  if (a.buffer == b.buffer && a.own_index && a.own_index == b.own_index) return false;
   for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.box.size(), b.box.size()); ++axis) {
     if (a.box[axis].most < b.box[axis].least || b.box[axis].most < a.box[axis].least) return false;
   }
@@ -58,9 +62,8 @@ struct Summary {
 
 class Placer {
  public:
-  Placer(const Launch& launch, int warp_size)
+  explicit Placer(const Launch& launch)
       : thread_(launch.thread),
-        warp_size_(warp_size),
         on_thread_(Dependence::on_thread(launch)),
         teams_signal_(contains<AwaitPhase>(launch.body)) {}
 
@@ -122,7 +125,7 @@ class Placer {
     return result;
   }
 
-  static Touches own_touches(const Stmt& stmt, const Facts& facts, const Threads& team, bool by_tile_operation) {
+  Touches own_touches(const Stmt& stmt, const Facts& facts, const Threads& team, bool by_tile_operation) const {
     Touches touches;
     for (const Access& access : stmt.is<RingStep>() ? std::vector<Access>() : own_accesses(stmt)) {
       if (access.buffer->scope != Scope::Shared && access.buffer->scope != Scope::Global) continue;
@@ -133,6 +136,9 @@ class Placer {
       }
       for (size_t axis = 0; axis < access.starts.size() && !access.buffer->in_ring; ++axis) {
         const Interval start = facts.bounds(access.starts[axis]);
+        if (access.extents[axis] == 1 && uses(access.starts[axis], thread_)) {
+          if (const auto gap = facts.simplify(access.starts[axis] - thread_).constant()) touch.own_index = {axis, *gap};
+        }
         touch.box.push_back({start.least, start.most > INT32_MAX ? INT64_MAX : start.most + access.extents[axis] - 1});
       }
       touches.push_back(std::move(touch));
@@ -147,7 +153,7 @@ class Placer {
                         (together && stmt.is<Store>() && !on_thread_.within(stmt));
     Touches touches = own_touches(stmt, facts, team, by_tile_operation);
     map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
-      append(touches, all_touches(inner, known, team, by_tile_operation, together && !on_thread_.steers(stmt)));
+      append(touches, all_touches(inner, known, team, by_tile_operation, together && !is_steered(stmt)));
       return inner;
     });
     return touches;
@@ -156,28 +162,30 @@ class Placer {
   Summary summarise(const Stmt& stmt, const Facts& facts, const Threads& team) const {
     if (const auto* barrier = stmt.as<Barrier>())
       return {.stmt = stmt, .open = barrier->span == Barrier::Span::Warp || !barrier->waits};
-    const bool together = stmt.is<If, For, While>() && !on_thread_.steers(stmt);
+    const bool together = stmt.is<If, For, While>() && !is_steered(stmt);
     if (together) return stmt.is<If>() ? summarise_branch(stmt, facts, team) : summarise_loop(stmt, facts, team);
+    if (const auto opened = stmt.is<If>() ? summarise_opened(stmt, facts, team) : std::nullopt) return *opened;
     const Touches touches = all_touches(stmt, facts, team, false);
-    if (stmt.is<If>()) return {place_in_ranges(stmt, facts, team), touches, touches};
     const auto* inner = stmt.as<Team>();
     return {inner ? stmt.with(&Team::body, place(inner->body, facts, {inner->first, inner->count}).stmt) : stmt,
             touches, touches};
   }
 
-  /// A side of a branch that a range of warps takes is a team, and becomes one if it needs a barrier.
-  Stmt place_in_ranges(const Stmt& stmt, const Facts& facts, const Threads& team) const {
+  /// A branch that threads take separately, opened up; empty if it needs no barrier inside, or can have none.
+  std::optional<Summary> summarise_opened(const Stmt& stmt, const Facts& facts, const Threads& team) const {
     const If& branch = *stmt.as<If>();
-    const auto place_side = [&](const Stmt& side, const Expr& taken) {
-      const auto range =
-          side && !jumps_out(side) && !teams_signal_ ? threads_passing(taken, thread_, team, warp_size_) : std::nullopt;
-      const Stmt placed = range ? place(side, facts.assuming(taken), *range).stmt : Stmt();
-      return placed && is_collective(placed) ? Stmt(Team{range->first, range->count, placed}, stmt.where()) : side;
-    };
-    return {If{branch.condition, place_side(branch.then, branch.condition),
-               place_side(branch.otherwise, negation(branch.condition))},
-            stmt.where()};
+    const auto passing = threads_passing(branch.condition, thread_, team, 1);
+    if (teams_signal_ || guards_.contains(stmt.id()) || (passing && passing->count == 1 && !branch.otherwise))
+      return std::nullopt;
+    OpenBranch opened = open_branch(stmt, on_thread_);
+    if (!opened.steps) return std::nullopt;
+    std::swap(guards_, opened.guards);
+    const Summary summary = place(opened.steps, facts, team);
+    std::swap(guards_, opened.guards);
+    return contains<Barrier>(summary.stmt) ? std::optional(summary) : std::nullopt;
   }
+
+  bool is_steered(const Stmt& stmt) const { return on_thread_.steers(stmt) || guards_.contains(stmt.id()); }
 
   Summary summarise_branch(const Stmt& stmt, const Facts& facts, const Threads& team) const {
     const Touches condition = own_touches(stmt, facts, team, false);
@@ -251,9 +259,9 @@ class Placer {
   }
 
   Var thread_;
-  int warp_size_;
   Dependence on_thread_;
   bool teams_signal_;
+  mutable std::set<const void*> guards_;  ///< Those of the branch that is being opened.
 };
 
 /// Bulk copies and asynchronous units reach shared memory by a path of their own, which a barrier alone does not order
@@ -294,8 +302,7 @@ Stmt with_proxy_fences(const Stmt& body) {
 
 Launch place_barriers(Launch launch, const Context& context) {
   launch.body = with_proxy_fences(launch.body);
-  launch.body =
-      Placer(launch, context.target.warp_size).place(launch.body, context.facts(launch), {0, launch.threads}).stmt;
+  launch.body = Placer(launch).place(launch.body, context.facts(launch), {0, launch.threads}).stmt;
   return launch;
 }
 

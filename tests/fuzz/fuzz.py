@@ -42,7 +42,7 @@ class Failure:
 
 
 class DoesNotFit(Exception):
-    """The tiles that were drawn need more shared memory than the target has."""
+    """The program needs more shared memory than the target has, or a kind of barrier that it lacks."""
 
 
 def trace(source):
@@ -76,7 +76,7 @@ def run(program, target, only_lower=False):
             tensors[tensor.name] = rng.integers(-3, 4, tensor.shape).astype("float32").astype(tensor.dtype)
         kernel(*tensors.values(), 3)
     except tegula.UnsupportedError as error:
-        if "bytes of shared memory" in str(error):
+        if re.search("bytes of shared memory|has no barrier for", str(error)):
             raise DoesNotFit from error
         raise
     return tensors

@@ -90,7 +90,7 @@ def test_no_barrier_stands_after_a_continue_that_only_some_threads_take(compile_
     np.testing.assert_array_equal(y, x[:, ::-1] * (np.arange(N) % 3 != np.arange(3)[:, None]))
 
 
-def test_ranges_of_warps_get_barriers_of_their_own(compile_for, rng):
+def test_a_branch_on_a_range_of_threads_is_cut_around_its_barriers(compile_for, rng):
     @T.prim_func
     def main(X: T.Tensor((2 * N,), "int32"), Y: T.Tensor((2 * N,), "int32")):
         with T.Kernel(1, threads=2 * N):
@@ -107,6 +107,39 @@ def test_ranges_of_warps_get_barriers_of_their_own(compile_for, rng):
 
     x = rng.integers(-99, 99, 2 * N, "int32")
     np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), [*x[:N][::-1], *np.roll(x[N:], -3)])
+
+
+def test_so_is_one_that_depends_on_data(compile_for, rng):
+    @T.prim_func
+    def main(X: Line, Limit: T.Tensor((1,), "int32"), Y: Line):
+        with T.Kernel(1, threads=N):
+            thread = T.get_thread_binding()
+            tile = T.alloc_shared((N,), "int32")
+            if thread < Limit[0]:
+                value = X[thread]
+                tile[thread] = value
+                for step in T.serial(5):
+                    if thread >= 1 << step:
+                        tile[thread] += tile[thread - (1 << step)]
+                Y[thread] = tile[thread] - value
+
+    x, y = rng.integers(1, 99, N, "int32"), np.zeros(N, "int32")
+    compile_for(main)(x, np.array([27], "int32"), y)
+    np.testing.assert_array_equal(y, (x.cumsum() - x) * (np.arange(N) < 27))
+
+
+def test_a_thread_needs_no_barrier_for_its_own_element():
+    @T.prim_func
+    def main(X: T.Tensor((8, N), "int32"), Y: Line):
+        with T.Kernel(1, threads=N):
+            thread = T.get_thread_binding()
+            tile = T.alloc_shared((N,), "int32")
+            tile[thread] = 0
+            for k in T.serial(8):
+                tile[thread] += X[k, thread]
+            Y[thread] = tile[thread]
+
+    assert "sync_block" not in tegula.lower(main, "cuda:sm_80").kernel_source
 
 
 def test_an_update_that_all_threads_make_alike_counts_once(compile_for):
