@@ -233,6 +233,27 @@ class Generator(Tiles):
         update = narrowed(f'T.cast({element}, "int32") + T.cast({line.at("j")}, "int32")')
         return [Node(f"for i, j in T.Parallel({extent}, {tile.shape[1]}):\n    {element} = {update}")]
 
+    def by_threads(self):
+        """Threads that pass a test move elements about by hand. The reference takes each step in two loops."""
+        if self.in_team:
+            return []
+        (length,) = self.shape([1])
+        bound = min(length, self.threads)
+        tests = ["True", "t % 3 != 1", "t < count * 5", f"{self.tensor('Mask', [bound], 'int32')}[t] >= 0"]
+        test, held = self.rng.choice(tests), self.name("held")
+        lines = ["t = T.get_thread_binding()", f"if t < {bound} and {test}:"]
+        reference = [f'{held} = T.alloc_fragment(({bound},), "float32")']
+        for _ in range(self.rng.randint(1, 3)):
+            source, target = (self.pick((length,), False, ["shared"]) for _ in range(2))
+            index = self.rng.choice(["t", f"(t + 1) % {length}", f"{length - 1} - t", "0"])
+            value = narrowed(f'T.cast({source}[{index}], "int32") + t')
+            header = f"for _ in T.serial({self.rng.choice(['1', '2', 'count'])}):"
+            lines += [f"    {header}", f"        {target}[t] = {value}"]
+            reference += [header]
+            for step in [f"{held}[t] = {value}", f"{target}[t] = {held}[t]"]:
+                reference += [f"    for t in T.Parallel({bound}):", f"        if {test}:", f"            {step}"]
+        return [Node("\n".join(lines), reference="\n".join(reference))]
+
     # ---- Control flow.
 
     def condition(self):
@@ -283,7 +304,7 @@ class Generator(Tiles):
             results = [tile for tile in self.lasting if tile not in seen["lasting"]][:2]
             body += [node for tile in results for node in self.store(tile)]
         header = f"if T.get_thread_binding() >= {first} and T.get_thread_binding() < {first + count}:"
-        return [Node(header, body, is_team=True)]
+        return [Node(header, body, reference="if True:")]
 
     def gemm_loop(self):
         def body():
@@ -346,7 +367,7 @@ class Generator(Tiles):
     def statements(self, count):
         kinds = {self.load: 4, self.store: 2, self.copy: 4, self.fill: 1, self.elementwise: 7, self.gemm: 2}
         kinds |= {self.reduce: 3, self.reducer: 1, self.scan: 1, self.atomic: 2, self.scalar: 2, self.jump: 1}
-        kinds[self.dynamic_loop] = 0.5
+        kinds |= {self.dynamic_loop: 0.5, self.by_threads: 1.5}
         if self.depth < 2:
             kinds |= {self.branch: 2, self.loop: 4, self.team: 1, self.gemm_loop: 1}
         return [node for draw in self.rng.choices(list(kinds), list(kinds.values()), k=count) for node in draw()]

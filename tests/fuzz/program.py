@@ -13,7 +13,7 @@ class Node:
     body: list | None = None
     unwrapped: str = ""  # What stands in for the header when the block is opened up.
     defines: str = ""  # A tile that this statement overwrites before anything reads it.
-    is_team: bool = False  # The reference runs the body on the whole block, so that it needs no threads.
+    reference: str = ""  # The same without naming threads, which would put `cpu` through the passes under test.
 
 
 @dataclasses.dataclass
@@ -47,7 +47,7 @@ def walk(nodes):
 def render(nodes, for_reference):
     parts = []
     for node in nodes:
-        parts.append("if True:" if node.is_team and for_reference else node.text)
+        parts.append((for_reference and node.reference) or node.text)
         if node.body is not None:
             parts.append(textwrap.indent(render(node.body, for_reference) or "pass", "    "))
     return "\n".join(parts)
