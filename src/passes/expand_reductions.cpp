@@ -61,6 +61,16 @@ Stmt expand(const Reduce& reduce, const SourceLocation& where) {
                 parallel(result_shape, finish, where)});
 }
 
+bool is_in_place(const Scan& scan) {
+  return scan.from.buffer == scan.to.buffer && same(scan.from.starts, scan.to.starts) &&
+         scan.from.extents == scan.to.extents;
+}
+
+bool runs_in_result(const Scan& scan) {
+  return scan.to.buffer->scope == Scope::Shared &&
+         (is_in_place(scan) || root(scan.from.buffer) != root(scan.to.buffer));
+}
+
 /// A scan runs in shared memory: in its result, if that lies there. Each line is cut into chunks that threads scan
 /// alone; then the chunks' totals are scanned, and each chunk takes in the total before it.
 Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
@@ -84,10 +94,7 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
     return assign(to, combine(scan.combiner, load(before), load(to)), where);
   };
 
-  const bool in_place = scan.from.buffer == scan.to.buffer && same(scan.from.starts, scan.to.starts) &&
-                        scan.from.extents == scan.to.extents;
-  const bool in_result =
-      scan.to.buffer->scope == Scope::Shared && (in_place || root(scan.from.buffer) != root(scan.to.buffer));
+  const bool in_result = runs_in_result(scan);
   const auto running = [&](const Expr& line, const Expr& step) {
     if (!in_result) return Element{work, {line, step}};
     Exprs at = unravel(line, line_shape);
@@ -119,10 +126,38 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
     const Expr joined = combine(scan.combiner, load({totals, {chunk - 1, line_of(at)}}), own);
     return assign(scan.to.at(at), chunks > 1 ? select(chunk > 0, joined, own) : own, where);
   };
-  return block({in_result && in_place ? Stmt() : parallel(shape, gather, where),
+  return block({in_result && is_in_place(scan) ? Stmt() : parallel(shape, gather, where),
                 parallel({chunks, lines}, scan_chunk, where),
                 chunks > 2 ? parallel({lines}, scan_totals, where) : Stmt(),
                 in_result && chunks == 1 ? Stmt() : parallel(shape, scatter, where)});
+}
+
+/// The first or the second half of a region, along an axis of its squeezed extents.
+Region half_of(Region region, int squeezed_axis, bool second) {
+  size_t axis = 0;
+  while (region.extents[axis] == 1 || squeezed_axis-- > 0) ++axis;
+  const int64_t first = region.extents[axis] / 2;
+  region.starts[axis] = region.starts[axis] + (second ? first : 0);
+  region.extents[axis] = second ? region.extents[axis] - first : first;
+  return region;
+}
+
+/// Takes a scan's lines in groups whose scratch fits in `most_bytes`, as far as they can be parted.
+Stmt expand_in_groups(const Scan& scan, const SourceLocation& where, int threads, int64_t most_bytes) {
+  const Shape shape = scan.to.squeezed();
+  const int across = scan.axis == 0 ? 1 : 0;
+  const bool fits = runs_in_result(scan) || volume(shape) * bytes_of(scan.to.buffer->type) <= most_bytes;
+  const bool overlaps = !is_in_place(scan) && root(scan.from.buffer) == root(scan.to.buffer);
+  // A half with one line would lose that axis, which `scan.axis` counts.
+  if (fits || overlaps || shape.size() < 2 || shape[across] < 4) return expand(scan, where, threads);
+  Stmts halves;
+  for (const bool second : {false, true}) {
+    Scan half = scan;
+    half.from = half_of(scan.from, across, second);
+    half.to = half_of(scan.to, across, second);
+    halves.push_back(expand_in_groups(half, where, threads, most_bytes));
+  }
+  return block(halves);
 }
 
 }  // namespace
@@ -130,8 +165,9 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
 Launch expand_reductions(Launch launch, const Context& context) {
   launch.body = rewrite_each<Reduce>(launch.body,
                                      [](const Reduce& node, const Stmt& stmt) { return expand(node, stmt.where()); });
-  launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& site) {
-    return stmt.is<Scan>() ? expand(*stmt.as<Scan>(), stmt.where(), site.team.count) : stmt;
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    const auto* scan = stmt.as<Scan>();
+    return scan ? expand_in_groups(*scan, stmt.where(), site.team.count, context.most_scratch_bytes) : stmt;
   });
   return launch;
 }

@@ -56,7 +56,8 @@ Loop describe(const Stmt& stmt, const Threads& team, const Stmts& enclosing) {
                       loop.uses.push_back(use);
                       return use.access.element;
                     });
-  std::ranges::stable_partition(loop.uses, [](const FragmentUse& use) { return use.kind == Kind::Write; });
+  std::stable_partition(loop.uses.begin(), loop.uses.end(),
+                        [](const FragmentUse& use) { return use.kind == Kind::Write; });
   return loop;
 }
 
@@ -162,10 +163,11 @@ class Inference {
         .hint("give each team a fragment of its own, or pass the data through shared memory");
   }
 
-  /// Large loops choose first; then those of small teams, and those that must coalesce their accesses.
-  static std::tuple<int64_t, int, bool> rank(const Loop& loop) {
+  /// Large loops choose first; then those of small teams, those with a hint, and those that must coalesce.
+  static std::tuple<int64_t, int, bool, bool> rank(const Loop& loop) {
     const auto is_global = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
-    return {volume(loop.shape), -loop.team.count, std::ranges::any_of(buffers_in(loop.stmt), is_global)};
+    return {volume(loop.shape), -loop.team.count, loop.stmt.as<Parallel>()->coalesced_width > 0,
+            std::ranges::any_of(buffers_in(loop.stmt), is_global)};
   }
 
   /// A partial fragment takes its layout from a loop that updates it, and the loop that fills it must follow.

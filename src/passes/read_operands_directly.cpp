@@ -17,7 +17,7 @@ namespace {
 Region as_matrix(const Region& box) {
   std::vector<size_t> order(box.extents.size());
   for (size_t axis = 0; axis < order.size(); ++axis) order[axis] = axis;
-  std::ranges::stable_partition(order, [&](size_t axis) { return box.extents[axis] == 1; });
+  std::stable_partition(order.begin(), order.end(), [&](size_t axis) { return box.extents[axis] == 1; });
   if (std::ranges::is_sorted(order)) return box;
   const Exprs strides = strides_of(box.buffer);
   BufferNode view{

@@ -178,6 +178,22 @@ def test_a_scan_of_shared_memory_needs_no_second_tile(compile_for, rng):
     assert kernel.report.shared_bytes < 1.1 * x.nbytes
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_scan_of_a_fragment_goes_in_groups_where_shared_memory_is_short(axis, rng):
+    Tile = T.Tensor((70, 256), "int32")
+
+    @T.prim_func
+    def main(X: Tile, Y: Tile):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_fragment((70, 256), "int32")
+            T.copy(X, tile)
+            T.cumsum(tile, dim=axis)
+            T.copy(tile, Y)
+
+    x = rng.integers(-9, 9, (70, 256), "int32")
+    np.testing.assert_array_equal(tegula.compile(main, out_idx=1, target="metal", simulate=True)(x), x.cumsum(axis))
+
+
 def test_a_global_element_that_all_threads_read_and_store_changes_once(compile_for):
     @T.prim_func
     def main(Counter: T.Tensor((1,), "int32"), Y: Line):

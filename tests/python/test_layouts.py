@@ -333,11 +333,13 @@ def test_consecutive_elements_of_a_thread_move_together(target):
             for i, j in T.Parallel(16, 64, loop_layout=fours):
                 Y[0, i, j] = X[i, j]
             T.copy(X, Y[1, :, :], loop_layout=fours)
-            T.copy(X, Y[2, :, :], coalesced_width=2)
+            tile = T.alloc_fragment((16, 64), "float32")
+            T.copy(X, tile)  # It follows the hint of the next copy.
+            T.copy(tile, Y[2, :, :], coalesced_width=2)
             T.copy(X, Y[3, :, :], coalesced_width=64)
 
     widths = [entry.choice for entry in tegula.lower(main, target).report.copies]
-    assert widths == [f"vector of {size} bytes" for size in (16, 16, 8, 16)]
+    assert widths == [f"vector of {size} bytes" for size in (16, 16, 8, 8, 16)]
 
 
 def test_an_annotated_copy_is_never_a_bulk_or_matrix_copy():
