@@ -58,7 +58,7 @@ class Launcher:
         outputs = self._allocate_outputs(torch, arguments)
         for index in sorted(outputs):
             arguments.insert(index, outputs[index])
-        source, words, workspaces, launches = self._kernel.plan(_stand_ins(torch, arguments))
+        source, words, workspaces, launches, failures = self._kernel.plan(_stand_ins(torch, arguments))
         self._check_words(torch, source, arguments)
 
         # PyTorch passes an int as 8 bytes, and the kernel reads a scalar of any type from the first of them.
@@ -67,11 +67,15 @@ class Launcher:
             for slot, word in enumerate(words)
         ]
         values += [torch.empty(size + 16, dtype=torch.uint8, device="mps") for size in workspaces]
+        if failures:
+            values[-1] = torch.zeros(1, dtype=torch.int32, device="mps")
         if source not in self._libraries:
             self._libraries[source] = torch.mps.compile_shader(source)
         for entry, blocks, threads in launches:
             if blocks > 0:
                 getattr(self._libraries[source], entry)(*values, threads=blocks * threads, group_size=threads)
+        if failures and (failure := values[-1].item()):
+            raise _core.Error(failures[failure - 1].decode(errors="replace"))
         results = list(outputs.values())
         return results[0] if len(results) == 1 else results or None
 

@@ -112,20 +112,22 @@ class CallableKernel {
   }
 
   /// Takes an object for every parameter, and gives the source, the words of the parameters and sizes, each workspace's
-  /// bytes, and each launch's entry, blocks and threads.
+  /// bytes, each launch's entry, blocks and threads, and each assertion's message.
   nb::tuple plan(const nb::tuple& all) {
     const CallArguments call(every_object(all));
     const auto [artifact, binding] = [&] {
       const nb::gil_scoped_release without_gil;
       return kernel_.plan(call.arguments());
     }();
-    nb::list workspaces, launches;
+    nb::list workspaces, launches, failures;
+    for (const Artifact::Message& message : artifact.messages) failures.append(as_bytes(message.pieces.front()));
     for (const auto& workspace : artifact.workspaces)
       workspaces.append(tensor_for(workspace, binding.symbols).span().last);
     for (const Artifact::Launch& launch : artifact.launches) {
       launches.append(nb::make_tuple(launch.entry, launch.blocks.evaluate(binding.symbols), launch.threads));
     }
-    return nb::make_tuple(artifact.source, Shape(binding.words.begin(), binding.words.end()), workspaces, launches);
+    return nb::make_tuple(artifact.source, Shape(binding.words.begin(), binding.words.end()), workspaces, launches,
+                          failures);
   }
 
   /// Takes an object for every parameter, outputs included. Runs once and returns nothing if `count` is 0.

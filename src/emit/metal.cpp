@@ -41,6 +41,11 @@ void emit_metal(const Program& program, const Target& target, Artifact& artifact
     printer.print_kernel(program.launches[index], artifact.launches[index]);
   }
   artifact.source = with_prelude(printer.kernels());
+  artifact.messages = printer.messages();
+  if (artifact.messages.empty()) return;
+  const Formula one = formula_of(1, program);
+  artifact.workspaces.push_back(
+      {.name = "failure", .type = DType::UInt32, .written = true, .shape = {one}, .strides = {one}});
 }
 
 std::string metal_probe_source() { return with_prelude(std::string(kProbe)); }
@@ -84,6 +89,9 @@ std::vector<std::string> MetalPrinter::declare_parameters(const Stmt& body) {
                                                   aliased ? "" : "__restrict ", declare(tensor))
                                            : text("constant {}& {}", type_name(scalar->type), declare(scalar));
     parameters.push_back(text("{} [[buffer({})]]", declaration, parameters.size()));
+  }
+  if (contains<Assert>(body)) {
+    parameters.push_back(text("device metal::atomic_uint* tg_failure [[buffer({})]]", parameters.size()));
   }
   if (parameters.size() > kBufferSlots) {
     refuse(text("room for {} tensors, scalars and dynamic sizes: the limit is {}", parameters.size(), kBufferSlots),

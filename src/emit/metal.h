@@ -6,7 +6,8 @@
 
 namespace tegula {
 
-/// Adds the MSL text and the entry points. Argument i is `[[buffer(i)]]`, scalars included.
+/// Adds the MSL text and the entry points. Argument i is `[[buffer(i)]]`, scalars included. Assertions
+/// report as runtime/metal/assertions.h says.
 void emit_metal(const Program& program, const Target& target, Artifact& artifact);
 
 /// The text of the kernel `probe`, which prelude/metal_probe.h describes.

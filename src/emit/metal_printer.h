@@ -17,6 +17,8 @@ class MetalPrinter : public Printer {
 
   void print_kernel(const Launch& launch, Artifact::Launch& plan);
   std::string kernels() const { return finish(); }
+  /// Of the assertions printed so far.
+  const std::vector<Artifact::Message>& messages() const { return messages_; }
 
  private:
   // ---- metal.cpp: a kernel's frame, its memory and its expressions.
@@ -39,6 +41,7 @@ class MetalPrinter : public Printer {
 
   void statement(const Stmt& stmt) override;
   void bind(const Var& variable, const std::string& value);
+  void print_assert(const Assert& check);
   void print_atomic(const Atomic& atomic);
   /// An atomic on the 32-bit word that holds the element, by comparing and exchanging.
   void print_exchange_loop(const Atomic& atomic);
@@ -49,6 +52,7 @@ class MetalPrinter : public Printer {
 
   const Program& program_;
   const Target& target_;
+  std::vector<Artifact::Message> messages_;
 
   // Of the kernel being printed.
   const Launch* launch_ = nullptr;

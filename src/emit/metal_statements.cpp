@@ -22,6 +22,7 @@ void MetalPrinter::bind(const Var& variable, const std::string& value) {
 
 void MetalPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
+  if (const auto* check = stmt.as<Assert>()) return print_assert(*check);
   if (const auto* atomic = stmt.as<Atomic>()) return print_atomic(*atomic);
   if (const auto* shuffle = stmt.as<Shuffle>()) return print_shuffle(*shuffle);
   if (const auto* barrier = stmt.as<Barrier>()) return print_barrier(*barrier);
@@ -35,12 +36,18 @@ void MetalPrinter::statement(const Stmt& stmt) {
   if (stmt.is<Commit, Wait, Fence>()) return;
   if (stmt.is<Arrive, AwaitPhase>()) refuse("phase barriers", "use T.copy and T.sync_threads");
   if (stmt.is<Print>()) refuse("T.print", "store the values in a tensor, or print on the target cpu");
-  if (stmt.is<Assert>()) refuse("assertions", "store a flag in a tensor, or check on the target cpu");
   if (const auto* allocate = stmt.as<Allocate>()) {
     if (allocate->address) refuse("tensors at an address", "pass the tensor as a parameter");
     require_type(allocate->buffer->type);
   }
   Printer::statement(stmt);
+}
+
+void MetalPrinter::print_assert(const Assert& check) {
+  const Error failure(location_, "assertion failed{}{}", check.message.empty() ? "" : ": ", check.message);
+  messages_.push_back({.pieces = {failure.what()}, .fails = true});
+  line(text("if (!{}) metal::atomic_store_explicit(tg_failure + 0, {}u, {});", print(check.condition, Level::Prefix),
+            messages_.size(), kRelaxed));
 }
 
 void MetalPrinter::print_atomic(const Atomic& atomic) {

@@ -157,6 +157,7 @@ def test_scalars_atomics_and_shuffles(rng):
             thread = T.get_thread_binding()
             for row, name in enumerate(functions):
                 Y[row, thread] = getattr(T, name)(X[thread])
+            T.device_assert(local > 0, "it is not positive")
             Y[4, thread] = T.hypot(X[thread], 3.0)
             T.atomic_add(Halves[thread % 3], 1)
             T.atomic_max(Peak[0], X[thread])
@@ -169,7 +170,10 @@ def test_scalars_atomics_and_shuffles(rng):
     x, lanes = rng.uniform(-0.9, 3, 64).astype("float32"), np.arange(64)
     y, halves, peak = np.zeros((5, 64), "float32"), np.zeros(3, "float16"), np.zeros(2, "float32")
     wide, rounded = np.zeros((3, 64), "int64"), np.zeros(64, ml_dtypes.bfloat16)
-    simulated(main, "metal")(x, y, halves, peak, wide, rounded, 1 << 40)
+    kernel = simulated(main, "metal")
+    with pytest.raises(tegula.Error, match=r"test_metal\.py:\d+: assertion failed: it is not positive"):
+        kernel(x, y, halves.copy(), peak.copy(), wide, rounded, 0)
+    kernel(x, y, halves, peak, wide, rounded, 1 << 40)
     np.testing.assert_allclose(y, [*(function(x) for function in functions.values()), np.hypot(x, 3)], 1e-6)
     assert (halves.tolist(), peak.tolist()) == ([22, 21, 21], [x.max(), 32])
     np.testing.assert_array_equal(wide, [(lanes ^ 5) << 40, lanes + 3 * (lanes % 8 < 5), [0x55555555] * 64])

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "runtime/binding.h"
+#include "runtime/metal/assertions.h"
 #include "runtime/metal/objective_c.h"
 #include "support/environment.h"
 #include "support/error.h"
@@ -111,21 +112,23 @@ class MetalModule final : public Module {
     for (size_t slot = 0; slot < call.words.size(); ++slot) ranges.push_back(range_of(slot));
     const std::vector<Staged> copies = stage(ranges);
 
-    const auto for_parameters = [&](bool back) {
+    const auto copy_all = [&](bool back) {
       for (const Staged& copy : copies) {
         for (const size_t slot : copy.slots) {
           const ByteRange own = ranges[slot].value();
-          if (slot >= first_workspace || own.first == own.last || (back && !artifact_.parameters[slot].written))
-            continue;
+          const bool is_parameter = slot < first_workspace;
+          const bool is_flag = slot + 1 == ranges.size() && !artifact_.messages.empty();
+          const bool travels = is_parameter ? !back || artifact_.parameters[slot].written : is_flag;
+          if (!travels || own.first == own.last) continue;
           char* const host = std::bit_cast<char*>(own.first);
           char* const device = copy.contents + (own.first - copy.range.first);
           std::memcpy(back ? host : device, back ? device : host, own.last - own.first);
         }
       }
     };
-    for_parameters(false);
+    copy_all(false);
     launch(call, ranges, copies);
-    for_parameters(true);
+    copy_all(true);
   }
 
  private:
@@ -233,6 +236,8 @@ std::string tensors_obstacle() {
   return gpu.has_system(kFirstSystemWithTensors) ? "" : "the system is older than macOS 26.2";
 }
 
-std::unique_ptr<Module> load(const Artifact& artifact) { return std::make_unique<MetalModule>(artifact); }
+std::unique_ptr<Module> load(const Artifact& artifact) {
+  return with_assertions(artifact, std::make_unique<MetalModule>(artifact));
+}
 
 }  // namespace tegula::metal

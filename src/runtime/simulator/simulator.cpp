@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "runtime/host_compiler.h"
+#include "runtime/metal/assertions.h"
 #include "runtime/simulator/metal_text.h"
 #include "runtime/simulator/services.h"
 #include "runtime/thread_pool.h"
@@ -196,7 +197,8 @@ std::string compile_simulated(const Artifact& artifact, bool check_faults) {
 }
 
 std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults, std::string_view library) {
-  return std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library);
+  return metal::with_assertions(artifact,
+                                std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library));
 }
 
 }  // namespace tegula

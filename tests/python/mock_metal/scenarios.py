@@ -21,6 +21,7 @@ def scale(X: T.Tensor((N,), "float32"), Y: T.Tensor((N,), "float32"), factor: T.
         for i in T.Parallel(64):
             scratch[block * 64 + i] = X[block * 64 + i] * factor
     with T.Kernel(T.ceildiv(N, 32), threads=32) as block:
+        T.device_assert(factor > 0, "no factor")
         T.copy(scratch[block * 32 : block * 32 + 32], Y[block * 32 : block * 32 + 32])
 
 
@@ -34,11 +35,12 @@ def floats(memory, size):
     return memory[: size.view("int32")[0] * 4].view("float32")
 
 
-def first_launch(x, y, factor, size, scratch):
+def first_launch(x, y, factor, size, scratch, failure):
     floats(scratch, size)[:] = floats(x, size) * factor.view("float32")[0]
 
 
-def second_launch(x, y, factor, size, scratch):
+def second_launch(x, y, factor, size, scratch, failure):
+    failure[0] |= factor.view("float32")[0] <= 0
     floats(y, size)[:] = floats(scratch, size)
 
 
@@ -63,6 +65,8 @@ def calls():
     kernel(x[:0], y[:0], 1)
     assert len(mac.dispatches) == 4
 
+    with pytest.raises(tegula.Error, match=r"scenarios\.py:\d+: assertion failed: no factor"):
+        kernel(y, y, 0)
     mac.run_error = "GPU hang"
     with pytest.raises(tegula.Error, match=r"scale\(\): the kernel failed on the GPU: GPU hang"):
         kernel(y, y, 1)
