@@ -122,13 +122,8 @@ void MetalPrinter::print_shuffle(const Shuffle& shuffle) {
 
 void MetalPrinter::print_barrier(const Barrier& barrier) {
   if (barrier.span == Barrier::Span::Grid) refuse("barrier for the grid", "split the work into two T.Kernel");
-  const int threads = barrier.threads == 0 ? launch_->threads : barrier.threads;
-  const bool is_warp =
-      barrier.span == Barrier::Span::Warp || (threads == target_.warp_size && threads != launch_->threads);
-  if (!barrier.waits || (!is_warp && threads != launch_->threads)) {
-    refuse(text("barrier for {} of a block's {} threads", threads, launch_->threads),
-           "let the whole block, or one warp, run the statements that share memory");
-  }
+  if (barrier.name != 0 || !barrier.waits) internal_error("Metal has no named barrier", location_);
+  const bool is_warp = barrier.span == Barrier::Span::Warp;
   line(text("metal::{}_barrier({});", is_warp ? "simdgroup" : "threadgroup", kBothMemories));
 }
 

@@ -32,6 +32,7 @@ Launch plan_memory(Launch launch, const Context& context);
 Launch trade_registers(Launch launch, const Context& context);
 Launch place_barriers(Launch launch, const Context& context);
 Launch take_turns(Launch launch, const Context& context);
+Launch widen_barriers(Launch launch, const Context& context);
 Launch lower_tiles(Launch launch, const Context& context);
 Launch order_blocks(Launch launch, const Context& context);
 Launch lower_tasks(Launch launch, const Context& context);

@@ -51,6 +51,7 @@ const std::vector<Pass> kForThreads{
     PASS(plan_memory),
     PASS(trade_registers),
     PASS(place_barriers),
+    PASS(widen_barriers),
     PASS(take_turns),
     PASS(lower_tiles),
     PASS(order_blocks),

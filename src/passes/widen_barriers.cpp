@@ -30,15 +30,18 @@ class Lifter {
       if (is_team_barrier(first) || first.is<Allocate>() || (first.is<Let>() && !on_team_.within(first))) {
         lifted.push_back(first);
       } else if (any_of(first, is_team_barrier)) {
-        if (on_team_.steers(first) || contains<Jump>(first)) refuse(first);
+        bool is_private = contains<Jump>(first);
+        visit_fields(first, {.expr = [&](const Expr& expr) { is_private = is_private || on_team_.of(expr); }});
+        if (is_private) refuse(first);
         lifted.push_back(map_fields(first, {.stmt = [&](const Stmt& inner) { return lift(inner); }}));
       } else if (result && !first.is<For, Parallel>()) {
         // A value that the team binds reaches its later parts through a variable.
         const SourceLocation& where = first.where();
         const Element cell{make_buffer(result->name, result->type, Scope::Local, {1}, where), {0}};
         lifted.emplace_back(Allocate{cell.buffer}, where);
-        lifted.push_back(in_team(block({first, assign(cell, result, where)})));
-        rest = statements_of(substitute(block(rest), {{result, load(cell)}}));
+        lifted.push_back(assign(cell, number(0, result->type), where));
+        lifted.push_back(in_team(duplicate(block({first, assign(cell, result, where)}))));
+        lifted.emplace_back(Let{result, load(cell)}, where);
       } else {
         lifted.push_back(in_team(first));
       }
@@ -52,9 +55,10 @@ class Lifter {
 
   [[noreturn]] void refuse(const Stmt& control) const {
     const Team& team = *team_.as<Team>();
-    throw UnsupportedError(control.where(), "threads {} to {} need a barrier of their own here, and {} has none",
-                           team.first, team.first + team.count - 1, target_.name)
-        .hint("let the whole block run this, or keep its bounds and conditions free of thread indices, loads and jumps");
+    throw UnsupportedError(control.where(), "{} has no barrier for threads {} to {} alone", target_.name, team.first,
+                           team.first + team.count - 1)
+        .hint(
+            "let the whole block run this, or keep its bounds and conditions free of thread indices, loads and jumps");
   }
 
   const Stmt& team_;
@@ -69,10 +73,11 @@ Launch widen_barriers(Launch launch, const Context& context) {
   if (target.named_barriers > 1) return launch;
   launch.body = rewrite_each<Team>(launch.body, [&](const Team& team, const Stmt& stmt) {
     if (team.count == launch.threads || !any_of(stmt, is_team_barrier)) return stmt;
-    if (team.first / target.warp_size == (team.first + team.count - 1) / target.warp_size &&
-        (team.count == 1 || team.count == target.warp_size)) {
+    if (team.count == 1 || (team.count == target.warp_size && team.first % target.warp_size == 0)) {
       return rewrite(stmt, [&](const Stmt& inner) {
-        return !is_team_barrier(inner) ? inner : team.count == 1 ? Stmt() : inner.with(&Barrier::span, Barrier::Span::Warp);
+        return !is_team_barrier(inner) ? inner
+               : team.count == 1       ? Stmt()
+                                       : inner.with(&Barrier::span, Barrier::Span::Warp);
       });
     }
     const Dependence on_team(block({launch.body, stmt}), [&](const Expr& node) {

@@ -57,6 +57,7 @@ Target apple_target(bool has_tensors) {
                                               matmul2d(true, true), simdgroup()};
   Target target{.name = has_tensors ? "metal4" : "metal", .dialect = Target::Dialect::Metal};
   target.shared_bytes = target.processor_shared_bytes = 32 << 10;
+  target.named_barriers = 1;
   target.copies = {CopyInstruction::Vector};
   target.global_operands = true;
   for (const MatrixUnit& unit : kUnits) {

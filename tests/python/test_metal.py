@@ -180,6 +180,24 @@ def test_scalars_atomics_and_shuffles(rng):
     np.testing.assert_array_equal(rounded.astype("int64"), (1 << 30) + (lanes > 0) * (1 << 23))
 
 
+def test_a_team_borrows_the_blocks_barrier(rng):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=96):
+            ring = T.alloc_shared((64,), "int32")
+            thread = T.get_thread_binding()
+            if thread >= 32:
+                first = X[thread - 32]
+                value = T.alloc_var("int32", first)
+                for _ in T.serial(3):
+                    ring[thread - 32] = value
+                    value = ring[(thread + 1) % 64]
+                Y[thread - 32] = value + first
+
+    (x,) = small(rng, (64,), dtype="int32")
+    np.testing.assert_array_equal(simulated(main, "metal", out_idx=-1)(x), np.roll(x, -3 * 33) + x)
+
+
 def test_on_an_m4_the_probe_refuses_code_that_would_be_wrong(rng, monkeypatch):
     monkeypatch.setenv("TEGULA_SIMULATED_CHIP", "m4")
     program = matmul(32, 32, 32, 32, 32, 32, 2, 32)
