@@ -10,11 +10,15 @@ import tegula.language as T
 
 def attention(batch, heads, kv_heads, length, dim, causal, block_M=128, block_N=128, stages=2, threads=256):
     scale = math.log2(math.e) / math.sqrt(dim)  # Scores are kept in base 2.
-    queries = T.Tensor((batch, heads, length, dim), "float16")
-    keys = T.Tensor((batch, kv_heads, length, dim), "float16")
+    queries, keys = (batch, heads, length, dim), (batch, kv_heads, length, dim)
 
     @T.prim_func
-    def forward(Q: queries, K: keys, V: keys, Out: queries):
+    def forward(
+        Q: T.Tensor(queries, "float16"),
+        K: T.Tensor(keys, "float16"),
+        V: T.Tensor(keys, "float16"),
+        Out: T.Tensor(queries, "float16"),
+    ):
         with T.Kernel(T.ceildiv(length, block_M), heads, batch, threads=threads) as (x, h, b):
             q = T.alloc_shared((block_M, dim), "float16")
             k = T.alloc_shared((block_N, dim), "float16")

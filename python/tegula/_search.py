@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Any
+from typing import Any, TypeVar
 
 from tegula import _arrays
 from tegula._arrays import TensorSupplyType, Tolerance
@@ -24,6 +26,8 @@ from tegula.kernel import JITKernel, compile
 from tegula.language import PrimFunc
 
 _MOST_FAILURES_SHOWN = 10
+_LONGEST_WAIT = 1e7  # Seconds. The system refuses to wait for ever.
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -80,10 +84,32 @@ class Candidate:
             kind = "" if isinstance(failure, (Error, AssertionError)) else f"{type(failure).__name__}: "
             self.failure, self.latency = f"{step}: {kind}{failure}", None
 
-    def build(self) -> None:
-        with self.attempt("does not compile"):
-            self.kernel = compile(self.program, **self.options)
-            self.runner = Runner(self.kernel)
+    def compile(self) -> JITKernel:
+        return compile(self.program, **self.options)
+
+
+class _Job(Future[_Result]):
+    """Work in a thread of its own. Neither a compiler nor a kernel can be stopped, but they can be left behind."""
+
+    def __init__(self, work: Callable[[], _Result], timeout: float | None) -> None:
+        super().__init__()
+        self._timeout = min(timeout or math.inf, _LONGEST_WAIT)
+        self._start = time.monotonic()
+        threading.Thread(target=self._do, args=[work], daemon=True).start()
+
+    def _do(self, work: Callable[[], _Result]) -> None:
+        try:
+            self.set_result(work())
+        except Exception as failure:
+            self.set_exception(failure)
+
+    def seconds_left(self) -> float:
+        return max(0, self._start + self._timeout - time.monotonic())
+
+    def finish(self) -> _Result:
+        if not wait([self], self.seconds_left()).done:
+            raise Error(f"it took more than the timeout of {self._timeout} s")
+        return self.result()
 
 
 class _Timing:
@@ -108,7 +134,8 @@ class Search:
         self.was_disturbed = False  # By a kernel that timed out, and went on running.
 
     def run(self) -> Record:
-        self._compile()
+        for candidate in progress(self._compile(), len(self._left()), f"Compiling {self._name}"):
+            logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
         with _Timing.lock:
             self._supply()
             if not self._settings.skip_check:
@@ -135,14 +162,22 @@ class Search:
             failed[_MOST_FAILURES_SHOWN:] = [f"and {len(failed) - _MOST_FAILURES_SHOWN} more"]
         return "\n".join("  " + failure.replace("\n", "\n  ") for failure in failed)
 
-    def _compile(self) -> None:
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count())
-        try:
-            jobs = [pool.submit(candidate.build) for candidate in self._left()]
-            for job in progress(as_completed(jobs), len(jobs), f"Compiling {self._name}"):
-                job.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    def _compile(self) -> Iterator[Candidate]:
+        """Compiles one candidate on each processor at a time, and yields each when it is settled."""
+        workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        waiting = self._left()[::-1]
+        running: dict[_Job[JITKernel], Candidate] = {}
+        while waiting or running:
+            while waiting and len(running) < workers:
+                candidate = waiting.pop()
+                running[_Job(candidate.compile, self._settings.timeout)] = candidate
+            wait(running, min(job.seconds_left() for job in running), FIRST_COMPLETED)
+            for job in [job for job in running if job.done() or job.seconds_left() == 0]:
+                candidate = running.pop(job)
+                with candidate.attempt("does not compile"):
+                    candidate.kernel = job.finish()
+                    candidate.runner = Runner(candidate.kernel)
+                yield candidate
 
     def _supply(self) -> None:
         """Candidates that take the same arguments share one list of them."""
@@ -239,31 +274,26 @@ class Search:
             candidate.expected = parties[0][0]
 
     def _run(self, candidate: Candidate) -> Results:
-        """One run, in a thread of its own: a kernel cannot be stopped, but it can be left behind."""
         if self.was_disturbed and candidate.runner.kernel.device != "cpu":
             raise Error("the GPU is still busy with a configuration that timed out")
         device = gpu_of(candidate.inputs)
         torch = sys.modules.get("torch")
-        outcome: Future[Results] = Future()
 
         def finish_queued_work() -> None:
             if torch is not None and candidate.runner.kernel.device != "cpu" and torch.cuda.is_initialized():
                 torch.cuda.synchronize(device)
 
-        def work() -> None:
-            try:
-                results = candidate.runner.run(candidate.inputs)
-                finish_queued_work()
-                outcome.set_result(results)
-            except Exception as failure:
-                outcome.set_exception(failure)
+        def work() -> Results:
+            results = candidate.runner.run(candidate.inputs)
+            finish_queued_work()
+            return results
 
-        finish_queued_work()  # The new thread has another current stream.
-        threading.Thread(target=work, daemon=True).start()
-        if not wait([outcome], min(self._settings.timeout or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX)).done:
-            self.was_disturbed = True
-            raise Error(f"it took more than the timeout of {self._settings.timeout} s")
-        return outcome.result()
+        finish_queued_work()  # The job's thread has another current stream.
+        job = _Job(work, self._settings.timeout)
+        try:
+            return job.finish()
+        finally:
+            self.was_disturbed |= not job.done()
 
     def _compare(self, candidate: Candidate, results: Results, expected: Results) -> None:
         manual = self._settings.manual_check_prog

@@ -105,7 +105,8 @@ def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Se
         record = path and _tuning_file.read(path, key)
         if record and len(record.trials) == len(candidates):
             best = candidates[record.ranking()[0]]
-            best.build()
+            with best.attempt("does not compile"):
+                best.kernel = best.compile()
             if best.failure is None:
                 logger.info("%s: using the tuning result in %s", name, path)
                 return _chosen(candidates, record)
@@ -240,7 +241,7 @@ def autotune(func: JITFunction | None = None, *, configs: _Configs | None = None
     Args:
         configs: A list of dicts of keywords, or a function of the call's arguments that gives one.
         warmup, rep: Milliseconds to warm each candidate up, and to time it: 25 and 100.
-        timeout: Seconds after which a run of a candidate counts as failed: 100.
+        timeout: Seconds after which the compile or a run of a candidate counts as failed: 100.
         ref_prog: Takes the kernel's arguments and returns its outputs. Without it, the majority is right.
         rtol, atol, max_mismatched_ratio: As in `Profiler.assert_allclose`: 0.01 each.
         manual_check_prog: In place of those. Takes a list of outputs and a list of the expected, and raises.

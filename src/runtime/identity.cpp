@@ -2,12 +2,18 @@
 
 #include <dlfcn.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <fstream>
 #include <initializer_list>
+#include <memory>
+#include <sstream>
 #include <string_view>
 
+#include "support/environment.h"
 #include "support/integers.h"
 #include "support/text.h"
 
@@ -23,6 +29,7 @@ namespace {
 #if defined(__APPLE__)
 
 std::string build_id(const void*) { return ""; }
+std::string loaded_path(const std::string&) { return ""; }
 
 std::string system_value(const char* name) {
   std::string value(256, '\0');
@@ -71,6 +78,13 @@ std::string build_id(const void* address) {
   return std::string(search.id);
 }
 
+/// The file of the library of that name, if the process has it open already.
+std::string loaded_path(const std::string& name) {
+  const std::unique_ptr<void, int (*)(void*)> handle(dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD), dlclose);
+  const link_map* library = nullptr;
+  return handle && dlinfo(handle.get(), RTLD_DI_LINKMAP, static_cast<void*>(&library)) == 0 ? library->l_name : "";
+}
+
 /// What the system says about the first processor under these labels.
 std::string processor_facts(std::initializer_list<std::string_view> labels) {
   std::vector<std::string> facts;
@@ -89,13 +103,36 @@ std::string processor_facts(std::initializer_list<std::string_view> labels) {
 
 std::string file_identity(const std::string& path) {
   struct stat status {};
-  return stat(path.c_str(), &status) == 0 ? text("{} {} {}", path, status.st_size, nanoseconds_modified(status)) : path;
+  std::array<char, PATH_MAX> real{};
+  if (stat(path.c_str(), &status) != 0 || realpath(path.c_str(), real.data()) == nullptr) return path;
+  return text("{} {} {}", real.data(), status.st_size, nanoseconds_modified(status));
+}
+
+std::string library_path(const void* address) {
+  Dl_info library{};
+  return dladdr(address, &library) != 0 ? library.dli_fname : "";
+}
+
+std::string find_library(const std::string& name) {
+  const auto exists = [](const std::string& path) { return access(path.c_str(), R_OK) == 0; };
+  if (name.find('/') != std::string::npos) return exists(name) ? name : "";
+  if (std::string loaded = loaded_path(name); !loaded.empty()) return loaded;
+  std::istringstream folders(environment("LD_LIBRARY_PATH"));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (std::string path = text("{}/{}", folder.empty() ? "." : folder, name); exists(path)) return path;
+  }
+  // The loader's index ends in a table of paths, each closed by a zero.
+  std::ifstream index("/etc/ld.so.cache", std::ios::binary);
+  const std::string ending = "/" + name;
+  for (std::string path; std::getline(index, path, '\0');) {
+    if (path.starts_with('/') && path.ends_with(ending) && exists(path)) return path;
+  }
+  return "";
 }
 
 std::string library_identity(const void* address) {
-  if (std::string id = build_id(address); !id.empty()) return id;
-  Dl_info library{};
-  return dladdr(address, &library) != 0 ? file_identity(library.dli_fname) : "";
+  const std::string id = build_id(address);
+  return id.empty() ? file_identity(library_path(address)) : id;
 }
 
 constexpr int64_t kNanoseconds = 1'000'000'000;

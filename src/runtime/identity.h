@@ -10,8 +10,14 @@ namespace tegula {
 
 int64_t nanoseconds_modified(const struct stat& status);
 
-/// A file's path, size and time of modification, after links.
+/// A file's path, size and time of modification, after links. For what is no file, `path` itself.
 std::string file_identity(const std::string& path);
+
+/// The file of the loaded library or program that holds `address`.
+std::string library_path(const void* address);
+
+/// The file that opening a library by this path or name would give, found without opening it; empty if none is seen.
+std::string find_library(const std::string& name);
 
 /// Of the loaded library or program that holds `address`: the linker's hash of its contents, read from memory, so that
 /// a file replaced since is not mistaken for it. Without such a hash, its `file_identity`.

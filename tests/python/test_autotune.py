@@ -108,10 +108,24 @@ def test_a_check_and_inputs_of_the_users_own():
 
 
 def test_a_candidate_that_overruns_is_left_behind(cache_folder):
-    kernel = tuned([{"detour": 100_000_000}, FAST], ref_prog=twice, timeout=0.3)()
+    configs = [{"detour": 100_000_000}, FAST]
+    tegula.jit(doubling, target="cpu").par_compile(configs)
+    kernel = tuned(configs, ref_prog=twice, timeout=0.3)()
     assert kernel.config == FAST
-    assert "timeout of 0.3 s" in kernel.trials[0].failure
+    assert kernel.trials[0].failure == "fails to run: it took more than the timeout of 0.3 s"
     assert not (cache_folder / "tuning").exists()
+
+
+def test_a_compile_that_overruns_is_left_behind(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\n[ -e "$0.stuck" ] && sleep 2 && exit 1\nexec c++ "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    tegula.compile(doubling(**SLOW), target="cpu")
+    (tmp_path / "compiler.stuck").touch()
+    kernel = tuned([FAST, SLOW], timeout=0.5)()
+    assert kernel.config == SLOW
+    assert kernel.trials[0].failure == "does not compile: it took more than the timeout of 0.5 s"
 
 
 def test_given_keywords_are_not_tuned(timings):

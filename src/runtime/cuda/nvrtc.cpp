@@ -40,8 +40,7 @@ class Nvrtc {
  public:
   /// Libraries stay open until the process ends.
   static const Nvrtc& get(int newest_version) {
-    static std::mutex mutex;
-    static auto& opened = *new std::map<int, Nvrtc>;
+    auto& [mutex, opened] = registry();
     const std::lock_guard lock(mutex);
     std::vector<std::string> names;
     for (const int version : kVersions) {
@@ -58,17 +57,30 @@ class Nvrtc {
                    newest_version == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc"));
   }
 
+  /// Of the file that `get` has opened, or would open: opening it takes many times as long as a load from the cache.
+  static std::string identity(int newest_version) {
+    auto& [mutex, opened] = registry();
+    std::unique_lock lock(mutex);
+    for (const int version : kVersions) {
+      if (version > newest_version) continue;
+      if (opened.contains(version)) return opened.at(version).identity_;
+      for (const std::string& prefix : prefixes_for(version)) {
+        const std::string path = find_library(text("{}libnvrtc.so.{}", prefix, version));
+        if (!path.empty()) return file_identity(path);
+      }
+    }
+    lock.unlock();
+    return get(newest_version).identity_;
+  }
+
   Nvrtc(const SharedLibrary& library, const std::string& prefix)
       : library_(library),
+        identity_(file_identity(library_path(library.get<void*>("nvrtcVersion")))),
         version_(version_of(library)),
         // NVRTC asks the loader for this by name, which fails in a folder that the loader does not search.
         builtins_(text("{}libnvrtc-builtins.so.{}.{}", prefix, version_[0], version_[1])) {}
 
   bool is_at_least(int major, int minor) const { return version_ >= std::array{major, minor}; }
-
-  std::string identity() const {
-    return text("NVRTC {}.{} {}", version_[0], version_[1], library_identity(library_.get<void*>("nvrtcVersion")));
-  }
 
   /// The cubin, or nothing if the text was refused.
   std::string compile(const std::string& source, const std::vector<std::string>& options, std::string& log) const {
@@ -92,6 +104,12 @@ class Nvrtc {
 
  private:
   using Program = void*;
+  using Registry = std::pair<std::mutex, std::map<int, Nvrtc>>;
+
+  static Registry& registry() {
+    static auto& all = *new Registry;
+    return all;
+  }
 
   static std::array<int, 2> version_of(const SharedLibrary& library) {
     int major = 0;
@@ -108,6 +126,7 @@ class Nvrtc {
   }
 
   SharedLibrary library_;
+  std::string identity_;
   std::array<int, 2> version_;
   SharedLibrary builtins_;
 };
@@ -140,7 +159,7 @@ void read_resources(const Artifact& artifact, Report& report) {
 
 void set_package_folders(std::vector<std::string> folders) { package_folders() = std::move(folders); }
 
-std::string nvrtc_identity(int cuda_version) { return Nvrtc::get(cuda_version).identity(); }
+std::string nvrtc_identity(int cuda_version) { return Nvrtc::identity(cuda_version); }
 
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version) {

@@ -4,6 +4,8 @@ import ast
 import ctypes
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -235,6 +237,17 @@ def test_a_cached_cubin_launches_and_keeps_its_report():
     cached(*vectors(), 1.0)
     assert [launch["blocks"] for launch in events("launch")] == [4]
     assert not tegula.compile(copy_program(), compile_flags="-lineinfo").from_cache
+
+
+def test_a_process_that_finds_its_kernels_never_opens_nvrtc():
+    tegula.compile(copy_program())
+    code = (
+        "import scenarios as s; assert s.tegula.compile(s.copy_program()).from_cache; print(*open('/proc/self/maps'))"
+    )
+    path = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+    mapped = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": path}, text=True)
+    assert "libcuda" in mapped
+    assert "libnvrtc" not in mapped
 
 
 def test_the_profiler_flushes_before_each_run_and_times_neither_that_nor_copies(copy):
