@@ -23,17 +23,18 @@ endif()
 find_package(Threads REQUIRED)
 if(TEGULA_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+else()
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
 endif()
 
 # Only {fmt}'s headers are used: pip's copy when the build environment has one, else the system's.
-if(TEGULA_PYTHON)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(p + '/cmeel.prefix/include' for p in sys.path), sep=';', end='')"
-    OUTPUT_VARIABLE pip_include_folders)
-endif()
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(p + '/cmeel.prefix/include' for p in sys.path), sep=';', end='')"
+  OUTPUT_VARIABLE pip_include_folders)
 find_path(FMT_INCLUDE_DIR fmt/format.h HINTS ${pip_include_folders} NO_CACHE REQUIRED)
 
 include(cmake/Embed.cmake)
+include(cmake/Khronos.cmake)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 list(FILTER core_sources EXCLUDE REGEX "/src/bindings/[^/]*$")
@@ -43,6 +44,7 @@ target_include_directories(tegula_core SYSTEM PUBLIC ${FMT_INCLUDE_DIR})
 target_compile_options(tegula_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
 target_link_libraries(tegula_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 tegula_embed(tegula_core)
+tegula_use_khronos("${pip_include_folders}")
 
 if(TEGULA_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir

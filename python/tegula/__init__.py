@@ -4,6 +4,7 @@ from tegula import _refused, autotuner, language, layout, math, profiler, testin
 from tegula._core import Error, Report, UnsupportedError
 from tegula._settings import disable_cache, enable_cache, set_log_level
 from tegula.autotuner import autotune
+from tegula.device_array import DeviceArray, to_device
 from tegula.jit import jit
 from tegula.kernel import JITKernel, LoweredKernel, compile, lower
 from tegula.math import cdiv, next_power_of_2
@@ -15,6 +16,7 @@ _refused.install()
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeviceArray",
     "Error",
     "JITKernel",
     "LoweredKernel",
@@ -38,4 +40,5 @@ __all__ = [
     "profiler",
     "set_log_level",
     "testing",
+    "to_device",
 ]

@@ -42,7 +42,14 @@ class Report:
     registers: int
     spilled_bytes: int
 
+class DeviceBlock:
+    device: str
+    def read(self, host: object) -> None: ...
+
+def make_block(target: str, bytes: int, host: object | None) -> DeviceBlock | None: ...
+
 class Lowered:
+    binary: bytes
     name: str
     target: str
     source: str

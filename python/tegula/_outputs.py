@@ -11,15 +11,19 @@ import ml_dtypes
 import numpy as np
 
 from tegula._core import Error, UnsupportedError
+from tegula.device_array import DeviceArray
 
 
 def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int], dtype: str) -> object:
-    """An uninitialised tensor: PyTorch's if an input is, else NumPy's. Strides count elements.
+    """An uninitialised tensor: a DeviceArray or PyTorch's if an input is, else NumPy's. Strides count elements.
 
     `device` is the inputs'. With no input it is the kernel's, and a GPU's output is PyTorch's if that is imported.
     """
     if min(strides) < 0:
         raise Error(f"out_idx cannot allocate an output with the strides {tuple(strides)}")
+    for tensor in inputs:
+        if isinstance(tensor, DeviceArray):
+            return tensor._beside(shape, strides, _numpy_dtype(dtype))
     torch: Any = sys.modules.get("torch")
     if torch is not None:
         for tensor in inputs:

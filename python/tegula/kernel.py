@@ -34,8 +34,13 @@ class LoweredKernel:
 
     @property
     def kernel_source(self) -> str:
-        """The generated CUDA C++, MSL or C++."""
+        """The generated CUDA C++, MSL or C++, or SPIR-V as text."""
         return self._lowered.source
+
+    @property
+    def binary(self) -> bytes:
+        """The SPIR-V module, of which `kernel_source` is the listing. Empty for other targets."""
+        return self._lowered.binary
 
     @property
     def report(self) -> Report:
@@ -135,7 +140,8 @@ def compile(
         func: The program.
         out_idx: The parameters that each call allocates, uninitialised, and returns. Negative ones count from the end.
         execution_backend: Has no effect.
-        target: "auto", "cpu", "cuda", "cuda:sm_XX", "metal" or "metal4". The default is $TEGULA_TARGET, else "auto".
+        target: "auto", "cpu", "cuda", "cuda:sm_XX", "vulkan", "metal" or "metal4".
+            The default is $TEGULA_TARGET, else "auto".
         target_host: Has no effect.
         verbose: Whether to print the report.
         pass_configs: Options, keyed by `PassConfigKey`. They win over those that the program sets.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "bindings/dlpack.h"
+#include "runtime/device_block.h"
 #include "support/error.h"
 
 namespace tegula {
@@ -292,6 +293,16 @@ bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
 }
 
 void CallArguments::read_exported(nb::handle object, Argument& argument) try {
+  // A DeviceArray: a host array with its shape and type but no elements of its own, and the memory if it has any.
+  if (nb::hasattr(object, "_device_view")) {
+    const nb::object view = object.attr("_device_view");
+    argument = read_array(view[0], Constants::get());
+    if (const auto* block = nb::cast<const DeviceBlock*>(view[1])) {
+      argument.address = block->address();
+      argument.device = block->device();
+    }
+    return;
+  }
   if (!nb::hasattr(object, "__dlpack__") || !nb::hasattr(object, "__dlpack_device__")) {
     argument = unusable(object.is_none() ? "None" : text("an object of type {}", name_of_type(object)));
     return;

@@ -14,8 +14,11 @@
 #include "driver/program_key.h"
 #include "ir/print.h"
 #include "runtime/cuda/gpu.h"
+#include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/timer.h"
+#include "runtime/staging.h"
+#include "runtime/vulkan/gpu.h"
 
 namespace tegula {
 namespace {
@@ -257,6 +260,10 @@ void bind_lowering(nb::module_& module) {
       .def_prop_ro("name", [](const Lowered& lowered) { return lowered.artifact.name; })
       .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })
       .def_prop_ro("source", [](const Lowered& lowered) { return lowered.artifact.source; })
+      .def_prop_ro("binary",
+                   [](const Lowered& lowered) {
+                     return nb::bytes(lowered.artifact.binary.data(), lowered.artifact.binary.size());
+                   })
       .def_ro("report", &Lowered::report);
 
   const auto target_named = [](const std::string& name) {
@@ -313,11 +320,35 @@ void bind_tuning(nb::module_& module) {
       WithoutGil());
 }
 
+/// `host` is a dense array of bytes.
+uint64_t address_of(nb::handle host) { return CallArguments({host}).arguments().front().address; }
+
+void bind_device_memory(nb::module_& module) {
+  nb::class_<DeviceBlock>(module, "DeviceBlock")
+      .def_prop_ro("device", [](const DeviceBlock& block) { return to_string(block.device()); })
+      .def("read", [](const DeviceBlock& block, nb::handle host) {
+        void* to = host_pointer(address_of(host));
+        const nb::gil_scoped_release without_gil;
+        block.read(to);
+      });
+  module.def(
+      "make_block",
+      [](const std::string& target, size_t bytes, nb::handle host) -> DeviceBlock* {
+        const void* source = host.is_none() ? nullptr : host_pointer(address_of(host));
+        const nb::gil_scoped_release without_gil;
+        const Destination destination(target, /*use_device=*/true);
+        if (destination.is_vulkan()) return vulkan::make_block(bytes, source).release();
+        return destination.is_cuda() ? cuda::make_block(cuda::Gpu::current(), bytes, source).release() : nullptr;
+      },
+      "target"_a, "bytes"_a, "host"_a.none(), nb::rv_policy::take_ownership);
+}
+
 }  // namespace
 
 void bind_kernel(nb::module_& module) {
   bind_report(module);
   bind_lowering(module);
+  bind_device_memory(module);
   bind_tuning(module);
   nb::class_<CallableKernel>(module, "Kernel")
       .def(

@@ -15,6 +15,7 @@
 #include "runtime/metal/gpu.h"
 #include "runtime/simulator/simulator.h"
 #include "runtime/thread_pool.h"
+#include "runtime/vulkan/gpu.h"
 
 namespace tegula {
 namespace {
@@ -54,6 +55,15 @@ Backend backend_for(const Target& target, const cuda::Gpu* gpu, const CompileSet
   if (target.dialect == Target::Dialect::Metal && !settings.simulate) {
     return {.load = [](const Artifact& artifact, const std::string&) { return metal::load(artifact); }};
   }
+  if (target.dialect == Target::Dialect::Spirv) {
+    if (settings.simulate) {
+      throw UnsupportedError({}, "the target `{}` cannot be simulated", target.name)
+          .hint("leave out simulate; Mesa's lavapipe driver runs Vulkan on the host");
+    }
+    return {vulkan::description().identity,
+            [](const Artifact& artifact, Report&) { return vulkan::compile_pipelines(artifact); },
+            vulkan::load_pipelines};
+  }
   if (target.blocks_are_tasks) {
     return {host_compiler_identity(),
             [&settings](const Artifact& artifact, Report&) { return compile_tasks(artifact, settings.flags); },
@@ -84,7 +94,10 @@ struct Kernel::Prepared {
   cuda::Gpu* gpu;
   Build& build;
 
+  bool on_vulkan() const { return build.lowered.target.dialect == Target::Dialect::Spirv; }
+
   void run(Module& module, void* stream) {
+    if (on_vulkan()) return vulkan::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments);
     if (gpu == nullptr) return run_on_host(module, build.lowered.artifact, std::move(binding));
     cuda::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments, *gpu, stream);
   }
@@ -144,17 +157,21 @@ void Kernel::check_on_host(std::span<const Argument> arguments, const Device& de
   const Artifact& artifact = lowered().artifact;
   const auto tensor = std::ranges::find(arguments, Argument::Kind::Tensor, &Argument::kind);
   throw Error({}, "{}(): parameter `{}` must be on the device cpu, where this kernel {}, but is on {}", artifact.name,
-              artifact.parameters[tensor - arguments.begin()].name, settings_.simulate ? "is simulated" : "runs",
+              artifact.parameters[tensor - arguments.begin()].name,
+              on_gpu_ || destination_.is_vulkan() ? "stages its tensors"
+              : settings_.simulate                ? "is simulated"
+                                                  : "runs",
               to_string(device))
-      .hint("move the tensors to the host, or compile with target=\"cuda\" and without simulate");
+      .hint(text("move the tensors to the host, or compile with target=\"{}\" and without simulate",
+                 device.kind == Device::Kind::Vulkan ? "vulkan" : "cuda"));
 }
 
 Kernel::Prepared Kernel::prepare(std::span<const Argument> arguments) {
   Binding binding = bind_arguments(lowered().artifact, arguments);
   cuda::Gpu* gpu = nullptr;
-  if (on_gpu_) {
+  if (on_gpu_ && binding.device.kind != Device::Kind::Vulkan) {
     gpu = binding.device.kind == Device::Kind::Cuda ? &cuda::Gpu::get(binding.device.index) : &cuda::Gpu::current();
-  } else {
+  } else if (!destination_.is_vulkan() || binding.device.kind != Device::Kind::Vulkan) {
     check_on_host(arguments, binding.device);
   }
   Build* build = &build_for(Variant::Aligned, gpu);
@@ -176,6 +193,7 @@ double Kernel::time(std::span<const Argument> arguments, void* stream, int repea
   Prepared call = prepare(arguments);
   const auto run_and_wait = [&](const Call& placed, int count) {
     for (int repeat = 0; repeat < count; ++repeat) call.build.module->run(placed);
+    if (call.on_vulkan()) vulkan::finish(placed.stream);
     if (call.gpu != nullptr) call.gpu->check(call.gpu->api.synchronise(stream), lowered().artifact.name, "the kernel");
   };
   double seconds = 0;
@@ -191,7 +209,11 @@ std::vector<double> Kernel::time_each(std::span<const Argument> arguments, void*
   Prepared call = prepare(arguments);
   std::vector<double> seconds;
   Interceptor stopwatch([&](const Call& placed) {
-    const std::function<void()> run = [&] { call.build.module->run(placed); };
+    const std::function<void()> run = [&] {
+      call.build.module->run(placed);
+      if (call.on_vulkan()) vulkan::finish(placed.stream);
+    };
+    if (call.on_vulkan()) vulkan::finish(placed.stream);
     if (call.gpu != nullptr) {
       seconds = cuda::time_runs(*call.gpu, stream, count, run);
     } else {
@@ -212,6 +234,7 @@ std::string device_name(const CompileSettings& settings, std::optional<int> inde
     std::string obstacle;
     return text("{} on {}", usable_target(destination.target(nullptr), false, obstacle).name, metal::device_name());
   }
+  if (destination.is_vulkan()) return text("{} on {}", destination.target(nullptr).name, vulkan::description().name);
   return text("{} on {} ({} threads)", destination.target(nullptr).name, processor_name(), worker_count());
 }
 

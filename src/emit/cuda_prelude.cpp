@@ -36,14 +36,15 @@ class AsmOperands {
  public:
   /// Returns the operand's place in the text, such as "%3".
   std::string add(std::string_view constraint, std::string_view value) {
-    (constraint.starts_with('+') ? outputs_ : inputs_).push_back(text("\"{}\"({})", constraint, value));
+    (constraint.size() > 1 ? outputs_ : inputs_).push_back(text("\"{}\"({})", constraint, value));
     return text("%{}", outputs_.size() + inputs_.size() - 1);
   }
 
-  /// The registers that hold `count` elements at `pointer`, in braces.
-  std::string add_registers(bool written, std::string_view pointer, DType type, int count) {
-    const bool floats = type == DType::Float64 || (written && type == DType::Float32);
-    const std::string constraint = text("{}{}", written ? "+" : "", !floats ? 'r' : type == DType::Float32 ? 'f' : 'd');
+  /// The registers that hold `count` elements at `pointer`, in braces. `use` is "+", "=" or nothing.
+  std::string add_registers(std::string_view use, std::string_view pointer, DType type, int count,
+                            bool are_sums = false) {
+    const bool floats = type == DType::Float64 || (are_sums && type == DType::Float32);
+    const std::string constraint = text("{}{}", use, !floats ? 'r' : type == DType::Float32 ? 'f' : 'd');
     std::vector<std::string> places;
     for (int index = 0; index < (floats ? count : count * bytes_of(type) / 4); index++) {
       places.push_back(
@@ -96,11 +97,11 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
 
   AsmOperands operands;
   const bool a_is_shared = product.a.start.buffer->scope == Scope::Shared;
-  const std::string sums = operands.add_registers(true, "c", c, unit.m * product.n / unit.threads);
+  const std::string sums = operands.add_registers("+", "c", c, unit.m * product.n / unit.threads, true);
   const std::string left = a_is_shared ? operands.add("l", "a.descriptor")
-                                       : operands.add_registers(false, "a", a, unit.m * unit.k / unit.threads);
+                                       : operands.add_registers("", "a", a, unit.m * unit.k / unit.threads);
   if (unit.family == MatrixUnit::Family::MmaSync) {
-    const std::string right = operands.add_registers(false, "b", b, product.n * unit.k / unit.threads);
+    const std::string right = operands.add_registers("", "b", b, product.n * unit.k / unit.threads);
     const std::string function = text("mma<{}, {}, {}>", unit.m, product.n, unit.k);
     definitions_.insert(operands.define(text("{}({})", function, parameters),
                                         text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape, types,
@@ -120,6 +121,49 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
       text("{}({}, bool accumulate)", function, parameters),
       text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; wgmma.mma_async.sync.aligned.{}.{} {}, {}, {}, adds{};}}",
            accumulate, shape, types, sums, left, right, options),
+      false));
+  return "tg::" + function;
+}
+
+std::string CudaPrelude::wmma_transfer(const Buffer& array, int count, Scope memory, bool column_major, bool stores) {
+  const MatrixTiles& tiles = array->tiles.value();
+  const char role = "abc"[static_cast<int>(tiles.role)];
+  const bool shared = memory == Scope::Shared;
+  const std::string type = Printer::type_name(array->type);
+  AsmOperands operands;
+  const std::string registers = operands.add_registers(stores ? "" : "=", "tile", array->type, count, true);
+  const std::string address =
+      shared ? operands.add("r", "shared_address(start)") : operands.add("l", "__cvta_generic_to_global(start)");
+  const std::string stride = operands.add("r", "stride");
+  const std::string form =
+      text("sync.aligned.{}.m{}n{}k{}.{}.{}", column_major ? "col" : "row", tiles.unit->m, tiles.unit->n, tiles.unit->k,
+           shared ? "shared" : "global", ptx_type(array->type, true));
+  const std::string function = stores ? text("wmma_store<{}, {}>", column_major, shared)
+                                      : text("wmma_load<'{}', {}, {}>", role, column_major, shared);
+  definitions_.insert(
+      operands.define(text("{0}({1}* tile, {2}{1}* start, int stride)", function, type, stores ? "" : "const "),
+                      stores ? text("wmma.store.d.{} [{}], {}, {};", form, address, registers, stride)
+                             : text("wmma.load.{}.{} {}, [{}], {};", role, form, registers, address, stride),
+                      true));
+  return "tg::" + function;
+}
+
+std::string CudaPrelude::wmma_product(const MatrixMultiply& product, int operand_count, int sum_count) {
+  const MatrixTiles& left = product.a.start.buffer->tiles.value();
+  const MatrixTiles& right = product.b.start.buffer->tiles.value();
+  const DType a = product.a.start.buffer->type;
+  const DType c = product.c.buffer->type;
+  AsmOperands operands;
+  const std::vector<std::string> registers{
+      operands.add_registers("=", "d", c, sum_count, true), operands.add_registers("", "a", a, operand_count, false),
+      operands.add_registers("", "b", a, operand_count, false), operands.add_registers("", "c", c, sum_count, true)};
+  const std::string factors = a == DType::Float16 ? "" : text("{0}.{0}.", ptx_type(a, false));
+  const std::string function = text("wmma_multiply<{}, {}>", left.column_major, right.column_major);
+  definitions_.insert(operands.define(
+      text("{0}({1}* d, {2}* a, {2}* b, {1}* c)", function, Printer::type_name(c), Printer::type_name(a)),
+      text("wmma.mma.sync.aligned.{0}.{1}.m{2}n{3}k{4}.{5}.{6}{5} {7};", left.column_major ? "col" : "row",
+           right.column_major ? "col" : "row", left.unit->m, left.unit->n, left.unit->k, ptx_type(c, true), factors,
+           join(registers)),
       false));
   return "tg::" + function;
 }

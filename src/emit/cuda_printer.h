@@ -59,6 +59,15 @@ class CudaPrinter : public Printer {
   void print_node(const BulkMove& move);
   void print_node(const MatrixMultiply& product);
 
+  // ---- cuda_wmma.cpp
+
+  void allocate_tiles(const Buffer& array);
+  std::string tile(const Element& element);
+  void print_node(const MatrixFill& fill);
+  void print_node(const MatrixLoad& transfer);
+  void print_node(const MatrixStore& transfer);
+  void multiply_tiles(const MatrixMultiply& product);
+
   const Program& program_;
   const Target& target_;
   CudaPrelude prelude_;

@@ -36,7 +36,7 @@ bool CudaPrinter::print_any(const Stmt& stmt) {
 void CudaPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
   if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
-                 BulkMove, MatrixMultiply>(stmt)) {
+                 BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>(stmt)) {
     Printer::statement(stmt);
   }
 }
@@ -51,6 +51,7 @@ void CudaPrinter::bind(const Var& variable, std::string_view function, const std
 
 void CudaPrinter::print_node(const Allocate& allocate) {
   const Buffer& buffer = allocate.buffer;
+  if (buffer->tiles) return allocate_tiles(buffer);
   const std::string storage = storage_name(buffer->type);
   if (allocate.address) {
     const std::string start = print(allocate.address);
@@ -202,6 +203,7 @@ std::string CudaPrinter::factor(const MatrixMultiply::Operand& operand) {
 }
 
 void CudaPrinter::print_node(const MatrixMultiply& product) {
+  if (product.c.buffer->tiles) return multiply_tiles(product);
   std::vector<std::string> arguments{place(product.c), factor(product.a), factor(product.b)};
   if (product.unit->asynchronous) arguments.push_back(print(product.accumulate));
   invoke(prelude_.function_for(product), arguments);

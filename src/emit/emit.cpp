@@ -4,6 +4,7 @@
 #include "emit/cuda.h"
 #include "emit/metal.h"
 #include "emit/plan.h"
+#include "emit/spirv.h"
 
 namespace tegula {
 
@@ -15,7 +16,7 @@ Artifact emit(const Program& program, const Target& target) {
     case Target::Dialect::Cuda: emit_cuda(program, target, artifact); break;
     case Target::Dialect::Metal: emit_metal(program, target, artifact); break;
 
-    case Target::Dialect::Spirv: internal_error("no emitter writes SPIR-V");
+    case Target::Dialect::Spirv: emit_spirv(program, target, artifact); break;
   }
   return artifact;
 }

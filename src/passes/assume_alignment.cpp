@@ -20,10 +20,10 @@ BufferSet tiled_tensors(const Program& program) {
       const auto* loop = stmt.as<Parallel>();
       Exprs axes = loop ? Exprs(loop->axes.begin(), loop->axes.end()) : Exprs();
       if (serial && serial->kind == For::Kind::Vectorized) axes.push_back(serial->variable);
-      if (axes.empty() && !stmt.is<Copy, Fill, Gemm>()) return;
+      if (axes.empty() && !stmt.is<Copy, Fill, Gemm, MatrixLoad, MatrixStore>()) return;
       walk(stmt, [&](const Stmt& inner) {
         for (const Access& access : own_accesses(inner)) {
-          bool sweeps = volume(access.extents) > 1;
+          bool sweeps = volume(access.extents) > 1 || inner.is<MatrixLoad, MatrixStore>();
           for (const Expr& axis : axes) sweeps |= !access.starts.empty() && uses(access.starts.back(), axis);
           if (sweeps) tiled.insert(root(access.buffer));
         }

@@ -4,6 +4,7 @@
 #include "ir/loops.h"
 #include "passes/gemm_layouts.h"
 #include "passes/lower.h"
+#include "passes/opaque_tiles.h"
 
 namespace tegula {
 namespace {
@@ -16,7 +17,8 @@ class Feed {
   Feed(const Gemm& gemm, Role role, const Lowering& lowering)
       : gemm_(gemm), role_(role), view_(gemm, role), lowering_(lowering) {
     const Buffer& source = view_.region.buffer;
-    if (reads_in_place(gemm, role)) return;
+    if (gemm.unit->opaque) registers_ = operand_tiles(gemm, role);
+    if (registers_ || reads_in_place(gemm, role)) return;
     registers_ = source;
     if (source->scope == Scope::Fragment) return;
     const Layout layout = operand_layout(gemm, role, gemm.unit->k, lowering.site.team.first);
@@ -25,8 +27,9 @@ class Feed {
   }
 
   /// Brings one step of K into registers, if the operand is not there and the unit does not read it in place.
-  Stmt fetch(const Expr& step, const Facts& facts, const SourceLocation& where) const {
+  Stmt fetch(const Expr& step, const Expr& group, const Facts& facts, const SourceLocation& where) const {
     if (!is_fetched()) return {};
+    if (registers_->tiles) return load_operand_tiles(gemm_, role_, registers_, group, step, where);
     const Layout& layout = registers_->layout.value();
     const auto body = [&](const Exprs& at) {
       const Element from = view_.at(at[view_.k_major ? 0 : 1], step * gemm_.unit->k + at[view_.k_major ? 1 : 0]);
@@ -45,7 +48,7 @@ class Feed {
   MatrixMultiply::Operand operand(const Expr& step, const Expr& group, const Expr& tile, int64_t tile_extent) const {
     const MatrixUnit& unit = *gemm_.unit;
     if (registers_) {
-      const int64_t slots = tile_extent * unit.k / unit.threads;
+      const int64_t slots = unit.opaque ? 1 : tile_extent * unit.k / unit.threads;
       return {{registers_, {(is_fetched() ? tile : tile * (gemm_.k() / unit.k) + step) * slots}, true}};
     }
     const Element start = view_.at(group * (view_.outer / view_.groups) + tile * tile_extent, step * unit.k);
@@ -93,17 +96,17 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
     const Facts facts = lowering.site.facts.assuming(takes_part).assuming(both(step >= 0, step < steps));
     const Stmt instructions = unrolled("row", tiles_m, [&](const Expr& row) {
       return unrolled("column", tiles_n, [&](const Expr& column) -> Stmt {
-        return {
-            MatrixMultiply{.unit = &unit,
-                           .n = width,
-                           .a = left.operand(step, group % gemm.groups_m, row, unit.m),
-                           .b = right.operand(step, group / gemm.groups_m, column, width),
-                           .c = {sums, {(row * tiles_n + column) * (unit.m * width / unit.threads)}, true},
-                           .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true)},
-            where};
+        return {MatrixMultiply{
+                    .unit = unit.opaque ? nullptr : &unit,
+                    .n = width,
+                    .a = left.operand(step, group % gemm.groups_m, row, unit.m),
+                    .b = right.operand(step, group / gemm.groups_m, column, width),
+                    .c = {sums, {(row * tiles_n + column) * (unit.opaque ? 1 : unit.m * width / unit.threads)}, true},
+                    .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true)},
+                where};
       });
     });
-    return block({left.fetch(step, facts, where), right.fetch(step, facts, where), instructions});
+    return block({left.fetch(step, group, facts, where), right.fetch(step, group, facts, where), instructions});
   };
   // K has no limit in global memory, and only a fragment's slots need the step to be a constant.
   const auto has = [&](Scope scope) { return gemm.a.buffer->scope == scope || gemm.b.buffer->scope == scope; };
@@ -118,7 +121,8 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   const Stmt zero = unrolled("slot", sums->layout.value().slots(), [&](const Expr& slot) {
     return assign({sums, {slot}, true}, number(0, sums->type), where);
   });
-  return when(takes_part, block({when(gemm.clear, zero), products}));
+  return when(takes_part,
+              block({when(gemm.clear, unit.opaque ? fill_tiles(sums, number(0, sums->type), where) : zero), products}));
 }
 
 }  // namespace tegula

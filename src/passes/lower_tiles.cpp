@@ -6,6 +6,7 @@
 #include "ir/loops.h"
 #include "passes/bulk_copies.h"
 #include "passes/lower.h"
+#include "passes/opaque_tiles.h"
 #include "passes/passes.h"
 #include "passes/vectorise.h"
 
@@ -120,8 +121,9 @@ Stmt with_registers(const Stmt& body, const SourceLocation& where) {
   BufferMap registers;
   for (const Buffer& buffer : buffers_in(body)) {
     if (buffer->scope != Scope::Fragment) continue;
-    registers[buffer] =
-        make_buffer(buffer->name, buffer->type, Scope::Local, {buffer->layout.value().slots()}, buffer->where);
+    registers[buffer] = buffer->tiles ? as_warp_array(buffer)
+                                      : make_buffer(buffer->name, buffer->type, Scope::Local,
+                                                    {buffer->layout.value().slots()}, buffer->where);
     allocations.emplace_back(Allocate{registers[buffer]}, where);
   }
   return block({block(allocations), replace_buffers(body, registers)});

@@ -9,6 +9,7 @@ namespace tegula {
 Program assume_alignment(Program program, const Target& target, Variant variant);
 
 Launch use_fast_math(Launch launch, const Context& context);
+Launch fit_warps(Launch launch, const Context& context);
 Launch lower_matrix_operations(Launch launch, const Context& context);
 Launch read_operands_directly(Launch launch, const Context& context);
 Launch fold_clears(Launch launch, const Context& context);
@@ -17,9 +18,11 @@ Launch normalise_loops(Launch launch, const Context& context);
 Launch stage_operands(Launch launch, const Context& context);
 Launch select_units(Launch launch, const Context& context);
 Launch place_shared(Launch launch, const Context& context);
+Launch feed_opaque_units(Launch launch, const Context& context);
 Launch drop_staging(Launch launch, const Context& context);
 Launch form_teams(Launch launch, const Context& context);
 Launch prefetch(Launch launch, const Context& context);
+Launch prefetch_in_registers(Launch launch, const Context& context);
 Launch spell_copies(Launch launch, const Context& context);
 Launch infer_layouts(Launch launch, const Context& context);
 Launch combine_partials(Launch launch, const Context& context);
@@ -27,6 +30,7 @@ Launch skip_masks(Launch launch, const Context& context);
 Launch order_issue(Launch launch, const Context& context);
 Launch stage_stores(Launch launch, const Context& context);
 Launch defer_stores(Launch launch, const Context& context);
+Launch hold_in_matrices(Launch launch, const Context& context);
 Launch place_waits(Launch launch, const Context& context);
 Launch plan_memory(Launch launch, const Context& context);
 Launch trade_registers(Launch launch, const Context& context);

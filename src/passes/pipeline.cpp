@@ -29,6 +29,7 @@ const std::vector<Pass> kForTasks{
 
 const std::vector<Pass> kForThreads{
     PASS(use_fast_math),
+    PASS(fit_warps),
     PASS(lower_matrix_operations),
     PASS(fold_clears),
     PASS(expand_reductions),
@@ -37,9 +38,11 @@ const std::vector<Pass> kForThreads{
     PASS(select_units),
     PASS(read_operands_directly),
     PASS(place_shared),
+    PASS(feed_opaque_units),
     PASS(drop_staging),
     PASS(form_teams),
     PASS(prefetch),
+    PASS(prefetch_in_registers),
     PASS(spell_copies),
     PASS(infer_layouts),
     PASS(combine_partials),
@@ -47,6 +50,7 @@ const std::vector<Pass> kForThreads{
     PASS(order_issue),
     PASS(stage_stores),
     PASS(defer_stores),
+    PASS(hold_in_matrices),
     PASS(place_waits),
     PASS(plan_memory),
     PASS(trade_registers),

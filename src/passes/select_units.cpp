@@ -149,6 +149,7 @@ class Selector {
     }
     const bool by_rows = gemm.policy == WarpPolicy::Square && (prefers_rows_ || unit.widest_n > unit.n);
     partition(gemm, site.team.count / unit.threads, by_rows ? WarpPolicy::FullRow : gemm.policy);
+    if (unit.opaque) return "";  // `feed_opaque_units` brings it any operand.
     if (registers_to_issue({gemm, {}}) > registers_on_entry(launch_.threads, context_.target)) {
       return text("{} threads have too few registers each", launch_.threads);
     }
@@ -223,7 +224,7 @@ class LayoutClaims {
     Stmts steps;
     for (const Role role : {Role::A, Role::B}) {
       Region& operand = role == Role::A ? gemm.a : gemm.b;
-      if (operand.buffer->scope != Scope::Fragment) continue;
+      if (operand.buffer->scope != Scope::Fragment || gemm.unit->opaque) continue;
       const Layout layout = operand_layout(gemm, role, gemm.k(), site.team.first);
       if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
     }

@@ -79,6 +79,7 @@ FloatFormat format_of(DType type) {
 
 std::string to_string(const Device& device) {
   if (device.kind == Device::Kind::Other) return "a device that is neither the host nor a CUDA GPU";
+  if (device.kind == Device::Kind::Vulkan) return "vulkan";
   return device.kind == Device::Kind::Host ? "cpu" : text("cuda:{}", device.index);
 }
 

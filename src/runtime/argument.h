@@ -11,14 +11,14 @@ namespace tegula {
 
 /// Where a tensor's memory is.
 struct Device {
-  enum class Kind : uint8_t { Host, Cuda, Other };
+  enum class Kind : uint8_t { Host, Cuda, Vulkan, Other };
   Kind kind = Kind::Host;
   int index = 0;
 
   bool operator==(const Device&) const = default;
 };
 
-/// "cpu" or "cuda:0".
+/// "cpu", "cuda:0" or "vulkan".
 std::string to_string(const Device& device);
 
 /// The addresses from `first` up to, but without, `last`.

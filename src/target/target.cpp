@@ -6,6 +6,7 @@
 
 #include "support/error.h"
 #include "target/apple.h"
+#include "target/opaque_units.h"
 #include "target/units.h"
 
 namespace tegula {
@@ -53,6 +54,9 @@ bool Target::has(CopyInstruction instruction) const { return std::ranges::find(c
 Target Target::named(std::string_view name) {
   if (name == "cpu") return {.name = "cpu", .blocks_are_tasks = true, .shared_bytes = kHostSharedBytes};
   if (name == "metal" || name == "metal4") return apple_target(name == "metal4");
+
+  if (name.starts_with("vulkan")) return vulkan_target(name);
+  if (name.starts_with("cuda") && name.ends_with("+wmma")) return with_wmma(named(name.substr(0, name.find('+'))));
 
   constexpr std::string_view kPrefix = "cuda:sm_";
   if (name.starts_with(kPrefix)) {

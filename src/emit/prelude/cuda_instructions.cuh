@@ -282,6 +282,21 @@ __device__ void bulk_store(const void* from, const TensorMap& map, Corner... cor
 template <int M, int N, int K, class C, class A, class B>
 __device__ void mma(C* c, A* a, B* b);
 
+// for: wmma_load wmma_store wmma_multiply
+template <char Role, bool ColumnMajor, bool Shared, class T>
+__device__ void wmma_load(T* tile, const T* start, int stride);
+template <bool ColumnMajor, bool Shared, class T>
+__device__ void wmma_store(T* tile, T* start, int stride);
+template <bool AColumnMajor, bool BColumnMajor, class C, class A>
+__device__ void wmma_multiply(C* d, A* a, A* b, C* c);
+
+// for: wmma_fill
+template <int Count, class T>
+TG_FUNCTION void wmma_fill(T* tile, typename Plain<T>::Type value) {
+#pragma unroll
+  for (int i = 0; i < Count; i++) tile[i] = value;
+}
+
 // for: wgmma
 template <class T, bool KMajor>
 struct Tile {

@@ -4,15 +4,13 @@
 #include <list>
 
 #include "runtime/cuda/gpu.h"
+#include "runtime/staging.h"
 #include "support/error.h"
 
 namespace tegula::cuda {
 namespace {
 
 constexpr size_t kMostMapAxes = 5;
-constexpr uint64_t kAllocationAlignment = 256;
-
-void* as_pointer(uint64_t address) { return reinterpret_cast<void*>(address); }  // NOLINT(performance-no-int-to-ptr)
 
 /// A launch's geometry in the driver's terms.
 class Geometry {
@@ -175,7 +173,7 @@ class CubinModule final : public Module {
       if (place > 0) strides[place - 1] = map.strides[axis].evaluate(call.symbols) * map.element_bytes;
     }
     const uint64_t address = call.words[map.tensor + (map.tensor < parameter_count_ ? 0 : size_count_)];
-    gpu.check(gpu.api.encode_tensor_map(&encoded, map_element(map.element_bytes), rank, as_pointer(address),
+    gpu.check(gpu.api.encode_tensor_map(&encoded, map_element(map.element_bytes), rank, host_pointer(address),
                                         extents.data(), strides.data(), box.data(), kSteps.data(), MapInterleave::None,
                                         map_swizzle(map.swizzle_bytes), MapPromotion::Bytes128, MapFill::Zero),
               name_, "encoding a tensor map");
@@ -196,42 +194,24 @@ class CallMemory {
 
   Address allocate(size_t bytes) { return blocks_.emplace_back(gpu_, stream_, bytes, artifact_.name).address(); }
 
-  /// Copies the host's tensors to the device and points their words there. Tensors that overlap still do, and each
-  /// keeps its alignment.
   void upload(std::span<const Argument> arguments, std::span<uint64_t> words) {
-    std::vector<size_t> order;
-    for (size_t index = 0; index < arguments.size(); ++index) {
-      if (arguments[index].kind == Argument::Kind::Tensor && !arguments[index].is_empty()) order.push_back(index);
-    }
-    std::ranges::sort(order, {}, [&](size_t index) { return arguments[index].span().first; });
-    for (auto next = order.begin(); next != order.end();) {
-      ByteRange range = arguments[*next].span();
-      auto end = next;
-      for (; end != order.end() && arguments[*end].span().first < range.last; ++end) {
-        range.last = std::max(range.last, arguments[*end].span().last);
-      }
+    stage_in(arguments, words, [&](const ByteRange& range) {
       const uint64_t bytes = range.last - range.first;
-      const uint64_t skew = range.first % kAllocationAlignment;
+      const uint64_t skew = range.first % kStagingAlignment;
       const Address copy = allocate(skew + bytes) + skew;
-      gpu_.check(gpu_.api.upload(copy, as_pointer(range.first), bytes, stream_), artifact_.name,
+      gpu_.check(gpu_.api.upload(copy, host_pointer(range.first), bytes, stream_), artifact_.name,
                  "copying to the device");
-      for (; next != end; ++next) words[*next] += copy - range.first;
-    }
+      return copy;
+    });
   }
 
-  /// Waits for the kernel, and copies back what it may have written: its outputs, and what it has pointers to.
+  /// Waits for the kernel, and copies back what it may have written.
   void download(std::span<const Argument> arguments, std::span<const uint64_t> words) {
     gpu_.check(gpu_.api.synchronise(stream_), artifact_.name, "the kernel");
-    for (size_t index = 0; index < arguments.size(); ++index) {
-      const Argument& tensor = arguments[index];
-      const Artifact::Parameter& parameter = artifact_.parameters[index];
-      if (tensor.kind != Argument::Kind::Tensor || tensor.is_empty() || tensor.read_only) continue;
-      if (parameter.is_tensor && !parameter.written) continue;
-      const ByteRange range = tensor.span();
-      const Address copy = words[index] - (tensor.address - range.first);
-      gpu_.check(gpu_.api.download(as_pointer(range.first), copy, range.last - range.first, stream_), artifact_.name,
+    stage_out(artifact_, arguments, words, [&](const ByteRange& range, Address copy) {
+      gpu_.check(gpu_.api.download(host_pointer(range.first), copy, range.last - range.first, stream_), artifact_.name,
                  "copying from the device");
-    }
+    });
     gpu_.check(gpu_.api.synchronise(stream_), artifact_.name, "copying from the device");
   }
 
@@ -242,7 +222,47 @@ class CallMemory {
   std::list<DeviceMemory> blocks_;
 };
 
+/// It is filled and read in the default stream, which waits for those that kernels run in.
+class Block final : public DeviceBlock {
+ public:
+  Block(Gpu& gpu, size_t bytes, const void* source) : gpu_(gpu), bytes_(bytes) {
+    const CurrentContext context(gpu_, kName);
+    memory_.emplace(gpu_, nullptr, bytes, kName);
+    if (source != nullptr && bytes != 0)
+      gpu_.check(gpu_.api.upload(address(), source, bytes, nullptr), kName, "copying to the device");
+    gpu_.check(gpu_.api.synchronise(nullptr), kName, "copying to the device");
+  }
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block() override {
+    try {
+      const CurrentContext context(gpu_, kName);
+      memory_.reset();
+    } catch (const Error&) {  // The driver has shut down, and the memory with it.
+    }
+  }
+
+  uint64_t address() const override { return memory_.value().address(); }
+  Device device() const override { return {Device::Kind::Cuda, gpu_.index}; }
+  void read(void* to) const override {
+    const CurrentContext context(gpu_, kName);
+    if (bytes_ != 0) gpu_.check(gpu_.api.download(to, address(), bytes_, nullptr), kName, "copying from the device");
+    gpu_.check(gpu_.api.synchronise(nullptr), kName, "copying from the device");
+  }
+
+ private:
+  static constexpr std::string_view kName = "to_device";
+
+  Gpu& gpu_;
+  size_t bytes_;
+  std::optional<DeviceMemory> memory_;
+};
+
 }  // namespace
+
+std::unique_ptr<DeviceBlock> make_block(Gpu& gpu, size_t bytes, const void* source) {
+  return std::make_unique<Block>(gpu, bytes, source);
+}
 
 std::unique_ptr<Module> load_cubin(const Artifact& artifact, std::string cubin) {
   return std::make_unique<CubinModule>(artifact, std::move(cubin));

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "runtime/binding.h"
+#include "runtime/device_block.h"
 #include "runtime/module.h"
 
 namespace tegula::cuda {
@@ -19,5 +20,8 @@ std::unique_ptr<Module> load_cubin(const Artifact& artifact, std::string cubin);
 /// tensors on the host are copied there and back.
 void run_on_gpu(Module& module, const Artifact& artifact, Binding binding, std::span<const Argument> arguments,
                 Gpu& gpu, void* stream);
+
+/// A copy of `bytes` at `source` (uninitialised, if that is null) in the device's memory.
+std::unique_ptr<DeviceBlock> make_block(Gpu& gpu, size_t bytes, const void* source);
 
 }  // namespace tegula::cuda

@@ -174,6 +174,60 @@ TG_SERVICE void wgmma(Pointer<C> c, const A& a, const Operand& b, bool accumulat
   host->wgmma({64, N, 32 / b.format.bytes, factor(a), b, accumulator(c), accumulate});
 }
 
+// ---- WMMA, at 16x16x16. The device does not say how a tile lies in the lanes; here it lies as two tiles of mma.sync
+// side by side do, in the first eight of a lane's elements.
+
+template <class T>
+TG_FUNCTION T& element(Pointer<T> tile, int slot) {
+  return *(T*)reach(tile.span, tile.offset + slot * sizeof(T), tile.line, sizeof(T), Use::Read);
+}
+template <char Role, bool ColumnMajor, class T>
+TG_FUNCTION Pointer<T> wmma_place(Pointer<T> start, int stride, int slot) {
+  // The first line must be aligned to 32 bytes (16, for bytes), and every other to 16.
+  locate(start.place(), sizeof(T), sizeof(T) == 1 ? 16 : 32);
+  locate({start.span, start.offset + stride * i64(sizeof(T)), start.line}, sizeof(T), 16);
+  const int lane = host->position(Position::Thread) % 32;
+  const int pair = lane % 4 * 2 + slot % 2;
+  const int row = Role == 'b' ? pair + slot / 2 % 2 * 8 : lane / 4 + slot / 2 % 2 * 8;
+  const int column = (Role == 'b' ? lane / 4 : pair) + slot / 4 * 8;
+  const i64 offset = ColumnMajor ? i64(column) * stride + row : i64(row) * stride + column;
+  return {start.span, start.offset + offset * i64(sizeof(T)), start.line};
+}
+template <int Count, class T>
+TG_SERVICE void wmma_fill(Pointer<T> tile, typename Plain<T>::Type value) {
+  for (int slot = 0; slot < Count; slot++) element(tile, slot) = value;
+}
+template <char Role, bool ColumnMajor, bool Shared, class T, class From>
+TG_SERVICE void wmma_load(Pointer<T> tile, Pointer<From> start, int stride) {
+  for (int slot = 0; slot < 8; slot++) {
+    element(tile, slot) = *(T*)wmma_place<Role, ColumnMajor>(start, stride, slot).reach(sizeof(T), Use::Read);
+  }
+}
+template <bool ColumnMajor, bool Shared, class T>
+TG_SERVICE void wmma_store(Pointer<T> tile, Pointer<T> start, int stride) {
+  for (int slot = 0; slot < 8; slot++) store(wmma_place<'c', ColumnMajor>(start, stride, slot), element(tile, slot));
+}
+template <class T>
+struct SixteenBits {
+  typedef T Type;
+};
+template <>
+struct SixteenBits<i8> : SixteenBits<i16> {};
+template <>
+struct SixteenBits<u8> : SixteenBits<i16> {};
+template <bool AColumnMajor, bool BColumnMajor, class C, class A>
+TG_SERVICE void wmma_multiply(Pointer<C> d, Pointer<A> a, Pointer<A> b, Pointer<C> c) {
+  Local<typename SixteenBits<A>::Type, 8> left(a.line), right(b.line);
+  for (int slot = 0; slot < 8; slot++) {
+    left.elements[slot] = element(a, slot);
+    right.elements[slot] = element(b, slot);
+    element(d, slot) = element(c, slot);
+  }
+  for (int side = 0; side < 2; side++) {
+    mma<16, 8, 16>(Pointer<C>{d.span, d.offset + side * 4 * i64(sizeof(C)), d.line}, left + 0, right + side * 4);
+  }
+}
+
 // ---- Entry.
 
 template <class T>

@@ -1,0 +1,78 @@
+// Gives the language its warps of 32 threads on a device whose own are another size. Where they are narrower, the first
+// of them does a warp's matrix operations, and shuffles that reach further go through shared memory, between barriers
+// of the whole block. It runs first, while every warp-wide statement is still the user's.
+#include "analysis/dependence.h"
+#include "analysis/shuffles.h"
+#include "ir/loops.h"
+#include "ir/visit.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+constexpr int kLanes = 32;
+
+class Fitter {
+ public:
+  Fitter(const Launch& launch, const Target& target)
+      : launch_(launch), target_(target), on_thread_(Dependence::on_thread(launch)) {}
+
+  /// `together` says whether the whole block runs `stmt`, and as often.
+  Stmt fit(const Stmt& stmt, bool together) const {
+    const SourceLocation& where = stmt.where();
+    if (stmt.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>()) {
+      if (target_.warp_size > kLanes) refuse(where, "a matrix operation by hand", "use T.gemm");
+      return when(launch_.thread % kLanes < target_.warp_size, stmt);
+    }
+    const auto* shuffle = stmt.as<Shuffle>();
+    const bool spans_warp = shuffle ? shuffle->width > target_.warp_size || shuffle->kind == Shuffle::Kind::Ballot
+                                    : stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Warp;
+    if (spans_warp && target_.warp_size < kLanes) {
+      if (!together)
+        refuse(where, "a warp-wide operation that only some threads of the block reach",
+               "move it out of the branch or loop");
+      return shuffle ? through_memory(*shuffle, where) : Stmt(Barrier{}, where);
+    }
+    // A branch around a warp's barrier may divide the block, which `steers` takes to be impossible.
+    bool divides = stmt.is<Team, Parallel>() || on_thread_.steers(stmt);
+    if (stmt.is<If, For, While>())
+      visit_fields(stmt, {.expr = [&](const Expr& expr) { divides = divides || on_thread_.of(expr); }});
+    return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return fit(inner, together && !divides); }});
+  }
+
+ private:
+  [[noreturn]] void refuse(const SourceLocation& where, const char* what, const char* advice) const {
+    throw UnsupportedError(where, "{} needs subgroups of {} threads, but this device's have {}", what, kLanes,
+                           target_.warp_size)
+        .hint(advice);
+  }
+
+  Stmt through_memory(const Shuffle& shuffle, const SourceLocation& where) const {
+    const Buffer values =
+        changed(make_buffer("shuffled", shuffle.value->type, Scope::Shared, {round_up(launch_.threads, kLanes)}, where),
+                [](BufferNode& node) { node.in_ring = true; });
+    const Expr& thread = launch_.thread;
+    Expr result = integer(0, DType::UInt32);
+    if (shuffle.kind != Shuffle::Kind::Ballot) result = load({values, {source_of(shuffle, thread)}});
+    for (int lane = 0; shuffle.kind == Shuffle::Kind::Ballot && lane < kLanes; ++lane) {
+      const Expr voter = thread / kLanes * kLanes + lane;
+      const Expr vote = cast(DType::UInt32, both(voter < launch_.threads, load({values, {voter}})));
+      result = binary(Op::BitOr, result, binary(Op::ShiftLeft, vote, lane));
+    }
+    const Stmt meet(Barrier{}, where);
+    return block({assign({values, {thread}}, shuffle.value, where), meet, {Let{shuffle.result, result}, where}, meet});
+  }
+
+  const Launch& launch_;
+  const Target& target_;
+  Dependence on_thread_;
+};
+
+}  // namespace
+
+Launch fit_warps(Launch launch, const Context& context) {
+  if (context.target.warp_size != kLanes) launch.body = Fitter(launch, context.target).fit(launch.body, true);
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,31 @@
+// The targets whose matrix units keep their layouts to themselves.
+#pragma once
+
+#include "target/target.h"
+
+namespace tegula {
+
+/// One row of a driver's table of cooperative matrices.
+struct MatrixShape {
+  MatrixUnit::Family family;
+  int m, n, k;
+  MatrixUnit::Types types;
+};
+
+/// What a Vulkan device reports. The defaults are the device that `lower` assumes.
+struct VulkanLimits {
+  int subgroup_size = 32;
+  int max_threads = 1024;
+  int64_t shared_bytes = 49152;
+  Target::Shaders shaders;
+  std::vector<MatrixShape> shapes = default_shapes();
+
+  static std::vector<MatrixShape> default_shapes();
+};
+
+/// `name` is "vulkan", perhaps with +khr, +nv or +fma. Throws UnsupportedError if the device lacks the forced family.
+Target vulkan_target(std::string_view name, const VulkanLimits& device = {});
+/// A CUDA target whose only unit is WMMA.
+Target with_wmma(Target target);
+
+}  // namespace tegula
