@@ -2,6 +2,7 @@
 // tile its share of the accumulator.
 #include "analysis/address.h"
 #include "ir/loops.h"
+#include "ir/visit.h"
 #include "passes/gemm_layouts.h"
 #include "passes/lower.h"
 #include "passes/opaque_tiles.h"
@@ -111,7 +112,10 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   // K has no limit in global memory, and only a fragment's slots need the step to be a constant.
   const auto has = [&](Scope scope) { return gemm.a.buffer->scope == scope || gemm.b.buffer->scope == scope; };
   const bool is_long = has(Scope::Global) && !has(Scope::Fragment) && steps > kMostUnrolledSteps;
-  const Stmt products = repeat("step", steps, one_step, is_long ? 0 : For::kUnrollFully);
+  // An opaque unit's last step stands alone, where `sink_products` can move it.
+  const bool peels = unit.opaque && steps > 1;
+  Stmt products = repeat("step", peels ? steps - 1 : steps, one_step, is_long ? 0 : For::kUnrollFully);
+  if (peels) products = block({duplicate(products), one_step(steps - 1)});
 
   if (unit.asynchronous) {
     std::vector<Buffer> registers{sums};

@@ -38,6 +38,7 @@ Launch place_barriers(Launch launch, const Context& context);
 Launch take_turns(Launch launch, const Context& context);
 Launch widen_barriers(Launch launch, const Context& context);
 Launch lower_tiles(Launch launch, const Context& context);
+Launch sink_products(Launch launch, const Context& context);
 Launch order_blocks(Launch launch, const Context& context);
 Launch lower_tasks(Launch launch, const Context& context);
 Launch prepare_inner_loops(Launch launch, const Context& context);

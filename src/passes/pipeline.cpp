@@ -58,6 +58,7 @@ const std::vector<Pass> kForThreads{
     PASS(widen_barriers),
     PASS(take_turns),
     PASS(lower_tiles),
+    PASS(sink_products),
     PASS(order_blocks),
     PASS(place_accesses),
     PASS(simplify),

@@ -1,9 +1,10 @@
 // Runs the loads of a pipelined loop one iteration ahead, into registers, where the target has no asynchronous copy.
 //
-//   for k < n: copy(A[k], a); rest(k)   =>   copy(A[0], next); for k < n: copy(next, a); copy(A[min(k + 1, n - 1)],
-//   next); rest(k)
+//   load(0); store; load(1); for k < n: rest(k); store; load(min(k + 2, n - 1))
 //
 // The last iteration loads its own tile again, which costs far less than a branch around the loads.
+#include <algorithm>
+
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
@@ -31,17 +32,35 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report) {
            !on_loop.within(source);
   };
 
-  Stmts first, body, bindings, pending;
+  Stmts before, body, after, bindings, loads, stores;
   std::vector<std::string> names;
   const auto at = [&](const Expr& iteration) {
-    return duplicate(substitute(block({block(bindings), block(pending)}), {{loop.variable, iteration}}));
+    return duplicate(substitute(block({block(bindings), block(loads)}), {{loop.variable, iteration}}));
   };
-  // Loads that stand together are all published before any is issued again.
+  const auto ahead = [&](const Expr& iteration) { return at(minimum(iteration, loop.extent - 1)); };
+  // Tiles that open the body, and that nothing else in it writes, can be stored at the end of the iteration before.
+  const auto rotates = [&] {
+    const auto is_stored_once = [&](const Stmt& store) {
+      const Region& to = store.as<Copy>()->to;
+      const auto writes = [&](const Stmt& other) { return effects_of(other).writes.contains(root(to.buffer)); };
+      return to.is_whole() && std::ranges::count_if(statements_of(loop.body), writes) == 1;
+    };
+    const auto is_binding = [&](const Stmt& other) { return other.is<Let>() && !on_loop.within(other); };
+    return before.empty() && std::ranges::all_of(body, is_binding) && std::ranges::all_of(stores, is_stored_once);
+  };
+  // Loads that stand together are all stored before any is issued again.
   const auto issue = [&] {
-    if (pending.empty()) return;
-    first.push_back(at(integer(0, loop.variable->type)));
-    body.push_back(at(minimum(loop.variable + 1, loop.extent - 1)));
-    pending.clear();
+    if (loads.empty()) return;
+    const Expr zero = integer(0, loop.variable->type);
+    if (rotates()) {
+      before = {at(zero), block(stores), ahead(zero + 1)};
+      after = {duplicate(block(stores)), ahead(loop.variable + 2)};
+    } else {
+      before.push_back(at(zero));
+      body.insert(body.end(), {block(stores), ahead(loop.variable + 1)});
+    }
+    loads.clear();
+    stores.clear();
   };
   for (const Stmt& current : statements_of(loop.body)) {
     const auto* copy = current.as<Copy>();
@@ -51,18 +70,20 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report) {
           make_buffer(tile->name + "_next", copy->from.buffer->type, Scope::Fragment, copy->from.squeezed(), where);
       room -= storage_bytes(next);
       names.push_back(tile->name);
-      pending.push_back(current.with(&Copy::to, Region::whole(next)));
-      body.push_back(current.with(&Copy::from, Region::whole(next)));
+      loads.push_back(current.with(&Copy::to, Region::whole(next)));
+      stores.push_back(current.with(&Copy::from, Region::whole(next)));
       continue;
     }
-    if (!current.is<Let>()) issue();
-    if (current.is<Let>() && !on_loop.within(current)) bindings.push_back(current);
+    const bool is_binding = current.is<Let>() && !on_loop.within(current);
+    if (is_binding) bindings.push_back(current);
+    if (!is_binding) issue();
     body.push_back(current);
   }
   issue();
   if (names.empty()) return stmt;
   report.schedule.push_back({where, join(names), "one tile ahead", "it waits in registers"});
-  return block({when(site.facts.simplify(loop.extent > 0), block(first)), stmt.with(&For::body, block(body))});
+  return block({when(site.facts.simplify(loop.extent > 0), block(before)),
+                stmt.with(&For::body, block({block(body), block(after)}))});
 }
 
 }  // namespace

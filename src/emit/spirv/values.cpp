@@ -1,4 +1,5 @@
 // Types, constants and expressions.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 

@@ -184,7 +184,8 @@ TG_FUNCTION T& element(Pointer<T> tile, int slot) {
 template <char Role, bool ColumnMajor, class T>
 TG_FUNCTION Pointer<T> wmma_place(Pointer<T> start, int stride, int slot) {
   // The first line must be aligned to 32 bytes (16, for bytes), and every other to 16.
-  locate(start.place(), sizeof(T), sizeof(T) == 1 ? 16 : 32);
+  locate(start.place(), sizeof(T), 16);
+  if (TG_CHECKED && sizeof(T) > 1 && start.offset % 32 != 0) host->reject(start.place(), sizeof(T), 32);
   locate({start.span, start.offset + stride * i64(sizeof(T)), start.line}, sizeof(T), 16);
   const int lane = host->position(Position::Thread) % 32;
   const int pair = lane % 4 * 2 + slot % 2;

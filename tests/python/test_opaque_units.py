@@ -1,0 +1,148 @@
+"""Matrix units with opaque layouts: Vulkan's cooperative matrices and WMMA."""
+
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+from tegula import _core
+
+
+def is_present(target):
+    try:
+        tegula.to_device([0], target)
+    except tegula.UnsupportedError:
+        return False
+    return True
+
+
+needs_vulkan = pytest.mark.skipif(not is_present("vulkan"), reason="there is no Vulkan device")
+PLACES = [
+    pytest.param({"target": "cuda:sm_80+wmma", "simulate": True}, id="wmma"),
+    pytest.param({"target": "vulkan"}, id="vulkan", marks=needs_vulkan),
+]
+
+
+@pytest.fixture(autouse=True)
+def validation_layer_is_silent(capfd):
+    yield
+    assert "Validation" not in "".join(capfd.readouterr())
+
+
+def biased_gemm(M, N, K):
+    @T.prim_func
+    def main(
+        A: T.Tensor((M, K), "float16"),
+        B: T.Tensor((K, N), "float16"),
+        Bias: T.Tensor((N,), "float32"),
+        C: T.Tensor((M, N), "float32"),
+    ):
+        with T.Kernel(T.ceildiv(N, 64), T.ceildiv(M, 64), threads=64) as (x, y):
+            a = T.alloc_shared((64, 32), "float16")
+            b = T.alloc_shared((32, 64), "float16")
+            bias = T.alloc_fragment((64,), "float32")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(T.ceildiv(K, 32), num_stages=2):
+                T.copy(A[y * 64, k * 32], a)
+                T.copy(B[k * 32, x * 64], b)
+                T.gemm(a, b, c)
+            T.copy(Bias[x * 64], bias)
+            for i, j in T.Parallel(64, 64):
+                c[i, j] = T.max(c[i, j] + bias[j], 0) + (y * 64 + i)
+            T.copy(c, C[y * 64, x * 64])
+
+    return main
+
+
+@T.prim_func
+def attention(
+    Q: T.Tensor((32, 32), "float16"),
+    K: T.Tensor((96, 32), "float16"),
+    V: T.Tensor((96, 32), "float16"),
+    O: T.Tensor((32, 32), "float32"),
+):
+    with T.Kernel(1, threads=64):
+        scores = T.alloc_fragment((32, 32), "float32")
+        weights = T.alloc_fragment((32, 32), "float16")
+        out = T.alloc_fragment((32, 32), "float32")
+        total = T.alloc_fragment((32,), "float32")
+        T.clear(out)
+        T.clear(total)
+        for t in T.serial(3):
+            T.gemm(Q, K[t * 32 : t * 32 + 32, :], scores, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(32, 32):
+                scores[i, j] = T.exp(scores[i, j]) if t * 32 + j <= 3 * i else 0.0
+            T.reduce_sum(scores, total, clear=False)
+            T.copy(scores, weights)
+            T.gemm(weights, V[t * 32 : t * 32 + 32, :], out)
+        for i, j in T.Parallel(32, 32):
+            out[i, j] /= total[i]
+        T.copy(out, O)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_an_epilogue_stays_in_the_matrices(place, rng):
+    a, b = (rng.integers(-4, 5, shape).astype("float16") for shape in [(70, 100), (100, 90)])
+    bias, c = rng.integers(-9, 9, 90).astype("float32"), np.full((70, 90), np.nan, "float32")
+    kernel = tegula.compile(biased_gemm(70, 90, 100), **place)
+    kernel(a, b, bias, c)
+    np.testing.assert_array_equal(c, np.maximum(a.astype("float32") @ b + bias, 0) + np.arange(70)[:, None])
+    assert kernel.report.gemms[0].choice != "fma"
+    assert kernel.report.conversions == []
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_attention(place, rng):
+    q, k, v = (rng.uniform(-0.5, 0.5, (rows, 32)).astype("float16") for rows in (32, 96, 96))
+    weights = np.exp(q.astype("float64") @ k.T) * (np.arange(96) <= 3 * np.arange(32)[:, None])
+    found = tegula.compile(attention, out_idx=-1, **place)(q, k, v)
+    np.testing.assert_allclose(found, weights @ v / weights.sum(axis=1, keepdims=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["KHR", "NV"])
+def test_modules_are_valid_and_use_the_unit(family):
+    for program in (biased_gemm(128, 128, 128), biased_gemm(70, 90, 100), attention):
+        lowered = tegula.lower(program, f"vulkan+{family.lower()}")
+        assert f"OpCooperativeMatrixMulAdd{family}" in lowered.kernel_source
+        assert not {"Float64", "Int8"} & set(re.findall(r"OpCapability (\w+)", lowered.kernel_source))
+        if shutil.which("spirv-val"):
+            subprocess.run(["spirv-val", "--target-env", "vulkan1.3", "-"], input=lowered.binary, check=True)
+            subprocess.run(["spirv-as", "-o", "/dev/null", "-"], input=lowered.kernel_source.encode(), check=True)
+
+
+@needs_vulkan
+def test_arrays_stay_on_the_device_and_messages_come_back(capfd):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def double(X: T.Tensor((n,), "int32"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(T.ceildiv(n, 64), threads=64) as block:
+            own = X[block * 64 + T.get_thread_binding()]
+            T.device_assert(own >= 0, "a negative value")
+            Y[block * 64 + T.get_thread_binding()] = own + T.shfl_xor(own, 16)
+            if own == 77:
+                T.print(own, "found")
+
+    kernel = tegula.compile(double, out_idx=-1, target="vulkan")
+    x = np.arange(128, dtype="int32")
+    y = kernel(kernel(tegula.to_device(x, "vulkan")))
+    assert y.device == "vulkan"
+    np.testing.assert_array_equal(y.numpy(), 2 * (x + (x ^ 16)))
+    printed = capfd.readouterr().out
+    assert "found" in printed and "77" in printed and "Validation" not in printed
+    with pytest.raises(tegula.Error, match="a negative value"):
+        kernel(-x)
+    with pytest.raises(tegula.Error, match="is on vulkan"):
+        tegula.compile(double, out_idx=-1, target="cpu")(y)
+
+
+@needs_vulkan
+def test_auto_does_not_take_a_software_driver():
+    if _core.gpu_present() or "llvmpipe" not in _core.device_name("vulkan", False, None):
+        pytest.skip("there is a real GPU")
+    assert tegula.to_device([1, 2]).device == "cpu"
