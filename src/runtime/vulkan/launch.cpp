@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstdio>
 #include <cstring>
+#include <set>
 #include <spirv/unified1/spirv.hpp11>
 
 #include "runtime/staging.h"
@@ -14,16 +15,27 @@ namespace tegula::vulkan {
 namespace {
 
 /// The artifact's module without the float modes that the device ignores. Throws if it lacks anything else.
+///
+/// lavapipe takes a subgroup's barrier for the whole block's, and abandons subgroups that meet more of them than others
+/// do. A software driver's lanes are one vector and cannot drift apart, so there such a barrier only orders memory.
 std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact) {
   constexpr size_t kHeaderWords = 5;
   std::vector<uint32_t> given(artifact.binary.size() / sizeof(uint32_t));
   std::memcpy(given.data(), artifact.binary.data(), given.size() * sizeof(uint32_t));
   std::vector<uint32_t> kept(given.begin(), given.begin() + kHeaderWords);
+  std::set<uint32_t> subgroup_scopes;
   for (auto at = given.begin() + kHeaderWords; at != given.end(); at += *at >> spv::WordCountShift) {
     const auto op = static_cast<spv::Op>(*at & spv::OpCodeMask);
     if (op == spv::Op::OpCapability && context.missing.contains(at[1])) {
       throw UnsupportedError({}, "{}() needs {}, which {} lacks", artifact.name, context.missing.at(at[1]),
                              context.description.name);
+    }
+    if (op == spv::Op::OpConstant && at[3] == static_cast<uint32_t>(spv::Scope::Subgroup))
+      subgroup_scopes.insert(at[2]);
+    if (op == spv::Op::OpControlBarrier && context.description.is_software && subgroup_scopes.contains(at[1])) {
+      kept.insert(kept.end(),
+                  {3U << spv::WordCountShift | static_cast<uint32_t>(spv::Op::OpMemoryBarrier), at[2], at[3]});
+      continue;
     }
     const auto is = [&](const auto& mode) {
       return (op == spv::Op::OpCapability && at[1] == mode.first) ||
