@@ -62,7 +62,7 @@ class Launcher:
         self._check_words(torch, source, arguments)
 
         # PyTorch passes an int as 8 bytes, and the kernel reads a scalar of any type from the first of them.
-        values = [
+        values: list[Any] = [
             arguments[slot] if slot < len(arguments) and _is_on_mps(torch, arguments[slot]) else word
             for slot, word in enumerate(words)
         ]
