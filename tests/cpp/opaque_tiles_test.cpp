@@ -52,7 +52,7 @@ TEST(OpaqueTiles, MemoryPlanningLeavesFragmentsAndTheirFactsAloneWhereverItRuns)
     const MatrixTiles& facts = array->tiles.value();
     EXPECT_EQ(facts.role, MatrixTiles::Role::Accumulator);
     EXPECT_EQ(std::pair(facts.rows(), facts.columns()), std::pair(16, 16));
-    EXPECT_EQ(facts.unit, target.units.front());
+    EXPECT_EQ(facts.unit->family, MatrixUnit::Family::CooperativeKhr);
   }
   EXPECT_EQ(names, (std::vector<std::string>{"first", "second"}));
 

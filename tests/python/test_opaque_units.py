@@ -1,5 +1,6 @@
 """Matrix units with opaque layouts: Vulkan's cooperative matrices and WMMA."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -146,3 +147,27 @@ def test_auto_does_not_take_a_software_driver():
     if _core.gpu_present() or "llvmpipe" not in _core.device_name("vulkan", False, None):
         pytest.skip("there is a real GPU")
     assert tegula.to_device([1, 2]).device == "cpu"
+
+
+@needs_vulkan
+def test_mathematical_functions_on_vulkan(rng):
+    unary = {name: getattr(np, name) for name in "exp exp2 log log2 log10 log1p sin cos tan sinh cosh tanh".split()}
+    unary |= {f"a{name}": getattr(np, f"arc{name}") for name in "sin cos tan sinh cosh tanh".split()}
+    unary["erf"] = np.vectorize(math.erf)
+    binary = {"pow": np.power, "fmod": np.fmod, "atan2": np.arctan2, "hypot": np.hypot}
+    names = [*unary, *binary]
+
+    @T.prim_func
+    def main(X: T.Tensor((2, 1024), "float32"), Y: T.Tensor((len(names), 1024), "float32")):
+        with T.Kernel(8, threads=128) as block:
+            i = block * 128 + T.get_thread_binding()
+            for row, name in enumerate(names):
+                Y[row, i] = getattr(T, name)(*[X[0, i], X[1, i]][: 2 if name in binary else 1])
+
+    x = (rng.standard_normal((2, 1024)) * 10.0 ** rng.choice([-9, -1, 0, 0, 1, 6, 30], (2, 1024))).astype("float32")
+    x[:, :64] = np.reshape(np.meshgrid(*[[0, -0.0, 1, -1, 3, np.inf, -np.inf, np.nan]] * 2), (2, 64))
+    for name, found in zip(names, tegula.compile(main, out_idx=-1, target="vulkan")(x), strict=True):
+        with np.errstate(all="ignore"):
+            exact = binary[name](*x.astype("float64")) if name in binary else unary[name](x[0].astype("float64"))
+            # Drivers may flush subnormal results to zero.
+            np.testing.assert_allclose(found, exact.astype("float32"), rtol=5e-7, atol=2.0**-126, err_msg=name)
