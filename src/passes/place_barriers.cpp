@@ -64,6 +64,7 @@ class Placer {
  public:
   explicit Placer(const Launch& launch)
       : thread_(launch.thread),
+        block_threads_(launch.threads),
         on_thread_(Dependence::on_thread(launch)),
         teams_signal_(contains<AwaitPhase>(launch.body)) {}
 
@@ -175,7 +176,8 @@ class Placer {
   std::optional<Summary> summarise_opened(const Stmt& stmt, const Facts& facts, const Threads& team) const {
     const If& branch = *stmt.as<If>();
     const auto passing = threads_passing(branch.condition, thread_, team, 1);
-    if (teams_signal_ || guards_.contains(stmt.id()) || (passing && passing->count == 1 && !branch.otherwise))
+    const bool may_deadlock = teams_signal_ && team.count == block_threads_;
+    if (may_deadlock || guards_.contains(stmt.id()) || (passing && passing->count == 1 && !branch.otherwise))
       return std::nullopt;
     OpenBranch opened = open_branch(stmt, on_thread_);
     if (!opened.steps) return std::nullopt;
@@ -259,6 +261,7 @@ class Placer {
   }
 
   Var thread_;
+  int block_threads_;
   Dependence on_thread_;
   bool teams_signal_;
   mutable std::set<const void*> guards_;  ///< Those of the branch that is being opened.

@@ -128,6 +128,26 @@ def test_so_is_one_that_depends_on_data(compile_for, rng):
     np.testing.assert_array_equal(y, (x.cumsum() - x) * (np.arange(N) < 27))
 
 
+def test_so_is_one_in_a_team_that_others_signal(rng):
+    @T.prim_func
+    def main(X: Line, Y: Line):
+        with T.Kernel(1, threads=256):
+            thread = T.get_thread_binding()
+            tile, full = T.alloc_shared((N,), "int32"), T.alloc_barrier(128)
+            with T.ws(1):
+                T.copy(X, tile)
+                T.barrier_arrive(full)
+            with T.ws(0):
+                T.barrier_wait(full, 0)
+                if thread < N - 1:
+                    tile[thread + 1] = tile[thread]
+                T.copy(tile, Y)
+
+    x = rng.integers(1, 999, N, "int32")
+    kernel = tegula.compile(main, out_idx=1, target="cuda:sm_90a", simulate=True)
+    np.testing.assert_array_equal(kernel(x), [x[0], *x[:-1]])
+
+
 def test_a_thread_needs_no_barrier_for_its_own_element():
     @T.prim_func
     def main(X: T.Tensor((8, N), "int32"), Y: Line):
