@@ -132,6 +132,8 @@ class Splitter {
       Copy copy = *original[one.position].as<Copy>();
       if (stages > 0) pipelined_loads_.push_back(copy);
       copy.asynchronous = true;
+      if (copy.eviction == Eviction::Normal && is_streamed(launch_, original[one.position]))
+        copy.eviction = Eviction::First;
       copy.barrier = {barriers, {slot_of(filling)}};
       producer[one.position] =
           in_slot({copy, original[one.position].where()}, one.tile, tiles.back(), slot_of(filling));

@@ -16,7 +16,7 @@ namespace {
 /// Registers can only be indexed by constants, so loops up to this long are unrolled if they index any.
 constexpr int64_t kMostUnrolled = 256;
 
-Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
+Stmt lower_ring_step(const RingStep& step, const Launch& launch, const SourceLocation& where) {
   const int64_t slots = step.tiles.front()->shape[0]->integer;
   const Element slot{step.cursor, {0}};
   const Element parity{step.cursor, {1}};
@@ -32,9 +32,13 @@ Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
       return block({advance, {AwaitPhase{free, load(parity) ^ 1}, where}, {Arrive{full, bytes}, where}});
     }
     case RingStep::Kind::Await: return block({advance, {AwaitPhase{full, load(parity)}, where}});
-    case RingStep::Kind::Release:
-      return block(
-          {advance, {Barrier{Barrier::Span::Warp}, where}, when(call(Function::Elect, {}), {Arrive{free}, where})});
+    case RingStep::Kind::Release: {
+      // One lane of each warp tells each block of the cluster.
+      const Stmt arrive = launch.cluster == 1 ? when(call(Function::Elect, {}), {Arrive{free}, where})
+                                              : when(launch.lane < launch.cluster,
+                                                     {Arrive{.barrier = free, .block = launch.lane}, where});
+      return block({advance, {Barrier{Barrier::Span::Warp}, where}, arrive});
+    }
   }
   return {};
 }
@@ -144,13 +148,18 @@ Launch lower_tiles(Launch launch, const Context& context) {
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
     if (stmt.is<Copy>()) return lower_bulk_copy(stmt, lowering);
     if (stmt.is<Barrier>()) return barriers.name(stmt, lowering);
-    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
+    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), launch, stmt.where());
     if (const auto* team = stmt.as<Team>()) {
       const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());
       return stmt.with(&Team::body, block({range, team->body}));
     }
     if (stmt.is<Block, For>()) return stmt;
     return lower_fragment_uses(stmt, site);
+  });
+  // A statement that scheduling has repeated is listed once.
+  std::set<std::string> listed;
+  std::erase_if(context.report.copies, [&](const Report::Entry& entry) {
+    return !listed.insert(join({entry.where.full(), entry.subject, entry.choice})).second;
   });
   launch.body = with_registers(lowered, launch.where);
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {

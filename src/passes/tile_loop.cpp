@@ -13,6 +13,8 @@ namespace {
 
 /// About how many blocks a device runs at once.
 constexpr double kResidentBlocks = 128;
+/// About how much its last cache holds.
+constexpr int64_t kCacheBytes = int64_t{32} << 20;
 
 Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
   return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
@@ -32,7 +34,16 @@ Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>
     if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
   }
   if (only_x == 0 || only_y == 0) return {};
-  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
+  const auto best =
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)));
+  // Panels that are all whole, and even, keep neighbouring blocks on the same tile of x.
+  const int64_t height = launch.grid[1].constant().value_or(0);
+  for (int distance = 0; distance <= best / 2; distance += 2) {
+    for (const int panel : {best + distance, best - distance}) {
+      if (height % panel == 0) return {panel};
+    }
+  }
+  return {best};
 }
 
 bool may_wait_for_blocks(const Stmt& stmt) {
@@ -78,6 +89,22 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
 }
 
 }  // namespace
+
+bool is_streamed(const Launch& launch, const Stmt& copy) {
+  const Region& from = copy.as<Copy>()->from;
+  Expr bytes = integer(bytes_of(from.buffer->type), DType::Int64);
+  for (const Expr& extent : from.buffer->shape) bytes = bytes * extent;
+  for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
+    const Var& index = launch.blocks[axis];
+    bool apart = launch.grid[axis].is(1);
+    for (size_t along = 0; along < from.starts.size(); ++along) {
+      const Expr step = substitute(from.starts[along], {{index, index + 1}}) - from.starts[along];
+      apart = apart || Facts().simplify(step).constant() >= from.extents[along];
+    }
+    if (!apart) return false;
+  }
+  return bytes.constant() >= kCacheBytes;
+}
 
 void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
   if (any_of(launch.body, may_wait_for_blocks)) return;

@@ -4,6 +4,9 @@
 
 namespace tegula {
 
+/// Whether a Copy reads a tensor too large to stay in the cache, of which no two blocks read the same part.
+bool is_streamed(const Launch& launch, const Stmt& copy);
+
 /// Makes the launch persistent, by wrapping both slices of its body in a loop over the blocks of the grid, unless
 /// blocks wait for each other or differ in their work in a way that pairing cannot even out. `loads` decide the order
 /// of the blocks.
