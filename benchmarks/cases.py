@@ -31,9 +31,11 @@ GEMM_SHAPES = [
 ]
 GEMM_TILES = [
     {"block_M": 128, "block_N": 256, "block_K": 64, "stages": 4, "threads": 256},
-    {"block_M": 128, "block_N": 192, "block_K": 64, "stages": 4, "threads": 256},
-    {"block_M": 128, "block_N": 128, "block_K": 64, "stages": 5, "threads": 256},
+    {"block_M": 128, "block_N": 192, "block_K": 64, "stages": 5, "threads": 256},
+    {"block_M": 192, "block_N": 192, "block_K": 64, "stages": 4, "threads": 384},
+    {"block_M": 128, "block_N": 128, "block_K": 64, "stages": 6, "threads": 256},
     {"block_M": 64, "block_N": 128, "block_K": 64, "stages": 8, "threads": 128},
+    {"block_M": 128, "block_N": 64, "block_K": 64, "stages": 8, "threads": 128},
 ]
 ATTENTION_TILES = [
     {"block_M": 128, "block_N": 128, "stages": 2, "threads": 256},

@@ -16,7 +16,7 @@ namespace {
 /// Registers can only be indexed by constants, so loops up to this long are unrolled if they index any.
 constexpr int64_t kMostUnrolled = 256;
 
-Stmt lower_ring_step(const RingStep& step, const Launch& launch, const SourceLocation& where) {
+Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
   const int64_t slots = step.tiles.front()->shape[0]->integer;
   const Element slot{step.cursor, {0}};
   const Element parity{step.cursor, {1}};
@@ -32,13 +32,9 @@ Stmt lower_ring_step(const RingStep& step, const Launch& launch, const SourceLoc
       return block({advance, {AwaitPhase{free, load(parity) ^ 1}, where}, {Arrive{full, bytes}, where}});
     }
     case RingStep::Kind::Await: return block({advance, {AwaitPhase{full, load(parity)}, where}});
-    case RingStep::Kind::Release: {
-      // One lane of each warp tells each block of the cluster.
-      const Stmt arrive = launch.cluster == 1 ? when(call(Function::Elect, {}), {Arrive{free}, where})
-                                              : when(launch.lane < launch.cluster,
-                                                     {Arrive{.barrier = free, .block = launch.lane}, where});
-      return block({advance, {Barrier{Barrier::Span::Warp}, where}, arrive});
-    }
+    case RingStep::Kind::Release:
+      return block(
+          {advance, {Barrier{Barrier::Span::Warp}, where}, when(call(Function::Elect, {}), {Arrive{free}, where})});
   }
   return {};
 }
@@ -148,7 +144,7 @@ Launch lower_tiles(Launch launch, const Context& context) {
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
     if (stmt.is<Copy>()) return lower_bulk_copy(stmt, lowering);
     if (stmt.is<Barrier>()) return barriers.name(stmt, lowering);
-    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), launch, stmt.where());
+    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
     if (const auto* team = stmt.as<Team>()) {
       const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());
       return stmt.with(&Team::body, block({range, team->body}));

@@ -32,7 +32,6 @@ Launch stage_stores(Launch launch, const Context& context);
 Launch defer_stores(Launch launch, const Context& context);
 Launch hold_in_matrices(Launch launch, const Context& context);
 Launch place_waits(Launch launch, const Context& context);
-Launch multicast(Launch launch, const Context& context);
 Launch plan_memory(Launch launch, const Context& context);
 Launch trade_registers(Launch launch, const Context& context);
 Launch place_barriers(Launch launch, const Context& context);

@@ -52,7 +52,6 @@ const std::vector<Pass> kForThreads{
     PASS(defer_stores),
     PASS(hold_in_matrices),
     PASS(place_waits),
-    PASS(multicast),
     PASS(plan_memory),
     PASS(trade_registers),
     PASS(place_barriers),

@@ -34,16 +34,7 @@ Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>
     if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
   }
   if (only_x == 0 || only_y == 0) return {};
-  const auto best =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)));
-  // Panels that are all whole, and even, keep neighbouring blocks on the same tile of x.
-  const int64_t height = launch.grid[1].constant().value_or(0);
-  for (int distance = 0; distance <= best / 2; distance += 2) {
-    for (const int panel : {best + distance, best - distance}) {
-      if (height % panel == 0) return {panel};
-    }
-  }
-  return {best};
+  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
 }
 
 bool may_wait_for_blocks(const Stmt& stmt) {

@@ -54,11 +54,13 @@ def test_plain_gemm_becomes_a_persistent_ring_of_bulk_copies(M, N, K, tile, defe
     assert ("deferred" in choices(kernel)) == deferred
 
 
-def test_neighbouring_blocks_share_a_tile(rng):
-    a, b = integers(rng, 1000, 48), integers(rng, 48, 2040)
-    kernel = hopper(matmul(1000, 2040, 48, 64, 128, 16, 2, 128))
-    np.testing.assert_array_equal(kernel(a, b), a.astype("float32") @ b)
-    assert [entry.subject for entry in kernel.report.schedule if entry.choice == "multicast"] == ["b"]
+def test_a_large_tensor_that_is_read_once_leaves_the_cache_first():
+    def evicted(M):
+        source = tegula.lower(matmul(M, 8192, 8192, 128, 64, 64, 8, 128), "cuda:sm_90a").kernel_source
+        return re.findall(r"bulk_load<tg::EvictFirst.*?(\w+)_map", source)
+
+    assert evicted(128) == ["B"]
+    assert evicted(256) == []
 
 
 def test_stages_shrink_until_the_rings_fit(rng):

@@ -137,6 +137,9 @@ Gpu& Gpu::get(int index) {
 Gpu& Gpu::current() {
   Gpu& first = get(0);
   int device = 0;
+  // Asking for the device with no context is an error, which compute-sanitizer would count against the user's program.
+  Handle context = nullptr;
+  if (first.api.current_context(&context) != 0 || context == nullptr) return first;
   if (first.api.current_device(&device) != 0) return first;
   std::deque<Gpu>& gpus = Driver::get().gpus;
   const auto found = std::ranges::find(gpus, device, &Gpu::device_);
