@@ -1,4 +1,4 @@
-#include "passes/opaque_tiles.h"
+#include "passes/units/opaque_tiles.h"
 
 #include <gtest/gtest.h>
 

@@ -50,7 +50,7 @@ void Memory::allocate(Place place) {
   if (bytes_ > largest_heap) context_.check(VK_ERROR_OUT_OF_DEVICE_MEMORY, action);
   // The room to align the start, and for an atomic on the word that holds the last byte.
   const VkBufferCreateInfo buffer{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-                                  .size = bytes_ + kStagingAlignment + sizeof(uint32_t),
+                                  .size = bytes_ + kAlignment + sizeof(uint32_t),
                                   .usage = VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
                                            VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
                                            VK_BUFFER_USAGE_TRANSFER_DST_BIT};
@@ -77,7 +77,7 @@ void Memory::allocate(Place place) {
   context_.check(api.BindBufferMemory(context_.device, buffer_, memory_, 0), action);
   const VkBufferDeviceAddressInfo which{.sType = VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, .buffer = buffer_};
   base_ = api.GetBufferDeviceAddress(context_.device, &which);
-  skipped_ = -base_ % kStagingAlignment;
+  skipped_ = -base_ % kAlignment;
   if (place == Place::Device) return;
   void* mapped = nullptr;
   context_.check(api.MapMemory(context_.device, memory_, 0, VK_WHOLE_SIZE, 0, &mapped), action);

@@ -51,6 +51,8 @@ struct Context {
 /// A buffer with memory of its own.
 class Memory {
  public:
+  static constexpr uint64_t kAlignment = 256;
+
   enum class Place : uint8_t { Device, Host };
 
   Memory(size_t bytes, Place place);
@@ -58,7 +60,7 @@ class Memory {
   Memory& operator=(const Memory&) = delete;
   ~Memory() { release(); }
 
-  /// As shaders see it, aligned to kStagingAlignment.
+  /// As shaders see it, aligned to kAlignment.
   uint64_t address() const { return base_ + skipped_; }
   bool holds(uint64_t at) const { return at - address() < bytes_; }
   /// Place::Host only.

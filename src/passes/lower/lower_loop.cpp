@@ -1,0 +1,96 @@
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "ir/loops.h"
+#include "passes/layouts/fragment_uses.h"
+#include "passes/lower/lower.h"
+#include "passes/lower/vectorise.h"
+
+namespace tegula {
+namespace {
+
+Stmt in_slots(const Stmt& body, const std::vector<Var>& axes, const Layout& layout, const Expr& slot,
+              const Site& site) {
+  return map_fragment_uses(body, axes, counters_of(site.loops), [&](const FragmentUse& use) {
+    // Inference has checked the writes; the slot is the same either way.
+    const auto held = held_slot(layout, use.fragment()->layout.value(), use.access, false, slot);
+    if (!held) internal_error(text("a thread does not hold its element of `{}`", use.fragment()->name), body.where());
+    return Element{use.fragment(), {*held}, true};
+  });
+}
+
+bool is_private(const Buffer& buffer) { return buffer->scope == Scope::Fragment || buffer->scope == Scope::Local; }
+
+/// Whether the other copies of an iteration have work to do: on their fragments, or, where the user asked for the
+/// copies, on their variables. They cannot compute from memory that the first copy changes.
+bool copies_keep_something(const Parallel& loop) {
+  const Effects effects = effects_of(loop.body);
+  const bool feeds_back = std::ranges::any_of(
+      effects.reads, [&](const Buffer& read) { return !is_private(read) && effects.clobbers(read); });
+  return any_of(loop.body, [&](const Stmt& stmt) {
+    const Scope scope = stmt.is<Store>() ? stmt.as<Store>()->to.buffer->scope : Scope::Global;
+    return scope == Scope::Fragment || (scope == Scope::Local && loop.annotated && !feeds_back);
+  });
+}
+
+/// Lets only the first copy of each iteration have effects outside its own thread.
+Stmt once_for_all_copies(const Parallel& loop, const Stmt& body, const Expr& is_first) {
+  if (is_first.is(1) || !copies_keep_something(loop)) return when(is_first, body);
+  return rewrite(body, [&](const Stmt& stmt) {
+    const bool seen_outside =
+        stmt.is<Atomic, Update, Print>() || (stmt.is<Store>() && !is_private(stmt.as<Store>()->to.buffer));
+    return seen_outside ? when(is_first, stmt) : stmt;
+  });
+}
+
+/// How many consecutive slots hold consecutive elements.
+int64_t run_length(const Layout& layout) {
+  if (!layout.has_digits() || layout.slot_digits().empty()) return 1;
+  const Digit& first = layout.slot_digits().front();
+  return first.stride == 1 ? first.extent : 1;
+}
+
+}  // namespace
+
+Expr Lowering::thread_from(int first) const { return launch.warp * context.target.warp_size + launch.lane - first; }
+
+Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::string>& methods) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  const Layout& layout = loop.layout.value();
+  const Expr thread = lowering.thread_from(layout.first_thread());
+  const Expr takes_part =
+      threads_of(layout) == lowering.site.team ? boolean(true) : both(thread >= 0, thread < layout.threads());
+  const Facts facts = lowering.site.facts.assuming(both(thread >= 0, thread < layout.threads()));
+  const Var slot("slot");
+  const Facts in_slot = facts.within(slot, layout.slots());
+
+  const Held held = held_by(layout, thread, slot);
+  Substitution coordinates;
+  for (size_t axis = 0; axis < loop.axes.size(); ++axis)
+    coordinates.emplace_back(loop.axes[axis], in_slot.simplify(held.coordinates[axis]));
+  Stmt body = substitute(in_slots(loop.body, loop.axes, layout, slot, lowering.site), coordinates);
+  body = rewrite_each<Update>(once_for_all_copies(loop, body, in_slot.simplify(held.is_first_copy)),
+                              [](const Update& update, const Stmt& inner) {
+                                return assign(update.to, combine(update.combiner, load(update.to), update.value),
+                                              inner.where());
+                              });
+  body = when(in_slot.simplify(held.exists), body);
+
+  const auto is_fragment = [](const Buffer& buffer) { return buffer->scope == Scope::Fragment; };
+  const bool whole_warps =
+      threads_of(layout).are_whole(lowering.context.target.warp_size) && !uses(body, lowering.launch.thread);
+  const ThreadLoop thread_loop{.variable = slot,
+                               .extent = layout.slots(),
+                               .body = body,
+                               .run = run_length(layout),
+                               .must_unroll = std::ranges::any_of(buffers_in(body), is_fragment),
+                               .asynchronous = loop.asynchronous,
+                               .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var()};
+  return when(takes_part, vectorise(thread_loop, facts, lowering.context.target, methods));
+}
+
+Stmt lower_fragment_uses(const Stmt& stmt, const Site& site) {
+  return in_slots(stmt, {Var("once")}, Layout::replicated({1}, site.team.count).starting_at(site.team.first), 0, site);
+}
+
+}  // namespace tegula

@@ -1,0 +1,167 @@
+// Takes the program to thread level: loops over slots, instructions for GEMMs and bulk copies, phase barriers for
+// rings, a hardware barrier for each team, and an array of registers for each fragment.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "ir/loops.h"
+#include "passes/lower/lower.h"
+#include "passes/lower/vectorise.h"
+#include "passes/passes.h"
+#include "passes/schedule/bulk_copies.h"
+#include "passes/units/opaque_tiles.h"
+
+namespace tegula {
+namespace {
+
+/// Registers can only be indexed by constants, so loops up to this long are unrolled if they index any.
+constexpr int64_t kMostUnrolled = 256;
+
+Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
+  const int64_t slots = step.tiles.front()->shape[0]->integer;
+  const Element slot{step.cursor, {0}};
+  const Element parity{step.cursor, {1}};
+  const Expr wraps = slots == 1 ? boolean(true) : equal(load(slot), slots - 1);
+  const Stmt advance = block({assign(parity, load(parity) ^ cast(DType::Int32, wraps), where),
+                              assign(slot, select(wraps, 0, load(slot) + 1), where)});
+  const Element full{step.barriers, {load(slot)}};
+  const Element free{step.barriers, {load(slot) + slots}};
+  switch (step.kind) {
+    case RingStep::Kind::Acquire: {
+      int64_t bytes = 0;
+      for (const Buffer& tile : step.tiles) bytes += storage_bytes(tile) / slots;
+      return block({advance, {AwaitPhase{free, load(parity) ^ 1}, where}, {Arrive{full, bytes}, where}});
+    }
+    case RingStep::Kind::Await: return block({advance, {AwaitPhase{full, load(parity)}, where}});
+    case RingStep::Kind::Release:
+      return block(
+          {advance, {Barrier{Barrier::Span::Warp}, where}, when(call(Function::Elect, {}), {Arrive{free}, where})});
+  }
+  return {};
+}
+
+Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
+  const Copy& copy = *stmt.as<Copy>();
+  const SourceLocation& where = stmt.where();
+  const Target& target = lowering.context.target;
+  Stmt moves = bulk_moves(copy, target, where);
+  if (copy.to.buffer->in_ring) return moves;  // The producer is one thread, and its ring has announced the bytes.
+  const int64_t bytes = volume(copy.to.extents) * bytes_of(copy.to.buffer->type);
+  const Threads& team = lowering.site.team;
+  const Expr leads = team.are_whole(target.warp_size)
+                         ? both(equal(lowering.launch.warp, team.first / target.warp_size), call(Function::Elect, {}))
+                         : equal(lowering.launch.thread, team.first);
+  return when(leads, copy.barrier ? block({{Arrive{*copy.barrier, bytes, false}, where}, moves})
+                                  : block({moves, {Commit{Queue::Stores}, where}}));
+}
+
+/// Gives each team a hardware barrier of its own.
+class BarrierNames {
+ public:
+  Stmt name(const Stmt& stmt, const Lowering& lowering) {
+    Barrier barrier = *stmt.as<Barrier>();
+    const Threads& team = lowering.site.team;
+    const Target& target = lowering.context.target;
+    if (barrier.span != Barrier::Span::Team || barrier.name != 0) return stmt;
+    if (team.count == 1) return {};
+    if (team.count != lowering.launch.threads) {
+      barrier.name = names_.emplace(team, names_.size() + 1).first->second;
+      if (!team.are_whole(target.warp_size) || barrier.name >= target.named_barriers) {
+        throw UnsupportedError(stmt.where(), "threads {} to {} need a barrier of their own here", team.first,
+                               team.first + team.count - 1)
+            .hint(text("use at most {} different ranges of threads, each a multiple of {}", target.named_barriers - 1,
+                       target.warp_size));
+      }
+    }
+    barrier.threads = team.count;
+    return {barrier, stmt.where()};
+  }
+
+ private:
+  std::map<Threads, int> names_;
+};
+
+/// Lists a loop in the report if all it does is copy between scopes.
+void report_copy(const Stmt& stmt, const std::vector<std::string>& methods, Report& report) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  const auto* store = loop.body.as<Store>();
+  if (!store) return;
+  const Expr& value = store->value->op == Op::Cast ? store->value->operands[0] : store->value;
+  if (value->op != Op::Load || (value->buffer->scope == Scope::Fragment && store->to.buffer->scope == Scope::Fragment))
+    return;
+  report.copies.push_back({stmt.where(), text("{} -> {}", value->buffer->name, store->to.buffer->name),
+                           methods.empty() ? "scalar" : join(methods), "",
+                           volume(loop.layout.value().shape()) * bytes_of(store->to.buffer->type)});
+}
+
+bool indexes_registers(const For& loop) {
+  bool found = false;
+  rewrite_elements(loop.body, [&](const Element& element) {
+    const auto varies = [&](const Expr& index) { return uses(index, loop.variable); };
+    found = found || (element.buffer->scope == Scope::Local && std::ranges::any_of(element.indices, varies));
+    return element;
+  });
+  return found;
+}
+
+Stmt lower_serial_loop(const Stmt& stmt, const Facts& facts, const Target& target) {
+  const For& loop = *stmt.as<For>();
+  const int64_t extent = loop.extent.constant().value_or(0);
+  if (extent < 1 || extent > kMostUnrolled || loop.unroll == For::kUnrollFully) return stmt;
+  if (loop.kind == For::Kind::Vectorized && !contains<Jump>(loop.body) && loop.variable->type == DType::Int32) {
+    std::vector<std::string> methods;
+    return vectorise(
+        {.variable = loop.variable, .extent = extent, .body = loop.body, .run = extent, .must_unroll = true}, facts,
+        target, methods);
+  }
+  return indexes_registers(loop) ? stmt.with(&For::unroll, For::kUnrollFully) : stmt;
+}
+
+Stmt with_registers(const Stmt& body, const SourceLocation& where) {
+  Stmts allocations;
+  BufferMap registers;
+  for (const Buffer& buffer : buffers_in(body)) {
+    if (buffer->scope != Scope::Fragment) continue;
+    registers[buffer] = buffer->tiles ? as_warp_array(buffer)
+                                      : make_buffer(buffer->name, buffer->type, Scope::Local,
+                                                    {buffer->layout.value().slots()}, buffer->where);
+    allocations.emplace_back(Allocate{registers[buffer]}, where);
+  }
+  return block({block(allocations), replace_buffers(body, registers)});
+}
+
+}  // namespace
+
+Launch lower_tiles(Launch launch, const Context& context) {
+  BarrierNames barriers;
+  const Stmt lowered = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    const Lowering lowering{launch, context, site};
+    if (stmt.is<Parallel>()) {
+      std::vector<std::string> methods;
+      Stmt loop = lower_loop(stmt, lowering, methods);
+      report_copy(stmt, methods, context.report);
+      return loop;
+    }
+    if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
+    if (stmt.is<Copy>()) return lower_bulk_copy(stmt, lowering);
+    if (stmt.is<Barrier>()) return barriers.name(stmt, lowering);
+    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
+    if (const auto* team = stmt.as<Team>()) {
+      const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());
+      return stmt.with(&Team::body, block({range, team->body}));
+    }
+    if (stmt.is<Block, For>()) return stmt;
+    return lower_fragment_uses(stmt, site);
+  });
+  // A statement that scheduling has repeated is listed once.
+  std::set<std::string> listed;
+  std::erase_if(context.report.copies, [&](const Report::Entry& entry) {
+    return !listed.insert(join({entry.where.full(), entry.subject, entry.choice})).second;
+  });
+  launch.body = with_registers(lowered, launch.where);
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    return stmt.is<For>() ? lower_serial_loop(stmt, site.facts, context.target) : stmt;
+  });
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,363 @@
+#include "passes/lower/vectorise.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "analysis/address.h"
+#include "analysis/effects.h"
+#include "ir/loops.h"
+#include "passes/lower/wide_access.h"
+
+namespace tegula {
+namespace {
+
+constexpr int64_t kVectorBytes = 16;
+constexpr int64_t kSmallestAsynchronousBytes = 4;
+/// A longer loop that need not be unrolled is unrolled by `kUnrollFactor`, for a few accesses in flight.
+constexpr int64_t kMostUnrolled = 16;
+constexpr int kUnrollFactor = 4;
+
+bool is_memory(const Buffer& buffer) { return buffer->scope == Scope::Global || buffer->scope == Scope::Shared; }
+
+bool same_element(const Element& a, const Element& b) { return a.buffer == b.buffer && same(a.indices, b.indices); }
+
+/// Whether other threads may take the statement as a sign that earlier accesses are done, or later ones not begun.
+bool orders_memory(const Stmt& stmt) {
+  return stmt.is<Barrier, Arrive, AwaitPhase>() ||
+         (stmt.is<Atomic>() && stmt.as<Atomic>()->order != MemoryOrder::Relaxed);
+}
+
+/// An element of memory that every iteration of a body touches.
+struct Candidate {
+  Element element;
+  bool loads = false;  ///< Its old value is read.
+  bool stores = false;
+  bool adds = false;  ///< The store is an atomic addition.
+};
+
+/// The accesses of `body` that can be made before it or after it instead. Each comes before those in its indices.
+std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
+  if (any_of(body, orders_memory)) return {};
+  std::vector<Candidate> found;
+  const auto entry = [&](const Element& element) -> Candidate& {
+    const auto known =
+        std::ranges::find_if(found, [&](const Candidate& other) { return same_element(other.element, element); });
+    return known == found.end() ? found.emplace_back(Candidate{element}) : *known;
+  };
+  std::vector<Element> left_in_place;
+  // A read of a parameter has its own guard, so it is safe to make even where the program might not.
+  const std::function<void(const Expr&, bool)> add_loads = [&](const Expr& expr, bool certain) {
+    const bool lazy = expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or;
+    for (const Expr& operand : expr->operands) {
+      if (operand->reads_memory) add_loads(operand, certain && (!lazy || &operand == expr->operands.data()));
+    }
+    if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
+    const bool plain_index =
+        std::ranges::none_of(expr->operands, [](const Expr& index) { return index->reads_memory; });
+    if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address || !plain_index)) {
+      return left_in_place.push_back(element_of(expr));
+    }
+    Candidate& candidate = entry(element_of(expr));
+    candidate.loads = candidate.loads || !candidate.stores;
+  };
+  for (const Stmt& stmt : statements_of(body)) {
+    visit_fields(stmt, {.expr = [&](const Expr& expr) { add_loads(expr, true); }});
+    const auto* atomic = stmt.as<Atomic>();
+    if (const auto* store = stmt.as<Store>(); store && is_memory(store->to.buffer)) {
+      entry(store->to).stores = true;
+    } else if (atomic && atomic->kind == Atomic::Kind::Add && !atomic->previous &&
+               atomic->order == MemoryOrder::Relaxed && target.atomic_vector_bytes > 0 &&
+               atomic->at.buffer->scope == Scope::Global && is_float(atomic->value->type) &&
+               (bytes_of(atomic->value->type) == 2 || bytes_of(atomic->value->type) == 4)) {
+      entry(atomic->at).stores = entry(atomic->at).adds = true;
+    } else if (!stmt.is<Store, Let>()) {
+      // A branch or loop may read the old value of an element that a later statement stores.
+      for (const Buffer& read : effects_of(stmt).reads) {
+        if (is_memory(read)) found.push_back({{read}});
+      }
+    }
+  }
+  // So may a lazy operand, unless the element is loaded anyway.
+  for (const Element& element : left_in_place) {
+    const auto loads = [&](const Candidate& other) { return other.loads && same_element(other.element, element); };
+    if (std::ranges::none_of(found, loads)) found.push_back({{element.buffer}});
+  }
+
+  const Effects effects = effects_of(body);
+  const auto is_fixed = [&](const Expr& index) {
+    bool fixed = !effects_of(index).conflicts(effects);
+    walk(body, [&](const Stmt& stmt) {
+      visit_fields(stmt, {.definition = [&](const Var& variable) { fixed = fixed && !uses(index, variable); }});
+    });
+    return fixed;
+  };
+  // A buffer that the body writes must be touched at this one element, or the order of its accesses would change.
+  const auto is_movable = [&](const Candidate& candidate) {
+    const Buffer& owner = root(candidate.element.buffer);
+    if (candidate.element.indices.empty() || (owner->at_address && contains<Allocate>(body))) return false;
+    if (!std::ranges::all_of(candidate.element.indices, is_fixed)) return false;
+    if (!effects.clobbers(owner)) return true;
+    int accesses = 0;
+    bool alone = candidate.stores && std::ranges::count(found, owner, [](const Candidate& other) {
+                                       return root(other.element.buffer);
+                                     }) == 1;
+    walk(body, [&](const Stmt& stmt) {
+      for (const Access& access : own_accesses(stmt)) {
+        if (!Effects{{}, {root(access.buffer)}}.clobbers(owner)) continue;
+        alone = alone && same_element({access.buffer, access.starts}, candidate.element) &&
+                (access.kind == Access::Kind::Atomic) == candidate.adds;
+        ++accesses;
+      }
+    });
+    return alone && (!candidate.adds || accesses == 1);
+  };
+  std::vector<Candidate> movable;
+  std::copy_if(found.rbegin(), found.rend(), std::back_inserter(movable), is_movable);
+  return movable;
+}
+
+/// Lowers the iterations of a loop in groups of `width`.
+class Group {
+ public:
+  Group(const ThreadLoop& loop, int64_t width, const Expr& number, const Target& target,
+        std::vector<std::string>& methods)
+      : loop_(loop), width_(width), first_(number * width), target_(target), methods_(methods) {}
+
+  /// Null if no access gains by it.
+  Stmt lower(const Stmt& body, const Facts& facts, bool converged) {
+    const Stmts parts = statements_of(body);
+    const Effects effects = effects_of(body);
+    if (const auto* let = parts.front().as<Let>(); let && parts.size() > 1) {
+      if (const Expr value = effects_of(let->value).conflicts(effects) ? Expr() : if_constant(let->value, facts)) {
+        const Stmt binding = parts.front().with(&Let::value, value);
+        const Stmt rest = lower(block({parts.begin() + 1, parts.end()}), facts.after(binding), false);
+        return rest ? block({binding, rest}) : rest;
+      }
+    }
+    if (const auto* branch = body.as<If>();
+        branch && !branch->otherwise && !effects_of(branch->condition).conflicts(effects)) {
+      bool all_or_none = true;
+      const Expr all = for_all(branch->condition, facts, all_or_none);
+      const Stmt wide = all ? lower(branch->then, facts, false) : Stmt();
+      return wide ? when(all, wide, all_or_none ? Stmt() : each(duplicate(body))) : wide;
+    }
+    if (Stmt copy = loop_.asynchronous ? copy_asynchronously(body, facts) : Stmt()) return copy;
+    return through_registers(body, facts, converged);
+  }
+
+ private:
+  Expr at_member(const Expr& expr, const Expr& member) const {
+    return substitute(expr, {{loop_.variable, first_ + member}});
+  }
+
+  Stmt each(const Stmt& body) const {
+    return repeat(
+        "member", width_,
+        [&](const Expr& member) {
+          return substitute(body, {{loop_.variable, first_ + member}});
+        },
+        For::kUnrollFully);
+  }
+
+  /// `expr` without the loop's variable, if it is the same throughout the group; else null.
+  Expr if_constant(const Expr& expr, const Facts& facts) const {
+    const Var member("member");
+    return uses(facts.within(member, width_).simplify(at_member(expr, member)), member) ? Expr() : at_member(expr, 0);
+  }
+
+  /// Whether `condition` holds throughout the group; null if that takes more than a test of the two ends.
+  Expr for_all(const Expr& condition, const Facts& facts, bool& all_or_none) const {
+    if (Expr constant = if_constant(condition, facts)) return constant;
+    const Exprs& sides = condition->operands;
+    if (condition->op == Op::And) {
+      const Expr left = for_all(sides[0], facts, all_or_none);
+      const Expr right = for_all(sides[1], facts, all_or_none);
+      return left && right ? both(left, right) : Expr();
+    }
+    if ((condition->op != Op::Less && condition->op != Op::LessEqual) || !is_signed(sides[0]->type) ||
+        bits_of(sides[0]->type) < 32)
+      return {};
+    // The condition is gap < 0, which is floor(gap / width) < 0.
+    const Expr gap = sides[0] - sides[1] - (condition->op == Op::Less ? 0 : 1);
+    if (if_constant(gap / width_, facts)) return at_member(condition, 0);
+    const Var member("member");
+    const Expr step = facts.simplify(at_member(gap, 1) - at_member(gap, 0));
+    if (!step.constant() ||
+        !facts.within(member, width_).prove(equal(at_member(gap, member), at_member(gap, 0) + step * member)))
+      return {};
+    all_or_none = false;
+    return both(at_member(condition, 0), at_member(condition, width_ - 1));
+  }
+
+  Sweep sweep(const Element& element) const { return {element, loop_.variable, loop_.extent}; }
+
+  void note(CopyInstruction instruction, int64_t bytes) {
+    const std::string method = text("{} of {} bytes", name_of(instruction), bytes);
+    if (std::ranges::find(methods_, method) == methods_.end()) methods_.push_back(method);
+  }
+
+  /// One statement for each instruction of the group, made from its first iteration within the group.
+  Stmt each_instruction(const WideAccess& wide, const std::function<Stmt(const Expr&)>& make) const {
+    return repeat(
+        "piece", width_ / wide.iterations, [&](const Expr& piece) { return make(piece * wide.iterations); },
+        For::kUnrollFully);
+  }
+
+  Stmt copy_asynchronously(const Stmt& body, const Facts& facts) {
+    const auto* store = body.as<Store>();
+    if (!store) return {};
+    const auto is_zero = [](const Expr& value) {
+      return value.is(0) || (value->op == Op::Real && std::bit_cast<int64_t>(value->real) == 0);
+    };
+    const bool chooses = store->value->op == Op::Select && is_zero(store->value->operands[2]);
+    const Expr& value = chooses ? store->value->operands[1] : store->value;
+    bool all_or_none = true;
+    const Expr wanted = chooses ? for_all(store->value->operands[0], facts, all_or_none) : boolean(true);
+    if (value->op != Op::Load || !is_zero(outside_value(value->buffer)) || !wanted || !all_or_none) return {};
+
+    const int64_t bytes = bytes_of(value->type);
+    for (int64_t count = width_; count * bytes >= kSmallestAsynchronousBytes; count /= 2) {
+      const auto from = as_vector(sweep(element_of(value)), count, true, facts);
+      const auto to = as_vector(sweep(store->to), count, true, facts);
+      if (!from || !to || from->iterations != count || to->iterations != count || !from->all_or_none) continue;
+      note(CopyInstruction::Asynchronous, count * bytes);
+      return each_instruction(*from, [&](const Expr& member) -> Stmt {
+        const Expr valid = both(wanted, from->at(from->inside, first_ + member));
+        return {Move{.instruction = CopyInstruction::Asynchronous,
+                     .to = {store->to.buffer, {to->at(to->offset, first_ + member)}, true},
+                     .from = {value->buffer, {from->at(from->offset, first_ + member)}, true},
+                     .count = static_cast<int>(count),
+                     .valid = valid.is(1) ? Expr() : valid},
+                body.where()};
+      });
+    }
+    return {};
+  }
+
+  /// Moves a candidate between memory and `registers`, which hold its elements for the group in order.
+  Stmt transfer(const Candidate& candidate, const WideAccess& wide, const Element& registers, bool stores,
+                const SourceLocation& where) const {
+    return each_instruction(wide, [&](const Expr& start) {
+      const auto in_registers = [&](const Expr& position) {
+        return Element{
+            registers.buffer, {registers.indices[0] + start / wide.iterations * wide.elements + position}, true};
+      };
+      const Element memory{candidate.element.buffer, {wide.at(wide.offset, first_ + start)}, true};
+      const Stmt move(Move{.instruction = wide.instruction,
+                           .to = stores ? memory : in_registers(0),
+                           .from = stores ? in_registers(0) : memory,
+                           .count = static_cast<int>(wide.elements),
+                           .adds = candidate.adds},
+                      where);
+      const auto one_by_one = [&](const Expr& member) -> Stmt {
+        const Element own = in_registers(substitute(wide.position, {{wide.member, member}}));
+        const Element element = sweep(candidate.element).at(first_ + start + member);
+        if (!stores) return assign(own, wide.all_or_none ? outside_value(element.buffer) : load(element), where);
+        if (wide.all_or_none) return {};
+        return candidate.adds ? Stmt(Atomic{Atomic::Kind::Add, element, load(own)}, where)
+                              : assign(element, load(own), where);
+      };
+      return when(wide.at(wide.inside, first_ + start), move,
+                  repeat("member", wide.iterations, one_by_one, For::kUnrollFully));
+    });
+  }
+
+  std::optional<WideAccess> widen(const Candidate& candidate, const Facts& facts, bool converged) const {
+    const Sweep swept = sweep(candidate.element);
+    auto wide = as_vector(swept, std::gcd(width_, loop_.run), candidate.stores, facts);
+    const bool is_full = wide && wide->elements * bytes_of(candidate.element.buffer->type) == kVectorBytes;
+    if (is_full || !converged || (candidate.loads && candidate.stores)) return wide;
+    const auto matrices = as_matrices(swept, loop_.lane, candidate.stores, facts, target_);
+    return matrices && width_ % matrices->iterations == 0 ? matrices : wide;
+  }
+
+  /// For a body that only copies `candidate` to or from consecutive registers: the first of those.
+  std::optional<Element> own_registers(const Stmt& body, const Candidate& candidate, const WideAccess& wide,
+                                       const Facts& facts) const {
+    const auto* store = body.as<Store>();
+    if (!store || store->value->op != Op::Load || wide.elements != wide.iterations) return std::nullopt;
+    const Element other = candidate.stores ? element_of(store->value) : store->to;
+    const Element own = candidate.stores ? store->to : element_of(store->value);
+    if (!other.placed || other.buffer->scope != Scope::Fragment || !same_element(own, candidate.element))
+      return std::nullopt;
+    const Var member("member");
+    const Expr start = facts.simplify(at_member(other.indices[0], 0));
+    const bool consecutive =
+        facts.within(member, width_).prove(equal(at_member(other.indices[0], member), start + member)) &&
+        facts.within(wide.member, wide.iterations).prove(equal(wide.position, wide.member));
+    return consecutive && facts.divisible(start, wide.elements) ? std::optional(Element{other.buffer, {start}, true})
+                                                                : std::nullopt;
+  }
+
+  Stmt through_registers(Stmt body, const Facts& facts, bool converged) {
+    const SourceLocation where = body.where();
+    Stmts before, after;
+    for (const Candidate& candidate : find_candidates(body, target_)) {
+      const auto wide = widen(candidate, facts, converged);
+      if (!wide) continue;
+      const Buffer& memory = candidate.element.buffer;
+      note(wide->instruction, wide->elements * bytes_of(memory->type));
+      if (const auto registers = own_registers(body, candidate, *wide, facts); registers && before.empty()) {
+        return transfer(candidate, *wide, *registers, candidate.stores, where);
+      }
+      const Buffer registers = make_buffer(memory->name + "_part", memory->type, Scope::Local,
+                                           {width_ / wide->iterations * wide->elements}, where);
+      before.emplace_back(Allocate{registers}, where);
+      if (candidate.loads) before.push_back(transfer(candidate, *wide, {registers, {0}}, false, where));
+      if (candidate.stores) after.insert(after.begin(), transfer(candidate, *wide, {registers, {0}}, true, where));
+
+      const Expr member = loop_.variable % width_;
+      const Expr position = member / wide->iterations * wide->elements +
+                            substitute(wide->position, {{wide->member, member % wide->iterations}});
+      body = rewrite_elements(body, [&](const Element& element) {
+        return same_element(element, candidate.element) ? Element{registers, {position}, true} : element;
+      });
+      body = rewrite_each<Atomic>(body, [&](const Atomic& atomic, const Stmt& stmt) {
+        return atomic.at.buffer == registers ? assign(atomic.at, atomic.value, stmt.where()) : stmt;
+      });
+    }
+    return before.empty() ? Stmt() : block({block(before), each(body), block(after)});
+  }
+
+  const ThreadLoop& loop_;
+  int64_t width_;
+  Expr first_;
+  const Target& target_;
+  std::vector<std::string>& methods_;
+};
+
+/// Enough iterations for the widest instruction that any access of the loop can use.
+int64_t group_width(const ThreadLoop& loop, const Facts& facts, const Target& target) {
+  int64_t width = 1;
+  for (const Buffer& buffer : buffers_in(loop.body)) {
+    if (is_memory(buffer)) width = std::max(width, std::gcd(loop.run, kVectorBytes / bytes_of(buffer->type)));
+  }
+  for (const Candidate& candidate : loop.lane ? find_candidates(loop.body, target) : std::vector<Candidate>()) {
+    if (loop.run * bytes_of(candidate.element.buffer->type) >= kVectorBytes && loop.run == loop.extent) continue;
+    const auto matrices =
+        as_matrices({candidate.element, loop.variable, loop.extent}, loop.lane, candidate.stores, facts, target);
+    if (matrices) width = std::max(width, matrices->iterations);
+  }
+  return width;
+}
+
+}  // namespace
+
+Stmt vectorise(const ThreadLoop& loop, const Facts& facts, const Target& target, std::vector<std::string>& methods) {
+  if (!loop.body) return {};
+  const auto unroll = [&](int64_t extent) {
+    return loop.must_unroll || extent <= kMostUnrolled ? For::kUnrollFully : kUnrollFactor;
+  };
+  const int64_t width = target.has(CopyInstruction::Vector) ? group_width(loop, facts, target) : 1;
+  const int64_t groups = loop.extent / width;
+  const auto grouped = [&](const Expr& number) {
+    return Group(loop, width, number, target, methods)
+        .lower(loop.body, facts.assuming(both(number >= 0, number < groups)), loop.lane.get() != nullptr);
+  };
+  if (Stmt wide = width > 1 ? repeat("group", groups, grouped, unroll(groups)) : Stmt()) return wide;
+  const auto alone = [&](const Expr& iteration) { return substitute(loop.body, {{loop.variable, iteration}}); };
+  return repeat(loop.variable->name, loop.extent, alone, unroll(loop.extent));
+}
+
+}  // namespace tegula

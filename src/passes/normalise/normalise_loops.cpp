@@ -1,0 +1,122 @@
+// Brings the program into the few forms that inference and barriers know: every Parallel has constant, positive
+// extents, a store that all threads would repeat runs once, threads meet again at the end of each iteration, no
+// condition around a tile operation reads a fragment, and the layouts of fragments count from the block's first thread.
+#include <algorithm>
+
+#include "analysis/dependence.h"
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/jumps.h"
+#include "ir/loops.h"
+#include "passes/normalise/teams.h"
+#include "passes/passes.h"
+
+namespace tegula {
+namespace {
+
+/// Iterations for each thread in one chunk of a loop with run-time extents: enough for the widest vector.
+constexpr int64_t kChunkPerThread = 8;
+
+/// Cuts each run-time axis into chunks of constant size, with a serial loop over them.
+Stmt with_constant_extents(const Stmt& stmt, const Site& site) {
+  Parallel loop = *stmt.as<Parallel>();
+  int64_t wanted = kChunkPerThread * site.team.count;
+  for (const Expr& extent : loop.extents) {
+    if (site.facts.bounds(extent).most <= 0 || !loop.body) return {};
+    wanted = ceil_divide(wanted, extent.constant().value_or(1));
+  }
+  std::vector<For> chunks;
+  for (size_t axis = loop.axes.size(); axis-- > 0;) {
+    const Expr extent = site.facts.simplify(loop.extents[axis]);
+    loop.extents[axis] = extent;
+    if (extent.constant()) continue;
+    int64_t size = wanted;
+    while (size / 2 >= site.facts.bounds(extent).most) size /= 2;
+    wanted = ceil_divide(wanted, size);
+    const Var chunk("chunk", extent->type);
+    const Var within(loop.axes[axis]->name);
+    const Expr index = chunk * size + within;
+    loop.body = when(index < extent, substitute(loop.body, {{loop.axes[axis], index}}));
+    loop.axes[axis] = within;
+    loop.extents[axis] = size;
+    chunks.push_back({.variable = chunk, .extent = (extent + (size - 1)) / size, .kind = For::Kind::Independent});
+  }
+  Stmt result(std::move(loop), stmt.where());
+  for (For& outer : chunks) {
+    outer.body = result;
+    result = {std::move(outer), stmt.where()};
+  }
+  return result;
+}
+
+bool reads_fragment(const Expr& expr) {
+  return std::ranges::any_of(effects_of(expr).reads, [](const Buffer& read) { return read->scope == Scope::Fragment; });
+}
+
+/// Turns a `continue` that only some threads may take into a branch, after which all of them can meet at a barrier.
+Stmt rejoin_threads(const Stmt& stmt, const Dependence& on_thread) {
+  if (!stmt.is<For, While>()) return stmt;
+  const auto parts_threads = [&](const Stmt& inner) {
+    return inner.is<If>() && on_thread.of(inner.as<If>()->condition) && jumps_out(inner);
+  };
+  if (!any_of(stmt, parts_threads)) return stmt;
+  return map_fields(stmt, {.stmt = [&](const Stmt& body) { return without_continue(body, stmt.where()); }});
+}
+
+/// Makes one iteration of a Parallel from each store that all threads agree on, if it goes to a fragment or updates
+/// memory in place. Threads that each did it would race.
+Stmt store_once(const Stmt& stmt, const Dependence& on_thread) {
+  if (stmt.is<Parallel>() || on_thread.steers(stmt)) return stmt;
+  const auto* store = stmt.as<Store>();
+  if (!store) return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return store_once(inner, on_thread); }});
+  const Buffer& to = root(store->to.buffer);
+  const bool in_place = to->scope != Scope::Local && effects_of(stmt).reads.contains(to);
+  if ((to->scope != Scope::Fragment && !in_place) || on_thread.within(stmt)) return stmt;
+  return parallel(
+      {}, [&](const Exprs&) { return stmt; }, stmt.where());
+}
+
+/// Parts a store from its reads of elements that other threads may be storing to, so that a barrier can go between.
+Stmt read_before_storing(const Stmt& stmt, const Dependence& on_thread) {
+  const auto* store = stmt.as<Store>();
+  if (!store || (store->to.buffer->scope != Scope::Shared && store->to.buffer->scope != Scope::Fragment)) return stmt;
+  const bool own_element = std::ranges::any_of(store->to.indices, [&](const Expr& at) { return on_thread.of(at); });
+  const auto may_race = [&](const Access& access) {
+    return access.kind == Access::Kind::Read && root(access.buffer) == root(store->to.buffer) &&
+           !(own_element && same(access.starts, store->to.indices));
+  };
+  if (std::ranges::none_of(own_accesses(stmt), may_race)) return stmt;
+  const Var value("value", store->value->type);
+  return block({{Let{value, store->value}, stmt.where()}, stmt.with(&Store::value, value)});
+}
+
+Stmt bind_condition(const Stmt& stmt) {
+  const auto* branch = stmt.as<If>();
+  const auto* loop = stmt.as<While>();
+  const Expr condition = branch ? branch->condition : loop ? loop->condition : Expr();
+  if (!condition || !reads_fragment(condition) || !is_collective(stmt)) return stmt;
+  const Var holds("holds", DType::Bool);
+  const Stmt binding(Let{holds, condition}, stmt.where());
+  if (branch) return block({binding, stmt.with(&If::condition, holds)});
+  return {While{boolean(true), block({binding, when(negation(holds), {Jump{}, stmt.where()}), loop->body})},
+          stmt.where()};
+}
+
+}  // namespace
+
+Launch normalise_loops(Launch launch, const Context& context) {
+  const Dependence on_thread = Dependence::on_thread(launch);
+  launch.body = rewrite(launch.body, [&](const Stmt& stmt) { return rejoin_threads(stmt, on_thread); });
+  launch.body = store_once(launch.body, Dependence::on_thread(launch));
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    if (const auto* copy = stmt.as<Copy>(); copy && volume(copy->to.extents) == 0) return Stmt();
+    if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
+    return stmt.is<Parallel>() ? with_constant_extents(stmt, site)
+                               : read_before_storing(bind_condition(stmt), on_thread);
+  });
+  launch.body = find_signalling_teams(launch, context);
+  launch.body = give_fragments_to_teams(launch, context);
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,67 @@
+#include "passes/schedule/budget.h"
+
+#include "ir/visit.h"
+#include "passes/units/gemm_layouts.h"
+
+namespace tegula {
+namespace {
+
+constexpr int kRegisterBytes = 4;
+
+int round_down(int registers) { return registers / RegisterBudget::kStep * RegisterBudget::kStep; }
+
+}  // namespace
+
+int64_t array_registers(const Stmt& stmt) {
+  BufferSet cursors;
+  walk(stmt, [&](const Stmt& inner) {
+    if (const auto* step = inner.as<RingStep>()) cursors.insert(step->cursor);
+  });
+  int64_t bytes = 0;
+  for (const Buffer& buffer : buffers_in(stmt)) {
+    if (buffer->layout) bytes += buffer->layout->slots() * bytes_of(buffer->type);
+    if (buffer->scope == Scope::Local && !cursors.contains(buffer)) bytes += storage_bytes(buffer);
+  }
+  return bytes / kRegisterBytes;
+}
+
+int registers_on_entry(int threads, const Target& target) {
+  // Warps are dealt out to the four quarters of a processor, each with its own registers.
+  const auto padded = static_cast<int>(round_up(threads, int64_t{4} * target.warp_size));
+  return std::min(target.max_registers, round_down(target.processor_registers / padded));
+}
+
+int registers_to_issue(const Stmt& stmt) {
+  int most = 0;
+  walk(stmt, [&](const Stmt& inner) {
+    const auto* gemm = inner.as<Gemm>();
+    if (!gemm) return;
+    const int sums = gemm->unit->m * instruction_width(*gemm) / gemm->unit->threads * bytes_of(gemm->c.buffer->type);
+    most = std::max(most, sums / kRegisterBytes + RegisterBudget::kConsumerScalars);
+  });
+  return most;
+}
+
+int64_t total_shared_bytes(const Stmt& stmt) {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : buffers_in(stmt)) bytes += buffer->scope == Scope::Shared ? storage_bytes(buffer) : 0;
+  return bytes;
+}
+
+std::optional<RegisterBudget> RegisterBudget::of(const Launch& launch, const Target& target) {
+  if (target.register_group == 0 || !contains<RingStep>(launch.body)) return std::nullopt;
+  const int producers = statements_of(launch.body).front().as<Team>()->count;
+  if (producers != target.register_group) return std::nullopt;
+  return RegisterBudget{launch.threads - producers, producers, target};
+}
+
+int RegisterBudget::at_entry(int blocks) const {
+  return round_down(registers_on_entry(blocks * (consumers + producers), target));
+}
+
+int RegisterBudget::after_trade(int blocks, int kept) const {
+  const int rest = at_entry(blocks) * (consumers + producers) - kept * producers;
+  return std::min(round_down(target.max_registers) - kStep, round_down(rest / consumers));
+}
+
+}  // namespace tegula

@@ -1,0 +1,204 @@
+// Hands the loads that the bulk copy engine can make to a producer team, which runs ahead of the user's threads.
+//
+// The control flow is copied twice. The producer keeps the loads and the scalars that they need; the consumers keep
+// the rest. Each loaded tile becomes a ring, as deep as its loop has stages. The two then loop over the blocks of the
+// grid, so that the next block's loads overlap this one's stores.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "passes/passes.h"
+#include "passes/schedule/budget.h"
+#include "passes/schedule/bulk_copies.h"
+#include "passes/schedule/rings.h"
+#include "passes/schedule/tile_loop.h"
+
+namespace tegula {
+namespace {
+
+/// Tiles that are first and last used by the same statements, and so can share their barriers.
+struct Ring {
+  size_t first_use, last_use;
+  std::vector<TileLoad> loads;
+};
+
+/// Unrolling a loop around rings buys nothing. It costs compile time, and registers that the producer does not have.
+Stmt rolled(const Stmt& stmt) {
+  return stmt.is<For>() && stmt.as<For>()->unroll == 0 ? stmt.with(&For::unroll, 1) : stmt;
+}
+
+class Splitter {
+ public:
+  Splitter(const Launch& launch, const Context& context)
+      : launch_(launch),
+        context_(context),
+        effects_(effects_of(launch.body)),
+        on_consumers_(launch.body, [this](const Expr& node) { return is_consumers_own(node); }) {}
+
+  Slices slice(const Stmt& stmt, const Facts& facts, int stages) {
+    Stmts consumer = statements_of(stmt);
+    Stmts producer(consumer.size());
+    const Stmts original = consumer;
+    std::vector<Ring> rings;
+    Facts known = facts;
+    for (size_t index = 0; index < original.size(); known = known.after(original[index++])) {
+      const Stmt& current = original[index];
+      if (const auto load = bulk_load_at(original, index, known, stages)) {
+        const auto ring = std::ranges::find_if(rings, [&](const Ring& other) {
+          return other.first_use == load->first_use && other.last_use == load->last_use;
+        });
+        (ring == rings.end() ? rings.emplace_back(Ring{load->first_use, load->last_use}) : *ring)
+            .loads.push_back(*load);
+      } else if (current.is<If, For, While>() && !on_consumers_.steers(current)) {
+        const int asked = current.is<For>() ? std::min(current.as<For>()->stages, context_.most_stages) : 0;
+        const auto inner = [&](const Stmt& part, const Facts& inside) {
+          return slice(part, inside, asked ? asked : stages);
+        };
+        const Slices parts = slice_control(current, known, inner);
+        producer[index] = rolled(parts.producer);
+        consumer[index] = parts.producer ? rolled(parts.consumer) : parts.consumer;
+      } else if (is_shared_scalar_work(current)) {
+        producer[index] = current;
+      }
+    }
+    for (const Ring& ring : rings) build(ring, stages, original, producer, consumer);
+    return {block(producer), block(consumer)};
+  }
+
+  bool found_pipeline() const { return !pipelined_loads_.empty(); }
+  const std::vector<Copy>& pipelined_loads() const { return pipelined_loads_; }
+  Slices cursors() const { return {block(producer_cursors_), block(consumer_cursors_)}; }
+  const std::vector<Report::Entry>& entries() const { return entries_; }
+
+ private:
+  /// Whether only the consumers know this variable or load.
+  bool is_consumers_own(const Expr& node) const {
+    if (node->op == Op::Variable) return node.get() == launch_.thread.get();
+    const Scope scope = node->buffer->scope;
+    return scope == Scope::Global ? effects_.clobbers(node->buffer) : scope != Scope::Local;
+  }
+
+  bool is_shared_scalar_work(const Stmt& stmt) const {
+    if (const auto* allocate = stmt.as<Allocate>()) return !on_consumers_.of(allocate->buffer);
+    if (const auto* store = stmt.as<Store>())
+      return store->to.buffer->scope == Scope::Local && !on_consumers_.of(store->to.buffer);
+    return stmt.is<Jump>() || (stmt.is<Let, Assume>() && !on_consumers_.within(stmt));
+  }
+
+  std::optional<TileLoad> bulk_load_at(const Stmts& sequence, size_t index, const Facts& facts, int stages) {
+    const auto* copy = sequence[index].as<Copy>();
+    if (!copy || copy->from.buffer->scope != Scope::Global || copy->to.buffer->scope != Scope::Shared)
+      return std::nullopt;
+    const auto load = tile_load_at(sequence, index, launch_.body);
+    std::string obstacle = bulk_obstacle(*copy, facts, context_);
+    if (effects_.clobbers(copy->from.buffer)) obstacle = text("the kernel writes `{}`", copy->from.buffer->name);
+    if (on_consumers_.within(sequence[index])) obstacle = "its offset depends on what the block computes";
+    if (!load) obstacle = text("`{}` is filled in part, changed, or read in a later iteration", copy->to.buffer->name);
+    if (obstacle.empty()) return load;
+    if (stages > 0) {
+      context_.report.schedule.push_back({sequence[index].where(), copy->to.buffer->name, "no bulk ring", obstacle});
+    }
+    return std::nullopt;
+  }
+
+  /// A step's place in a ring, which starts just before the first slot.
+  static Buffer make_cursor(const std::string& name, int slots, Stmts& set_up, const SourceLocation& where) {
+    Buffer cursor = make_buffer(name, DType::Int32, Scope::Local, {2}, where);
+    set_up.insert(
+        set_up.end(),
+        {{Allocate{cursor}, where}, {Store{{cursor, {0}}, slots - 1}, where}, {Store{{cursor, {1}}, 1}, where}});
+    return cursor;
+  }
+
+  void build(const Ring& ring, int stages, const Stmts& original, Stmts& producer, Stmts& consumer) {
+    const int slots = std::max(stages, 1);
+    const size_t first = ring.loads.front().position;
+    const SourceLocation& where = original[first].where();
+    const std::string& name = ring.loads.front().tile->name;
+    const Buffer barriers = changed(make_buffer(name + "_barriers", DType::UInt64, Scope::Shared, {2 * slots}, where),
+                                    [&](BufferNode& node) {
+                                      node.arrivals.assign(slots, 1);
+                                      node.arrivals.resize(2 * slots, launch_.threads / context_.target.warp_size);
+                                    });
+    const Buffer filling = make_cursor(name + "_filling", slots, producer_cursors_, where);
+    const Buffer reading = make_cursor(name + "_reading", slots, consumer_cursors_, where);
+    const Buffer freeing = make_cursor(name + "_freeing", slots, consumer_cursors_, where);
+    const auto slot_of = [&](const Buffer& cursor) { return slots == 1 ? Expr(0) : load({cursor, {0}}); };
+
+    std::vector<Buffer> tiles;
+    std::vector<std::string> names;
+    for (const TileLoad& one : ring.loads) {
+      tiles.push_back(make_ring(one.tile, slots));
+      names.push_back(one.tile->name);
+      Copy copy = *original[one.position].as<Copy>();
+      if (stages > 0) pipelined_loads_.push_back(copy);
+      copy.asynchronous = true;
+      if (copy.eviction == Eviction::Normal && is_streamed(launch_, original[one.position]))
+        copy.eviction = Eviction::First;
+      copy.barrier = {barriers, {slot_of(filling)}};
+      producer[one.position] =
+          in_slot({copy, original[one.position].where()}, one.tile, tiles.back(), slot_of(filling));
+      consumer[one.position] = {};
+      for (size_t index = ring.first_use; index <= ring.last_use; ++index) {
+        consumer[index] = in_slot(consumer[index], one.tile, tiles.back(), slot_of(reading));
+      }
+    }
+    const auto step = [&](RingStep::Kind kind, const Buffer& cursor) {
+      return Stmt(RingStep{kind, tiles, barriers, cursor}, where);
+    };
+    producer[first] = block({step(RingStep::Kind::Acquire, filling), producer[first]});
+    consumer[ring.first_use] = block({step(RingStep::Kind::Await, reading), consumer[ring.first_use]});
+    consumer[ring.last_use] = block({consumer[ring.last_use], step(RingStep::Kind::Release, freeing)});
+    entries_.push_back({where, join(names), text("ring of {}", slots), "filled by the producer team"});
+  }
+
+  const Launch& launch_;
+  const Context& context_;
+  Effects effects_;
+  Dependence on_consumers_;
+  Stmts producer_cursors_, consumer_cursors_;
+  std::vector<Copy> pipelined_loads_;
+  std::vector<Report::Entry> entries_;
+};
+
+bool is_scheduled_by_hand(const Stmt& stmt) {
+  const auto* barrier = stmt.as<Barrier>();
+  const auto* copy = stmt.as<Copy>();
+  return stmt.is<Team, Arrive, AwaitPhase>() || (copy && copy->barrier) ||
+         (barrier && barrier->span == Barrier::Span::Grid);
+}
+
+}  // namespace
+
+Launch form_teams(Launch launch, const Context& context) {
+  const Target& target = context.target;
+  const int consumers = launch.threads;
+  const bool trades = target.register_group != 0 && consumers % target.register_group == 0;
+  const int producers = trades ? target.register_group : target.warp_size;
+  if (!target.has(CopyInstruction::Bulk) || !context.program.options.allow_teams || consumers % target.warp_size != 0 ||
+      consumers + producers > target.max_threads ||
+      registers_on_entry(consumers + producers, target) < registers_to_issue(launch.body) ||
+      any_of(launch.body, is_scheduled_by_hand)) {
+    return launch;
+  }
+  Splitter splitter(launch, context);
+  Slices slices = splitter.slice(launch.body, context.facts(launch), 0);
+  if (!splitter.found_pipeline()) return launch;
+
+  auto& schedule = context.report.schedule;
+  schedule.insert(schedule.end(), splitter.entries().begin(), splitter.entries().end());
+  schedule.push_back({launch.where, "threads", "teams", text("{} consumers and {} producers", consumers, producers)});
+  Launch teamed = launch;
+  loop_over_blocks(teamed, slices, splitter.pipelined_loads(), context);
+
+  // One elected thread is the whole producer. The rest of its team is there to give up registers.
+  const Stmt producer = duplicate(block({splitter.cursors().producer, slices.producer}));
+  const Expr chosen = both(equal(launch.warp, consumers / target.warp_size), call(Function::Elect, {}));
+  const Stmt consumer =
+      block({{Assume{launch.thread < consumers}, launch.where}, splitter.cursors().consumer, slices.consumer});
+  teamed.body = block({{Team{consumers, producers, when(chosen, producer)}, launch.where},
+                       {Team{0, consumers, consumer}, launch.where}});
+  teamed.threads += producers;
+  return teamed;
+}
+
+}  // namespace tegula

@@ -1,0 +1,160 @@
+// Runs the loads of a pipelined loop ahead in the user's own threads, as asynchronous copies into rings.
+// It takes what `form_teams` has left.
+//
+//   for k < stages - 1:  load(k); commit
+//   for k < n:           wait(stages - 2); barrier; load(k + stages - 1); commit; rest(k)
+//
+// The one barrier says both that slot k has landed and that everyone has finished with slot k - 1.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/loops.h"
+#include "passes/passes.h"
+#include "passes/schedule/rings.h"
+
+namespace tegula {
+namespace {
+
+/// Whether a loop only moves elements from global memory, perhaps with a constant in place of some.
+bool only_loads(const Parallel& loop) {
+  const Stmts body = statements_of(loop.body);
+  const auto* store = body.back().as<Store>();
+  if (!store || !std::all_of(body.begin(), body.end() - 1, [](const Stmt& stmt) { return stmt.is<Let>(); }))
+    return false;
+  const Expr& value = store->value->op == Op::Select ? store->value->operands[1] : store->value;
+  return value->op == Op::Load && value->buffer->scope == Scope::Global;
+}
+
+/// Whether the statement may wait for data from another team or block, which no load must then overtake.
+bool waits_for_others(const Stmt& stmt) {
+  const auto* atomic = stmt.as<Atomic>();
+  const auto* barrier = stmt.as<Barrier>();
+  return stmt.is<AwaitPhase>() || (barrier && barrier->span == Barrier::Span::Grid) ||
+         (atomic && (atomic->kind == Atomic::Kind::Load || atomic->order != MemoryOrder::Relaxed)) ||
+         (stmt.is<While>() && contains<Atomic>(stmt));
+}
+
+class Prefetcher {
+ public:
+  Prefetcher(const Stmt& loop, int slots, const Stmt& body)
+      : loop_(*loop.as<For>()),
+        slots_(slots),
+        body_(body),
+        effects_(effects_of(loop)),
+        on_loop_(loop_.body, [this](const Expr& node) {
+          return node->op == Op::Load && (effects_.clobbers(node->buffer) || node->buffer->scope == Scope::Fragment);
+        }) {}
+
+  Slices slice(const Stmt& stmt, const Facts& facts) {
+    const Stmts original = statements_of(stmt);
+    Stmts consumer = original;
+    Stmts producer(original.size());
+    std::vector<TileLoad> loads;
+    for (size_t index = 0; index < original.size(); ++index) {
+      const Stmt& current = original[index];
+      if (const auto load = early_load_at(original, index)) {
+        loads.push_back(*load);
+      } else if (current.is<If>() && !on_loop_.steers(current)) {
+        const Slices parts =
+            slice_control(current, facts, [&](const Stmt& part, const Facts& known) { return slice(part, known); });
+        producer[index] = parts.producer;
+        consumer[index] = parts.consumer;
+      } else if (current.is<Let, Assume>() && !on_loop_.within(current)) {
+        producer[index] = current;
+      }
+    }
+    const Expr slot = cast(DType::Int32, loop_.variable % slots_);
+    for (const TileLoad& load : loads) {
+      const Stmt& source = original[load.position];
+      const Stmt early = (source.is<Copy>() ? as_parallel(source) : source).with(&Parallel::asynchronous, true);
+      rings_.push_back(make_ring(load.tile, slots_));
+      producer[load.position] = in_slot(early, load.tile, rings_.back(), slot);
+      consumer[load.position] = {};
+      for (size_t index = load.first_use; index <= load.last_use; ++index) {
+        consumer[index] = in_slot(consumer[index], load.tile, rings_.back(), slot);
+      }
+    }
+    return {block(producer), block(consumer)};
+  }
+
+  const std::vector<Buffer>& rings() const { return rings_; }
+
+ private:
+  std::optional<TileLoad> early_load_at(const Stmts& sequence, size_t index) const {
+    const Stmt& stmt = sequence[index];
+    const auto* copy = stmt.as<Copy>();
+    if (copy ? copy->asynchronous : !stmt.is<Parallel>()) return std::nullopt;
+    const Stmt loop = copy ? as_parallel(stmt) : stmt;
+    const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
+    if (!only_loads(*loop.as<Parallel>()) || on_loop_.within(loop) ||
+        (contains<Allocate>(loop_.body) && std::ranges::any_of(buffers_in(loop), made_here))) {
+      return std::nullopt;
+    }
+    return tile_load_at(sequence, index, body_);
+  }
+
+  const For& loop_;
+  int slots_;
+  const Stmt& body_;
+  Effects effects_;
+  Dependence on_loop_;
+  std::vector<Buffer> rings_;
+};
+
+Stmt pipeline(const Stmt& stmt, const Stmt& body, bool repeats, const Context& context) {
+  const For& loop = *stmt.as<For>();
+  const SourceLocation& where = stmt.where();
+  const auto slots = static_cast<int>(
+      std::min<int64_t>({loop.stages, context.most_stages, loop.extent.constant().value_or(INT32_MAX)}));
+  if (slots < 2 || jumps_out(loop.body) || contains<Team>(loop.body) || any_of(loop.body, waits_for_others))
+    return stmt;
+  Prefetcher prefetcher(stmt, slots, body);
+  const Slices slices = prefetcher.slice(loop.body, {});
+  if (prefetcher.rings().empty()) return stmt;
+
+  const auto fetch = [&](const Expr& iteration) {
+    const Stmt loads = duplicate(substitute(slices.producer, {{loop.variable, iteration}}));
+    return block({when(iteration < loop.extent, loads), {Commit{Queue::Loads}, where}});
+  };
+  const Stmt barrier(Barrier{}, where);
+  const Stmt wait(Wait{.queue = Queue::Loads, .pending = slots - 2, .writes = prefetcher.rings()}, where);
+  std::vector<std::string> names;
+  for (const Buffer& ring : prefetcher.rings()) names.push_back(ring->name);
+  context.report.schedule.push_back(
+      {where, join(names), text("ring of {}", slots), "filled ahead by the same threads"});
+  return block({repeats ? barrier : Stmt(), repeat("early", slots - 1, fetch, For::kUnrollFully),
+                stmt.with(&For::body, block({wait, barrier, fetch(loop.variable + (slots - 1)), slices.consumer}))});
+}
+
+/// The first pipelined loop, outermost first, that has not been tried yet.
+Stmt find_untried(const Stmt& stmt, const std::set<const void*>& tried, bool in_loop, bool& repeats) {
+  repeats = in_loop;
+  if (const auto* loop = stmt.as<For>(); loop && loop->stages > 1 && !tried.contains(loop->variable.get())) return stmt;
+  Stmt found;
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) {
+                 if (!found) found = find_untried(inner, tried, in_loop || stmt.is<For, While>(), repeats);
+               }});
+  return found;
+}
+
+Stmt replaced(const Stmt& stmt, const Stmt& old, const Stmt& replacement) {
+  if (stmt.id() == old.id()) return replacement;
+  return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return replaced(inner, old, replacement); }});
+}
+
+}  // namespace
+
+Launch prefetch(Launch launch, const Context& context) {
+  if (!context.target.has(CopyInstruction::Asynchronous)) return launch;
+  // Liveness is judged on the whole body as it stands, so loops are taken one at a time.
+  std::set<const void*> tried;
+  bool repeats = false;
+  while (const Stmt loop = find_untried(launch.body, tried, false, repeats)) {
+    tried.insert(loop.as<For>()->variable.get());
+    launch.body = replaced(launch.body, loop, pipeline(loop, launch.body, repeats, context));
+  }
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,73 @@
+#include "passes/schedule/rings.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+
+namespace tegula {
+
+std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Stmt& body) {
+  const Buffer tile = overwritten_by(sequence[position]);
+  if (!tile || tile->scope != Scope::Shared || tile->order || tile->in_ring) return std::nullopt;
+  const Effects own = effects_of(sequence[position]);
+  if (own.writes.size() != 1 || own.reads.contains(tile)) return std::nullopt;
+
+  TileLoad load{tile, position, 0, 0};
+  for (size_t index = position + 1; index < sequence.size(); ++index) {
+    const Effects effects = effects_of(sequence[index]);
+    if (effects.writes.contains(tile)) break;
+    if (!effects.reads.contains(tile)) continue;
+    if (load.first_use == 0) load.first_use = index;
+    load.last_use = index;
+  }
+  if (load.first_use == 0 || is_live_after(body, sequence[load.last_use], tile)) return std::nullopt;
+  const auto sees_view = [&](const Stmt& stmt) {
+    return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) { return access.buffer->base == tile; });
+  };
+  for (size_t index = position + 1; index <= load.last_use; ++index) {
+    if (jumps_out(sequence[index]) || any_of(sequence[index], sees_view)) return std::nullopt;
+  }
+  return load;
+}
+
+Buffer make_ring(const Buffer& tile, int slots) {
+  return changed(tile, [&](BufferNode& node) {
+    node.shape.insert(node.shape.begin(), slots);
+    node.in_ring = true;
+  });
+}
+
+Stmt in_slot(const Stmt& stmt, const Buffer& tile, const Buffer& ring, const Expr& slot) {
+  const auto move_element = [&](Element element) {
+    if (element.buffer != tile) return element;
+    element.buffer = ring;
+    element.indices.insert(element.indices.begin(), slot);
+    return element;
+  };
+  const auto move_region = [&](Region region) {
+    if (region.buffer != tile) return region;
+    region.buffer = ring;
+    region.starts.insert(region.starts.begin(), slot);
+    region.extents.insert(region.extents.begin(), 1);
+    return region;
+  };
+  return rewrite(rewrite_elements(stmt, move_element),
+                 [&](const Stmt& inner) { return map_fields(inner, {.region = move_region}); });
+}
+
+Slices slice_control(const Stmt& stmt, const Facts& facts,
+                     const std::function<Slices(const Stmt&, const Facts&)>& slice) {
+  Stmts produced;
+  const Stmt consumer = map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
+    const Slices parts = slice(inner, known);
+    produced.push_back(parts.producer);
+    return parts.consumer;
+  });
+  const auto does_work = [](const Stmt& inner) { return !inner.is<Block, Let, Assume, Allocate>(); };
+  if (std::ranges::none_of(produced, [&](const Stmt& part) { return any_of(part, does_work); })) return {{}, consumer};
+  auto next = produced.begin();
+  return {map_fields(stmt, {.stmt = [&](const Stmt&) { return *next++; }}), consumer};
+}
+
+}  // namespace tegula

@@ -1,0 +1,133 @@
+#include "passes/schedule/tile_loop.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "ir/loops.h"
+#include "ir/visit.h"
+#include "passes/lower/block_order.h"
+
+namespace tegula {
+namespace {
+
+/// About how many blocks a device runs at once.
+constexpr double kResidentBlocks = 128;
+/// About how much its last cache holds.
+constexpr int64_t kCacheBytes = int64_t{32} << 20;
+
+Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
+  return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
+}
+
+/// The order in which the blocks that run together load the fewest distinct bytes. A panel of h blocks along y by w
+/// along x loads h times the tiles that depend only on y, and w times those that depend only on x.
+Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads) {
+  if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
+  const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
+  const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
+  double only_x = 0;
+  double only_y = 0;
+  for (const Copy& copy : loads) {
+    const Stmt stmt(copy, {});
+    const auto bytes = static_cast<double>(storage_bytes(copy.to.buffer));
+    if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
+  }
+  if (only_x == 0 || only_y == 0) return {};
+  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
+}
+
+bool may_wait_for_blocks(const Stmt& stmt) {
+  const auto* atomic = stmt.as<Atomic>();
+  return (atomic && atomic->kind == Atomic::Kind::Load) || (stmt.is<While>() && contains<Atomic>(stmt));
+}
+
+/// The block axes whose index decides how many tiles a block loads; empty if data decides that.
+std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
+  const auto steers_loads = [&](const Dependence& dependence) {
+    return any_of(launch.body, [&](const Stmt& stmt) { return dependence.steers(stmt) && contains<Copy>(stmt); });
+  };
+  std::vector<size_t> axes;
+  for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
+    if (steers_loads(on_block_axes(launch, {launch.blocks[axis]}))) axes.push_back(axis);
+  }
+  const Dependence on_data(launch.body, [](const Expr& node) { return node->op == Op::Load; });
+  if (!axes.empty() && steers_loads(on_data)) return std::nullopt;
+  return axes;
+}
+
+Stmt over_blocks(const Var& variable, const Expr& extent, const Stmt& body) {
+  return {For{.variable = variable, .extent = extent, .body = body, .kind = For::Kind::Blocks, .unroll = 1},
+          body.where()};
+}
+
+/// Makes each block of a grid half as long run two of the user's, from opposite ends of `axis`. Where the work grows
+/// steadily along the axis, as under a causal mask, all pairs then take the same time.
+void pair_ends(Launch& launch, Slices& slices, size_t axis) {
+  const Var index = launch.blocks[axis];
+  const Expr extent = cast(DType::Int32, launch.grid[axis]);
+  const Var pair("pair");
+  for (Stmt* slice : {&slices.producer, &slices.consumer}) {
+    const Var end("end");
+    const Stmt body =
+        block({{Let{index, cast(index->type, select(equal(end, 0), extent - 1 - pair, pair))}, launch.where},
+               {Assume{both(index >= 0, index < extent)}, launch.where},
+               *slice});
+    *slice = over_blocks(end, minimum(extent - pair * 2, 2), body);
+  }
+  launch.blocks[axis] = pair;
+  launch.grid[axis] = (extent + 1) / 2;
+}
+
+}  // namespace
+
+bool is_streamed(const Launch& launch, const Stmt& copy) {
+  const Region& from = copy.as<Copy>()->from;
+  Expr bytes = integer(bytes_of(from.buffer->type), DType::Int64);
+  for (const Expr& extent : from.buffer->shape) bytes = bytes * extent;
+  for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
+    const Var& index = launch.blocks[axis];
+    bool apart = launch.grid[axis].is(1);
+    for (size_t along = 0; along < from.starts.size(); ++along) {
+      const Expr step = substitute(from.starts[along], {{index, index + 1}}) - from.starts[along];
+      apart = apart || Facts().simplify(step).constant() >= from.extents[along];
+    }
+    if (!apart) return false;
+  }
+  return bytes.constant() >= kCacheBytes;
+}
+
+void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
+  if (any_of(launch.body, may_wait_for_blocks)) return;
+  launch.order = cache_friendly_order(launch, loads);
+  // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
+  const auto uneven = uneven_axes(launch);
+  if (!uneven || uneven->size() > 1 || block_count(launch).is(0)) return;
+  if (!uneven->empty()) {
+    context.report.schedule.push_back(
+        {launch.where, launch.blocks[uneven->front()]->name, "paired", "long blocks run with short ones"});
+    pair_ends(launch, slices, uneven->front());
+  }
+
+  const Expr count = block_count(launch);
+  const Var first("block");
+  const Var rounds("rounds");
+  for (Stmt* slice : {&slices.producer, &slices.consumer}) {
+    const Var round("round");
+    const Var position("position");
+    const Stmt body = block({{Let{position, round * launch.launched + first}, launch.where},
+                             {Assume{both(position >= 0, position < count)}, launch.where},
+                             locate_block(launch, launch.order, position),
+                             *slice});
+    *slice = block({{Let{rounds, (cast(DType::Int32, count) - 1 - first) / launch.launched + 1}, launch.where},
+                    over_blocks(round, rounds, body)});
+  }
+  launch.blocks = {first};
+  launch.grid = {count};
+  launch.persistent = true;
+  const std::string order =
+      launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";
+  context.report.schedule.push_back({launch.where, "grid", "persistent", "blocks run " + order});
+}
+
+}  // namespace tegula

@@ -1,0 +1,54 @@
+// Decides how many blocks of a kernel with a producer team share a processor, and moves the registers that the
+// producer does not need to the consumers. Runs once the shared memory and the fragments' sizes are known.
+#include <algorithm>
+
+#include "ir/visit.h"
+#include "passes/passes.h"
+#include "passes/schedule/budget.h"
+
+namespace tegula {
+namespace {
+
+constexpr int kMostBlocks = 4;
+
+/// An estimate, from the most demanding pipelined loop.
+int64_t registers_needed(const Stmt& consumer) {
+  int64_t most = 0;
+  walk(consumer, [&](const Stmt& stmt) {
+    if (stmt.is<For>() && stmt.as<For>()->stages > 0) most = std::max(most, array_registers(stmt));
+  });
+  return most + RegisterBudget::kConsumerScalars;
+}
+
+}  // namespace
+
+Launch trade_registers(Launch launch, const Context& context) {
+  const Target& target = context.target;
+  if (launch.threads > target.max_threads) {
+    throw UnsupportedError(launch.where, "the kernel has {} threads, but {} allows {}", launch.threads, target.name,
+                           target.max_threads);
+  }
+  const auto budget = RegisterBudget::of(launch, target);
+  if (!budget) return launch;
+  const Stmts teams = statements_of(launch.body);
+  const int64_t needed = registers_needed(teams.back());
+  const auto suffices = [&](int blocks) { return budget->after_trade(blocks, RegisterBudget::kComfortable) >= needed; };
+  const int64_t room = target.processor_shared_bytes / (launch.shared_bytes + target.reserved_shared_bytes);
+  auto blocks = static_cast<int>(std::min<int64_t>({kMostBlocks, room, target.max_processor_threads / launch.threads}));
+  while (blocks > 1 && (!suffices(blocks) || budget->at_entry(blocks) < registers_to_issue(launch.body))) --blocks;
+  launch.blocks_per_processor = blocks;
+
+  const int taken =
+      budget->after_trade(blocks, suffices(blocks) ? RegisterBudget::kComfortable : RegisterBudget::kFewest);
+  if (taken <= budget->at_entry(blocks)) return launch;
+  // What rounding leaves over goes to the producers.
+  int kept = RegisterBudget::kFewest;
+  while (kept < RegisterBudget::kComfortable && budget->after_trade(blocks, kept + RegisterBudget::kStep) >= taken)
+    kept += RegisterBudget::kStep;
+  launch.body = block({teams.front().with(&Team::registers, kept), teams.back().with(&Team::registers, taken)});
+  context.report.schedule.push_back({launch.where, "registers", text("{} for consumers, {} for producers", taken, kept),
+                                     text("{} block{} on each processor", blocks, blocks == 1 ? "" : "s")});
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,181 @@
+// Waits for each asynchronous GEMM just before the first statement that depends on it, and for bulk stores before their
+// threads exit. Runs before barriers are placed, which must come after the waits that they publish.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "passes/passes.h"
+#include "passes/schedule/rings.h"
+
+namespace tegula {
+namespace {
+
+/// The buffers that the unit goes on reading and writing after `gemm` is issued.
+Effects lingering_effects(const Stmt& gemm) {
+  const Gemm& node = *gemm.as<Gemm>();
+  return {{root(node.a.buffer), root(node.b.buffer)}, {node.c.buffer}};
+}
+
+/// Whether `later` must not start while `gemm` runs.
+bool must_follow(const Stmt& later, const Stmt& gemm) {
+  if (is_step(later, RingStep::Kind::Await)) return false;  // It moves on to another slot.
+  if (is_asynchronous_gemm(later)) {
+    // The unit orders products that add to one accumulator.
+    const Effects earlier = lingering_effects(gemm);
+    const Effects own = lingering_effects(later);
+    return Effects{own.reads}.conflicts(earlier) || own.conflicts({earlier.reads});
+  }
+  // Other threads take a barrier or an arrival to mean that this one has finished reading.
+  const auto signals = [&](const Stmt& inner) {
+    const auto* barrier = inner.as<Barrier>();
+    return inner.is<Team>() || (barrier && barrier->span != Barrier::Span::Warp) ||
+           (inner.is<Arrive>() && !gemm.as<Gemm>()->user_waits);
+  };
+  return jumps_out(later) || any_of(later, signals) || effects_of(later).conflicts(lingering_effects(gemm));
+}
+
+/// The GEMMs in flight, oldest first.
+class InFlight {
+ public:
+  void issue(const Stmt& gemm) { gemms_.push_back(gemm); }
+  size_t size() const { return gemms_.size(); }
+
+  /// A wait that leaves at most `pending`; null if there are no more than that.
+  Stmt retire(size_t pending, const SourceLocation& where) {
+    if (gemms_.size() <= pending) return {};
+    Effects done;
+    for (; gemms_.size() > pending; gemms_.erase(gemms_.begin())) done.add(lingering_effects(gemms_.front()));
+    for (const Stmt& running : gemms_) done.writes.erase(running.as<Gemm>()->c.buffer);
+    return {Wait{Queue::Matrix,
+                 static_cast<int>(pending),
+                 {done.reads.begin(), done.reads.end()},
+                 {done.writes.begin(), done.writes.end()}},
+            where};
+  }
+
+  Stmt retire_for(const Stmt& later) {
+    const auto newest =
+        std::find_if(gemms_.rbegin(), gemms_.rend(), [&](const Stmt& gemm) { return must_follow(later, gemm); });
+    return retire(newest - gemms_.rbegin(), later.where());
+  }
+
+ private:
+  Stmts gemms_;
+};
+
+/// ptxas moves a wait to the top of its basic block, above the arithmetic that was meant to run in the GEMM's shadow.
+/// Waiting again for a ring's slot that is already full costs one test, and ends the block. Null where there is no such
+/// arithmetic at the end of `earlier`, or no such slot.
+Stmt hold_back(const Stmts& earlier, size_t pending) {
+  BufferSet computed;
+  BufferSet released;
+  bool in_shadow = true;
+  for (auto stmt = earlier.rbegin(); stmt != earlier.rend(); ++stmt) {
+    in_shadow = in_shadow && !stmt->is<Wait, Commit>();
+    for (const Buffer& written : in_shadow ? effects_of(*stmt).writes : BufferSet()) {
+      if (written->scope == Scope::Fragment) computed.insert(written);
+    }
+    const auto* step = stmt->as<RingStep>();
+    if (!step || in_shadow || computed.empty() || step->kind != RingStep::Kind::Await ||
+        released.contains(step->barriers)) {
+      if (is_step(*stmt, RingStep::Kind::Release)) released.insert(step->barriers);
+      continue;
+    }
+    return block(
+        {{Wait{Queue::Matrix, static_cast<int>(pending), {}, {computed.begin(), computed.end()}}, stmt->where()},
+         {AwaitPhase{{step->barriers, {load({step->cursor, {0}})}}, load({step->cursor, {1}})}, stmt->where()}});
+  }
+  return {};
+}
+
+Stmt with_waits(const Stmt& body);
+
+/// A loop that only accumulates can leave each iteration's products running while the next are issued. It then
+/// releases each slot of its rings one iteration late. Null for any other loop.
+Stmt overlap_iterations(const Stmt& stmt) {
+  const For& loop = *stmt.as<For>();
+  const SourceLocation& where = stmt.where();
+  Stmts gemms, releases, rest;
+  for (const Stmt& inner : statements_of(loop.body)) {
+    const bool can_be_late = is_step(inner, RingStep::Kind::Release) && slots_of(*inner.as<RingStep>()) > 1;
+    (can_be_late ? releases : rest).push_back(inner);
+    if (is_asynchronous_gemm(inner)) {
+      gemms.push_back(inner);
+      rest.emplace_back(Commit{Queue::Matrix}, inner.where());
+    } else if (any_of(inner, is_asynchronous_gemm)) {
+      return {};
+    }
+  }
+  InFlight in_flight;
+  for (const Stmt& gemm : gemms) {
+    if (gemm.as<Gemm>()->user_waits || gemm.as<Gemm>()->a.buffer->scope != Scope::Shared) return {};
+    if (std::ranges::any_of(rest, [&](const Stmt& other) { return must_follow(other, gemm); })) return {};
+    in_flight.issue(gemm);
+  }
+  const auto after_products =
+      std::find_if(rest.rbegin(), rest.rend(), [](const Stmt& inner) { return inner.is<Commit>(); }).base();
+  rest.insert(after_products,
+              {{Wait{Queue::Matrix, static_cast<int>(gemms.size())}, where}, when(loop.variable > 0, block(releases))});
+  const Stmt body = block(rest);
+  return block({stmt.with(&For::body, body), in_flight.retire(0, where), when(loop.extent > 0, block(releases))});
+}
+
+Stmt with_waits(const Stmt& body) {
+  Stmts result;
+  InFlight in_flight;
+  for (const Stmt& stmt : statements_of(body)) {
+    const auto* wait = stmt.as<Wait>();
+    if (wait && wait->queue == Queue::Matrix) {
+      result.push_back(in_flight.retire(wait->pending, stmt.where()));
+    } else if (is_asynchronous_gemm(stmt)) {
+      result.insert(result.end(), {in_flight.retire_for(stmt), stmt, {Commit{Queue::Matrix}, stmt.where()}});
+      in_flight.issue(stmt);
+    } else if (contains<Gemm, Wait>(stmt) && !stmt.is<Gemm, Wait>()) {
+      result.push_back(in_flight.retire(0, stmt.where()));
+      const Stmt overlapped = stmt.is<For>() && any_of(stmt, is_asynchronous_gemm) ? overlap_iterations(stmt) : Stmt();
+      result.push_back(overlapped ? overlapped : map_fields(stmt, {.stmt = with_waits}));
+    } else {
+      const size_t pending = in_flight.size();
+      const Stmt retirement = in_flight.retire_for(stmt);
+      result.insert(result.end(), {retirement ? hold_back(result, pending) : Stmt(), retirement, stmt});
+    }
+  }
+  result.push_back(in_flight.retire(0, body.where()));
+  return block(result);
+}
+
+/// The shared buffers that the user's bulk stores read.
+BufferSet stored_from(const Stmt& body) {
+  BufferSet sources;
+  walk(body, [&](const Stmt& stmt) {
+    if (const auto* copy = stmt.as<Copy>(); copy && !copy->barrier) sources.insert(root(copy->from.buffer));
+  });
+  return sources;
+}
+
+}  // namespace
+
+Launch place_waits(Launch launch, const Context& /*context*/) {
+  const BufferSet sources = stored_from(launch.body);
+  const auto stores = [&](const Stmt& body) { return contains<BulkMove>(body) || !stored_from(body).empty(); };
+  const bool any_stores = stores(launch.body);
+  launch.body = rewrite_each<Wait>(with_waits(launch.body), [&](const Wait& wait, const Stmt& stmt) {
+    if (wait.queue != Queue::Stores) return stmt;
+    return any_stores ? stmt.with(&Wait::reads, std::vector(sources.begin(), sources.end())) : Stmt();
+  });
+  if (!any_stores) return launch;
+  // A team that has traded registers must not join the others again, so it waits inside.
+  const Stmt drain(Wait{Queue::Stores}, launch.where);
+  const Stmts parts = statements_of(launch.body);
+  if (!std::ranges::all_of(parts, &Stmt::is<Team>)) {
+    launch.body = block({launch.body, drain});
+    return launch;
+  }
+  Stmts drained;
+  for (const Stmt& team : parts)
+    drained.push_back(stores(team) ? team.with(&Team::body, block({team.as<Team>()->body, drain})) : team);
+  launch.body = block(drained);
+  return launch;
+}
+
+}  // namespace tegula

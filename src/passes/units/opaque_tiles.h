@@ -1,0 +1,27 @@
+// What the passes for units with opaque layouts have in common.
+#pragma once
+
+#include "passes/units/gemm_layouts.h"
+
+namespace tegula {
+
+inline bool is_opaque(const Gemm* gemm) { return gemm != nullptr && gemm->unit != nullptr && gemm->unit->opaque; }
+
+/// The elements from one row of a shared buffer that is not swizzled to the next.
+int64_t row_pitch(const Buffer& buffer);
+/// Whether the unit can be proved able to reach a tile at `start` whose lines are `stride` elements apart.
+bool is_aligned(const MatrixUnit& unit, const Element& start, const Expr& stride, const Facts& facts);
+/// Shared memory with a tile for each warp of the block, which only that warp touches, between barriers of its own.
+Buffer make_warp_tiles(const Buffer& array, const Launch& launch);
+
+/// An array for the tiles of an operand that one group needs at one step of K.
+Buffer operand_tiles(const Gemm& gemm, Role role);
+/// Allocates that array and fills it.
+Stmt load_operand_tiles(const Gemm& gemm, Role role, const Buffer& tiles, const Expr& group, const Expr& step,
+                        const SourceLocation& where);
+/// Sets every tile of an opaque accumulator.
+Stmt fill_tiles(const Buffer& sums, const Expr& value, const SourceLocation& where);
+/// The Local array of tiles that an opaque accumulator finally is.
+Buffer as_warp_array(const Buffer& sums);
+
+}  // namespace tegula

@@ -1,0 +1,261 @@
+// Gives each GEMM the best matrix unit that can take it and a partition over the team, and fixes the layouts of the
+// fragments that the unit touches. A GEMM that no unit can take becomes a loop of multiply-adds.
+#include <algorithm>
+#include <utility>
+
+#include "analysis/effects.h"
+#include "ir/loops.h"
+#include "ir/print.h"
+#include "passes/passes.h"
+#include "passes/schedule/budget.h"
+#include "passes/units/gemm_layouts.h"
+
+namespace tegula {
+namespace {
+
+/// Uses as many groups as the tile has room for, arranged as the policy asks.
+void partition(Gemm& gemm, int groups, WarpPolicy policy) {
+  const auto merit = [&](int64_t rows, int64_t columns) {
+    const int64_t squareness = -(gemm.m() / rows + gemm.n() / columns);
+    return std::pair(rows * columns, policy == WarpPolicy::FullRow      ? rows
+                                     : policy == WarpPolicy::FullColumn ? columns
+                                                                        : squareness);
+  };
+  gemm.groups_m = gemm.groups_n = 1;
+  for (int rows = groups; rows > 0; --rows) {
+    for (int columns = groups / rows; columns > 0; --columns) {
+      if (gemm.m() / gemm.unit->m % rows != 0 || gemm.n() / gemm.unit->n % columns != 0) continue;
+      if (merit(rows, columns) <= merit(gemm.groups_m, gemm.groups_n)) continue;
+      gemm.groups_m = rows;
+      gemm.groups_n = columns;
+    }
+  }
+}
+
+Stmt multiply_add(const Stmt& stmt) {
+  Gemm gemm = *stmt.as<Gemm>();
+  const SourceLocation& where = stmt.where();
+  const DType type = gemm.c.buffer->type;
+  Stmts steps;
+  for (Region* operand : {&gemm.a, &gemm.b}) {
+    if (operand->buffer->scope == Scope::Fragment) steps.push_back(stage(*operand, Scope::Shared, where));
+  }
+  steps.push_back(when(gemm.clear, {Fill{gemm.c, number(0, type)}, where}));
+  steps.push_back(repeat("k", gemm.k(), [&](const Expr& k) {
+    const auto body = [&](const Exprs& at) {
+      const Expr left = cast(type, load(OperandView(gemm, Role::A).at(at[0], k)));
+      const Expr right = cast(type, load(OperandView(gemm, Role::B).at(at[1], k)));
+      return assign(gemm.c.at(at[0], at[1]), load(gemm.c.at(at[0], at[1])) + left * right, where);
+    };
+    return parallel({gemm.m(), gemm.n()}, body, where);
+  }));
+  return block(steps);
+}
+
+/// The fragments that may differ from one iteration of a loop to the next.
+BufferSet varying_fragments(const Stmt& body) {
+  BufferSet varying;
+  for (size_t known = SIZE_MAX; known != varying.size();) {
+    known = varying.size();
+    walk(body, [&](const Stmt& stmt) {
+      if (!stmt.is<Parallel, Copy, Gemm>()) return;
+      const Effects own = effects_of(stmt);
+      const bool varies = std::ranges::any_of(own.reads, [&](const Buffer& read) {
+        return read->scope == Scope::Fragment ? varying.contains(read) : read->scope != Scope::Local;
+      });
+      if (varies) varying.insert(own.writes.begin(), own.writes.end());
+    });
+  }
+  return varying;
+}
+
+/// How many operands the unit holds in runs along their rows in memory, which vector loads can then fill.
+int runs_along_rows(const MatrixUnit& unit, const Gemm& gemm) {
+  const auto runs = [](const MatrixUnit::Operand& operand, bool transposed) {
+    const bool has_runs = operand.registers && !operand.registers->slot.empty();
+    return has_runs && (operand.registers->slot.front().axis == 0) == transposed ? 1 : 0;
+  };
+  return runs(unit.a, gemm.transpose_a) + runs(unit.b, gemm.transpose_b);
+}
+
+/// Whether the target has the same instruction in a form that suits the operands' order better.
+bool has_better_form(const MatrixUnit& unit, const Gemm& gemm, const Target& target) {
+  return std::ranges::any_of(target.units, [&](const MatrixUnit* other) {
+    return std::tie(other->name, other->m, other->n, other->k, other->types) ==
+               std::tie(unit.name, unit.m, unit.n, unit.k, unit.types) &&
+           runs_along_rows(*other, gemm) > runs_along_rows(unit, gemm);
+  });
+}
+
+class Selector {
+ public:
+  Selector(const Launch& launch, const Context& context) : launch_(launch), context_(context) {
+    // An accumulator can become a left operand without moving only if every warp holds whole rows.
+    prefers_rows_ = any_of(launch.body, [](const Stmt& stmt) {
+      return stmt.is<Gemm>() && stmt.as<Gemm>()->a.buffer->scope == Scope::Fragment;
+    });
+  }
+
+  Stmt choose(const Stmt& stmt, const Site& site) const {
+    Gemm gemm = *stmt.as<Gemm>();
+    Report::Entry entry{stmt.where(),
+                        text("{} += {} @ {}", gemm.c.buffer->name, gemm.a.buffer->name, gemm.b.buffer->name)};
+    std::vector<std::string> reasons;
+    std::string refused;
+    const MatrixUnit::Types types{gemm.a.buffer->type, gemm.b.buffer->type, gemm.c.buffer->type};
+    for (const MatrixUnit* unit : context_.target.units) {
+      if (has_better_form(*unit, gemm, context_.target)) continue;
+      if (!accepts(*unit, types)) {
+        const auto stands_in = [&](const MatrixUnit* other) {
+          return other->name == unit->name && accepts(*other, types);
+        };
+        if (std::ranges::none_of(context_.target.units, stands_in) &&
+            std::exchange(refused, unit->name) != unit->name) {
+          reasons.push_back(text("not {}, as it does not multiply {} by {} into {}", unit->name, name_of(types.a),
+                                 name_of(types.b), name_of(types.c)));
+        }
+        continue;
+      }
+      gemm.unit = unit;
+      const std::string obstacle = try_unit(gemm, site);
+      if (obstacle.empty()) {
+        entry.choice = text("{}.m{}n{}k{}", unit->name, unit->m, instruction_width(gemm), unit->k);
+        reasons.insert(reasons.begin(),
+                       text("{} x {} groups of {} threads", gemm.groups_m, gemm.groups_n, unit->threads));
+        entry.reason = join(reasons, "; ");
+        context_.report.gemms.push_back(std::move(entry));
+        return {std::move(gemm), stmt.where()};
+      }
+      if (std::exchange(refused, unit->name) == unit->name) reasons.pop_back();
+      reasons.push_back(text("not {}, as {}", unit->name, obstacle));
+    }
+    entry.choice = "fma";
+    entry.reason =
+        reasons.empty() ? text("no matrix unit takes {}", name_of(gemm.a.buffer->type)) : join(reasons, "; ");
+    context_.report.gemms.push_back(std::move(entry));
+    return multiply_add(stmt);
+  }
+
+ private:
+  /// Partitions the GEMM for its unit, and says what stands in the way, if anything.
+  std::string try_unit(Gemm& gemm, const Site& site) const {
+    const MatrixUnit& unit = *gemm.unit;
+    if (unit.asynchronous && !context_.program.options.allow_asynchronous_units) return "pass_configs turns it off";
+    if (site.team.first % unit.threads != 0 || site.team.count < unit.threads) {
+      return text("it needs {} threads", unit.threads);
+    }
+    if (gemm.m() % unit.m != 0 || gemm.n() % unit.n != 0 || gemm.k() % unit.k != 0 || gemm.k() == 0) {
+      return text("{}x{}x{} is no multiple of {}x{}x{}", gemm.m(), gemm.n(), gemm.k(), unit.m, unit.n, unit.k);
+    }
+    const bool by_rows = gemm.policy == WarpPolicy::Square && (prefers_rows_ || unit.widest_n > unit.n);
+    partition(gemm, site.team.count / unit.threads, by_rows ? WarpPolicy::FullRow : gemm.policy);
+    if (unit.opaque) return "";  // `feed_opaque_units` brings it any operand.
+    if (registers_to_issue({gemm, {}}) > registers_on_entry(launch_.threads, context_.target)) {
+      return text("{} threads have too few registers each", launch_.threads);
+    }
+    for (const Role role : {Role::A, Role::B}) {
+      const Buffer& buffer = OperandView(gemm, role).region.buffer;
+      if (!reads_in_place(gemm, role)) {
+        if (operand_of(unit, role).registers) continue;
+        return text("`{}` is not in shared memory", buffer->name);
+      }
+      const auto readable = [&](const Placement& one) {
+        return can_read_swizzled(gemm, role, one.swizzle_bytes, site.facts);
+      };
+      if (std::ranges::none_of(possible_placements(root(buffer), launch_.body), readable)) {
+        return text("it cannot read {} in its order, at its offset or with its layout",
+                    to_string(OperandView(gemm, role).region));
+      }
+    }
+    return "";
+  }
+
+  const Launch& launch_;
+  const Context& context_;
+  bool prefers_rows_;
+};
+
+/// ptxas 13.0 can give the registers of a loop-invariant wgmma operand to another value inside the loop, in silence.
+/// So such an operand is read from shared memory.
+Stmt share_invariant_operands(const Stmt& loop, const Site& site) {
+  const BufferSet varying = varying_fragments(loop);
+  const Effects effects = effects_of(loop);
+  Stmts before;
+  const Stmt changed_loop = rewrite_each<Gemm>(loop, [&](Gemm gemm, const Stmt& stmt) {
+    const Buffer source = root(gemm.a.buffer);
+    if (!gemm.unit->asynchronous || source->scope != Scope::Fragment || varying.contains(source)) return stmt;
+    const bool hoists = !effects.writes.contains(source) && gemm.a.is_whole() && !contains<Team>(loop);
+    Stmt copy = stage(gemm.a, Scope::Shared, stmt.where());
+    if (gemm.transpose_a && !can_read_swizzled(gemm, Role::A, 2 * Placement::kChunkBytes, site.facts)) {
+      throw UnsupportedError(stmt.where(), "`{}` is a transposed fragment that never changes in its loop", source->name)
+          .hint("store it as (M, K), or set TL_DISABLE_WGMMA");
+    }
+    if (hoists) before.push_back(std::exchange(copy, {}));
+    return block({copy, {std::move(gemm), stmt.where()}});
+  });
+  before.push_back(changed_loop);
+  return block(before);
+}
+
+/// Hands out layouts, first come first served. A GEMM that comes too late works on a copy.
+class LayoutClaims {
+ public:
+  bool claim(const Region& region, const Layout& layout) {
+    if (!is_plain_fragment(region)) return false;
+    const Buffer& buffer = region.buffer;
+    if (buffer->layout) return buffer->layout == layout;
+    if (!claimed_.contains(buffer)) claimed_[buffer] = changed(buffer, [&](BufferNode& node) { node.layout = layout; });
+    return claimed_[buffer]->layout == layout;
+  }
+
+  Stmt claim_accumulator(const Stmt& stmt, const Site& site) {
+    const Gemm& gemm = *stmt.as<Gemm>();
+    const Layout layout = accumulator_layout(gemm, site.team.first);
+    if (claim(gemm.c, layout)) return stmt;
+    const Buffer sums = changed(gemm.c.buffer, [&](BufferNode& node) {
+      node.name += "_sums";
+      node.layout = layout;
+    });
+    return accumulate_in(sums, stmt);
+  }
+
+  Stmt claim_operands(const Stmt& stmt, const Site& site) {
+    Gemm gemm = *stmt.as<Gemm>();
+    Stmts steps;
+    for (const Role role : {Role::A, Role::B}) {
+      Region& operand = role == Role::A ? gemm.a : gemm.b;
+      if (operand.buffer->scope != Scope::Fragment || gemm.unit->opaque) continue;
+      const Layout layout = operand_layout(gemm, role, gemm.k(), site.team.first);
+      if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
+    }
+    steps.emplace_back(std::move(gemm), stmt.where());
+    return block(steps);
+  }
+
+  Stmt apply(const Stmt& body) const { return replace_buffers(body, claimed_); }
+
+ private:
+  BufferMap claimed_;
+};
+
+}  // namespace
+
+Launch select_units(Launch launch, const Context& context) {
+  if (!contains<Gemm>(launch.body)) return launch;
+  const auto on_gemms = [&](const std::function<Stmt(const Stmt&, const Site&)>& change) {
+    launch.body = context.rewrite(
+        launch, [&](const Stmt& stmt, const Site& site) { return stmt.is<Gemm>() ? change(stmt, site) : stmt; });
+  };
+  const Selector selector(launch, context);
+  on_gemms([&](const Stmt& stmt, const Site& site) { return selector.choose(stmt, site); });
+  launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& site) {
+    return stmt.is<For, While>() && contains<Gemm>(stmt) ? share_invariant_operands(stmt, site) : stmt;
+  });
+  LayoutClaims claims;
+  on_gemms([&](const Stmt& stmt, const Site& site) { return claims.claim_accumulator(stmt, site); });
+  on_gemms([&](const Stmt& stmt, const Site& site) { return claims.claim_operands(stmt, site); });
+  launch.body = claims.apply(launch.body);
+  return launch;
+}
+
+}  // namespace tegula
