@@ -112,24 +112,26 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--timeout", type=float, default=30, help="seconds for each configuration")
     parser.add_argument("--json", type=Path, help="write every result here")
+    parser.add_argument("--chart", type=Path, help="draw the GEMM and attention cases here; needs matplotlib")
     options = parser.parse_args()
     if options.target.startswith("metal"):
         from benchmarks import metal
 
         return metal.main(options)
 
-    seen, best = [], {}
+    from benchmarks import summary
+
+    seen = []
     for result in results(options):
         print(describe(result), flush=True)
         seen.append(result)
-        entry = result["case"], result["compiler"]
-        if result.get("ratio", 0) >= best.get(entry, {}).get("ratio", 0):
-            best[entry] = result
         if options.json:
             options.json.write_text(json.dumps(seen, indent=1))
     if not seen:
         sys.exit("No case matches.")
-    print("\nThe best configuration of each case:", *map(describe, best.values()), sep="\n")
+    print(f"\n{summary.table(seen)}")
+    if options.chart:
+        summary.draw(seen, options.chart)
     return int(any("failed" in result for result in seen if result["compiler"] == "tegula"))
 
 

@@ -175,7 +175,9 @@ def test_an_update_that_all_threads_make_alike_counts_once(compile_for):
             T.copy(in_memory, Y[0, :])
             T.copy(in_registers, Y[1, :])
 
-    np.testing.assert_array_equal(compile_for(main, out_idx=0)(), np.eye(N)[1:3] * 32)
+    y = np.full((2, N), -1, "int32")
+    compile_for(main)(y)
+    np.testing.assert_array_equal(y, np.eye(N)[1:3] * 32)
 
 
 def test_a_scan_of_shared_memory_needs_no_second_tile(compile_for, rng):

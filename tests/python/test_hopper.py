@@ -90,7 +90,8 @@ def test_attention_overlaps_its_products_with_its_softmax(causal, length, rows, 
     assert [entry.choice[:5] for entry in kernel.report.gemms] == ["wgmma", "wgmma"]
     assert kernel.report.conversions == []
     assert not any(entry.subject.startswith("weights") for entry in kernel.report.copies)  # It stays in registers.
-    assert {"issued one iteration late", "taken in turns", "persistent"} <= set(choices(kernel))
+    assert {"taken in turns", "persistent"} <= set(choices(kernel))
+    assert ("issued one iteration late" in choices(kernel)) == (length > 64)  # One step has no next.
     assert ("paired" in choices(kernel)) == causal
 
 
