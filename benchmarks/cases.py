@@ -214,7 +214,7 @@ CASES = [
         "cuBLAS in fp16",
         partial(matmul_int4, 16, 8192, 8192),
         partial(int4_problem, 16, 8192, 8192),
-        [{"block_N": 64, "stages": 8, "threads": 128}, {"block_N": 32, "stages": 8, "threads": 64}],
+        [{"block_N": 64, "stages": 8, "threads": 128}, {"block_N": 64, "stages": 16, "threads": 128}],
     ),
     *(
         Case(

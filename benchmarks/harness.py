@@ -13,6 +13,7 @@ from functools import cache
 import torch
 
 BURST_SECONDS = 0.04
+HEAD_START_CYCLES = 200_000  # For each run: more than the slowest compiler's launch takes the host.
 FLUSH_BYTES = 256 << 20  # Several times any L2 cache.
 
 
@@ -42,8 +43,9 @@ def _flush_buffer():
 
 
 def _flushed_runs(run, count):
-    # Flushing takes the device longer than a launch takes the host, so the device never waits between the events.
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(count)]
+    # The device first waits until the host is far ahead, so that it never waits between two events.
+    torch.cuda._sleep(count * HEAD_START_CYCLES)
     for start, end in events:
         _flush_buffer().zero_()
         start.record()

@@ -37,6 +37,7 @@ Launch trade_registers(Launch launch, const Context& context);
 Launch place_barriers(Launch launch, const Context& context);
 Launch take_turns(Launch launch, const Context& context);
 Launch widen_barriers(Launch launch, const Context& context);
+Launch cheapen_casts(Launch launch, const Context& context);
 Launch lower_tiles(Launch launch, const Context& context);
 Launch sink_products(Launch launch, const Context& context);
 Launch order_blocks(Launch launch, const Context& context);

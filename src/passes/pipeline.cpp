@@ -57,6 +57,7 @@ const std::vector<Pass> kForThreads{
     PASS(place_barriers),
     PASS(widen_barriers),
     PASS(take_turns),
+    PASS(cheapen_casts),
     PASS(lower_tiles),
     PASS(sink_products),
     PASS(order_blocks),

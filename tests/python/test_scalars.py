@@ -275,3 +275,16 @@ def test_bare_exponents(compile_for, rng):
     x = np.concatenate([every.astype("float32"), np.array([1.49, 1.5, 3, 0.75], "float32")])
     widening = ("from e8m0", caster("float32"), [every], every.astype("float32"))
     check_all(compile_for, [widening, ("to e8m0", caster("float8_e8m0fnu"), [x], x.astype("float8_e8m0fnu"))])
+
+
+@pytest.mark.parametrize("offset", [0, 511, 512, 1023])
+def test_integers_of_known_range_convert_exactly_to_float16(offset, compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((1023,), "int32"), Y: T.Tensor((1023,), "float16")):
+        with T.Kernel(1):
+            for i in T.Parallel(1023):
+                Y[i] = X[i] % 1023 - offset
+
+    x = np.arange(1023, dtype="int32")
+    found = compile_for(main, out_idx=1)(x)
+    np.testing.assert_array_equal(found.view("uint16"), (x - offset).astype("float16").view("uint16"))
