@@ -73,7 +73,7 @@ TEST_P(EveryForm, OfArithmetic) {
   for (const DType type : {Float16, BFloat16, Float32, Float64}) {
     const Element element = placed(tensor(type), launch_.thread);
     const Expr x = load(element);
-    add(Store{element, maximum(x * x + x - x / x, x)});
+    add(Store{element, maximum(x * x + x - (x + x) / x, x)});
     for (int index = 0; index < static_cast<int>(Function::Elect); index++) {
       using enum Function;
       const auto function = static_cast<Function>(index);

@@ -1,6 +1,6 @@
-// Converts small integers to float16 by arithmetic, since a GPU's conversion unit has an eighth of the speed of its
-// adders, and unpacking quantised weights is little else. From 1024 to 2047, float16 values are one apart, and their
-// low bits count them.
+// Converts small integers to float16 by arithmetic, since a GPU's conversion unit is much slower than its adders, and
+// unpacking quantised weights is little else. From 1024 to 2047, float16 values are one apart, and their low bits count
+// them.
 #include "ir/visit.h"
 #include "passes/passes.h"
 
