@@ -128,7 +128,7 @@ const ElementTable& Layout::table() const {
 }
 
 std::optional<Digits> fit_digits(const Values& values, std::optional<int64_t> unknown) {
-  const auto count = std::ssize(values);
+  const int64_t count = std::ssize(values);
   if (count == 0 || values[0] == unknown) return std::nullopt;
   Digits digits;
   Values low{values[0]};  // What the digits so far give for each position below the next digit's weight.

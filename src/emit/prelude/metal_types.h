@@ -1,5 +1,5 @@
 #include <metal_stdlib>
-#ifdef __METAL_VERSION__
+#if __METAL_VERSION__ >= 320
 #pragma METAL fp math_mode(safe)
 #endif
 #define TG_FUNCTION inline __attribute__((always_inline))

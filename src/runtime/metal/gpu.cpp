@@ -85,7 +85,7 @@ class MetalModule final : public Module {
           function
               ? objc_.own(objc_.send(gpu_.device, "newComputePipelineStateWithFunction:error:", function.get(), &error))
               : Owned();
-      if (!pipeline) throw UnsupportedError({}, "Metal cannot load `{}`: {}", launch.entry, gpu_.describe(error));
+      if (!pipeline) throw Error({}, "Metal cannot load `{}`: {}", launch.entry, gpu_.describe(error));
       const auto most = objc_.send<uint64_t>(pipeline.get(), "maxTotalThreadsPerThreadgroup");
       if (most < launch.threads) {
         throw UnsupportedError({}, "`{}` has {} threads in a block, but this GPU can run it with only {}",
