@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import warnings
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,10 +43,14 @@ def _is_on_mps(torch: Any, argument: object) -> bool:
 
 
 class Launcher:
-    """Calls a kernel through `torch.mps.compile_shader` if its tensors are on MPS, and as usual if they are not."""
+    """Calls a kernel through `torch.mps.compile_shader` if its tensors are on MPS, and as usual if they are not.
 
-    def __init__(self, kernel: _core.Kernel) -> None:
-        self._kernel = kernel
+    PyTorch chooses the language version. If it cannot compile a kernel for `metal4`, `for_metal` makes its stand-in.
+    """
+
+    def __init__(self, kernel: _core.Kernel, for_metal: Callable[[], _core.Kernel] | None = None) -> None:
+        self._kernel = self._on_mps = kernel
+        self._for_metal = for_metal
         self._libraries: dict[str, Any] = {}
 
     def __call__(self, *given: object, **keywords: object) -> Any:
@@ -53,12 +59,19 @@ class Launcher:
             return self._kernel.call(*given, **keywords)
         if any(hasattr(argument, "__dlpack__") and not _is_on_mps(torch, argument) for argument in given):
             raise _core.Error(f"{self._kernel.lowered.name}(): if one tensor is on mps, all must be")
+        if not hasattr(torch.mps, "compile_shader"):
+            raise _core.UnsupportedError(
+                f"PyTorch {torch.__version__} has no torch.mps.compile_shader\n"
+                "  hint: upgrade it, or move the tensors to the host"
+            )
 
         arguments: list[Any] = list(given)
         outputs = self._allocate_outputs(torch, arguments)
         for index in sorted(outputs):
             arguments.insert(index, outputs[index])
-        source, words, workspaces, launches, failures = self._kernel.plan(_stand_ins(torch, arguments))
+        source, words, workspaces, launches, failures = self._on_mps.plan(_stand_ins(torch, arguments))
+        if source not in self._libraries and not self._compile(torch, source):
+            return self(*given)
         self._check_words(torch, source, arguments)
 
         # PyTorch passes an int as 8 bytes, and the kernel reads a scalar of any type from the first of them.
@@ -69,8 +82,6 @@ class Launcher:
         values += [torch.empty(size + 16, dtype=torch.uint8, device="mps") for size in workspaces]
         if failures:
             values[-1] = torch.zeros(1, dtype=torch.int32, device="mps")
-        if source not in self._libraries:
-            self._libraries[source] = torch.mps.compile_shader(source)
         for entry, blocks, threads in launches:
             if blocks > 0:
                 getattr(self._libraries[source], entry)(*values, threads=blocks * threads, group_size=threads)
@@ -78,6 +89,20 @@ class Launcher:
             raise _core.Error(failures[failure - 1].decode(errors="replace"))
         results = list(outputs.values())
         return results[0] if len(results) == 1 else results or None
+
+    def _compile(self, torch: Any, source: str) -> bool:
+        """False if it failed, and the kernel for `metal` has taken over."""
+        try:
+            self._libraries[source] = torch.mps.compile_shader(source)
+        except (SyntaxError, RuntimeError) as error:
+            name, version = self._kernel.lowered.name, torch.__version__
+            if self._for_metal is None or self._on_mps.lowered.target != "metal4":
+                raise _core.Error(f"PyTorch {version} could not compile `{name}`:\n{error}") from None
+            self._on_mps = self._for_metal()
+            message = f"PyTorch {version} cannot compile Metal 4, so {name}() uses `metal` for MPS tensors"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            return False
+        return True
 
     def _allocate_outputs(self, torch: Any, inputs: list[Any]) -> dict[int, object]:
         """Checks the inputs, and gives a tensor for each index of `out_idx`, in its order."""

@@ -177,7 +177,9 @@ def _compile(
     simulated = _simulates_by_default() if simulate is None else bool(simulate)
     kernel = JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
     if kernel.target.startswith("metal") and not simulated:
-        kernel._call = Launcher(kernel._kernel)
+        kernel._call = Launcher(
+            kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, None, False)._kernel
+        )
     logger.debug("%s %r", "Loaded from the cache:" if kernel.from_cache else "Compiled", kernel)
     if reason := kernel._kernel.cache_warning.decode(errors="replace"):
         hint = "set TEGULA_CACHE_DIR to another folder, or call tegula.disable_cache()"

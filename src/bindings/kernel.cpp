@@ -12,6 +12,7 @@
 #include "bindings/arguments.h"
 #include "driver/kernel.h"
 #include "driver/program_key.h"
+#include "emit/metal.h"
 #include "ir/print.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/launch.h"
@@ -283,6 +284,7 @@ void bind_lowering(nb::module_& module) {
               [&](std::string_view pass, const Program& after) { show(pass, to_string(after)); });
       },
       "program"_a, "options"_a, "target"_a, "show"_a);
+  module.def("metal_probe_source", &metal_probe_source);
   module.def(
       "assemble",
       [](const Lowered& lowered, const std::vector<std::string>& flags) {

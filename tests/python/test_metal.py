@@ -12,7 +12,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from tegula import _debug, _selftest
+from tegula import _core, _debug, _selftest
 
 HERE = Path(__file__).parent
 faults = runpy.run_path(str(HERE / "metal_check" / "check.py"))["faults"]
@@ -242,6 +242,12 @@ def test_the_simulator_reports_planted_faults_by_line(pattern, replacement, faul
 def test_the_static_check_finds_planted_faults(target, old, new):
     source = tegula.lower(matmul(64, 64, 64, 64, 64, 32, 2, 128), target).kernel_source
     assert old in source and faults(source.replace(old, new))
+
+
+@pytest.mark.skipif(not CAN_CHECK, reason="it needs a clang with the SPIR target")
+def test_the_probe_passes_the_static_check():
+    source = _core.metal_probe_source()
+    assert faults(source) == [] and faults(source.replace("device float* places", "threadgroup float* places"))
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def library(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("name", ["calls", "m5", "m4", "old_system", "other_layout", "wrong_product", "intel"])
+@pytest.mark.parametrize(
+    "name", "calls m5 m4 old_system other_layout wrong_product intel guest old_guest intel_guest".split()
+)
 def test_scenario_on_a_mock_mac(name, library):
     environment = os.environ | {"TEGULA_METAL_LIBRARY": str(library), "CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run([sys.executable, MOCK / "scenarios.py", name], env=environment, capture_output=True, text=True)
@@ -58,6 +60,12 @@ class Tensor:
         self.is_neg = lambda: False
 
 
+def use_pytorch(monkeypatch, **mps):
+    torch = SimpleNamespace(Tensor=Tensor, empty_strided=Tensor, float16=0, mps=SimpleNamespace(**mps))
+    torch.__version__ = "2.5.0"
+    monkeypatch.setitem(sys.modules, "torch", torch)
+
+
 def test_mps_tensors_are_checked_and_go_through_compile_shader(monkeypatch):
     sources, calls = [], []
 
@@ -65,8 +73,7 @@ def test_mps_tensors_are_checked_and_go_through_compile_shader(monkeypatch):
         sources.append(source)
         return SimpleNamespace(shift_kernel=lambda *values, **sizes: calls.append((values, sizes)))
 
-    mps = SimpleNamespace(compile_shader=compile_shader)
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, empty_strided=Tensor, float16=0, mps=mps))
+    use_pytorch(monkeypatch, compile_shader=compile_shader)
     kernel = tegula.compile(shift, out_idx=0, target="metal", simulate=True)
     launch = _mps.Launcher(kernel._kernel)
 
@@ -79,3 +86,32 @@ def test_mps_tensors_are_checked_and_go_through_compile_shader(monkeypatch):
     with pytest.raises(tegula.Error, match="`X`"):
         launch(Tensor((1024,), strides=(2,)), 0)
     np.testing.assert_array_equal(launch(np.ones(3, "float16"), 2), [3, 3, 3])
+
+
+@T.prim_func
+def square(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float16")):
+    with T.Kernel(1, threads=32):
+        T.gemm(A, A, C, clear_accum=True)
+
+
+def test_a_pytorch_that_cannot_compile_metal_4_gets_the_simdgroup_path(monkeypatch):
+    sources, calls = [], []
+
+    def compile_shader(source):
+        sources.append(source)
+        if "matmul2d" in source:
+            raise SyntaxError("program_source:9: use of undeclared identifier 'mpp'")
+        return SimpleNamespace(square_kernel=lambda *values, **_: calls.append(values))
+
+    use_pytorch(monkeypatch, compile_shader=compile_shader)
+    newer, older = (tegula.compile(square, out_idx=1, target=name, simulate=True) for name in ("metal4", "metal"))
+    launch, a = _mps.Launcher(newer._kernel, lambda: older._kernel), Tensor((32, 32), (32, 1))
+    with pytest.warns(RuntimeWarning, match=r"PyTorch 2\.5\.0 cannot compile Metal 4, so square\(\) uses `metal`"):
+        results = [launch(a), launch(a)]
+    assert sources == [newer.get_kernel_source(), older.get_kernel_source()] and calls == [(a, c) for c in results]
+
+    with pytest.raises(tegula.Error, match=r"(?s)PyTorch 2\.5\.0 could not compile `square`:.*undeclared identifier"):
+        _mps.Launcher(newer._kernel)(a)
+    use_pytorch(monkeypatch)
+    with pytest.raises(tegula.UnsupportedError, match=r"PyTorch 2\.5\.0 has no torch\.mps\.compile_shader"):
+        launch(a)

@@ -14,11 +14,13 @@ namespace tegula::metal {
 namespace {
 
 // MTLGPUFamily and MTLLanguageVersion.
+constexpr int64_t kFamilyOfGuests = 1005;
 constexpr int64_t kFamilyOfM1 = 1007;
 constexpr int64_t kFamilyOfM5 = 1010;
 constexpr uint64_t kLanguage3 = 3 << 16;
 constexpr uint64_t kLanguage4 = 4 << 16;
 constexpr Triple kFirstSystem{13, 0, 0};
+constexpr Triple kFirstSystemOfGuests{15, 0, 0};
 constexpr Triple kFirstSystemWithTensors{26, 2, 0};
 constexpr uint64_t kVectorBytes = 16;
 
@@ -42,7 +44,11 @@ struct Gpu {
   Object queue = nullptr;
 
   Gpu() {
-    if (device == nullptr || !has_family(kFamilyOfM1)) throw no_device("it needs an M1 or later");
+    // A virtual machine's GPU is its host's, an M1 or later, but claims an older family.
+    const bool is_guest = device != nullptr && name().starts_with("Apple Paravirtual");
+    if (device == nullptr || !has_family(is_guest ? kFamilyOfGuests : kFamilyOfM1))
+      throw no_device("it needs an M1 or later");
+    if (is_guest && !has_system(kFirstSystemOfGuests)) throw no_device("a virtual machine needs macOS 15 or later");
     if (!has_system(kFirstSystem)) throw no_device("it needs macOS 13 or later");
     queue = objc.send(device, "newCommandQueue");
     if (queue == nullptr) throw no_device("it gave no command queue");
@@ -54,6 +60,10 @@ struct Gpu {
     return *gpu;
   }
 
+  std::string name() const {
+    const Owned pool = objc.pool();
+    return objc.text_of(objc.send(device, "name"));
+  }
   bool has_family(int64_t family) const { return objc.send<bool>(device, "supportsFamily:", family); }
   bool has_system(Triple version) const {
     const Owned pool = objc.pool();
@@ -224,11 +234,7 @@ bool present() {
   }
 }
 
-std::string device_name() {
-  const Gpu& gpu = Gpu::get();
-  const Owned pool = gpu.objc.pool();
-  return gpu.objc.text_of(gpu.objc.send(gpu.device, "name"));
-}
+std::string device_name() { return Gpu::get().name(); }
 
 std::string tensors_obstacle() {
   const Gpu& gpu = Gpu::get();

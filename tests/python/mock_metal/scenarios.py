@@ -95,9 +95,9 @@ def choice(reason, probes, **machine):
     return mac
 
 
-def intel():
-    mac = Mac(family=0)
-    with pytest.raises(tegula.UnsupportedError, match="no Metal device: it needs an M1"):
+def refusal(reason, **machine):
+    mac = Mac(**machine)
+    with pytest.raises(tegula.UnsupportedError, match=f"no Metal device: {reason}"):
         tegula.compile(product, target="metal")
     return mac
 
@@ -109,7 +109,10 @@ SCENARIOS = {
     "old_system": lambda: choice("older than macOS 26.2", 0, system=(26, 1, 0)),
     "other_layout": lambda: choice("another lane layout", 1, probe="other layout"),
     "wrong_product": lambda: choice("product was wrong", 1, probe="wrong product"),
-    "intel": intel,
+    "intel": lambda: refusal("it needs an M1", family=0),
+    "guest": lambda: choice("Paravirtual device is older than the M5", 0, family=1005, guest=True),
+    "old_guest": lambda: refusal("a virtual machine needs macOS 15", family=1005, system=(14, 7, 0), guest=True),
+    "intel_guest": lambda: refusal("it needs an M1", family=0, guest=True),
 }
 
 if __name__ == "__main__":

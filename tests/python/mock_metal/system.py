@@ -22,8 +22,8 @@ def triple(address):
 
 
 class Mac:
-    def __init__(self, family=1010, system=(26, 2, 0), probe="right"):
-        self.family, self.system, self.probe = family, system, probe
+    def __init__(self, family=1010, system=(26, 2, 0), probe="right", guest=False):
+        self.family, self.system, self.probe, self.guest = family, system, probe, guest
         self.objects, self.owned, self.faults = [None], set(), []
         self.libraries, self.dispatches, self.kernels = [], [], {"probe": self.run_probe}
         self.most_threads, self.compile_error, self.run_error = 1024, None, None
@@ -90,7 +90,7 @@ class Mac:
     # The device.
 
     def name(self, _):
-        return self.string(f"Apple M{self.family - 1005}")
+        return self.string("Apple Paravirtual device" if self.guest else f"Apple M{self.family - 1005}")
 
     def supportsFamily_(self, _, family):
         return 1001 <= family <= self.family
