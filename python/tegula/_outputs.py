@@ -15,7 +15,7 @@ from tegula.device_array import DeviceArray
 
 
 def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int], dtype: str) -> object:
-    """An uninitialised tensor: a DeviceArray or PyTorch's if an input is, else NumPy's. Strides count elements.
+    """An uninitialised tensor: in an input's library, or else NumPy's. Strides count elements.
 
     `device` is the inputs'. With no input it is the kernel's, and a GPU's output is PyTorch's if that is imported.
     """
@@ -32,11 +32,26 @@ def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int
         if not inputs and device != "cpu" and torch.cuda.is_available():
             return torch.empty_strided(shape, strides, dtype=_torch_dtype(torch, dtype), device=device)
     if inputs and device != "cpu":
-        raise UnsupportedError(
-            f"out_idx allocates on {device} only beside PyTorch tensors, but got {type(inputs[0]).__name__}"
-            "\n  hint: leave out_idx out, and pass the outputs"
-        )
+        return _beside_others(inputs, shape, strides, _numpy_dtype(dtype))
     return _numpy_array(shape, strides, _numpy_dtype(dtype))
+
+
+def _beside_others(inputs: list[Any], shape: list[int], strides: list[int], dtype: np.dtype[Any]) -> object:
+    """On a GPU, in the library of the first input that is CuPy's or JAX's."""
+    cupy: Any = sys.modules.get("cupy")
+    jax: Any = sys.modules.get("jax")
+    for tensor in inputs:
+        if cupy is not None and isinstance(tensor, cupy.ndarray):
+            reach = sum(max(extent - 1, 0) * stride for extent, stride in zip(shape, strides, strict=True))
+            with tensor.device:
+                memory = cupy.cuda.alloc((reach + 1) * dtype.itemsize)
+                return cupy.ndarray(shape, dtype, memory, [stride * dtype.itemsize for stride in strides])
+        if jax is not None and isinstance(tensor, jax.Array):
+            return jax.numpy.empty(shape, dtype, device=tensor.device)
+    raise UnsupportedError(
+        f"out_idx allocates on a GPU only beside PyTorch, CuPy and JAX arrays, but got {type(inputs[0]).__name__}"
+        "\n  hint: leave out_idx out, and pass the outputs"
+    )
 
 
 def _torch_dtype(torch: Any, name: str) -> object:

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "bindings/dlpack.h"
-#include "runtime/device_block.h"
+#include "runtime/cuda/gpu.h"
 #include "support/error.h"
 
 namespace tegula {
@@ -40,6 +40,17 @@ struct Constants {
 
 bool is_instance(nb::handle object, nb::handle type) {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+}
+
+/// None if nothing has imported the module.
+nb::object imported(const char* name) {
+  const nb::handle module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
+  return module ? nb::borrow(module) : nb::none();
+}
+
+bool belongs_to(nb::handle object, const char* module, const char* type_name) {
+  const nb::object type = nb::getattr(imported(module), type_name, nb::none());
+  return type.is_type() && nb::isinstance(object, type);
 }
 
 std::string name_of_type(nb::handle object) { return nb::inst_name(object).c_str(); }
@@ -192,8 +203,7 @@ TensorType describe_type(nb::handle type) {
   static TensorType last;
   if (last.type.is(type)) return last;
   TensorType found{.type = type};
-  const nb::object torch = nb::borrow(PyDict_GetItemString(PyImport_GetModuleDict(), "torch"));
-  const nb::object base = torch.is_valid() ? nb::getattr(torch, "Tensor", nb::none()) : nb::none();
+  const nb::object base = nb::getattr(imported("torch"), "Tensor", nb::none());
   found.is_torch = base.is_type() && PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type.ptr()),
                                                       reinterpret_cast<PyTypeObject*>(base.ptr())) != 0;
   const nb::object capsule = found.is_torch ? nb::getattr(type, "__dlpack_c_exchange_api__", nb::none()) : nb::none();
@@ -241,6 +251,9 @@ CallArguments::CallArguments(std::vector<nb::handle> objects) : arguments_(objec
   for (size_t index = 0; index < objects.size(); ++index) {
     if (objects[index] && read_directly(objects[index], arguments_[index])) objects[index] = {};
   }
+  for (const nb::handle object : objects) {
+    if (object) join_cupy(object);
+  }
   for (size_t index = 0; index < objects.size(); ++index) {
     if (objects[index]) read_exported(objects[index], arguments_[index]);
   }
@@ -248,6 +261,32 @@ CallArguments::CallArguments(std::vector<nb::handle> objects) : arguments_(objec
 
 void CallArguments::supply(size_t index, nb::handle object) {
   if (!read_directly(object, arguments_[index])) read_exported(object, arguments_[index]);
+  arguments_[index].read_only = false;  // Nothing else has seen it yet.
+}
+
+Allocator CallArguments::allocator() {
+  if (!torch_gpu_) return {};
+  return [this](size_t bytes) {
+    const nb::gil_scoped_acquire with_gil;
+    const nb::object torch = imported("torch");
+    const nb::object device = torch.attr("device")("cuda", torch_gpu_.value_or(0));
+    kept_.push_back(torch.attr("empty")(std::max<size_t>(bytes, 1), nb::arg("dtype") = torch.attr("uint8"),
+                                        nb::arg("device") = device));
+    return nb::cast<uint64_t>(kept_.back().attr("data_ptr")());
+  };
+}
+
+void CallArguments::finish(std::string_view kernel) const {
+  if (awaited_gpu_) cuda::Gpu::get(*awaited_gpu_).wait(stream(), kernel);
+}
+
+void CallArguments::join_cupy(nb::handle object) {
+  if (!belongs_to(object, "cupy", "ndarray")) return;
+  const int index = nb::cast<int>(object.attr("device").attr("id"));
+  void* own =
+      PyLong_AsVoidPtr(nb::object(imported("cupy").attr("cuda").attr("get_current_stream")(index).attr("ptr")).ptr());
+  if (!stream_) stream_ = own;
+  if (stream_ != own) awaited_gpu_ = index;
 }
 
 bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
@@ -278,12 +317,13 @@ bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
     } else {
       const nb::object torch = nb::module_::import_("torch");
       argument = read_capsule(
-          capsules_.emplace_back(torch.attr("utils").attr("dlpack").attr("to_dlpack")(object.attr("detach")())));
+          kept_.emplace_back(torch.attr("utils").attr("dlpack").attr("to_dlpack")(object.attr("detach")())));
       if (!stream_ && argument.device.kind == Device::Kind::Cuda) {
         const nb::object stream = torch.attr("cuda").attr("current_stream")(argument.device.index);
         stream_ = PyLong_AsVoidPtr(nb::object(stream.attr("cuda_stream")).ptr());
       }
     }
+    if (argument.device.kind == Device::Kind::Cuda) torch_gpu_ = argument.device.index;
   }
   return true;
 } catch (const nb::python_error& error) {
@@ -312,7 +352,12 @@ void CallArguments::read_exported(nb::handle object, Argument& argument) try {
   // DLPack calls the default stream 1.
   if (device_of(kind, 0).kind == Device::Kind::Cuda)
     user = nb::int_(std::max<uintptr_t>(1, reinterpret_cast<uintptr_t>(stream())));
-  argument = read_capsule(capsules_.emplace_back(export_capsule(object, user)));
+  argument = read_capsule(kept_.emplace_back(export_capsule(object, user)));
+  // JAX's arrays are immutable, though its capsules do not say so, and no work can be added to its streams.
+  if (belongs_to(object, "jax", "Array")) {
+    argument.read_only = true;
+    if (argument.device.kind == Device::Kind::Cuda) awaited_gpu_ = argument.device.index;
+  }
 } catch (const nb::python_error& error) {
   if (!error.matches(PyExc_Exception)) throw;
   argument = unreadable(object, error);

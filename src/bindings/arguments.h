@@ -3,9 +3,11 @@
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "runtime/argument.h"
+#include "runtime/device_block.h"
 
 namespace tegula {
 
@@ -20,16 +22,25 @@ class CallArguments {
   void supply(size_t index, nanobind::handle object);
 
   const std::vector<Argument>& arguments() const { return arguments_; }
-  /// PyTorch's current stream on the tensors' GPU if one of them is PyTorch's, else the default stream.
+  /// The current stream on the tensors' GPU: PyTorch's if one of them is PyTorch's, else CuPy's if one is CuPy's, else
+  /// the default stream.
   void* stream() const { return stream_.value_or(nullptr); }
+  /// PyTorch's if a tensor is PyTorch's and on a GPU, so that a CUDA graph's pool holds the workspaces; else empty. It
+  /// takes the GIL for itself.
+  Allocator allocator();
+  /// Follows the launch, without the GIL. Waits if an array's owner could otherwise read or reuse it too soon.
+  void finish(std::string_view kernel) const;
 
  private:
   bool read_directly(nanobind::handle object, Argument& argument);
+  void join_cupy(nanobind::handle object);
   void read_exported(nanobind::handle object, Argument& argument);
 
   std::vector<Argument> arguments_;
   std::optional<void*> stream_;
-  std::vector<nanobind::object> capsules_;
+  std::optional<int> torch_gpu_;
+  std::optional<int> awaited_gpu_;
+  std::vector<nanobind::object> kept_;  ///< Capsules and workspaces.
 };
 
 }  // namespace tegula

@@ -4,6 +4,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -82,6 +83,27 @@ nb::list describe_parameters(const Artifact& artifact) {
   return all;
 }
 
+/// For each parameter: whether it is a tensor of 4-bit elements, the symbol that a scalar gives, and the formulas of a
+/// tensor's shape and strides, each a list of operations and operands.
+nb::list describe_sizes(const Artifact& artifact) {
+  const auto listed = [](const std::vector<Formula>& formulas) {
+    std::vector<std::vector<std::pair<Formula::Op, int64_t>>> all;
+    for (const Formula& formula : formulas) {
+      all.emplace_back();
+      for (const Formula::Step& step : formula.steps) all.back().emplace_back(step.op, step.operand);
+    }
+    return all;
+  };
+  nb::list all;
+  for (int index = 0; index < artifact.parameters.size(); ++index) {
+    const Artifact::Parameter& parameter = artifact.parameters[index];
+    const auto given = std::ranges::find(artifact.symbols, index, &Artifact::Symbol::parameter);
+    const auto symbol = given == artifact.symbols.end() ? nb::none() : nb::cast(given - artifact.symbols.begin());
+    all.append(nb::make_tuple(bits_of(parameter.type) < 8, symbol, listed(parameter.shape), listed(parameter.strides)));
+  }
+  return all;
+}
+
 /// Paths, and so the messages that quote them, need not be UTF-8.
 nb::bytes as_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
@@ -100,7 +122,8 @@ class CallableKernel {
       throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
                   nb::str(keywords.keys()[0]).c_str());
     }
-    return with_arguments(given, [&](const CallArguments& call) { kernel_.run(call.arguments(), call.stream()); });
+    return with_arguments(given,
+                          [&](CallArguments& call) { kernel_.run(call.arguments(), call.stream(), call.allocator()); });
   }
 
   double time(const nb::tuple& given, int repeats) {
@@ -153,6 +176,7 @@ class CallableKernel {
     {
       const nb::gil_scoped_release without_gil;
       use(arguments);
+      arguments.finish(lowered().artifact.name);
     }
     return result;
   }
@@ -312,6 +336,17 @@ void bind_tuning(nb::module_& module) {
       },
       "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
   module.def(
+      "device_facts",
+      [](const std::string& name, bool simulate, std::optional<int> index) {
+        const nb::gil_scoped_release without_gil;
+        const auto [target, product, processors] = describe_device({name, simulate}, index);
+        const std::string unit = target.blocks_are_tasks ? "vectors"
+                                 : target.units.empty()  ? "fma"
+                                                         : target.units.front()->name;
+        return std::tuple(unit, processors, target.shared_bytes, target.max_threads);
+      },
+      "target"_a, "simulate"_a, "index"_a.none());
+  module.def(
       "time_on_gpu",
       [](const nb::callable& run, int count, int device, uintptr_t stream) {
         return cuda::time_runs(cuda::Gpu::get(device), std::bit_cast<void*>(stream), count, [&] {
@@ -352,6 +387,16 @@ void bind_kernel(nb::module_& module) {
   bind_lowering(module);
   bind_device_memory(module);
   bind_tuning(module);
+  nb::enum_<Formula::Op>(module, "Step")
+      .value("constant", Formula::Op::Constant)
+      .value("symbol", Formula::Op::Symbol)
+      .value("add", Formula::Op::Add)
+      .value("sub", Formula::Op::Subtract)
+      .value("mul", Formula::Op::Multiply)
+      .value("floordiv", Formula::Op::FloorDivide)
+      .value("mod", Formula::Op::FloorModulo)
+      .value("min", Formula::Op::Min)
+      .value("max", Formula::Op::Max);
   nb::class_<CallableKernel>(module, "Kernel")
       .def(
           "__init__",
@@ -369,6 +414,7 @@ void bind_kernel(nb::module_& module) {
       .def("outputs_for", &CallableKernel::outputs_for)
       .def_prop_ro("parameters",
                    [](const CallableKernel& self) { return describe_parameters(self.lowered().artifact); })
+      .def_prop_ro("sizes", [](const CallableKernel& self) { return describe_sizes(self.lowered().artifact); })
       .def_prop_ro("device", [](const CallableKernel& self) { return to_string(self.kernel().device()); })
       .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.kernel().cache().hit; })
       .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.kernel().cache().warning); })

@@ -96,10 +96,10 @@ struct Kernel::Prepared {
 
   bool on_vulkan() const { return build.lowered.target.dialect == Target::Dialect::Spirv; }
 
-  void run(Module& module, void* stream) {
+  void run(Module& module, void* stream, const Allocator& allocator = {}) {
     if (on_vulkan()) return vulkan::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments);
     if (gpu == nullptr) return run_on_host(module, build.lowered.artifact, std::move(binding));
-    cuda::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments, *gpu, stream);
+    cuda::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments, *gpu, stream, allocator);
   }
 };
 
@@ -179,9 +179,9 @@ Kernel::Prepared Kernel::prepare(std::span<const Argument> arguments) {
   return {arguments, std::move(binding), gpu, *build};
 }
 
-void Kernel::run(std::span<const Argument> arguments, void* stream) {
+void Kernel::run(std::span<const Argument> arguments, void* stream, const Allocator& allocator) {
   Prepared call = prepare(arguments);
-  call.run(*call.build.module, stream);
+  call.run(*call.build.module, stream, allocator);
 }
 
 std::pair<const Artifact&, Binding> Kernel::plan(std::span<const Argument> arguments) {
@@ -224,18 +224,26 @@ std::vector<double> Kernel::time_each(std::span<const Argument> arguments, void*
   return seconds;
 }
 
-std::string device_name(const CompileSettings& settings, std::optional<int> index) {
+DeviceDescription describe_device(const CompileSettings& settings, std::optional<int> index) {
   const Destination destination(settings.target, !settings.simulate);
+  const auto described = [](const Target& target, const std::string& product, int processors) {
+    return DeviceDescription{target, text("{} on {}", target.name, product), processors};
+  };
   if (destination.is_cuda() && !settings.simulate) {
     const cuda::Gpu& gpu = index ? cuda::Gpu::get(*index) : cuda::Gpu::current();
-    return text("{} on {} ({} processors)", destination.target(&gpu).name, gpu.name(), gpu.processors);
+    return described(destination.target(&gpu), text("{} ({} processors)", gpu.name(), gpu.processors), gpu.processors);
   }
+  const Target target = destination.target(nullptr);
   if (destination.is_metal() && !settings.simulate) {
     std::string obstacle;
-    return text("{} on {}", usable_target(destination.target(nullptr), false, obstacle).name, metal::device_name());
+    return described(usable_target(target, false, obstacle), metal::device_name(), 0);
   }
-  if (destination.is_vulkan()) return text("{} on {}", destination.target(nullptr).name, vulkan::description().name);
-  return text("{} on {} ({} threads)", destination.target(nullptr).name, processor_name(), worker_count());
+  if (destination.is_vulkan()) return described(target, vulkan::description().name, 0);
+  return described(target, text("{} ({} threads)", processor_name(), worker_count()), worker_count());
+}
+
+std::string device_name(const CompileSettings& settings, std::optional<int> index) {
+  return describe_device(settings, index).name;
 }
 
 }  // namespace tegula

@@ -10,6 +10,7 @@
 #include "driver/cache.h"
 #include "driver/destination.h"
 #include "runtime/binding.h"
+#include "runtime/device_block.h"
 
 namespace tegula {
 
@@ -39,7 +40,8 @@ class Kernel {
   Device device() const;
 
   /// Checks the arguments, one for each parameter, and runs. Tensors on a GPU are used in the order of `stream`.
-  void run(std::span<const Argument> arguments, void* stream);
+  /// Workspaces on a CUDA GPU come from `allocator` if there is one.
+  void run(std::span<const Argument> arguments, void* stream, const Allocator& allocator = {});
   /// Checks the arguments, and gives the code that would run on them, for a caller that launches it by other means.
   std::pair<const Artifact&, Binding> plan(std::span<const Argument> arguments);
   /// Runs once, then `repeats` times, and returns the mean seconds of those. Copying host tensors is not counted.
@@ -66,7 +68,15 @@ class Kernel {
   const Build* usual_;
 };
 
-/// The target in full and the device that would run it: the GPU of that index, or the current one, or the host.
+struct DeviceDescription {
+  Target target;
+  std::string name;    ///< The target in full and the product.
+  int processors = 0;  ///< A GPU's multiprocessors or the host's threads; 0 if the device does not tell.
+};
+
+/// The device that would run a kernel: the GPU of that index, or the current one, or the host.
+DeviceDescription describe_device(const CompileSettings& settings, std::optional<int> index);
+/// Its name.
 std::string device_name(const CompileSettings& settings, std::optional<int> index);
 
 }  // namespace tegula

@@ -1,8 +1,14 @@
 #pragma once
 
+#include <functional>
+
 #include "runtime/argument.h"
 
 namespace tegula {
+
+/// The address of uninitialised memory on a call's GPU, aligned to 256 bytes, that stays good for the work which the
+/// call puts in its stream.
+using Allocator = std::function<uint64_t(size_t bytes)>;
 
 /// Memory that stays on a GPU between calls.
 class DeviceBlock {

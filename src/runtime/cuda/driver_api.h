@@ -81,6 +81,7 @@ struct DriverApi {
   Result (*resident_clusters)(int* clusters, Handle function, const LaunchConfig* config);
   Result (*launch)(const LaunchConfig* config, Handle function, void** arguments, void** extra);
   Result (*synchronise)(Handle stream);
+  Result (*capture_status)(Handle stream, int* status);
   Result (*allocate)(Address* address, size_t bytes);
   Result (*free)(Address address);
   Result (*create_pool)(Handle* pool, const PoolProperties* properties);

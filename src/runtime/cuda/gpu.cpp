@@ -56,6 +56,7 @@ DriverApi find_functions(const SharedLibrary& library) {
   find(api.resident_clusters, "cuOccupancyMaxActiveClusters");
   find(api.launch, "cuLaunchKernelEx");
   find(api.synchronise, "cuStreamSynchronize");
+  find(api.capture_status, "cuStreamIsCapturing");
   find(api.allocate, "cuMemAlloc_v2");
   find(api.free, "cuMemFree_v2");
   find(api.create_pool, "cuMemPoolCreate");
@@ -177,6 +178,16 @@ std::string Gpu::name() const {
   std::array<char, 256> product{};
   check(api.device_name(product.data(), product.size() - 1, device_), "tegula", "asking for the device's name");
   return product.data();
+}
+
+bool Gpu::is_capturing(Handle stream) const {
+  int status = 0;
+  return stream != nullptr && api.capture_status(stream, &status) == 0 && status != 0;
+}
+
+void Gpu::wait(Handle stream, std::string_view kernel) {
+  const CurrentContext context(*this, kernel);
+  check(api.synchronise(stream), kernel, "the kernel");
 }
 
 void Gpu::note_launch(const std::string& kernel) {

@@ -27,6 +27,10 @@ class Gpu {
   void check(Result result, std::string_view kernel, std::string_view action) const;
   /// The product, such as "NVIDIA H100 80GB HBM3".
   std::string name() const;
+  /// Whether the stream's work is going into a graph. Needs the device's context.
+  bool is_capturing(Handle stream) const;
+  /// Returns once the stream's work, which ends with `kernel`, is done.
+  void wait(Handle stream, std::string_view kernel);
   /// Remembers whom to suspect when a later call reports a fault.
   void note_launch(const std::string& kernel);
 

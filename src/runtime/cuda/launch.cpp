@@ -1,6 +1,7 @@
 #include "runtime/cuda/launch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 
 #include "runtime/cuda/gpu.h"
@@ -71,7 +72,8 @@ class CubinModule final : public Module {
   CubinModule& operator=(const CubinModule&) = delete;
 
   ~CubinModule() override {
-    if (Gpu::lost_to_fork()) return;
+    // Nothing tells when a graph ends, so code that one has captured stays loaded.
+    if (Gpu::lost_to_fork() || captured_) return;
     for (size_t index = 0; index < loaded_.size(); ++index) {
       if (loaded_[index].module == nullptr) continue;
       try {
@@ -87,6 +89,7 @@ class CubinModule final : public Module {
     Gpu& gpu = Gpu::get(call.device);
     Loaded& loaded = loaded_[call.device];
     std::call_once(loaded.once, [&] { load(gpu, loaded); });
+    if (gpu.is_capturing(call.stream)) captured_ = true;
     for (size_t index = 0; index < launches_.size(); ++index)
       launch(gpu, launches_[index], loaded.entries[index], call);
   }
@@ -185,6 +188,7 @@ class CubinModule final : public Module {
   size_t size_count_;
   std::string cubin_;
   std::vector<Loaded> loaded_;  ///< For each device.
+  std::atomic<bool> captured_ = false;
 };
 
 /// The device's memory for one call.
@@ -269,13 +273,14 @@ std::unique_ptr<Module> load_cubin(const Artifact& artifact, std::string cubin) 
 }
 
 void run_on_gpu(Module& module, const Artifact& artifact, Binding binding, std::span<const Argument> arguments,
-                Gpu& gpu, void* stream) {
+                Gpu& gpu, void* stream, const Allocator& allocator) {
   const CurrentContext context(gpu, artifact.name);
   CallMemory memory(artifact, gpu, stream);
   const bool staged = binding.device.kind == Device::Kind::Host;
   if (staged) memory.upload(arguments, binding.words);
   for (const Artifact::Parameter& workspace : artifact.workspaces) {
-    binding.words.push_back(memory.allocate(tensor_for(workspace, binding.symbols).span().last));
+    const size_t bytes = tensor_for(workspace, binding.symbols).span().last;
+    binding.words.push_back(allocator ? allocator(bytes) : memory.allocate(bytes));
   }
   module.run({.words = binding.words, .symbols = binding.symbols, .device = gpu.index, .stream = stream});
   if (staged) memory.download(arguments, binding.words);

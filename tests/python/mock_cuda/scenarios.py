@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def events(call=None):
 @pytest.fixture(autouse=True)
 def clean_driver():
     gc.collect()
-    configure(words=0, copy_bytes=0, fault=0)
+    configure(words=0, copy_bytes=0, fault=0, capturing=0)
     events()
     yield
     context = ctypes.c_void_p()
@@ -42,14 +43,16 @@ def clean_driver():
 class OnDevice:
     """A NumPy array that says through DLPack that it is on a GPU."""
 
+    stream = 1
+
     def __init__(self, array, device=0):
-        self.array, self.device, self.address = array, device, array.ctypes.data
+        self.array, self.index, self.address = array, device, array.ctypes.data
 
     def __dlpack_device__(self):
-        return 2, self.device
+        return 2, self.index
 
     def __dlpack__(self, stream):
-        assert stream == 1
+        assert stream == self.stream
         capsule = self.array.__dlpack__()
         pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
@@ -160,6 +163,38 @@ def test_timing_stages_once(copy):
 def test_a_dropped_kernel_is_unloaded():
     tegula.compile(copy_program())(*map(OnDevice, vectors()), 1.0)
     assert [event["call"] for event in events()] == ["load", "launch", "unload"]
+
+
+@pytest.fixture
+def in_cupy(monkeypatch):
+    """Makes arrays of a CuPy whose current stream is 64."""
+
+    class Array(OnDevice):
+        stream, device = 64, SimpleNamespace(id=0)
+
+    cuda = SimpleNamespace(get_current_stream=lambda device: SimpleNamespace(ptr=64))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array, cuda=cuda))
+    return Array
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_a_call_joins_cupys_stream_and_code_that_a_graph_captured_outlives_its_kernel(in_cupy, capturing):
+    configure(capturing=capturing)
+    tegula.compile(copy_program())(*map(in_cupy, vectors()), 1.0)
+    seen = [(event["call"], event.get("stream")) for event in events()]
+    assert seen == [("load", None), ("launch", 64)] + ([] if capturing else [("unload", None)])
+
+
+def test_jax_arrays_are_waited_for_and_never_written(copy, monkeypatch):
+    class Array(OnDevice):
+        pass
+
+    monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=Array))
+    a, b = vectors()
+    copy(Array(a), OnDevice(b), 1.0)
+    assert [event["call"] for event in events()][-2:] == ["launch", "wait"]
+    with pytest.raises(tegula.Error, match="`B` is written by the kernel and must be writable"):
+        copy(Array(a), Array(b), 1.0)
 
 
 @pytest.mark.parametrize("device, calls", [(0, []), (1, ["wait"])], ids=["with a pool", "without"])
