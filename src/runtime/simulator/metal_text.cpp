@@ -109,7 +109,8 @@ std::string metal_program(const Artifact& artifact, std::string_view host_prelud
   source += text("{}{}{}", kLanes, kStandardLibrary, has_tensors ? kTensors : "");
   // The device inlines everything; here that would only slow the compiler down.
   source += "#undef TG_FUNCTION\n#define always_inline unused\n";
-  source += text("#define kernel\n#define thread\n#define constant const\n#line 1 \"kernels\"\n{}", listing);
+  source +=
+      text("#define kernel\n#define thread\n#define constant const\nTG_KERNELS\n#line 1 \"kernels\"\n{}", listing);
   for (size_t index = 0; index < artifact.launches.size(); index++) {
     source += text("extern \"C\" void tegula_launch{}(const sim::Span* arguments) {{ {}; }}\n", index,
                    call_of(artifact.launches[index].entry, listing));

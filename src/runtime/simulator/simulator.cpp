@@ -34,12 +34,27 @@ constexpr std::string_view kCudaInstructions =
 #include "runtime/simulator/prelude/instructions.h.inc"
     ;
 
+// A checked kernel spends its time in the prelude's functions and in the simulator, and is seldom run for long. So
+// those functions alone are optimised, each once, and the text after TG_KERNELS only calls them.
+constexpr std::string_view kQuickToCompile = R"x(#define TG_FUNCTION inline __attribute__((flatten))
+#ifdef __clang__
+#define TG_KERNELS _Pragma("clang optimize off")
+#else
+#define TG_KERNELS _Pragma("GCC optimize 0")
+#endif
+)x";
+constexpr std::string_view kQuickToRun = R"x(#define TG_FUNCTION inline __attribute__((always_inline))
+#define TG_KERNELS
+)x";
+
 // A persistent launch gets so few blocks that each has several tiles.
 constexpr int kPersistentBlocks = 3;
 constexpr int kPersistentClusters = 2;
 constexpr int64_t kMostResidentThreads = 1 << 18;
 /// For a thread's scalars and the simulator's own calls.
 constexpr size_t kSpareStackBytes = 256 << 10;
+/// Unoptimised, each temporary of a kernel has a place of its own on the stack.
+constexpr size_t kStackBytesForEachCharacter = 8;
 constexpr size_t kLargestPage = 64 << 10;
 
 int position(Position which) {
@@ -91,11 +106,11 @@ std::string kernels_of(const Artifact& artifact) {
 
 std::string host_program(const Artifact& artifact, bool checked) {
   std::string source = text("#define TG_CHECKED {}\n", checked ? 1 : 0);
-  source += "#define TG_FUNCTION inline __attribute__((always_inline))\n";
+  source += checked ? kQuickToCompile : kQuickToRun;
   for (const std::string_view part : kPrelude) source += part;
   if (is_metal(artifact)) return metal_program(artifact, source);
   source += kCudaInstructions;
-  source += text("#line 1 \"kernels\"\n{}\n", kernels_of(artifact));
+  source += text("TG_KERNELS\n#line 1 \"kernels\"\n{}\n", kernels_of(artifact));
   for (size_t index = 0; index < artifact.launches.size(); index++) {
     source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n",
                    index, artifact.launches[index].entry);
@@ -165,6 +180,8 @@ class SimulatedModule : public Module {
     for (const auto& map : plan.tensor_maps) maps.push_back(encode(map, tensors.at(map.tensor), symbols, listing_));
     for (TensorMap& map : maps) arguments.push_back({reinterpret_cast<char*>(&map)});
 
+    const size_t stack_bytes =
+        kSpareStackBytes + listing_.local_bytes() + kStackBytesForEachCharacter * artifact_.source.size();
     Grid grid{
         .launch = plan,
         .listing = listing_,
@@ -172,7 +189,7 @@ class SimulatedModule : public Module {
         .arguments = arguments.data(),
         .blocks = static_cast<int>(blocks),
         .checked = checked_,
-        .stack_bytes = static_cast<size_t>(round_up(kSpareStackBytes + listing_.local_bytes(), kLargestPage)),
+        .stack_bytes = static_cast<size_t>(round_up(stack_bytes, kLargestPage)),
     };
     if (checked_ || plan.cooperative) return Machine(grid).run();
     parallel_for(std::min<int64_t>(worker_count(), blocks / plan.cluster),
