@@ -15,6 +15,7 @@ class Program:
 class Options:
     fast_math: bool
     allow_teams: bool
+    allow_split_sums: bool
     allow_bulk_copies: bool
     allow_asynchronous_units: bool
 

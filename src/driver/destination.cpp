@@ -61,6 +61,7 @@ Target Destination::target(const cuda::Gpu* gpu) const {
         .hint("target=\"cuda\" takes the device's own architecture");
   }
   target.shared_bytes = std::min<int64_t>(target.shared_bytes, gpu->shared_bytes);
+  target.processors = gpu->processors;
   return target;
 }
 

@@ -102,19 +102,13 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
 
   line("");
   locate(launch.where);
-  line(text("extern \"C\" __global__ void __launch_bounds__({}, {}){}", launch.threads,
-            std::max(launch.blocks_per_processor, 1),
-            launch.cluster > 1 ? text(" __cluster_dims__({}, 1, 1)", launch.cluster) : ""));
+  line(text("extern \"C\" __global__ void __launch_bounds__({}, {})", launch.threads,
+            std::max(launch.blocks_per_processor, 1)));
   enter_scope();
   plan_tensor_maps(plan);
   open(text("{}(\n    {})", plan.entry, join(declare_parameters(), ",\n    ")));
   print_setup();
   print(body_);
-  if (launch.cluster > 1) {
-    // No block may end while another can still write to its shared memory.
-    locate(launch.where);
-    invoke("tg::sync_cluster");
-  }
   close();
   leave_scope();
 }
@@ -194,7 +188,6 @@ void CudaPrinter::print_setup() {
     close();
   }
   if (!barriers.empty()) invoke("tg::sync_block");
-  if (launch_->cluster > 1) invoke("tg::sync_cluster");
 }
 
 std::string CudaPrinter::pointer(const Buffer& buffer) const {

@@ -168,8 +168,7 @@ std::string CudaPrelude::wmma_product(const MatrixMultiply& product, int operand
   return "tg::" + function;
 }
 
-std::string CudaPrelude::function_for(const BulkMove& move, int cluster) {
-  const bool multicast = move.multicast && cluster > 1;
+std::string CudaPrelude::function_for(const BulkMove& move) {
   const std::string_view eviction = move.eviction == Eviction::First  ? "tg::EvictFirst"
                                     : move.eviction == Eviction::Last ? "tg::EvictLast"
                                                                       : "tg::EvictNormal";
@@ -189,21 +188,13 @@ std::string CudaPrelude::function_for(const BulkMove& move, int cluster) {
   opcode += move.barrier ? "shared::cluster.global.mbarrier::complete_tx::bytes" : "global.shared::cta.bulk_group";
   std::vector<std::string> arguments{global, shared};
   if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", "shared_address(barrier)"))};
-  if (multicast) {
-    opcode += ".multicast::cluster";
-    arguments.push_back(operands.add("h", text("u16({})", (1 << cluster) - 1)));
-  }
   if (move.eviction != Eviction::Normal) {
     opcode += ".L2::cache_hint";
     arguments.push_back(operands.add("l", text("cache_policy<{}>()", eviction)));
   }
 
   std::string function = move.barrier ? "bulk_load" : "bulk_store";
-  if (multicast) {
-    function += text("<{}, {}>", eviction, cluster);
-  } else if (move.eviction != Eviction::Normal) {
-    function += text("<{}>", eviction);
-  }
+  if (move.eviction != Eviction::Normal) function += text("<{}>", eviction);
   definitions_.insert(
       operands.define(text("{}({})", function, parameters), text("{} {};", opcode, join(arguments)), true));
   return "tg::" + function;

@@ -13,7 +13,7 @@ class CudaPrelude {
  public:
   /// Each defines the function that issues the instruction, and returns its name with its template arguments.
   std::string function_for(const MatrixMultiply& product);
-  std::string function_for(const BulkMove& move, int cluster);
+  std::string function_for(const BulkMove& move);
   /// A lane has `count` elements of each tile.
   std::string wmma_transfer(const Buffer& array, int count, Scope memory, bool column_major, bool stores);
   std::string wmma_product(const MatrixMultiply& product, int operand_count, int sum_count);

@@ -132,9 +132,7 @@ void CudaPrinter::print_node(const Arrive& arrive) {
   std::vector<std::string> options;
   if (arrive.bytes != 0 || !arrive.counts) options.push_back(text("{}", arrive.bytes));
   if (!arrive.counts) options.emplace_back("false");
-  std::vector<std::string> arguments{place(arrive.barrier)};
-  if (arrive.block) arguments.push_back(print(arrive.block));
-  invoke(with_arguments("tg::arrive", options), arguments);
+  invoke(with_arguments("tg::arrive", options), {place(arrive.barrier)});
 }
 
 void CudaPrinter::print_node(const AwaitPhase& await) {
@@ -189,7 +187,7 @@ void CudaPrinter::print_node(const BulkMove& move) {
   if (move.barrier) arguments.push_back(place(*move.barrier));
   arguments.push_back(map_names_[map_of_.at(&move)]);
   for (const Expr& coordinate : move.corner) arguments.push_back(print(cast(DType::Int32, coordinate)));
-  invoke(prelude_.function_for(move, launch_->cluster), arguments);
+  invoke(prelude_.function_for(move), arguments);
 }
 
 std::string CudaPrinter::factor(const MatrixMultiply::Operand& operand) {

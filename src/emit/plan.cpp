@@ -121,7 +121,6 @@ Artifact::Parameter plan_tensor(const Buffer& tensor, const Program& program, co
                               .type = tensor->type,
                               .written = effects.writes.contains(tensor),
                               .may_overlap = tensor->may_overlap};
-  planned.may_overlap = tensor->may_overlap;
   for (const Expr& extent : tensor->shape) planned.shape.push_back(formula_of(extent, program, tensor->where));
   for (const Expr& stride : strides_of(tensor)) planned.strides.push_back(formula_of(stride, program, tensor->where));
   return planned;
@@ -136,7 +135,6 @@ Artifact::Launch plan_launch(const Launch& launch, const Program& program) {
   return {.blocks = formula_of(launch.grid.front(), program, launch.where),
           .threads = launch.threads,
           .shared_bytes = launch.shared_bytes,
-          .cluster = launch.cluster,
           .persistent = launch.persistent,
           .cooperative = meets_other_blocks};
 }

@@ -30,8 +30,7 @@ struct Launch {
   Var lane{"lane"};          ///< thread % warp size.
   Var launched{"launched"};  ///< The number of blocks really launched, which is less than the grid if `persistent`.
   bool persistent = false;
-  /// Consecutive blocks that run together. None starts the body before all have initialised their phase barriers.
-  int cluster = 1;
+  std::vector<Buffer> workspaces;  ///< Those that a pass has just added; the pipeline moves them to the program.
   int64_t shared_bytes = 0;
 };
 
@@ -47,6 +46,7 @@ struct Options {
   bool allow_teams = true;
   bool allow_bulk_copies = true;
   bool allow_asynchronous_units = true;
+  bool allow_split_sums = true;
 };
 
 /// A fact about the arguments that the code relies on: `value` lies in a range and is a multiple of something.

@@ -301,8 +301,7 @@ struct Arrive {
   Element barrier;
   int64_t bytes = 0;
   bool counts = true;  ///< If false, it only adds the bytes.
-  Expr block;          ///< If set, the barrier is that of this block of the cluster.
-  TEGULA_FIELDS(Arrive, barrier, bytes, counts, block)
+  TEGULA_FIELDS(Arrive, barrier, bytes, counts)
 };
 
 /// Returns once the barrier's phase of this parity (Int32) is complete. On a fresh barrier, parity 1 passes at once.
@@ -385,8 +384,7 @@ struct BulkMove {
   Element shared;  ///< The box's start, before swizzling. The swizzle is that of the buffer's placement.
   std::optional<Element> barrier;  ///< Set for a load, which counts its bytes there. A store joins Queue::Stores.
   Eviction eviction = Eviction::Normal;
-  bool multicast = false;  ///< A load that lands, and counts, at the same places in every block of the cluster.
-  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, multicast)
+  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction)
 };
 
 // ---- Matrix operations, which a warp performs together, with arguments that its threads agree on. A `tile` is a

@@ -25,12 +25,6 @@ Digits canonical(const Digits& digits) {
   return merged;
 }
 
-int64_t span_of(const Digits& digits) {
-  int64_t span = 1;
-  for (const Digit& digit : digits) span *= digit.extent;
-  return span;
-}
-
 /// The coordinate on `axis` that the digits give to each number that they span.
 Values coordinates(const Digits& digits, int axis) {
   Values values{0};
@@ -92,6 +86,12 @@ std::string describe(const Digits& digits) {
 }
 
 }  // namespace
+
+int64_t span_of(const Digits& digits) {
+  int64_t span = 1;
+  for (const Digit& digit : digits) span *= digit.extent;
+  return span;
+}
 
 struct Layout::Enumeration {
   std::once_flag done;

@@ -23,6 +23,8 @@ struct Digit {
 
 /// Digits run fastest first.
 using Digits = std::vector<Digit>;
+/// How many numbers the digits count.
+int64_t span_of(const Digits& digits);
 
 /// The row-major index of an element for each (thread, slot), at `thread * slots + slot`; kHole where there is none.
 using ElementTable = std::vector<int32_t>;

@@ -1,6 +1,7 @@
 #include "passes/pipeline.h"
 
 #include <cstdlib>
+#include <utility>
 
 #include "ir/verify.h"
 #include "ir/visit.h"
@@ -99,11 +100,13 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
   for (Launch& launch : program.launches) {
     const Launch written = launch;
     const Report so_far = report;
+    const size_t workspaces = program.workspaces.size();
     // The number of stages is a hint: where the rings do not fit, the launch is compiled again with fewer.
     for (Context context{program, target, report};;) {
       try {
         for (const Pass& pass : target.blocks_are_tasks ? kForTasks : kForThreads) {
           launch = pass.run(launch, context);
+          for (const Buffer& added : std::exchange(launch.workspaces, {})) program.workspaces.push_back(added);
           finish(pass.name);
         }
         break;
@@ -112,6 +115,7 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
         if (!saving) throw UnsupportedError(exhausted);
         launch = written;
         report = so_far;
+        program.workspaces.resize(workspaces);
         report.schedule.push_back(*saving);
       }
     }

@@ -56,7 +56,6 @@ struct Artifact {
     Formula blocks;  ///< The grid has one axis. No block runs if this is not positive.
     int threads = 0;
     int64_t shared_bytes = 0;
-    int cluster = 1;  ///< Blocks in a cluster; divides `blocks`.
     /// The blocks loop over the work, so launch no more of them than the device runs at once.
     bool persistent = false;
     bool cooperative = false;  ///< Every block must be resident, because they wait for each other.

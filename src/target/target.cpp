@@ -34,7 +34,6 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
   if (capability >= 90) {
     target.copies.insert(target.copies.end(), {MatrixStore, MatrixStoreTransposed, Bulk});
     target.phase_barriers = true;
-    target.max_cluster = 8;
     target.atomic_vector_bytes = 16;
   }
   if (hopper_only) target.register_group = 128;

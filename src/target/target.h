@@ -57,6 +57,9 @@ enum class CopyInstruction : uint8_t {
   Bulk,                   ///< TMA: a box of a tensor, to or from shared memory.
 };
 
+/// The widest CopyInstruction::Vector or Asynchronous.
+constexpr int64_t kVectorBytes = 16;
+
 std::string_view name_of(CopyInstruction instruction);
 
 /// What a device can do. Passes ask about these facts, never about the name.
@@ -83,6 +86,7 @@ struct Target {
   /// Whether a block is one task of a host thread, so that the pipeline stops before threads are assigned.
   bool blocks_are_tasks = false;
 
+  int processors = 132;  ///< A guess unless a device is open. It steers choices, and nothing relies on it.
   int warp_size = 32;
   int max_threads = 1024;
   int max_processor_threads = 2048;
@@ -102,7 +106,6 @@ struct Target {
   bool phase_barriers = false;  ///< mbarriers.
   /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
   int register_group = 0;
-  int max_cluster = 1;
   int atomic_vector_bytes = 0;  ///< The widest atomic addition of floats to global memory; 0 for scalars only.
 
   bool has(CopyInstruction instruction) const;

@@ -123,19 +123,14 @@ TEST_P(EveryForm, OfCopiesAndBarriers) {
   add(AwaitPhase{barrier, 0});
 
   if (target_.has(Bulk)) {
-    launch_.cluster = 2;
-    for (const Expr& peer : {Expr(), Expr(1)}) {
-      for (const bool counts : {false, true}) add(Arrive{barrier, 64, counts, peer});
-    }
+    for (const bool counts : {false, true}) add(Arrive{barrier, 64, counts});
     const Element tile = placed(shared(Float32));
     for (size_t rank = 1; rank <= 5; rank++) {
       const Buffer source = tensor(Float32, Shape(rank, 4));
       for (const Eviction eviction : {Eviction::Normal, Eviction::First, Eviction::Last}) {
         const Exprs corner(rank, launch_.blocks.front());
         add(BulkMove{source, corner, Shape(rank, 4), tile, std::nullopt, eviction});
-        for (const bool multicast : {false, true}) {
-          add(BulkMove{source, corner, Shape(rank, 4), tile, barrier, eviction, multicast});
-        }
+        add(BulkMove{source, corner, Shape(rank, 4), tile, barrier, eviction});
       }
     }
   }

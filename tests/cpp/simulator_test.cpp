@@ -1,5 +1,5 @@
-// A GEMM scheduled by hand, with every protocol that the simulator models: a persistent cluster of two blocks that
-// share B by multicast, a producer team, a ring of phase barriers, and stores through stmatrix and TMA.
+// A GEMM scheduled by hand, with every protocol that the simulator models: persistent blocks, a producer team, a ring
+// of phase barriers, and stores through stmatrix and TMA.
 #include "runtime/simulator/simulator.h"
 
 #include <gtest/gtest.h>
@@ -22,9 +22,8 @@ constexpr int kStep = 64;
 constexpr int kSteps = 3;
 constexpr int kDepth = kSteps * kStep - 8;
 constexpr int kSlots = 2;
-constexpr int kCluster = 2;
 
-class ClusterGemm {
+class ScheduledGemm {
  public:
   Artifact artifact() {
     launch_.body = block({at_line(1, Team{0, 256, consumer(), 232}), at_line(2, Team{256, 128, producer(), 40})});
@@ -42,7 +41,6 @@ class ClusterGemm {
   static Stmt elected(const Stmts& body) { return when(call(Function::Elect, {}), block(body)); }
 
   Stmt producer() const {
-    const Expr share = launch_.blocks.front() % kCluster * (kStep / kCluster);
     const Stmt loop = each_tile([&](const Expr& round, const Expr& row) {
       return repeat("k", kSteps, [&](const Expr& k) {
         const Expr count = round * kSteps + k;
@@ -54,13 +52,9 @@ class ClusterGemm {
                 12,
                 BulkMove{
                     a_, {row, k * kStep}, {kTileRows, kStep}, placed(a_ring_, slot * kTileRows * kStep), full(count)}),
-            at_line(13, BulkMove{b_,
-                                 {k * kStep + share, 0},
-                                 {kStep / kCluster, kColumns},
-                                 placed(b_ring_, (slot * kStep + share) * kColumns),
-                                 full(count),
-                                 Eviction::Normal,
-                                 true}),
+            at_line(
+                13,
+                BulkMove{b_, {k * kStep, 0}, {kStep, kColumns}, placed(b_ring_, slot * kStep * kColumns), full(count)}),
         });
       });
     });
@@ -83,7 +77,7 @@ class ClusterGemm {
         repeat("part", kStep / 16, product, For::kUnrollFully),
         at_line(23, Commit{Queue::Matrix}),
         at_line(24, Wait{Queue::Matrix, 0, {}, {sums_}}),
-        when(launch_.warp % 4 < kCluster, elected({at_line(25, Arrive{free(count), 0, true, launch_.warp % 4})})),
+        when(equal(launch_.warp % 4, 0), elected({at_line(25, Arrive{free(count)})})),
     });
   }
 
@@ -119,14 +113,14 @@ class ClusterGemm {
   }
 
   Target target_ = Target::named("cuda:sm_90a");
-  Launch launch_{.blocks = {Var("block")}, .grid = {kTiles}, .threads = 384, .persistent = true, .cluster = kCluster};
+  Launch launch_{.blocks = {Var("block")}, .grid = {kTiles}, .threads = 384, .persistent = true};
   Buffer a_ = make_buffer("A", BFloat16, Scope::Global, {kRows, kDepth});
   Buffer b_ = make_buffer("B", BFloat16, Scope::Global, {kDepth, kColumns});
   Buffer c_ = make_buffer("C", BFloat16, Scope::Global, {kRows, kColumns});
   Buffer a_ring_ = add_shared(launch_, "a_ring", BFloat16, {kSlots, kTileRows, kStep}, 128);
   Buffer b_ring_ = add_shared(launch_, "b_ring", BFloat16, {kSlots, kStep, kColumns}, 128);
   Buffer staged_ = add_shared(launch_, "staged", BFloat16, {kTileRows, kColumns}, 128);
-  Buffer barriers_ = add_shared(launch_, "barriers", UInt64, {4}, 0, {1, 1, 2 * kCluster, 2 * kCluster});
+  Buffer barriers_ = add_shared(launch_, "barriers", UInt64, {4}, 0, {1, 1, 2, 2});
   Buffer sums_ = make_buffer("sums", Float32, Scope::Local, {32});
 };
 
@@ -160,22 +154,22 @@ std::string outcome_of(const Artifact& artifact, bool check_faults = true) {
 
 /// The GEMM with the call at a line replaced.
 Artifact edited(int line, const std::string& replacement) {
-  Artifact artifact = ClusterGemm().artifact();
+  Artifact artifact = ScheduledGemm().artifact();
   const std::string comment = text("// kernel.py:{}\n", line);
   const size_t start = artifact.source.find("  tg::", artifact.source.rfind(comment));
   artifact.source.replace(start, artifact.source.find(';', start) - start, replacement);
   return artifact;
 }
 
-TEST(Simulator, RunsAClusterGemm) {
-  EXPECT_EQ(outcome_of(ClusterGemm().artifact()), "right");
-  EXPECT_EQ(outcome_of(ClusterGemm().artifact(), false), "right");
+TEST(Simulator, RunsAScheduledGemm) {
+  EXPECT_EQ(outcome_of(ScheduledGemm().artifact()), "right");
+  EXPECT_EQ(outcome_of(ScheduledGemm().artifact(), false), "right");
 }
 
-TEST(CudaText, OfAClusterGemmNeitherSpillsNorSerialises) {
+TEST(CudaText, OfAScheduledGemmNeitherSpillsNorSerialises) {
   Report report;
   try {
-    cuda::compile_cubin(ClusterGemm().artifact(), "sm_90a", {"-DTG_WATCHDOG"}, report);
+    cuda::compile_cubin(ScheduledGemm().artifact(), "sm_90a", {"-DTG_WATCHDOG"}, report);
   } catch (const UnsupportedError& missing) {
     GTEST_SKIP() << missing.what();
   }

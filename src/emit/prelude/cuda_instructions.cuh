@@ -74,10 +74,6 @@ TG_FUNCTION void signal_team(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
 
-// for: sync_cluster
-// It orders no memory: it makes sure only that the other blocks have started, or that they still exist.
-TG_FUNCTION void sync_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
-
 // for: sync_grid
 // A cooperative launch gets a counter from the driver. Each round adds 2^31 to it in all.
 TG_FUNCTION void sync_grid() {
@@ -114,22 +110,15 @@ TG_FUNCTION void publish_barriers() {
 #endif
 }
 
-#define TG_ARRIVE(space, address)                                                                               \
-  if constexpr (Bytes == 0 && Counts)                                                                           \
-    asm volatile("mbarrier.arrive." space ".b64 _, [%0];" ::"r"(address) : "memory");                           \
-  else if constexpr (Counts)                                                                                    \
-    asm volatile("mbarrier.arrive.expect_tx." space ".b64 _, [%0], %1;" ::"r"(address), "n"(Bytes) : "memory"); \
-  else                                                                                                          \
-    asm volatile("mbarrier.expect_tx." space ".b64 [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");
 template <int Bytes = 0, bool Counts = true>
 TG_FUNCTION void arrive(u64* barrier) {
-  TG_ARRIVE("shared", shared_address(barrier))
-}
-template <int Bytes = 0, bool Counts = true>
-TG_FUNCTION void arrive(u64* barrier, int block) {
-  u32 remote;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(shared_address(barrier)), "r"(block));
-  TG_ARRIVE("shared::cluster", remote)
+  const u32 address = shared_address(barrier);
+  if constexpr (Bytes == 0 && Counts)
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
+  else if constexpr (Counts)
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");
+  else
+    asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -271,9 +260,8 @@ TG_FUNCTION u64 cache_policy() {
     asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
   return policy;
 }
-// The corner's coordinates run outermost first. A load lands in the first `Blocks` blocks of the cluster, or if that is
-// 1, in this one.
-template <Eviction = EvictNormal, int Blocks = 1, class... Corner>
+// The corner's coordinates run outermost first.
+template <Eviction = EvictNormal, class... Corner>
 __device__ void bulk_load(void* to, u64* barrier, const TensorMap& map, Corner... corner);
 template <Eviction = EvictNormal, class... Corner>
 __device__ void bulk_store(const void* from, const TensorMap& map, Corner... corner);

@@ -9,8 +9,6 @@
 namespace tegula {
 namespace {
 
-constexpr int64_t kVectorBytes = 16;
-
 /// The axis along which the loop's most costly access runs, and the bytes of the narrowest element accessed along it.
 struct Sweep {
   int axis;

@@ -12,7 +12,6 @@
 namespace tegula {
 namespace {
 
-constexpr int64_t kVectorBytes = 16;
 constexpr int64_t kSmallestAsynchronousBytes = 4;
 /// A longer loop that need not be unrolled is unrolled by `kUnrollFactor`, for a few accesses in flight.
 constexpr int64_t kMostUnrolled = 16;

@@ -7,7 +7,6 @@
 namespace tegula {
 namespace {
 
-constexpr int64_t kVectorBytes = 16;
 // A matrix is eight rows of 16 bytes, and each of 32 lanes holds 4 bytes of it.
 constexpr int kMatrixRows = 8;
 constexpr int kLanesInRow = 4;

@@ -6,7 +6,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kVectorBytes = 16;
 constexpr int kWorkspaceAlignment = 256;
 /// Offsets are computed for elements a little outside a tensor too, before their guards are tested.
 constexpr int64_t kSmallSpan = int64_t{1} << 30;
@@ -78,7 +77,8 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
     });
   };
   for (const Parameter& parameter : program.parameters) {
-    if (parameter.tensor) describe(parameter.tensor, assumes && tiled.contains(parameter.tensor) ? kVectorBytes : 1);
+    if (parameter.tensor)
+      describe(parameter.tensor, assumes && tiled.contains(parameter.tensor) ? int{kVectorBytes} : 1);
   }
   for (const Buffer& workspace : program.workspaces) describe(workspace, kWorkspaceAlignment);
   return replace_buffers(std::move(program), replacements);

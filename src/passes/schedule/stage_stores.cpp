@@ -26,12 +26,6 @@ struct Boxes {
   Digits lane, slot, warp, box;
 };
 
-int64_t span_of(const Digits& digits) {
-  int64_t span = 1;
-  for (const Digit& digit : digits) span *= digit.extent;
-  return span;
-}
-
 std::pair<Digit, Digit> cut(const Digit& digit, int64_t low) {
   return {{low, digit.axis, digit.stride}, {digit.extent / low, digit.axis, digit.stride * low}};
 }

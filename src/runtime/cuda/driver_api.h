@@ -28,7 +28,7 @@ enum class FunctionAttribute : int { DynamicSharedBytes = 8 };
 enum class PoolAttribute : int { ReleaseThreshold = 4 };
 
 struct LaunchAttribute {
-  enum class Kind : int { Cooperative = 2, ClusterShape = 4 };
+  enum class Kind : int { Cooperative = 2 };
   Kind kind;
   alignas(8) std::array<unsigned, 16> value;
 };
@@ -78,7 +78,6 @@ struct DriverApi {
   Result (*function)(Handle* function, Handle module, const char* name);
   Result (*set_function_attribute)(Handle function, FunctionAttribute attribute, int value);
   Result (*blocks_per_processor)(int* blocks, Handle function, int threads, size_t shared_bytes);
-  Result (*resident_clusters)(int* clusters, Handle function, const LaunchConfig* config);
   Result (*launch)(const LaunchConfig* config, Handle function, void** arguments, void** extra);
   Result (*synchronise)(Handle stream);
   Result (*capture_status)(Handle stream, int* status);

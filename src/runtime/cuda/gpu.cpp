@@ -53,7 +53,6 @@ DriverApi find_functions(const SharedLibrary& library) {
   find(api.function, "cuModuleGetFunction");
   find(api.set_function_attribute, "cuFuncSetAttribute");
   find(api.blocks_per_processor, "cuOccupancyMaxActiveBlocksPerMultiprocessor");
-  find(api.resident_clusters, "cuOccupancyMaxActiveClusters");
   find(api.launch, "cuLaunchKernelEx");
   find(api.synchronise, "cuStreamSynchronize");
   find(api.capture_status, "cuStreamIsCapturing");

@@ -13,32 +13,6 @@ namespace {
 
 constexpr size_t kMostMapAxes = 5;
 
-/// A launch's geometry in the driver's terms.
-class Geometry {
- public:
-  Geometry(const Artifact::Launch& launch, int64_t blocks, Handle stream)
-      : config_{.grid = {static_cast<unsigned>(blocks), 1, 1},
-                .block = {static_cast<unsigned>(launch.threads), 1, 1},
-                .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
-                .stream = stream} {
-    if (launch.cluster > 1) add({LaunchAttribute::Kind::ClusterShape, {static_cast<unsigned>(launch.cluster), 1, 1}});
-    if (launch.cooperative) add({LaunchAttribute::Kind::Cooperative, {1}});
-  }
-  Geometry(const Geometry&) = delete;
-  Geometry& operator=(const Geometry&) = delete;
-
-  const LaunchConfig* config() const { return &config_; }
-
- private:
-  void add(const LaunchAttribute& attribute) {
-    attributes_[config_.attribute_count++] = attribute;
-    config_.attributes = attributes_.data();
-  }
-
-  std::array<LaunchAttribute, 2> attributes_{};
-  LaunchConfig config_;
-};
-
 MapElement map_element(int bytes) {
   switch (bytes) {
     case 1: return MapElement::Bytes1;
@@ -125,15 +99,13 @@ class CubinModule final : public Module {
 
   int64_t resident_blocks(const Gpu& gpu, const Artifact::Launch& launch, Handle function) const {
     int count = 0;
-    const Geometry geometry(launch, int64_t{launch.cluster} * gpu.processors, nullptr);
-    gpu.check(launch.cluster > 1 ? gpu.api.resident_clusters(&count, function, geometry.config())
-                                 : gpu.api.blocks_per_processor(&count, function, launch.threads, launch.shared_bytes),
-              name_, "measuring the occupancy");
+    gpu.check(gpu.api.blocks_per_processor(&count, function, launch.threads, launch.shared_bytes), name_,
+              "measuring the occupancy");
     if (count <= 0) {
       throw UnsupportedError({}, "{}(): cuda:{} cannot hold a block of {} threads and {} bytes of shared memory", name_,
                              gpu.index, launch.threads, launch.shared_bytes);
     }
-    return int64_t{count} * (launch.cluster > 1 ? launch.cluster : gpu.processors);
+    return int64_t{count} * gpu.processors;
   }
 
   void launch(Gpu& gpu, const Artifact::Launch& launch, const Entry& entry, const Call& call) const {
@@ -156,8 +128,14 @@ class CubinModule final : public Module {
       encode(gpu, launch.tensor_maps[index], call, maps[index]);
       arguments.push_back(&maps[index]);
     }
-    const Geometry geometry(launch, blocks, call.stream);
-    gpu.check(gpu.api.launch(geometry.config(), entry.function, arguments.data(), nullptr), name_, "the launch");
+    LaunchAttribute cooperative{LaunchAttribute::Kind::Cooperative, {1}};
+    const LaunchConfig config{.grid = {static_cast<unsigned>(blocks), 1, 1},
+                              .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                              .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
+                              .stream = call.stream,
+                              .attributes = &cooperative,
+                              .attribute_count = launch.cooperative ? 1U : 0U};
+    gpu.check(gpu.api.launch(&config, entry.function, arguments.data(), nullptr), name_, "the launch");
     gpu.note_launch(name_);
   }
 

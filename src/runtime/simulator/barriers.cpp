@@ -156,16 +156,6 @@ void sync_team(int name, int threads, bool waits, int line) {
   if (checked) barrier.gathering.teach_member(thread.observer);
 }
 
-void sync_cluster(int line) {
-  Thread& thread = running();
-  Machine& machine = machine_of(thread);
-  ThreadBarrier& barrier = thread.block->cluster->barrier;
-  barrier.gathering.add(thread.observer);
-  if (!count(barrier, 1, thread.observer.threads, true))
-    return machine.sleep(barrier.waiting, "a cluster barrier", line);
-  barrier.gathering.teach_member(thread.observer);
-}
-
 void sync_grid(int line) {
   Machine& machine = machine_of(running());
   sync_team(0, 0, true, line);
@@ -186,7 +176,7 @@ void init_barrier(const Place& place, int arrivals) {
   if (arrivals < 1 || arrivals >= 1 << 20) {
     throw Error(source_of(place.line), "a barrier cannot count {} arrivals", arrivals);
   }
-  block.phase_barriers[block.address(place)] = {block.cluster->phase_barriers++, arrivals, arrivals};
+  block.phase_barriers[block.address(place)] = {block.barriers_made++, arrivals, arrivals};
 }
 
 PhaseBarrier& phase_barrier(Block& block, const Place& place) {
@@ -209,14 +199,9 @@ void deliver(PhaseBarrier& barrier, int64_t bytes) {
   machine_of(running()).wake(barrier.waiting);
 }
 
-void arrive(const Place& place, int bytes, bool counts, int block) {
+void arrive(const Place& place, int bytes, bool counts) {
   Thread& thread = running();
-  std::vector<Block>& blocks = thread.block->cluster->blocks;
-  if (block < -1 || block >= std::ssize(blocks)) {
-    throw Error(source_of(place.line), "{} arrives in block {} of a cluster of {}", describe(thread), block,
-                blocks.size());
-  }
-  PhaseBarrier& barrier = phase_barrier(block < 0 ? *thread.block : blocks[block], place);
+  PhaseBarrier& barrier = phase_barrier(*thread.block, place);
   barrier.missing_bytes += bytes;
   if (counts) {
     if (barrier.missing_arrivals == 0) {

@@ -143,23 +143,19 @@ static std::vector<Piece> pieces_of(const Place& shared, const Box& box, bool st
 }
 
 // The bytes are counted at once, so phases end as early as they could. The data arrive as late as they could.
-void bulk_load(const Place& to, const Box& box, const Place& barrier, int blocks) {
-  Block& own = *running().block;
+void bulk_load(const Place& to, const Box& box, const Place& barrier) {
+  Block& block = *running().block;
   const std::vector<Piece> pieces = pieces_of(to, box, false);
-  for (Block& block : own.cluster->blocks) {
-    if (blocks == 1 && &block != &own) continue;
-    PhaseBarrier& counter = phase_barrier(block, barrier);
-    const Stamp stamp{kBarrier, counter.number, counter.completed + 1};
-    for (const Piece& piece : pieces) record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp);
-    char* buffer = block.shared() + (to.span.base - own.shared());
-    counter.loads.pending.push_back({stamp.time, to, [=] {
-                                       for (const Piece& piece : pieces) {
-                                         std::memset(buffer + piece.shared, 0, kChunkBytes);
-                                         std::copy_n(piece.global, piece.inside, buffer + piece.shared);
-                                       }
-                                     }});
-    deliver(counter, std::ssize(pieces) * kChunkBytes);
-  }
+  PhaseBarrier& counter = phase_barrier(block, barrier);
+  const Stamp stamp{kBarrier, counter.number, counter.completed + 1};
+  for (const Piece& piece : pieces) record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp);
+  counter.loads.pending.push_back({stamp.time, to, [pieces, buffer = to.span.base] {
+                                     for (const Piece& piece : pieces) {
+                                       std::memset(buffer + piece.shared, 0, kChunkBytes);
+                                       std::copy_n(piece.global, piece.inside, buffer + piece.shared);
+                                     }
+                                   }});
+  deliver(counter, std::ssize(pieces) * kChunkBytes);
 }
 
 void bulk_store(const Place& from, const Box& box) {

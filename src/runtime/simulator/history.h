@@ -13,7 +13,7 @@ struct Access {
   Stamp stamp;
   Use use;
   int halves;
-  int thread;  ///< Who made or started it, in the cluster.
+  int thread;  ///< Who made or started it.
   int buffer;  ///< As Span::origin.
   int line;
 };

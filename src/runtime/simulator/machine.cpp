@@ -7,7 +7,7 @@
 
 namespace tegula::simulator {
 
-// After this many polls in a row that see nothing new, another cluster is started in case it is the one awaited.
+// After this many polls in a row that see nothing new, another block is started in case it is the one awaited.
 constexpr int64_t kPollsBeforeAdmission = 1 << 12;
 constexpr int64_t kPollsBeforeDeadlock = 1 << 21;
 
@@ -44,22 +44,17 @@ void Machine::run() {
 }
 
 bool Machine::admit() {
-  const int64_t first = grid.next_block.fetch_add(grid.launch.cluster);
-  if (first >= grid.blocks) return false;
-  Cluster& cluster = resident_.emplace_back();
-  cluster.machine = this;
-  cluster.running = grid.launch.cluster * grid.launch.threads;
-  cluster.blocks.resize(grid.launch.cluster);
-  for (int rank = 0; rank < grid.launch.cluster; rank++) {
-    Block& block = cluster.blocks[rank];
-    block.cluster = &cluster;
-    block.index = static_cast<int>(first) + rank;
-    populate(block, rank);
-  }
+  const int64_t index = grid.next_block++;
+  if (index >= grid.blocks) return false;
+  Block& block = resident_.emplace_back();
+  block.machine = this;
+  block.index = static_cast<int>(index);
+  block.running = grid.launch.threads;
+  populate(block);
   return true;
 }
 
-void Machine::populate(Block& block, int rank) {
+void Machine::populate(Block& block) {
   const int threads = grid.launch.threads;
   block.memory.resize(grid.launch.shared_bytes / sizeof(Block::Chunk) + 1);
   if (grid.checked) {
@@ -72,9 +67,9 @@ void Machine::populate(Block& block, int rank) {
     Thread& thread = all[index];
     thread.block = &block;
     thread.index = index;
-    thread.observer.thread = rank * threads + index;
+    thread.observer.thread = index;
     thread.observer.group = thread.observer.thread - index % kGroupSize;
-    thread.observer.threads = grid.launch.cluster * threads;
+    thread.observer.threads = threads;
     thread.stack = stacks_.take();
     thread.context = make_context(thread_main, thread.stack, stacks_.bytes());
     ready_.push_back(&thread);
@@ -115,15 +110,11 @@ void Machine::finish(Thread& thread) {
   stacks_.give_back(thread.stack);
   check_drained(thread.stores, thread, "a bulk store from");
   check_drained(thread.block->groups[thread.index / kGroupSize].products, thread, "a matrix product that reads");
-  Cluster* cluster = thread.block->cluster;
-  if (--cluster->running > 0) return;
+  Block* block = thread.block;
+  if (--block->running > 0) return;
   report_suspicion();
-  for (const Block& block : cluster->blocks) {
-    for (const auto& entry : block.phase_barriers) {
-      check_drained(entry.second.loads, block.threads.front(), "a bulk load into");
-    }
-  }
-  resident_.remove_if([&](const Cluster& other) { return &other == cluster; });
+  for (const auto& entry : block->phase_barriers) check_drained(entry.second.loads, thread, "a bulk load into");
+  resident_.remove_if([&](const Block& other) { return &other == block; });
 }
 
 void Machine::sleep(Threads& waiting, const char* what, int line, const Place* on) {
@@ -193,16 +184,14 @@ void Machine::report_deadlock() const {
   constexpr size_t kMostLines = 16;
   std::vector<std::string> lines;
   SourceLocation where;
-  for (const Cluster& cluster : resident_) {
-    for (const Block& block : cluster.blocks) {
-      for (size_t first = 0, end = 0; first < block.threads.size() && lines.size() < kMostLines; first = end) {
-        const Thread& thread = block.threads[first];
-        const std::string state = state_of(thread);
-        while (end < block.threads.size() && state_of(block.threads[end]) == state) end++;
-        const std::string who = end - first == 1 ? text("thread {}", first) : text("threads {} to {}", first, end - 1);
-        lines.push_back(text("  {} of block {}: {}", who, block.index, state));
-        if (!where && !thread.finished) where = grid.listing.where(thread.waits_at);
-      }
+  for (const Block& block : resident_) {
+    for (size_t first = 0, end = 0; first < block.threads.size() && lines.size() < kMostLines; first = end) {
+      const Thread& thread = block.threads[first];
+      const std::string state = state_of(thread);
+      while (end < block.threads.size() && state_of(block.threads[end]) == state) end++;
+      const std::string who = end - first == 1 ? text("thread {}", first) : text("threads {} to {}", first, end - 1);
+      lines.push_back(text("  {} of block {}: {}", who, block.index, state));
+      if (!where && !thread.finished) where = grid.listing.where(thread.waits_at);
     }
   }
   throw Error(where, "deadlock: no thread can go on\n{}", join(lines, "\n"));

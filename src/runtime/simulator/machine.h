@@ -21,7 +21,6 @@ constexpr int kGroupSize = 128;
 constexpr int kNamedBarriers = 16;
 
 struct Block;
-struct Cluster;
 class Machine;
 struct Thread;
 using Threads = std::vector<Thread*>;
@@ -98,8 +97,9 @@ struct Block {
     char bytes[16];
   };
 
-  Cluster* cluster = nullptr;
-  int index = 0;  ///< In the grid.
+  Machine* machine = nullptr;
+  int index = 0;    ///< In the grid.
+  int running = 0;  ///< Threads that have not finished.
   std::vector<Chunk> memory;
   std::optional<History> history;
   std::vector<Thread> threads;
@@ -107,21 +107,14 @@ struct Block {
   std::vector<Warpgroup> groups;
   ThreadBarrier named[kNamedBarriers];
   std::map<int64_t, PhaseBarrier> phase_barriers;  ///< By address.
+  std::map<const char*, Gathering> flags;          ///< What atomics have released at each address.
+  int barriers_made = 0;
   int spare_registers = 0;
   Threads wanting_registers;
 
   char* shared() { return reinterpret_cast<char*>(memory.data()); }
   /// From the start of this block's shared memory.
   int64_t address(const Place& place) { return place.span.base + place.offset - shared(); }
-};
-
-struct Cluster {
-  Machine* machine = nullptr;
-  std::vector<Block> blocks;
-  int running = 0;
-  int phase_barriers = 0;
-  ThreadBarrier barrier;
-  std::map<const char*, Gathering> flags;  ///< What atomics have released at each address.
 };
 
 /// One launch, shared by the machines that run it.
@@ -136,12 +129,12 @@ struct Grid {
   std::atomic<int64_t> next_block = 0;
 };
 
-/// Runs clusters of a grid on the calling host thread: one at a time, unless they wait for each other.
+/// Runs blocks of a grid on the calling host thread: one at a time, unless they wait for each other.
 class Machine {
  public:
   explicit Machine(Grid& grid) : grid(grid), stacks_(grid.stack_bytes) {}
 
-  /// Returns when no cluster is left. Throws the first fault.
+  /// Returns when no block is left. Throws the first fault.
   void run();
 
   /// Suspends the running thread until `wake` is called on `waiting`.
@@ -165,14 +158,14 @@ class Machine {
  private:
   static void thread_main();
   bool admit();
-  void populate(Block& block, int rank);
+  void populate(Block& block);
   void resume(Thread& thread);
   void check_drained(const WorkQueue& queue, const Thread& thread, const char* work) const;
   void finish(Thread& thread);
   [[noreturn]] void report_deadlock() const;
 
   Stacks stacks_;
-  std::list<Cluster> resident_;
+  std::list<Block> resident_;
   std::deque<Thread*> ready_;
   Context scheduler_;
   std::exception_ptr fault_;
@@ -182,7 +175,7 @@ class Machine {
 
 /// The thread whose fiber is running.
 Thread& running();
-inline Machine& machine_of(const Thread& thread) { return *thread.block->cluster->machine; }
+inline Machine& machine_of(const Thread& thread) { return *thread.block->machine; }
 /// "thread 3 of block 0".
 std::string describe(const Thread& thread);
 /// The user's line behind a line of the running kernel.

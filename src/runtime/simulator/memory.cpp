@@ -27,10 +27,9 @@ char* locate(const Place& place, int bytes, int alignment) {
 }
 
 /// "a bulk store of thread 0 reads `tile`".
-static std::string describe(const Access& access, const Cluster& cluster) {
-  const Grid& grid = cluster.machine->grid;
-  const Thread& thread =
-      cluster.blocks[access.thread / grid.launch.threads].threads[access.thread % grid.launch.threads];
+static std::string describe(const Access& access, const Block& block) {
+  const Grid& grid = block.machine->grid;
+  const Thread& thread = block.threads[access.thread];
   std::string who = describe(thread);
   switch (access.stamp.role) {
     case kLoads: who = "an asynchronous copy by " + who; break;
@@ -43,14 +42,14 @@ static std::string describe(const Access& access, const Cluster& cluster) {
   return text("{} {} `{}`", who, reads ? "reads" : "writes", grid.listing.name({.origin = access.buffer}));
 }
 
-static void report(const Hazard& hazard, const Access& access, int64_t byte, Cluster& cluster) {
-  Machine& machine = *cluster.machine;
+static void report(const Hazard& hazard, const Access& access, int64_t byte, Block& block) {
+  Machine& machine = *block.machine;
   const SourceLocation where = source_of(access.line);
   if (hazard.kind == Hazard::Kind::Unwritten) {
     Access read = access;
     read.use = Use::Read;
     machine.suspect(Error(where, "read of uninitialised shared memory: {} at byte {}, which nothing wrote",
-                          describe(read, cluster), byte));
+                          describe(read, block), byte));
     return;
   }
   machine.drop_suspicion();
@@ -58,15 +57,15 @@ static void report(const Hazard& hazard, const Access& access, int64_t byte, Clu
                         : hazard.earlier.stamp.role == kPlain ? "barrier"
                                                               : "wait for that to finish";
   const SourceLocation earlier = source_of(hazard.earlier.line);
-  throw Error(where, "shared-memory race: {} at byte {}, after {}{}, with no {} in between", describe(access, cluster),
-              byte, describe(hazard.earlier, cluster), earlier ? " at " + earlier.brief() : "", missing);
+  throw Error(where, "shared-memory race: {} at byte {}, after {}{}, with no {} in between", describe(access, block),
+              byte, describe(hazard.earlier, block), earlier ? " at " + earlier.brief() : "", missing);
 }
 
 static void add(Block& target, const Place& place, int bytes, const Access& access,
                 std::span<const Observer* const> observers, bool rewrites) {
   const int64_t address = running().block->address(place);
   if (const auto hazard = target.history->add(access, address, bytes, observers, rewrites)) {
-    report(*hazard, access, place.offset + hazard->address - address, *target.cluster);
+    report(*hazard, access, place.offset + hazard->address - address, target);
   }
 }
 
@@ -95,7 +94,7 @@ void after_atomic(const Place& place, bool acquires, bool releases, bool polls) 
   Thread& thread = running();
   Machine& machine = machine_of(thread);
   if (machine.grid.checked && (acquires || releases)) {
-    Gathering& flag = thread.block->cluster->flags[place.span.base + place.offset];
+    Gathering& flag = thread.block->flags[place.span.base + place.offset];
     if (acquires) flag.teach(thread.observer);
     if (releases) {
       flag.add(thread.observer);

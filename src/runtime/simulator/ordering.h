@@ -1,4 +1,4 @@
-// Happens-before among the threads of a cluster, by vector clocks.
+// Happens-before among the threads of a block, by vector clocks.
 //
 // Asynchronous work needs no rule of its own. Each queue and each phase barrier has a clock, an access is stamped with
 // the group or phase that it belongs to, and only the wait for that group or phase teaches a thread the time.
@@ -15,7 +15,7 @@ enum Role : uint8_t { kPlain, kFencedPlain, kLoads, kFencedLoads, kStores, kMatr
 
 struct Stamp {
   Role role;
-  /// A thread of the cluster; for kMatrix the first of a warpgroup; for kBarrier the barrier's number.
+  /// A thread of the block; for kMatrix the first of a warpgroup; for kBarrier the barrier's number.
   int agent;
   uint32_t time;
 };
@@ -28,7 +28,7 @@ using Snapshot = std::shared_ptr<const Clocks>;
 struct Observer {
   int thread = 0;
   int group = 0;    ///< The first thread of its warpgroup.
-  int threads = 0;  ///< In the cluster.
+  int threads = 0;  ///< In the block.
   uint32_t own[kBarrier] = {1};
   Snapshot seen;
 

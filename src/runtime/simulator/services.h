@@ -38,7 +38,6 @@ bool elect(int line);
 bool meet_warp(void* request, void** requests, int line);
 void sync_warp(int line);
 void sync_team(int name, int threads, bool waits, int line);
-void sync_cluster(int line);
 void sync_grid(int line);
 void set_registers(int from, int to, int line);
 void init_barrier(const Place& place, int arrivals);
@@ -46,7 +45,7 @@ void init_barrier(const Place& place, int arrivals);
 PhaseBarrier& phase_barrier(Block& block, const Place& place);
 /// Counts bytes towards the current phase.
 void deliver(PhaseBarrier& barrier, int64_t bytes);
-void arrive(const Place& place, int bytes, bool counts, int block);
+void arrive(const Place& place, int bytes, bool counts);
 void await_phase(const Place& place, int parity);
 void commit(Queue queue);
 void wait(Queue queue, int pending);
@@ -69,7 +68,7 @@ TensorMap encode(const Artifact::TensorMap& map, const Span& tensor, std::span<c
                  const Listing& listing);
 void copy_async(const Place& to, const Place& from, int bytes, bool valid);
 void move_matrices(const Place& registers, const Place& row, int count, bool transposed, bool stores);
-void bulk_load(const Place& to, const Box& box, const Place& barrier, int blocks);
+void bulk_load(const Place& to, const Box& box, const Place& barrier);
 void bulk_store(const Place& from, const Box& box);
 
 // ---- products.cpp

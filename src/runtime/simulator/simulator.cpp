@@ -49,7 +49,6 @@ constexpr std::string_view kQuickToRun = R"x(#define TG_FUNCTION inline __attrib
 
 // A persistent launch gets so few blocks that each has several tiles.
 constexpr int kPersistentBlocks = 3;
-constexpr int kPersistentClusters = 2;
 constexpr int64_t kMostResidentThreads = 1 << 18;
 /// For a thread's scalars and the simulator's own calls.
 constexpr size_t kSpareStackBytes = 256 << 10;
@@ -80,7 +79,6 @@ constexpr Host kHost{
     .meet_warp = meet_warp,
     .sync_warp = sync_warp,
     .sync_team = sync_team,
-    .sync_cluster = sync_cluster,
     .sync_grid = sync_grid,
     .set_registers = set_registers,
     .init_barrier = init_barrier,
@@ -167,10 +165,7 @@ class SimulatedModule : public Module {
     const Artifact::Launch& plan = artifact_.launches[index];
     int64_t blocks = plan.blocks.evaluate(symbols);
     if (blocks <= 0) return;
-    if (plan.persistent) {
-      blocks = std::min<int64_t>(blocks, plan.cluster > 1 ? kPersistentClusters * plan.cluster : kPersistentBlocks);
-    }
-    if (blocks % plan.cluster != 0) internal_error("a grid is not a whole number of clusters");
+    if (plan.persistent) blocks = std::min<int64_t>(blocks, kPersistentBlocks);
     if (blocks > INT32_MAX || (plan.cooperative && blocks * plan.threads > kMostResidentThreads)) {
       throw UnsupportedError({}, "`{}` launches {} blocks of {} threads, more than can run{}", artifact_.name, blocks,
                              plan.threads, plan.cooperative ? " at once" : "");
@@ -192,8 +187,7 @@ class SimulatedModule : public Module {
         .stack_bytes = static_cast<size_t>(round_up(stack_bytes, kLargestPage)),
     };
     if (checked_ || plan.cooperative) return Machine(grid).run();
-    parallel_for(std::min<int64_t>(worker_count(), blocks / plan.cluster),
-                 [&](int64_t, int64_t) { Machine(grid).run(); });
+    parallel_for(std::min<int64_t>(worker_count(), blocks), [&](int64_t, int64_t) { Machine(grid).run(); });
   }
 
   Artifact artifact_;

@@ -24,7 +24,6 @@ static_assert(sizeof(ours::PoolProperties) == sizeof(CUmemPoolProps));
 static_assert(sizeof(ours::EncodedTensorMap) == sizeof(CUtensorMap));
 static_assert(alignof(ours::EncodedTensorMap) >= alignof(CUtensorMap));
 static_assert(ours::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
-static_assert(static_cast<int>(ours::LaunchAttribute::Kind::ClusterShape) == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
 static_assert(static_cast<int>(ours::MapElement::Bytes1) == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(static_cast<int>(ours::MapElement::Bytes2) == CU_TENSOR_MAP_DATA_TYPE_UINT16);
 static_assert(static_cast<int>(ours::MapElement::Bytes4) == CU_TENSOR_MAP_DATA_TYPE_UINT32);
@@ -189,24 +188,14 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction /*f
   return CUDA_SUCCESS;
 }
 
-CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction /*function*/, const CUlaunchConfig* config) {
-  if (config->numAttrs == 0 || config->attrs[0].id != CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
-    return CUDA_ERROR_INVALID_VALUE;
-  *clusters = kProcessors / config->attrs[0].value.clusterDim.x;
-  return CUDA_SUCCESS;
-}
-
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** /*extra*/) {
   if (config->sharedMemBytes > reinterpret_cast<Function*>(function)->shared_limit) return CUDA_ERROR_INVALID_VALUE;
   if (config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ != 1) return CUDA_ERROR_INVALID_VALUE;
   int cooperative = 0;
-  unsigned cluster = 1;
   for (unsigned index = 0; index < config->numAttrs; ++index) {
     const CUlaunchAttribute& attribute = config->attrs[index];
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cooperative = attribute.value.cooperative;
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = attribute.value.clusterDim.x;
   }
-  if (config->gridDimX % cluster != 0) return CUDA_ERROR_INVALID_VALUE;
   milliseconds += config->gridDimX;
   std::vector<uint64_t> words;
   for (int index = 0; index < mock_words; ++index) words.push_back(*static_cast<uint64_t*>(arguments[index]));

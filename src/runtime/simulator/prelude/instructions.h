@@ -3,7 +3,6 @@
 #define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
-#define __cluster_dims__(...)
 #define threadIdx tg::position(tg::Position::Thread)
 #define blockIdx tg::position(tg::Position::Block)
 #define gridDim tg::position(tg::Position::Blocks)
@@ -67,7 +66,6 @@ TG_FUNCTION void sync_warp(TG_LINE) { host->sync_warp(line); }
 TG_FUNCTION void sync_block(TG_LINE) { host->sync_team(0, 0, true, line); }
 TG_FUNCTION void sync_team(int name, int threads, TG_LINE) { host->sync_team(name, threads, true, line); }
 TG_FUNCTION void signal_team(int name, int threads, TG_LINE) { host->sync_team(name, threads, false, line); }
-TG_FUNCTION void sync_cluster(TG_LINE) { host->sync_cluster(line); }
 TG_FUNCTION void sync_grid(TG_LINE) { host->sync_grid(line); }
 template <int From, int To>
 TG_FUNCTION void set_registers(TG_LINE) {
@@ -77,8 +75,8 @@ TG_FUNCTION void set_registers(TG_LINE) {
 TG_SERVICE void init_barrier(Pointer<u64> barrier, int arrivals) { host->init_barrier(barrier.place(), arrivals); }
 TG_FUNCTION void publish_barriers() {}
 template <int Bytes = 0, bool Counts = true>
-TG_SERVICE void arrive(Pointer<u64> barrier, int block = -1) {
-  host->arrive(barrier.place(), Bytes, Counts, block);
+TG_SERVICE void arrive(Pointer<u64> barrier) {
+  host->arrive(barrier.place(), Bytes, Counts);
 }
 TG_SERVICE void await_phase(Pointer<u64> barrier, int parity) { host->await_phase(barrier.place(), parity); }
 
@@ -115,9 +113,9 @@ struct TensorMap {
   const void* encoded;
 };
 TG_FUNCTION void prefetch(const TensorMap&) {}
-template <Eviction = EvictNormal, int Blocks = 1, class T, class... Corner>
+template <Eviction = EvictNormal, class T, class... Corner>
 TG_SERVICE void bulk_load(Pointer<T> to, Pointer<u64> barrier, const TensorMap& map, Corner... corner) {
-  host->bulk_load(to.place(), {map.encoded, sizeof...(corner), {int(corner)...}}, barrier.place(), Blocks);
+  host->bulk_load(to.place(), {map.encoded, sizeof...(corner), {int(corner)...}}, barrier.place());
 }
 template <Eviction = EvictNormal, class T, class... Corner>
 TG_SERVICE void bulk_store(Pointer<T> from, const TensorMap& map, Corner... corner) {

@@ -74,12 +74,11 @@ struct Host {
   bool (*meet_warp)(void* request, void** requests, int line);
   void (*sync_warp)(int line);
   void (*sync_team)(int name, int threads, bool waits, int line);  ///< No threads means the whole block.
-  void (*sync_cluster)(int line);
   void (*sync_grid)(int line);
   void (*set_registers)(int from, int to, int line);
 
   void (*init_barrier)(const Place& barrier, int arrivals);
-  void (*arrive)(const Place& barrier, int bytes, bool counts, int block);  ///< Block -1 is the thread's own.
+  void (*arrive)(const Place& barrier, int bytes, bool counts);
   void (*await_phase)(const Place& barrier, int parity);
   void (*commit)(Queue queue);
   void (*wait)(Queue queue, int pending);
@@ -87,7 +86,7 @@ struct Host {
 
   void (*copy_async)(const Place& to, const Place& from, int bytes, bool valid);
   void (*move_matrices)(const Place& registers, const Place& row, int count, bool transposed, bool stores);
-  void (*bulk_load)(const Place& to, const Box& box, const Place& barrier, int blocks);
+  void (*bulk_load)(const Place& to, const Box& box, const Place& barrier);
   void (*bulk_store)(const Place& from, const Box& box);
   void (*mma)(const Product& product);
   void (*wgmma)(const Product& product);
