@@ -6,7 +6,7 @@ from tegula._settings import disable_cache, enable_cache, set_log_level
 from tegula.autotuner import autotune
 from tegula.device_array import DeviceArray, to_device
 from tegula.jit import jit
-from tegula.kernel import JITKernel, LoweredKernel, compile, lower
+from tegula.kernel import JITKernel, LoweredKernel, compile, load, lower
 from tegula.math import cdiv, next_power_of_2
 from tegula.pass_config import PassConfigKey
 from tegula.profiler import Profiler, TensorSupplyType
@@ -34,6 +34,7 @@ __all__ = [
     "jit",
     "language",
     "layout",
+    "load",
     "lower",
     "math",
     "next_power_of_2",

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 builder: Any
 
@@ -67,6 +67,9 @@ class Kernel:
     device: str
     from_cache: bool
     cache_warning: bytes
+    @overload
+    def __init__(self, path: bytes, /) -> None: ...
+    @overload
     def __init__(
         self,
         program: Program,
@@ -77,6 +80,8 @@ class Kernel:
         out_idx: Sequence[int],
         source: str | None,
     ) -> None: ...
+    def save(self, path: bytes, /) -> None: ...
+    def last_edition(self) -> Kernel: ...
     def call(self, *arguments: object) -> Any: ...
     def plan(
         self, arguments: tuple[object, ...], /

@@ -20,7 +20,7 @@ from tegula.language import PrimFunc
 from tegula.pass_config import _options
 from tegula.profiler import Profiler, TensorSupplyType
 
-__all__ = ["JITKernel", "LoweredKernel", "compile", "lower"]
+__all__ = ["JITKernel", "LoweredKernel", "compile", "load", "lower"]
 
 # NVRTC is looked for in NVIDIA's pip packages too.
 _core.set_package_folders([os.fsencode(path).decode(errors="replace") for path in sys.path if os.path.isabs(path)])
@@ -79,7 +79,7 @@ class LoweredKernel:
 
 
 class JITKernel(LoweredKernel):
-    """A compiled kernel, made by `compile`. Call it with one argument for each parameter outside `out_idx`."""
+    """A compiled kernel, made by `compile` or `load`. Call it with one argument for each parameter outside `out_idx`."""
 
     # Set on a kernel that the autotuner chose. Times are in milliseconds.
     config: dict[str, Any] | None = None
@@ -106,6 +106,10 @@ class JITKernel(LoweredKernel):
         if not isinstance(repeats, int) or not 0 < repeats < 2**31:
             raise Error(f"repeats must be a positive integer, but got {repeats!r}")
         return self._kernel.time(arguments, repeats)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Exports it to one file, for `tegula.load` or a C++ program. A simulated one is saved for the real device."""
+        self._kernel.save(_path_bytes(path))
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         """Checks and times this kernel, on inputs of that kind."""
@@ -159,6 +163,21 @@ def lower(
 ) -> LoweredKernel:
     """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
     return LoweredKernel(_core.lower(*_request(func, target, pass_configs)))
+
+
+def load(path: str | os.PathLike[str]) -> JITKernel:
+    """Opens a file that `JITKernel.save` wrote, and compiles nothing. The file holds code: load only what you trust."""
+    kernel = JITKernel(_core.Kernel(_path_bytes(path)))
+    if kernel.target.startswith("metal"):
+        kernel._call = Launcher(kernel._kernel, kernel._kernel.last_edition)
+    return kernel
+
+
+def _path_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return os.fsencode(path)
+    except (TypeError, UnicodeError):
+        raise Error(f"expected a file's path, but got {path!r}") from None
 
 
 def _compile(

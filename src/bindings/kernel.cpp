@@ -13,12 +13,13 @@
 #include "bindings/arguments.h"
 #include "driver/kernel.h"
 #include "driver/program_key.h"
-#include "emit/metal.h"
 #include "ir/print.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/cuda/timer.h"
+#include "runtime/export/loaded_kernel.h"
+#include "runtime/metal/probe.h"
 #include "runtime/staging.h"
 #include "runtime/vulkan/gpu.h"
 
@@ -32,27 +33,6 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 Program with_options(Program program, const Options& options) {
   program.options = options;
   return program;
-}
-
-/// The parameters that `out_idx` names, in its order.
-std::vector<size_t> find_outputs(const Program& program, const std::vector<int64_t>& out_idx) {
-  const auto count = static_cast<int64_t>(program.parameters.size());
-  std::vector<size_t> outputs;
-  for (const int64_t given : out_idx) {
-    if (given < -count || given >= count) {
-      throw Error(program.where, "out_idx has {}, but `{}` has {} parameters", given, program.name, count);
-    }
-    const size_t index = floor_modulo(given, count);
-    const Parameter& parameter = program.parameters[index];
-    if (!parameter.tensor) {
-      throw Error(program.where, "out_idx has {}, but parameter `{}` is a scalar", given, to_string(parameter.scalar));
-    }
-    if (std::ranges::count(outputs, index) != 0) {
-      throw Error(program.where, "out_idx names parameter `{}` twice", parameter.tensor->name);
-    }
-    outputs.push_back(index);
-  }
-  return outputs;
 }
 
 Shape element_strides(const Argument& tensor) {
@@ -110,26 +90,30 @@ nb::bytes as_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), by
 /// A kernel that takes Python objects and allocates some of its outputs.
 class CallableKernel {
  public:
-  CallableKernel(Program program, CompileSettings settings, const std::vector<int64_t>& out_idx)
-      : outputs_(find_outputs(program, out_idx)), kernel_(std::move(program), std::move(settings)) {}
+  explicit CallableKernel(std::unique_ptr<Kernel> compiled)
+      : lowered_(compiled->lowered()), cache_(compiled->cache()), kernel_(std::move(compiled)) {}
+  explicit CallableKernel(std::unique_ptr<LoadedKernel> loaded)
+      : lowered_{{.name = loaded->artifact().target}, loaded->artifact(), loaded->report()},
+        kernel_(std::move(loaded)) {}
 
-  const Lowered& lowered() const { return kernel_.lowered(); }
-  const Kernel& kernel() const { return kernel_; }
-  const std::vector<size_t>& outputs() const { return outputs_; }
+  const Lowered& lowered() const { return lowered_; }
+  const CacheOutcome& cache() const { return cache_; }
+  const Executable& kernel() const { return *kernel_; }
+  const std::vector<size_t>& outputs() const { return kernel_->outputs(); }
 
   nb::object call(const nb::args& given, const nb::kwargs& keywords) {
     if (!keywords.empty()) {
       throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
                   nb::str(keywords.keys()[0]).c_str());
     }
-    return with_arguments(given,
-                          [&](CallArguments& call) { kernel_.run(call.arguments(), call.stream(), call.allocator()); });
+    return with_arguments(
+        given, [&](CallArguments& call) { kernel_->run(call.arguments(), call.stream(), call.allocator()); });
   }
 
   double time(const nb::tuple& given, int repeats) {
     double seconds = 0;
     with_arguments(
-        given, [&](const CallArguments& call) { seconds = kernel_.time(call.arguments(), call.stream(), repeats); });
+        given, [&](const CallArguments& call) { seconds = kernel_->time(call.arguments(), call.stream(), repeats); });
     return seconds;
   }
 
@@ -144,7 +128,7 @@ class CallableKernel {
     const CallArguments call(every_object(all));
     const auto [artifact, binding] = [&] {
       const nb::gil_scoped_release without_gil;
-      return kernel_.plan(call.arguments());
+      return kernel_->plan(call.arguments());
     }();
     nb::list workspaces, launches, failures;
     for (const Artifact::Message& message : artifact.messages) failures.append(as_bytes(message.pieces.front()));
@@ -161,8 +145,8 @@ class CallableKernel {
   std::vector<double> time_each(const nb::tuple& all, int count) {
     const CallArguments call(every_object(all));
     const nb::gil_scoped_release without_gil;
-    if (count > 0) return kernel_.time_each(call.arguments(), call.stream(), count);
-    kernel_.run(call.arguments(), call.stream());
+    if (count > 0) return kernel_->time_each(call.arguments(), call.stream(), count);
+    kernel_->run(call.arguments(), call.stream());
     return {};
   }
 
@@ -172,7 +156,7 @@ class CallableKernel {
   nb::object with_arguments(const nb::tuple& given, const Use& use) const {
     const std::vector<nb::handle> objects = spread(given);
     CallArguments arguments(objects);
-    nb::object result = outputs_.empty() ? nb::none() : allocate_outputs(objects, arguments);
+    nb::object result = outputs().empty() ? nb::none() : allocate_outputs(objects, arguments);
     {
       const nb::gil_scoped_release without_gil;
       use(arguments);
@@ -188,20 +172,20 @@ class CallableKernel {
     return objects;
   }
 
-  bool is_output(size_t index) const { return std::ranges::count(outputs_, index) != 0; }
+  bool is_output(size_t index) const { return std::ranges::count(outputs(), index) != 0; }
 
   /// One object for each parameter, null for an output.
   std::vector<nb::handle> spread(const nb::tuple& given) const {
     const Artifact& artifact = lowered().artifact;
     std::vector<nb::handle> objects(artifact.parameters.size());
-    if (given.size() != objects.size() - outputs_.size()) {
+    if (given.size() != objects.size() - outputs().size()) {
       std::vector<std::string> names;
       for (size_t index = 0; index < objects.size(); ++index) {
         if (!is_output(index)) names.push_back(text("`{}`", artifact.parameters[index].name));
       }
       const Error error({}, "{}() takes {} argument{} ({}), but got {}", artifact.name, names.size(),
                         names.size() == 1 ? "" : "s", join(names), given.size());
-      throw outputs_.empty() ? error : error.hint("the outputs that the kernel allocates are left out of the call");
+      throw outputs().empty() ? error : error.hint("the outputs that the kernel allocates are left out of the call");
     }
     for (size_t index = 0, next = 0; index < objects.size(); ++index) {
       if (!is_output(index)) objects[index] = given[next++];
@@ -219,20 +203,21 @@ class CallableKernel {
     for (size_t index = 0; index < objects.size(); ++index) {
       if (arguments.arguments()[index].kind == Argument::Kind::Tensor) inputs.append(objects[index]);
     }
-    const Device device = inputs.empty() ? kernel_.device() : binding.device;
+    const Device device = inputs.empty() ? kernel_->device() : binding.device;
     nb::list results;
-    for (const size_t index : outputs_) {
+    for (const size_t index : outputs()) {
       const Argument wanted = tensor_for(artifact.parameters[index], binding.symbols);
       const nb::object output = allocate(inputs, to_string(device), wanted.shape, element_strides(wanted),
                                          name_of(wanted.type.value_or(DType::UInt8)));
       arguments.supply(index, output);
       results.append(output);
     }
-    return outputs_.size() == 1 ? nb::object(results[0]) : nb::object(results);
+    return outputs().size() == 1 ? nb::object(results[0]) : nb::object(results);
   }
 
-  std::vector<size_t> outputs_;
-  Kernel kernel_;
+  Lowered lowered_;
+  CacheOutcome cache_;
+  std::unique_ptr<Executable> kernel_;
 };
 
 template <class Value>
@@ -405,9 +390,30 @@ void bind_kernel(nb::module_& module) {
              bool simulate, const std::vector<std::string>& flags, const std::vector<int64_t>& out_idx,
              const std::optional<std::string>& source) {
             const nb::gil_scoped_release without_gil;
-            new (self) CallableKernel(with_options(program, options), {target, simulate, flags, source}, out_idx);
+            new (self) CallableKernel(std::make_unique<Kernel>(
+                with_options(program, options), CompileSettings{target, simulate, flags, source}, out_idx));
           },
           "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "source"_a.none())
+      .def("__init__",
+           [](CallableKernel* self, const nb::bytes& path) {
+             const std::string name(path.c_str(), path.size());
+             const nb::gil_scoped_release without_gil;
+             new (self) CallableKernel(std::make_unique<LoadedKernel>(name));
+           })
+      .def("save",
+           [](const CallableKernel& self, const nb::bytes& path) {
+             const std::string name(path.c_str(), path.size());
+             const nb::gil_scoped_release without_gil;
+             write_bundle(self.kernel().bundle(), name);
+           })
+      .def(
+          "last_edition",
+          [](const CallableKernel& self) {
+            Bundle bundle = self.kernel().bundle();
+            bundle.editions = {bundle.editions.back()};
+            return CallableKernel(std::make_unique<LoadedKernel>(std::move(bundle), self.lowered().artifact.name));
+          },
+          WithoutGil())
       .def("call", &CallableKernel::call)
       .def("plan", &CallableKernel::plan)
       .def("time", &CallableKernel::time)
@@ -417,8 +423,8 @@ void bind_kernel(nb::module_& module) {
                    [](const CallableKernel& self) { return describe_parameters(self.lowered().artifact); })
       .def_prop_ro("sizes", [](const CallableKernel& self) { return describe_sizes(self.lowered().artifact); })
       .def_prop_ro("device", [](const CallableKernel& self) { return to_string(self.kernel().device()); })
-      .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.kernel().cache().hit; })
-      .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.kernel().cache().warning); })
+      .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.cache().hit; })
+      .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.cache().warning); })
       .def_prop_ro("lowered", &CallableKernel::lowered)
       .def_prop_ro("outputs", &CallableKernel::outputs);
   module.def("gpu_present", &cuda::Gpu::present, WithoutGil());

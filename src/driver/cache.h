@@ -2,23 +2,20 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "driver/lower.h"
-#include "runtime/module.h"
 
 namespace tegula {
 
-/// The steps from an artifact to a module, split so that the cache can keep what lies between them.
+/// The step from an artifact to the binary that an engine loads.
 struct Backend {
   /// Everything but the program, the target and the user's flags that `compile`'s result depends on: which compiler it
   /// runs, and how.
   std::string compiler;
-  /// Gives the binary, and may add to the report. Null if the artifact is all that `load` needs.
+  /// Gives the binary, and may add to the report. Null if the artifact is all that the engine needs.
   std::function<std::string(const Artifact&, Report&)> compile;
-  std::function<std::unique_ptr<Module>(const Artifact&, std::string binary)> load;
 };
 
 /// How the cache served one request.

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "driver/members.h"
+#include "support/members.h"
 
 namespace tegula {
 

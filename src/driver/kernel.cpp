@@ -1,40 +1,26 @@
 #include "driver/kernel.h"
 
 #include <algorithm>
-#include <chrono>
+#include <climits>
 #include <utility>
 
-#include "driver/metal_probe.h"
+#include "ir/print.h"
+#include "ir/visit.h"
 #include "runtime/cuda/gpu.h"
-#include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
-#include "runtime/cuda/timer.h"
+#include "runtime/export/bundle.h"
+#include "runtime/export/needs.h"
 #include "runtime/host.h"
 #include "runtime/host_compiler.h"
 #include "runtime/identity.h"
 #include "runtime/metal/gpu.h"
+#include "runtime/metal/probe.h"
 #include "runtime/simulator/simulator.h"
 #include "runtime/thread_pool.h"
 #include "runtime/vulkan/gpu.h"
 
 namespace tegula {
 namespace {
-
-/// Stands in for a module, to do something else with a call whose arguments are all in place.
-class Interceptor final : public Module {
- public:
-  explicit Interceptor(std::function<void(const Call&)> action) : action_(std::move(action)) {}
-  void run(const Call& call) override { action_(call); }
-
- private:
-  std::function<void(const Call&)> action_;
-};
-
-double seconds_taken(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 /// `wanted`, or what stands in for it on this device, with the reason in `obstacle`.
 Target usable_target(const Target& wanted, bool simulate, std::string& obstacle) {
@@ -44,86 +30,112 @@ Target usable_target(const Target& wanted, bool simulate, std::string& obstacle)
   return Target::named("metal");
 }
 
-Backend backend_for(const Target& target, const cuda::Gpu* gpu, const CompileSettings& settings) {
-  if (gpu != nullptr) {
-    return {architecture_of(*gpu) + cuda::nvrtc_identity(gpu->cuda_version),
-            [&settings, gpu](const Artifact& artifact, Report& report) {
-              return cuda::compile_cubin(artifact, architecture_of(*gpu), settings.flags, report, gpu->cuda_version);
-            },
-            cuda::load_cubin};
-  }
-  if (target.dialect == Target::Dialect::Metal && !settings.simulate) {
-    return {.load = [](const Artifact& artifact, const std::string&) { return metal::load(artifact); }};
-  }
+Engine engine_for(const Target& target, bool simulate) {
   if (target.dialect == Target::Dialect::Spirv) {
-    if (settings.simulate) {
-      throw UnsupportedError({}, "the target `{}` cannot be simulated", target.name)
-          .hint("leave out simulate; Mesa's lavapipe driver runs Vulkan on the host");
+    if (!simulate) return Engine::Vulkan;
+    throw UnsupportedError({}, "the target `{}` cannot be simulated", target.name)
+        .hint("leave out simulate; Mesa's lavapipe driver runs Vulkan on the host");
+  }
+  if (target.blocks_are_tasks) return Engine::Tasks;
+  if (simulate) return Engine::Simulator;
+  if (target.dialect == Target::Dialect::Metal) return Engine::Metal;
+  return target.name == "cpu" ? Engine::Fibers : Engine::Cuda;
+}
+
+Backend cuda_backend(const std::string& architecture, int cuda_version, const std::vector<std::string>& flags) {
+  return {architecture + cuda::nvrtc_identity(cuda_version), [=](const Artifact& artifact, Report& report) {
+            return cuda::compile_cubin(artifact, architecture, flags, report, cuda_version);
+          }};
+}
+
+Backend backend_for(Engine engine, const cuda::Gpu* gpu, const std::vector<std::string>& flags) {
+  const bool checks = engine == Engine::Simulator;
+  switch (engine) {
+    case Engine::Cuda: return cuda_backend(architecture_of(*gpu), gpu->cuda_version, flags);
+    case Engine::Metal: return {};
+    case Engine::Vulkan:
+      return {vulkan::description().identity,
+              [](const Artifact& artifact, Report&) { return vulkan::compile_pipelines(artifact); }};
+    case Engine::Tasks:
+      return {host_compiler_identity(),
+              [=](const Artifact& artifact, Report&) { return compile_tasks(artifact, flags); }};
+    default:
+      return {text("simulator {} {}", checks, host_compiler_identity()),
+              [=](const Artifact& artifact, Report&) { return compile_simulated(artifact, checks); }};
+  }
+}
+
+/// The parameters that `out_idx` names, in its order.
+std::vector<size_t> find_outputs(const Program& program, const std::vector<int64_t>& out_idx) {
+  const auto count = static_cast<int64_t>(program.parameters.size());
+  std::vector<size_t> outputs;
+  for (const int64_t given : out_idx) {
+    if (given < -count || given >= count) {
+      throw Error(program.where, "out_idx has {}, but `{}` has {} parameters", given, program.name, count);
     }
-    return {vulkan::description().identity,
-            [](const Artifact& artifact, Report&) { return vulkan::compile_pipelines(artifact); },
-            vulkan::load_pipelines};
+    const size_t index = floor_modulo(given, count);
+    const Parameter& parameter = program.parameters[index];
+    if (!parameter.tensor) {
+      throw Error(program.where, "out_idx has {}, but parameter `{}` is a scalar", given, to_string(parameter.scalar));
+    }
+    if (std::ranges::count(outputs, index) != 0) {
+      throw Error(program.where, "out_idx names parameter `{}` twice", parameter.tensor->name);
+    }
+    outputs.push_back(index);
   }
-  if (target.blocks_are_tasks) {
-    return {host_compiler_identity(),
-            [&settings](const Artifact& artifact, Report&) { return compile_tasks(artifact, settings.flags); },
-            load_tasks};
+  return outputs;
+}
+
+/// Both variants, from `make`. Where the general one is refused, the calls that need it will be, as they are now.
+Bundle::Edition make_edition(Engine engine, const std::function<Compiled(Variant)>& make) {
+  Compiled aligned = make(Variant::Aligned);
+  Bundle::Edition edition{.engine = engine,
+                          .aligned = {std::move(aligned.lowered.artifact), std::move(aligned.binary)},
+                          .report = std::move(aligned.lowered.report)};
+  try {
+    Compiled general = make(Variant::General);
+    edition.general = {std::move(general.lowered.artifact), std::move(general.binary)};
+  } catch (const UnsupportedError& refusal) {
+    edition.refusal = refusal.what();
   }
-  const bool checks = settings.simulate;
-  return {
-      text("simulator {} {}", checks, host_compiler_identity()),
-      [=](const Artifact& artifact, Report&) { return compile_simulated(artifact, checks); },
-      [=](const Artifact& artifact, std::string_view library) { return load_simulated(artifact, checks, library); }};
+  return edition;
+}
+
+/// A driver's pipelines fit only that driver, so this keeps the SPIR-V alone.
+Bundle::Edition vulkan_edition(const Program& program, const Target& target) {
+  std::vector<const MatrixUnit*> units;
+  Bundle::Edition edition = make_edition(Engine::Vulkan, [&](Variant variant) {
+    Program last;
+    Lowered lowered = lower(program, target, variant, [&](std::string_view, const Program& after) { last = after; });
+    for (const Launch& launch : last.launches) {
+      for (const Buffer& buffer : buffers_in(launch.body)) {
+        if (buffer->tiles && buffer->tiles->unit != nullptr) units.push_back(buffer->tiles->unit);
+      }
+    }
+    return Compiled{std::move(lowered)};
+  });
+  edition.needs = vulkan_needs(units);
+  return edition;
 }
 
 }  // namespace
 
-struct Kernel::Build {
-  Variant variant;
-  int capability;  ///< Of the GPUs that run it; 0 for the host.
-  Lowered lowered;
-  std::unique_ptr<Module> module;
-  CacheOutcome cache;
-  Build* next = nullptr;
-};
-
-/// A checked call, with the device and the code chosen for it.
-struct Kernel::Prepared {
-  std::span<const Argument> arguments;
-  Binding binding;
-  cuda::Gpu* gpu;
-  Build& build;
-
-  bool on_vulkan() const { return build.lowered.target.dialect == Target::Dialect::Spirv; }
-
-  void run(Module& module, void* stream, const Allocator& allocator = {}) {
-    if (on_vulkan()) return vulkan::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments);
-    if (gpu == nullptr) return run_on_host(module, build.lowered.artifact, std::move(binding));
-    cuda::run_on_gpu(module, build.lowered.artifact, std::move(binding), arguments, *gpu, stream, allocator);
-  }
-};
-
-Kernel::Kernel(Program program, CompileSettings settings)
+Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int64_t>& out_idx)
     : program_(std::move(program)),
       settings_(std::move(settings)),
-      destination_(settings_.target, !settings_.simulate),
-      on_gpu_(destination_.is_cuda() && !settings_.simulate),
-      usual_(&build_for(Variant::Aligned, on_gpu_ ? &cuda::Gpu::current() : nullptr)) {}
-
-Kernel::~Kernel() {
-  for (Build* build = builds_; build != nullptr;) delete std::exchange(build, build->next);
+      destination_(settings_.target, !settings_.simulate) {
+  std::vector<size_t> outputs = find_outputs(program_, out_idx);
+  if (destination_.is_cuda() && !settings_.simulate) gpu_ = &cuda::Gpu::current();
+  usual_ = compile(Variant::Aligned, gpu_);
+  start({engine_for(lowered().target, settings_.simulate), lowered().artifact, std::move(usual_.binary)}, gpu_,
+        std::move(outputs));
 }
 
-const Lowered& Kernel::lowered() const { return usual_->lowered; }
-
-const CacheOutcome& Kernel::cache() const { return usual_->cache; }
-
-Device Kernel::device() const { return on_gpu_ ? Device{Device::Kind::Cuda, cuda::Gpu::current().index} : Device{}; }
-
-std::unique_ptr<Kernel::Build> Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
+Compiled Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
   std::string obstacle;
   const Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
-  const Backend backend = backend_for(target_for(program_, target), gpu, settings_);
+  const Backend backend =
+      backend_for(engine_for(target_for(program_, target), settings_.simulate), gpu, settings_.flags);
   Compiled compiled;
   if (settings_.source && variant == Variant::Aligned) {
     compiled.lowered = lower(program_, target, variant);
@@ -133,95 +145,41 @@ std::unique_ptr<Kernel::Build> Kernel::compile(Variant variant, const cuda::Gpu*
     compiled = compile_cached(program_, target, variant, backend, settings_.flags);
   }
   if (!obstacle.empty()) compiled.lowered.report.schedule.push_back({{}, "target", target.name, obstacle});
-  std::unique_ptr<Module> module = backend.load(compiled.lowered.artifact, std::move(compiled.binary));
-  return std::make_unique<Build>(Build{variant, gpu != nullptr ? gpu->capability : 0, std::move(compiled.lowered),
-                                       std::move(module), std::move(compiled.cache)});
+  return compiled;
 }
 
-Kernel::Build& Kernel::build_for(Variant variant, const cuda::Gpu* gpu) {
-  const int capability = gpu != nullptr ? gpu->capability : 0;
-  std::unique_ptr<Build> fresh;
-  while (true) {
-    Build* head = builds_;
-    for (Build* build = head; build != nullptr; build = build->next) {
-      if (build->variant == variant && build->capability == capability) return *build;
-    }
-    if (!fresh) fresh = compile(variant, gpu);
-    fresh->next = head;
-    if (builds_.compare_exchange_strong(head, fresh.get())) return *fresh.release();
-  }
+Executable::Code Kernel::code_for(bool general, const cuda::Gpu* gpu) const {
+  Compiled compiled = compile(general ? Variant::General : Variant::Aligned, gpu);
+  return {engine_for(compiled.lowered.target, settings_.simulate), std::move(compiled.lowered.artifact),
+          std::move(compiled.binary)};
 }
 
-void Kernel::check_on_host(std::span<const Argument> arguments, const Device& device) const {
-  if (device.kind == Device::Kind::Host) return;
-  const Artifact& artifact = lowered().artifact;
-  const auto tensor = std::ranges::find(arguments, Argument::Kind::Tensor, &Argument::kind);
-  throw Error({}, "{}(): parameter `{}` must be on the device cpu, where this kernel {}, but is on {}", artifact.name,
-              artifact.parameters[tensor - arguments.begin()].name,
-              on_gpu_ || destination_.is_vulkan() ? "stages its tensors"
-              : settings_.simulate                ? "is simulated"
-                                                  : "runs",
-              to_string(device))
-      .hint(text("move the tensors to the host, or compile with target=\"{}\" and without simulate",
-                 device.kind == Device::Kind::Vulkan ? "vulkan" : "cuda"));
-}
-
-Kernel::Prepared Kernel::prepare(std::span<const Argument> arguments) {
-  Binding binding = bind_arguments(lowered().artifact, arguments);
-  cuda::Gpu* gpu = nullptr;
-  if (on_gpu_ && binding.device.kind != Device::Kind::Vulkan) {
-    gpu = binding.device.kind == Device::Kind::Cuda ? &cuda::Gpu::get(binding.device.index) : &cuda::Gpu::current();
-  } else if (!destination_.is_vulkan() || binding.device.kind != Device::Kind::Vulkan) {
-    check_on_host(arguments, binding.device);
-  }
-  Build* build = &build_for(Variant::Aligned, gpu);
-  if (!meets(binding, build->lowered.artifact.assumptions)) build = &build_for(Variant::General, gpu);
-  return {arguments, std::move(binding), gpu, *build};
-}
-
-void Kernel::run(std::span<const Argument> arguments, void* stream, const Allocator& allocator) {
-  Prepared call = prepare(arguments);
-  call.run(*call.build.module, stream, allocator);
-}
-
-std::pair<const Artifact&, Binding> Kernel::plan(std::span<const Argument> arguments) {
-  Prepared call = prepare(arguments);
-  return {call.build.lowered.artifact, std::move(call.binding)};
-}
-
-double Kernel::time(std::span<const Argument> arguments, void* stream, int repeats) {
-  Prepared call = prepare(arguments);
-  const auto run_and_wait = [&](const Call& placed, int count) {
-    for (int repeat = 0; repeat < count; ++repeat) call.build.module->run(placed);
-    if (call.on_vulkan()) vulkan::finish(placed.stream);
-    if (call.gpu != nullptr) call.gpu->check(call.gpu->api.synchronise(stream), lowered().artifact.name, "the kernel");
+Bundle Kernel::bundle() const {
+  const Engine engine = engine_for(lowered().target, /*simulate=*/false);
+  Bundle bundle{.outputs = outputs()};
+  const auto add = [&](const Target& target, const Backend& backend, std::vector<std::string> needs) {
+    bundle.editions.push_back(make_edition(
+        engine, [&](Variant variant) { return compile_cached(program_, target, variant, backend, settings_.flags); }));
+    bundle.editions.back().needs = std::move(needs);
   };
-  double seconds = 0;
-  Interceptor stopwatch([&](const Call& placed) {
-    run_and_wait(placed, 1);
-    seconds = seconds_taken([&] { run_and_wait(placed, repeats); });
-  });
-  call.run(stopwatch, stream);
-  return seconds / repeats;
-}
-
-std::vector<double> Kernel::time_each(std::span<const Argument> arguments, void* stream, int count) {
-  Prepared call = prepare(arguments);
-  std::vector<double> seconds;
-  Interceptor stopwatch([&](const Call& placed) {
-    const std::function<void()> run = [&] {
-      call.build.module->run(placed);
-      if (call.on_vulkan()) vulkan::finish(placed.stream);
+  const Target target = destination_.target(gpu_);
+  if (engine == Engine::Vulkan) {
+    bundle.editions.push_back(vulkan_edition(program_, target));
+  } else if (engine == Engine::Metal) {
+    if (target.name == "metal4") add(target, {}, {target.name});
+    add(Target::named("metal"), {}, {});
+  } else if (engine == Engine::Cuda) {
+    const auto add_cubin = [&](const std::string& architecture) {
+      add(target, cuda_backend(architecture, gpu_ != nullptr ? gpu_->cuda_version : INT_MAX, settings_.flags),
+          {architecture});
     };
-    if (call.on_vulkan()) vulkan::finish(placed.stream);
-    if (call.gpu != nullptr) {
-      seconds = cuda::time_runs(*call.gpu, stream, count, run);
-    } else {
-      std::generate_n(std::back_inserter(seconds), count, [&] { return seconds_taken(run); });
-    }
-  });
-  call.run(stopwatch, stream);
-  return seconds;
+    if (gpu_ != nullptr && architecture_of(*gpu_) != target.architecture) add_cubin(architecture_of(*gpu_));
+    add_cubin(target.architecture);
+  } else {
+    add(target, backend_for(engine, nullptr, settings_.flags),
+        host_needs(engine == Engine::Tasks ? task_flags(settings_.flags) : std::vector<std::string>()));
+  }
+  return bundle;
 }
 
 DeviceDescription describe_device(const CompileSettings& settings, std::optional<int> index) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "emit/printer.h"
-#include "emit/sections.h"
+#include "support/sections.h"
 #include "target/target.h"
 
 namespace tegula {

@@ -4,34 +4,12 @@
 #include "analysis/effects.h"
 #include "emit/metal_printer.h"
 #include "emit/plan.h"
-#include "emit/sections.h"
+#include "runtime/metal/prelude.h"
 
 namespace tegula {
 namespace {
 
-constexpr std::string_view kFiles[] = {
-#include "emit/prelude/metal_types.h.inc"
-    ,
-#include "emit/prelude/scalar.h.inc"
-    ,
-#include "emit/prelude/metal.h.inc"
-};
-
-constexpr std::string_view kProbe =
-#include "emit/prelude/metal_probe.h.inc"
-    ;
-
 constexpr size_t kBufferSlots = 31;
-
-/// `kernels` after the parts of the prelude that they need.
-std::string with_prelude(std::string kernels) {
-  // In Metal the type is built in, and its name cannot be declared again.
-  constexpr std::string_view kHalf = "tg::half";
-  for (size_t at = kernels.find(kHalf); at != std::string::npos; at = kernels.find(kHalf, at)) {
-    kernels.replace(at, kHalf.size(), "half");
-  }
-  return needed_sections(kFiles, kernels) + kernels;
-}
 
 }  // namespace
 
@@ -40,15 +18,13 @@ void emit_metal(const Program& program, const Target& target, Artifact& artifact
   for (size_t index = 0; index < program.launches.size(); index++) {
     printer.print_kernel(program.launches[index], artifact.launches[index]);
   }
-  artifact.source = with_prelude(printer.kernels());
+  artifact.source = metal::with_prelude(printer.kernels());
   artifact.messages = printer.messages();
   if (artifact.messages.empty()) return;
   const Formula one = formula_of(1, program);
   artifact.workspaces.push_back(
       {.name = "failure", .type = DType::UInt32, .written = true, .shape = {one}, .strides = {one}});
 }
-
-std::string metal_probe_source() { return with_prelude(std::string(kProbe)); }
 
 MetalPrinter::MetalPrinter(const Program& program, const Target& target) : program_(program), target_(target) {
   for (const char* word : {"as_type", "mpp", "global", "local", "generic", "pipe", "vec_step"}) reserve(word);

@@ -10,7 +10,4 @@ namespace tegula {
 /// report as runtime/metal/assertions.h says.
 void emit_metal(const Program& program, const Target& target, Artifact& artifact);
 
-/// The text of the kernel `probe`, which prelude/metal_probe.h describes.
-std::string metal_probe_source();
-
 }  // namespace tegula

@@ -48,13 +48,6 @@ bool is_for_cuda(std::string_view flag) {
   return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return flag.starts_with(prefix); });
 }
 
-std::vector<std::string> all_flags(const std::vector<std::string>& extra) {
-  std::vector<std::string> flags{
-      "-O3", kThisProcessor, "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"};
-  std::remove_copy_if(extra.begin(), extra.end(), std::back_inserter(flags), is_for_cuda);
-  return flags;
-}
-
 class TaskModule final : public Module {
  public:
   TaskModule(const Artifact& artifact, std::string_view library)
@@ -86,8 +79,15 @@ class TaskModule final : public Module {
 
 }  // namespace
 
+std::vector<std::string> task_flags(const std::vector<std::string>& extra) {
+  std::vector<std::string> flags{
+      "-O3", kThisProcessor, "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"};
+  std::remove_copy_if(extra.begin(), extra.end(), std::back_inserter(flags), is_for_cuda);
+  return flags;
+}
+
 std::string compile_tasks(const Artifact& artifact, const std::vector<std::string>& flags) {
-  return compile_shared_library(artifact.source, all_flags(flags));
+  return compile_shared_library(artifact.source, task_flags(flags));
 }
 
 std::unique_ptr<Module> load_tasks(const Artifact& artifact, std::string_view library) {

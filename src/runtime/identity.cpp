@@ -144,6 +144,7 @@ int64_t nanoseconds_modified(const struct stat& status) {
 }
 std::string processor_name() { return system_value("machdep.cpu.brand_string"); }
 std::string processor_features() { return processor_name(); }
+std::string instruction_sets() { return processor_name(); }
 
 #else
 
@@ -155,6 +156,7 @@ std::string processor_features() {
   return processor_facts(
       {"vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa"});
 }
+std::string instruction_sets() { return processor_facts({"flags", "Features", "isa"}); }
 
 #endif
 

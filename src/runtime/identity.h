@@ -23,8 +23,9 @@ std::string find_library(const std::string& name);
 /// a file replaced since is not mistaken for it. Without such a hash, its `file_identity`.
 std::string library_identity(const void* address);
 
-/// The host processor's name, and the instruction sets that it has.
+/// The host processor's name; its model and the instruction sets that it has; and those alone, or on a Mac its name.
 std::string processor_name();
 std::string processor_features();
+std::string instruction_sets();
 
 }  // namespace tegula

@@ -1,20 +1,25 @@
-#include "driver/metal_probe.h"
+#include "runtime/metal/probe.h"
 
 #include <array>
 #include <map>
 #include <mutex>
 #include <random>
 
-#include "emit/metal.h"
 #include "runtime/metal/gpu.h"
+#include "runtime/metal/prelude.h"
 #include "runtime/simulator/metal_text.h"
 #include "runtime/simulator/simulator.h"
+#include "support/error.h"
 #include "target/apple.h"
 
 namespace tegula {
 namespace {
 
-// As in emit/prelude/metal_probe.h.
+constexpr std::string_view kProbe =
+#include "emit/prelude/metal_probe.h.inc"
+    ;
+
+// As in that text.
 constexpr int kLanes = 32;
 constexpr int kSlots = 40;
 constexpr int kRecords = 5;
@@ -98,6 +103,8 @@ std::string probe(bool simulate) {
 }
 
 }  // namespace
+
+std::string metal_probe_source() { return metal::with_prelude(std::string(kProbe)); }
 
 std::string metal4_obstacle(bool simulate) {
   static std::mutex mutex;

@@ -1,4 +1,4 @@
-#include "emit/sections.h"
+#include "support/sections.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,0 +1,36 @@
+// The file of an exported kernel. docs/export.md defines the format, which every later release must read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/executable.h"
+#include "support/report.h"
+
+namespace tegula {
+
+struct Bundle {
+  struct Code {
+    Artifact artifact;
+    std::string binary;  ///< A shared library or a cubin; empty where the artifact is all that the engine needs.
+  };
+  /// The kernel for one kind of device.
+  struct Edition {
+    Engine engine = Engine::Tasks;
+    std::vector<std::string> needs;  ///< In the words of needs.h.
+    Code aligned;
+    Code general;
+    std::string refusal;  ///< If not empty, why there is no general code.
+    Report report;
+  };
+
+  std::vector<size_t> outputs;
+  std::vector<Edition> editions;  ///< Best first.
+};
+
+/// Replaces the file in one step, so that a reader never sees a part of it.
+void write_bundle(const Bundle& bundle, const std::string& path);
+/// Whatever the file holds, this gives a bundle whose plans are safe to follow, or throws an Error. It runs no code.
+Bundle read_bundle(const std::string& path);
+
+}  // namespace tegula

@@ -1,0 +1,229 @@
+// The name in the file of each field and each enumerator. Files exist, so a name never changes or changes its meaning.
+//
+// A field that is 0, false or empty is left out, and one that is missing reads so. Give a new field a meaning in which
+// that value is what happened before: old files then stay right, and an old release refuses only files that use it.
+#include "runtime/export/schema.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "support/members.h"
+
+namespace tegula {
+namespace {
+
+using Kind = Tree::Kind;
+
+template <class Value>
+struct Tag {};
+
+template <class Member>
+struct Field {
+  std::string_view name;
+  Member member;
+};
+template <class Member>
+constexpr Field<Member> field(std::string_view name, Member member) {
+  return {name, member};
+}
+
+/// Every member of the struct.
+template <class Struct, class... Members>
+constexpr auto all(Field<Members Struct::*>... fields) {
+  static_assert(sizeof...(fields) == member_count<Struct>(),
+                "exported kernels must keep the new member: name it below, and in docs/export.md");
+  return std::tuple(fields...);
+}
+
+auto fields(Tag<Formula::Step>) {
+  return all(field("op", &Formula::Step::op), field("operand", &Formula::Step::operand));
+}
+auto fields(Tag<Formula>) { return all(field("steps", &Formula::steps)); }
+auto fields(Tag<Artifact::Symbol>) {
+  using Self = Artifact::Symbol;
+  return all(field("name", &Self::name), field("type", &Self::type), field("parameter", &Self::parameter));
+}
+auto fields(Tag<Artifact::Parameter>) {
+  using Self = Artifact::Parameter;
+  return all(field("name", &Self::name), field("type", &Self::type), field("is_tensor", &Self::is_tensor),
+             field("written", &Self::written), field("may_overlap", &Self::may_overlap), field("shape", &Self::shape),
+             field("strides", &Self::strides));
+}
+auto fields(Tag<Artifact::TensorMap>) {
+  using Self = Artifact::TensorMap;
+  return all(field("tensor", &Self::tensor), field("element_bytes", &Self::element_bytes), field("shape", &Self::shape),
+             field("strides", &Self::strides), field("box", &Self::box), field("swizzle_bytes", &Self::swizzle_bytes));
+}
+auto fields(Tag<Artifact::Launch>) {
+  using Self = Artifact::Launch;
+  return all(field("entry", &Self::entry), field("blocks", &Self::blocks), field("threads", &Self::threads),
+             field("shared_bytes", &Self::shared_bytes), field("cluster", &Self::cluster),
+             field("persistent", &Self::persistent), field("cooperative", &Self::cooperative),
+             field("tensor_maps", &Self::tensor_maps));
+}
+auto fields(Tag<Artifact::Assumptions::Range>) {
+  using Self = Artifact::Assumptions::Range;
+  return all(field("value", &Self::value), field("least", &Self::least), field("most", &Self::most),
+             field("multiple_of", &Self::multiple_of));
+}
+auto fields(Tag<Artifact::Assumptions>) {
+  using Self = Artifact::Assumptions;
+  return all(field("aligned_parameters", &Self::aligned_parameters), field("ranges", &Self::ranges));
+}
+auto fields(Tag<Artifact::Message>) {
+  using Self = Artifact::Message;
+  return all(field("pieces", &Self::pieces), field("values", &Self::values), field("fails", &Self::fails));
+}
+auto fields(Tag<Artifact>) {
+  using Self = Artifact;
+  return all(field("name", &Self::name), field("target", &Self::target), field("source", &Self::source),
+             field("spirv", &Self::binary), field("messages", &Self::messages), field("symbols", &Self::symbols),
+             field("parameters", &Self::parameters), field("workspaces", &Self::workspaces),
+             field("launches", &Self::launches), field("assumptions", &Self::assumptions));
+}
+auto fields(Tag<Bundle::Code>) {
+  return all(field("plan", &Bundle::Code::artifact), field("binary", &Bundle::Code::binary));
+}
+auto fields(Tag<Bundle::Edition>) {
+  using Self = Bundle::Edition;
+  return all(field("engine", &Self::engine), field("needs", &Self::needs), field("aligned", &Self::aligned),
+             field("general", &Self::general), field("refusal", &Self::refusal), field("report", &Self::report));
+}
+auto fields(Tag<Bundle>) { return all(field("outputs", &Bundle::outputs), field("editions", &Bundle::editions)); }
+
+// No call depends on the report, so the file need not have all of it.
+auto fields(Tag<SourceLocation>) {
+  return std::tuple(field("file", &SourceLocation::file), field("line", &SourceLocation::line));
+}
+auto fields(Tag<Report::Entry>) {
+  using Self = Report::Entry;
+  return std::tuple(field("where", &Self::where), field("subject", &Self::subject), field("choice", &Self::choice),
+                    field("reason", &Self::reason), field("bytes", &Self::bytes));
+}
+auto fields(Tag<Report::Resources>) {
+  using Self = Report::Resources;
+  return std::tuple(field("threads", &Self::threads), field("shared_bytes", &Self::shared_bytes),
+                    field("registers", &Self::registers), field("spilled_bytes", &Self::spilled_bytes));
+}
+auto fields(Tag<Report>) {
+  return std::tuple(field("gemms", &Report::gemms), field("copies", &Report::copies),
+                    field("conversions", &Report::conversions), field("schedule", &Report::schedule),
+                    field("launches", &Report::launches), field("compiler_log", &Report::compiler_log));
+}
+
+template <class Enum>
+using Words = std::vector<std::pair<Enum, std::string_view>>;
+
+const Words<Formula::Op>& words(Tag<Formula::Op>) {
+  using enum Formula::Op;
+  static const Words<Formula::Op> table{{Constant, "constant"},    {Symbol, "symbol"},     {Add, "add"},
+                                        {Subtract, "subtract"},    {Multiply, "multiply"}, {FloorDivide, "floordiv"},
+                                        {FloorModulo, "floormod"}, {Min, "min"},           {Max, "max"}};
+  return table;
+}
+const Words<Engine>& words(Tag<Engine>) {
+  using enum Engine;
+  static const Words<Engine> table{
+      {Tasks, "tasks"}, {Fibers, "fibers"}, {Cuda, "cuda"}, {Vulkan, "vulkan"}, {Metal, "metal"}};
+  return table;
+}
+
+template <class Value>
+concept IsList = std::is_same_v<Value, std::vector<typename Value::value_type>>;
+using SharedText = std::shared_ptr<const std::string>;
+
+Tree bytes_tree(std::string_view bytes) { return {.kind = Kind::Bytes, .bytes = std::string(bytes)}; }
+
+template <class Value>
+Tree write(const Value& value) {
+  if constexpr (std::is_integral_v<Value>) {
+    return {.integer = static_cast<int64_t>(value)};
+  } else if constexpr (std::is_same_v<Value, std::string>) {
+    return bytes_tree(value);
+  } else if constexpr (std::is_same_v<Value, SharedText>) {
+    return bytes_tree(value ? *value : "");
+  } else if constexpr (std::is_same_v<Value, DType>) {
+    return bytes_tree(name_of(value));
+  } else if constexpr (std::is_enum_v<Value>) {
+    for (const auto& [meaning, word] : words(Tag<Value>())) {
+      if (meaning == value) return bytes_tree(word);
+    }
+    internal_error("an enumerator has no word in the format of exported kernels");
+  } else if constexpr (IsList<Value>) {
+    Tree list{.kind = Kind::List};
+    for (const auto& item : value) list.items.push_back(write(item));
+    return list;
+  } else {
+    Tree record{.kind = Kind::Dictionary};
+    const auto add = [&](std::string_view name, Tree item) {
+      if (!item.is_blank()) record.items.emplace_back(std::move(item)).key = name;
+    };
+    std::apply([&](auto... each) { (add(each.name, write(value.*each.member)), ...); }, fields(Tag<Value>()));
+    return record;
+  }
+}
+
+/// The field of that name, or a blank.
+const Tree& find_field(const Tree& record, std::string_view name) {
+  static const Tree blank;
+  const auto found = std::ranges::find(record.items, name, &Tree::key);
+  return found == record.items.end() ? blank : *found;
+}
+
+void require(bool condition, std::string_view name) {
+  if (!condition) throw Error({}, "the field `{}` has a wrong value", name);
+}
+
+[[noreturn]] void refuse_word(std::string_view name, const std::string& word) {
+  require(!word.empty(), name);
+  throw UnsupportedError({}, "the {} `{}`", name, word);
+}
+
+template <class Value>
+void read(const Tree& tree, std::string_view name, Value& value) {
+  const auto expect = [&](Kind kind) { require(tree.kind == kind || tree.is_blank(), name); };
+  if constexpr (std::is_integral_v<Value>) {
+    expect(Kind::Integer);
+    value = static_cast<Value>(tree.integer);
+    require(static_cast<int64_t>(value) == tree.integer, name);
+  } else if constexpr (std::is_same_v<Value, std::string>) {
+    expect(Kind::Bytes);
+    value = tree.bytes;
+  } else if constexpr (std::is_same_v<Value, SharedText>) {
+    expect(Kind::Bytes);
+    value = tree.bytes.empty() ? nullptr : std::make_shared<const std::string>(tree.bytes);
+  } else if constexpr (std::is_same_v<Value, DType>) {
+    const std::optional<DType> type = dtype_named(tree.bytes);
+    if (!type) refuse_word(name, tree.bytes);
+    value = *type;
+  } else if constexpr (std::is_enum_v<Value>) {
+    const Words<Value>& known = words(Tag<Value>());
+    const auto found = std::ranges::find(known, tree.bytes, &Words<Value>::value_type::second);
+    if (found == known.end()) refuse_word(name, tree.bytes);
+    value = found->first;
+  } else if constexpr (IsList<Value>) {
+    expect(Kind::List);
+    for (const Tree& item : tree.items) read(item, name, value.emplace_back());
+  } else {
+    expect(Kind::Dictionary);
+    const auto read_fields = [&](auto... each) {
+      for (const Tree& item : tree.items) {
+        if (((item.key != each.name) && ...)) refuse_word("field", item.key);
+      }
+      (read(find_field(tree, each.name), each.name, value.*each.member), ...);
+    };
+    std::apply(read_fields, fields(Tag<Value>()));
+  }
+}
+
+}  // namespace
+
+Tree tree_of(const Bundle& bundle) { return write(bundle); }
+
+Bundle bundle_of(const Tree& tree) {
+  Bundle bundle;
+  read(tree, "contents", bundle);
+  return bundle;
+}
+
+}  // namespace tegula
