@@ -20,6 +20,7 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own.
 
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
@@ -107,4 +108,5 @@ def _options(*layers: Mapping[Any, object] | None) -> _core.Options:
     options.allow_teams = not is_set(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED)
     options.allow_bulk_copies = not is_set(PassConfigKey.TL_DISABLE_TMA_LOWER)
     options.allow_asynchronous_units = not is_set(PassConfigKey.TL_DISABLE_WGMMA)
+    options.allow_split_sums = not is_set(PassConfigKey.DISABLE_SPLIT_SUMS)
     return options

@@ -86,6 +86,12 @@ Buffer overwritten_by(const Stmt& stmt) {
   return to && to->is_whole() && !to->buffer->base && to->buffer->scope != Scope::Global ? to->buffer : nullptr;
 }
 
+Buffer cleared_by(const Stmt& stmt) {
+  const auto* fill = stmt.as<Fill>();
+  const bool zero = fill && (fill->value.is(0) || (fill->value->op == Op::Real && fill->value->real == 0));
+  return zero ? overwritten_by(stmt) : nullptr;
+}
+
 bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) { return fate(stmt, buffer) == Fate::Read; }
 
 bool is_live_after(const Stmt& body, const Stmt& point, const Buffer& buffer) {

@@ -2,7 +2,6 @@
 //
 //   fill(s, 0); copy(K[t], k); gemm(q, k, s)   =>   copy(K[t], k); gemm(q, k, s, clear)
 #include <algorithm>
-#include <cmath>
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
@@ -11,14 +10,11 @@
 namespace tegula {
 namespace {
 
-bool is_zero(const Expr& value) { return value.is(0) || (value->op == Op::Real && value->real == 0); }
-
 Stmt fold_in(const Block& sequence, const Stmt& /*stmt*/) {
   Stmts body = sequence.body;
   for (auto stmt = body.begin(); stmt != body.end(); ++stmt) {
-    const auto* fill = stmt->as<Fill>();
-    if (!fill || !is_zero(fill->value) || !overwritten_by(*stmt)) continue;
-    const Buffer tile = fill->to.buffer;
+    const Buffer tile = cleared_by(*stmt);
+    if (!tile) continue;
     const auto next = std::find_if(
         stmt + 1, body.end(), [&](const Stmt& later) { return jumps_out(later) || effects_of(later).touches(tile); });
     const auto* gemm = next == body.end() ? nullptr : next->as<Gemm>();

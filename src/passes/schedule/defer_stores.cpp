@@ -22,7 +22,7 @@ bool stores_boxes(const Stmt& stmt) {
 bool only_multiplies(const Stmt& stmt) {
   const auto* loop = stmt.as<For>();
   const auto is_product_step = [](const Stmt& inner) {
-    return inner.is<RingStep, Let>() || is_asynchronous_gemm(inner);
+    return inner.is<RingStep, Let, Assume>() || is_asynchronous_gemm(inner);
   };
   return loop && loop->stages > 1 && contains<Gemm>(stmt) &&
          std::ranges::all_of(statements_of(loop->body), is_product_step);
@@ -106,7 +106,10 @@ Stmt defer(const Stmt& stmt, int64_t most_registers, Report& report) {
   if (uses_block || array_registers(busy) + RegisterBudget::kConsumerScalars > most_registers) return stmt;
 
   const Expr is_short = both(deferred.is_held, loop.extent < deferred.send.extent);
-  *products = block({busy, when(is_short, send_those([&](const Expr& box) { return box >= loop.extent; }))});
+  // A block that helps another leaves before it has anything to hold.
+  const Stmt sent =
+      jumps_out(blocks.body) ? assign(element_of(deferred.is_held), boolean(false), stmt.where()) : Stmt();
+  *products = block({busy, when(is_short, send_those([&](const Expr& box) { return box >= loop.extent; })), sent});
   report.schedule.push_back({body.back().where(), "stores", "deferred", "they run under the next block's products"});
   body.back() = deferred.hold;
   return block({deferred.set_up, stmt.with(&For::body, block(body)), when(deferred.is_held, all)});

@@ -7,6 +7,7 @@
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/lower/block_order.h"
+#include "passes/schedule/last_wave.h"
 
 namespace tegula {
 namespace {
@@ -111,19 +112,24 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& l
 
   const Expr count = block_count(launch);
   const Var first("block");
+  const Var round("round");
   const Var rounds("rounds");
+  const Var position("position");
+  const Deal in_turn{.launched_at_most = count,
+                     .rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1,
+                     .position = round * launch.launched + first};
+  const Deal deal =
+      uneven->empty() ? split_last_wave(launch, slices, loads, first, round, context).value_or(in_turn) : in_turn;
   for (Stmt* slice : {&slices.producer, &slices.consumer}) {
-    const Var round("round");
-    const Var position("position");
-    const Stmt body = block({{Let{position, round * launch.launched + first}, launch.where},
+    const Stmt body = block({deal.each_round,
+                             {Let{position, deal.position}, launch.where},
                              {Assume{both(position >= 0, position < count)}, launch.where},
                              locate_block(launch, launch.order, position),
                              *slice});
-    *slice = block({{Let{rounds, (cast(DType::Int32, count) - 1 - first) / launch.launched + 1}, launch.where},
-                    over_blocks(round, rounds, body)});
+    *slice = block({deal.set_up, {Let{rounds, deal.rounds}, launch.where}, over_blocks(round, rounds, body)});
   }
   launch.blocks = {first};
-  launch.grid = {count};
+  launch.grid = {deal.launched_at_most};
   launch.persistent = true;
   const std::string order =
       launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";

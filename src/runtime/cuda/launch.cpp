@@ -7,11 +7,13 @@
 #include "runtime/cuda/gpu.h"
 #include "runtime/staging.h"
 #include "support/error.h"
+#include "support/integers.h"
 
 namespace tegula::cuda {
 namespace {
 
 constexpr size_t kMostMapAxes = 5;
+constexpr int64_t kWorkspaceAlignment = 256;
 
 MapElement map_element(int bytes) {
   switch (bytes) {
@@ -256,9 +258,15 @@ void run_on_gpu(Module& module, const Artifact& artifact, Binding binding, std::
   CallMemory memory(artifact, gpu, stream);
   const bool staged = binding.device.kind == Device::Kind::Host;
   if (staged) memory.upload(arguments, binding.words);
+  // One allocation holds all the workspaces, since each takes the host about as long as a launch.
+  size_t bytes = 0;
   for (const Artifact::Parameter& workspace : artifact.workspaces) {
-    const size_t bytes = tensor_for(workspace, binding.symbols).span().last;
-    binding.words.push_back(allocator ? allocator(bytes) : memory.allocate(bytes));
+    binding.words.push_back(bytes);
+    bytes += round_up(tensor_for(workspace, binding.symbols).span().last, kWorkspaceAlignment);
+  }
+  if (const size_t count = artifact.workspaces.size(); count > 0) {
+    const Address start = allocator ? allocator(bytes) : memory.allocate(bytes);
+    for (uint64_t& word : std::span(binding.words).last(count)) word += start;
   }
   module.run({.words = binding.words, .symbols = binding.symbols, .device = gpu.index, .stream = stream});
   if (staged) memory.download(arguments, binding.words);
