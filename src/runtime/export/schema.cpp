@@ -57,9 +57,8 @@ auto fields(Tag<Artifact::TensorMap>) {
 auto fields(Tag<Artifact::Launch>) {
   using Self = Artifact::Launch;
   return all(field("entry", &Self::entry), field("blocks", &Self::blocks), field("threads", &Self::threads),
-             field("shared_bytes", &Self::shared_bytes), field("cluster", &Self::cluster),
-             field("persistent", &Self::persistent), field("cooperative", &Self::cooperative),
-             field("tensor_maps", &Self::tensor_maps));
+             field("shared_bytes", &Self::shared_bytes), field("persistent", &Self::persistent),
+             field("cooperative", &Self::cooperative), field("tensor_maps", &Self::tensor_maps));
 }
 auto fields(Tag<Artifact::Assumptions::Range>) {
   using Self = Artifact::Assumptions::Range;
