@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -47,6 +47,9 @@ class Settings:
     manual_check_prog: Callable[..., Any] | None = None
     cache_input_tensors: bool = False
     backend: str = "event"
+    early_stop: bool = False
+    early_stop_factor: float = 2.0
+    do_not_specialize: Sequence[str] | None = None
     plan: Plan = field(init=False)
     tolerance: Tolerance = field(init=False)
 
@@ -55,6 +58,8 @@ class Settings:
         object.__setattr__(self, "tolerance", Tolerance(self.rtol, self.atol, self.max_mismatched_ratio))
         if self.timeout is not None and not (isinstance(self.timeout, (int, float)) and self.timeout >= 0):
             raise Error(f"timeout must be a number of seconds, but got {self.timeout!r}")
+        if not (isinstance(self.early_stop_factor, (int, float)) and self.early_stop_factor >= 1):
+            raise Error(f"early_stop_factor must be a number of at least 1, but got {self.early_stop_factor!r}")
         if not isinstance(self.supply_type, TensorSupplyType):
             raise Error(f"supply_type must be a tegula.TensorSupplyType, but got {self.supply_type!r}")
         for name in ("ref_prog", "supply_prog", "manual_check_prog"):
@@ -144,7 +149,7 @@ class Search:
                 self._check(candidate)
                 if candidate.failure is None:
                     with candidate.attempt("fails to run"):
-                        candidate.latency = candidate.runner.time(candidate.inputs, self._settings.plan)
+                        candidate.latency = self._time(candidate)
                     logger.info("%s %s: %s ms", self._name, candidate.config, candidate.latency)
             best = self._best()
             reference = self._settings.ref_prog
@@ -152,6 +157,14 @@ class Search:
         if failures := self._failures():
             logger.warning("Tuning `%s` left out some configurations:\n%s", self._name, failures)
         return Record([Trial(each.config, each.latency, each.failure) for each in self._candidates], ref_latency)
+
+    def _time(self, candidate: Candidate) -> Any:
+        settings = self._settings
+        if settings.early_stop and (known := [each.latency for each in self._candidates if each.latency is not None]):
+            estimate = candidate.runner.time(candidate.inputs, replace(settings.plan, n_warmup=1, n_repeat=3))
+            if estimate > settings.early_stop_factor * min(known):
+                return estimate
+        return candidate.runner.time(candidate.inputs, settings.plan)
 
     def _left(self) -> list[Candidate]:
         return [candidate for candidate in self._candidates if candidate.failure is None]

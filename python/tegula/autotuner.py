@@ -27,6 +27,8 @@ __all__ = ["AutoTuner", "AutotuneResult", "Trial", "TunedFunction", "autotune", 
 
 _Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
 
+_SPREADING = "use_pipeline", "enable_grouped_compile", "group_compile_size", "benchmark_devices", "benchmark_multi_gpu"
+
 _inputs: ContextVar[tuple[Any, ...] | None] = ContextVar("autotune_inputs", default=None)
 
 
@@ -139,6 +141,10 @@ class TunedFunction:
         self._configs = configs if callable(configs) else _listed(configs)
         self._settings = settings
         self._kernels: dict[Hashable, tuple[JITKernel, list[str]]] = {}
+        self._winners: dict[Hashable, dict[str, Any] | None] = {}
+        self._unspecialised = set(settings.do_not_specialize or ())
+        for name in self._unspecialised - function._signature.parameters.keys():
+            raise Error(f"do_not_specialize names `{name}`, but `{self._name}` has no such parameter")
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -190,13 +196,20 @@ class TunedFunction:
             for name, value in given.items()
         ]
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
-        return self._kernels.get(key) or self._kernels.setdefault(key, self._choose(arguments, keywords, given))
+        if found := self._kernels.get(key):
+            return found
+        family = frozenset(form for form in forms if form[0] not in self._unspecialised)
+        found = self._choose(arguments, keywords, given, self._winners.get(family))
+        if self._unspecialised:
+            self._winners[family] = found[0].config
+        return self._kernels.setdefault(key, found)
 
     def _choose(
-        self, arguments: tuple[Any, ...], keywords: dict[str, Any], given: dict[str, Any]
+        self, arguments: tuple[Any, ...], keywords: dict[str, Any], given: dict[str, Any], winner: dict[str, Any] | None
     ) -> tuple[JITKernel, list[str]]:
         function = self._function
         configs = _listed(self._configs(*arguments, **keywords)) if callable(self._configs) else self._configs
+        configs = [winner] if winner else configs
         tuned = {name for config in configs for name in config}
         parameters = function._signature.parameters
         if not any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -249,6 +262,9 @@ def autotune(func: JITFunction | None = None, *, configs: _Configs | None = None
         supply_type: What fills the inputs, where the call and `set_autotune_inputs` give none.
         supply_prog: Takes a list of the kernel's parameters, and returns the inputs.
         backend: As in `do_bench`.
+        early_stop: Whether three runs are enough for a candidate that is `early_stop_factor` (2) times slower than the
+            best so far.
+        do_not_specialize: Parameters whose value does not call for a new search.
         cache_input_tensors: Has no effect: candidates always share their inputs.
     """
     if configs is None:
@@ -293,9 +309,11 @@ class AutoTuner:
         return self
 
     def run(
-        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None
+        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None, **options: Any
     ) -> AutotuneResult:
+        """Tunes. It takes the keywords of `autotune`; TileLang's for spreading the work have no effect."""
         given = {"warmup": warmup, "rep": rep, "timeout": timeout}
+        given |= {name: value for name, value in options.items() if name not in _SPREADING}
         settings = _updated(self._settings, {name: value for name, value in given.items() if value is not None})
         function = self._function.func if isinstance(self._function, JITFunction) else self._function
 

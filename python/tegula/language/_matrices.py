@@ -30,8 +30,8 @@ def address_of(element: Any) -> Address:
     return _address(element, "T.address_of")
 
 
-def access_ptr(element: Any, access_type: str = "r") -> Address:
-    """As `address_of`. The operation decides whether it reads or writes."""
+def access_ptr(element: Any, access_type: str = "r", *extents: Any, extent: Any = None) -> Address:
+    """As `address_of`. The operation decides whether it reads or writes, and how much."""
     one_of(access_type, "access_type", ("r", "w", "rw"))
     return _address(element, "T.access_ptr")
 
