@@ -14,6 +14,9 @@ from tegula._core import Error
 from tegula._outputs import _numpy_array, _numpy_dtype, _torch_dtype
 
 seed = 0
+normal_mean = 0
+
+_PERIOD = 4_194_301  # A larger input repeats, which is quicker than drawing it. A prime, to line up with no axis.
 
 
 class TensorSupplyType(enum.Enum):
@@ -70,7 +73,7 @@ def _values(kind: TensorSupplyType, shape: Sequence[int], dtype: str, stream: in
     if kind is TensorSupplyType.Integer or "int" in dtype:
         return generator.integers(0 if dtype.startswith("uint") else -2, 3, shape, np.int8)
     if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn):
-        return generator.standard_normal(shape, np.float32)
+        return generator.standard_normal(shape, np.float32) + normal_mean * (kind is TensorSupplyType.Normal)
     return generator.random(shape, np.float32) * 2 - 1
 
 
@@ -88,7 +91,9 @@ def make(kind: TensorSupplyType, shape: list[int], strides: list[int], dtype: st
         # An axis of stride 0 is filled once, and then repeated.
         distinct = [extent if stride else min(extent, 1) for extent, stride in zip(shape, strides, strict=True)]
         array = torch.empty_strided(distinct, strides, dtype=_torch_dtype(torch, dtype), device=device)
-        return _assign(array, _values(kind, distinct, dtype, stream)).expand(shape)
+        count = array.numel()
+        values = _assign(array.new_empty(min(count, _PERIOD)), _values(kind, [min(count, _PERIOD)], dtype, stream))
+        return array.copy_(values.repeat(count // _PERIOD + 1)[:count].view(distinct)).expand(shape)
     return _assign(_numpy_array(shape, strides, _numpy_dtype(dtype)), _values(kind, shape, dtype, stream))
 
 

@@ -25,7 +25,7 @@ class RefusedModule(ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         ways = (_INSTEAD[part] for part in self.__name__.split(".") if part in _INSTEAD)
-        return Refused(f"{self.__name__}.{name}", next(ways, "what docs/from-tilelang.md gives in its place"))
+        return Refused(f"{self.__name__}.{name}", next(ways, "only what docs/from-tilelang.md lists"))
 
 
 def add_module(name: str) -> ModuleType:

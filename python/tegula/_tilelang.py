@@ -1,7 +1,8 @@
-"""What `import tilelang` finds under `tegula run`: Tegula, and the helpers that scripts take from TileLang's insides."""
+"""What `import tilelang` finds under `tegula run`: Tegula, and the helpers that scripts take from TileLang."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.util
@@ -151,6 +152,11 @@ def find(name: str) -> ModuleSpec | None:
         return None
     return ModuleSpec(name, _Alias())
 
+
+# TileLang imports PyTorch, so a script counts on its tensors without importing it; and it centres `Normal` on -1.
+with contextlib.suppress(ImportError):
+    importlib.import_module("torch")
+_arrays.normal_mean = -1
 
 for _package in _PACKAGES.split():
     add_module(f"tegula.{_package}")

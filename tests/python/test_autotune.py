@@ -70,6 +70,27 @@ def timings(monkeypatch):
     return seen
 
 
+def test_early_stop_spares_the_slow_a_full_measurement(monkeypatch):
+    plans, measure = [], _timing.Plan.measure
+    monkeypatch.setattr(
+        _timing.Plan, "measure", lambda plan, *rest: plans.append(plan.n_repeat) or measure(plan, *rest)
+    )
+    tuner = AutoTuner.from_kernel(doubling, [FAST, SLOWER]).set_compile_args(-1, target="cpu")
+    result = tuner.run(**QUICK, early_stop=True, enable_grouped_compile=True)
+    assert result.config == FAST and result.trials[1].latency > 2 * result.latency and plans == [0, 3]
+
+
+def test_an_unspecialised_parameter_reuses_the_winner():
+    function = tuned([SLOWER, FAST], do_not_specialize=["factor"])
+    assert len(function(factor=2).trials) == 2
+    tripling = function(factor=3)
+    assert [trial.config for trial in tripling.trials] == [FAST]
+    np.testing.assert_array_equal(tripling(np.ones(64, "float32")), 3)
+    assert len(function(size=32).trials) == 2
+    with pytest.raises(tegula.Error, match="no such parameter"):
+        tuned([FAST], do_not_specialize=["absent"])
+
+
 def test_the_fastest_right_candidate_wins_and_the_others_say_why(caplog, capsys):
     broken = [{"fault": fault} for fault in ("untraceable", "huge", "failing")]
     kernel = tuned([SLOWER, WRONG, SLOW, IDLE, *broken], ref_prog=twice)()

@@ -7,6 +7,18 @@ import tegula
 import tegula.language as T
 
 
+def test_groups_of_warps(compile_for):
+    @T.prim_func
+    def main(Y: T.Tensor((256, 3), "int32")):
+        with T.Kernel(1, threads=256):
+            T.inc_max_nreg(240)
+            t = T.get_thread_binding()
+            Y[t, 0], Y[t, 1], Y[t, 2] = T.get_warp_group_idx(), T.get_warp_group_idx(16, 3), T.align_up(t, 24)
+
+    t = np.arange(256)
+    np.testing.assert_array_equal(compile_for(main, out_idx=0)().T, [t // 128, t // 48, -(-t // 24) * 24])
+
+
 def test_thread_indices_and_local_buffers(compile_for):
     @T.prim_func
     def main(X: T.Tensor((64, 8), "int8"), Y: T.Tensor((64, 6), "int32")):

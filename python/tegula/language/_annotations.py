@@ -20,8 +20,10 @@ __all__ = [
     "annotate_restrict_buffers",
     "annotate_safe_value",
     "assume",
+    "dec_max_nreg",
     "disable_warp_group_reg_alloc",
     "fence_proxy_async",
+    "inc_max_nreg",
     "no_set_max_nreg",
     "set_max_nreg",
     "use_swizzle",
@@ -98,6 +100,9 @@ def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
 def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
     """Has no effect."""
     set_max_nreg(reg_count, 1)
+
+
+dec_max_nreg, inc_max_nreg = annotate_producer_reg_dealloc, annotate_consumer_reg_alloc
 
 
 def no_set_max_nreg() -> None:

@@ -10,12 +10,18 @@ from tegula.language._errors import unsupported
 _INSTEAD = {
     "T.gemm and T.copy": (
         "tcgen05_* alloc_tmem *_blockscaled tma_gather4 tma_scatter4 tvm_mfma* tvm_rdna_* ptx_* cp_async_barrier_noinc "
-        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter"
+        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* async_copy tma_load* tma_store_arrive "
+        "*_descriptor* *_desc wgmma_mma warpgroup_* deallocate_tmem mbarrier_*expect_tx"
     ),
-    "T.macro and T.reinterpret": "call_extern import_source CUDASourceCodeKernel",
-    "T.reduce_* or T.warp_reduce_*": "attr evaluate comm_reducer tvm_thread_allreduce call_intrin",
-    "a dense T.gemm": "gemm_sp",
-    "T.Kernel": "ClusterKernel copy_cluster alloc_cluster_barrier annotate_ws_schedule",
+    "T.macro and T.reinterpret": "call_*extern call_*packed* import_source CUDASourceCodeKernel tvm_access_ptr",
+    "T.reduce_* or T.warp_reduce_*": "attr evaluate comm_reducer tvm_thread_allreduce call_intrin reduce",
+    "a dense T.gemm": "*gemm_sp",
+    "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
+    "T.Persistent": "*TileScheduler",
+    "T.ws, T.sync_* and T.shfl_*": (
+        "activemask match_*_sync named_barrier_arrive shuffle_elect sync_global syncthreads_* tvm_storage_sync "
+        "tvm_warp_* WarpSpecialize"
+    ),
 }
 
 

@@ -12,12 +12,44 @@ from tegula.language._values import Buffer, Expr, folded, node, operand, optiona
 
 # fmt: off
 __all__ = [
-    "all_sync", "any_sync", "ballot", "barrier_arrive", "barrier_wait", "device_assert", "dp4a", "get_block_binding",
-    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
-    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_idx", "mbarrier_arrive",
-    "mbarrier_wait_parity", "print", "rng_init", "rng_rand", "rng_rand_float", "shfl_down", "shfl_sync", "shfl_up",
-    "shfl_xor", "sync_grid", "sync_threads", "sync_warp", "tvm_warp_shuffle", "warp_reduce_bitand",
-    "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+    "all_sync",
+    "any_sync",
+    "ballot",
+    "barrier_arrive",
+    "barrier_wait",
+    "device_assert",
+    "dp4a",
+    "get_block_binding",
+    "get_block_bindings",
+    "get_block_extent",
+    "get_block_extents",
+    "get_lane_idx",
+    "get_thread_binding",
+    "get_thread_bindings",
+    "get_thread_extent",
+    "get_thread_extents",
+    "get_warp_group_idx",
+    "get_warp_idx",
+    "get_warp_idx_sync",
+    "mbarrier_arrive",
+    "mbarrier_wait_parity",
+    "print",
+    "rng_init",
+    "rng_rand",
+    "rng_rand_float",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
+    "sync_grid",
+    "sync_threads",
+    "sync_warp",
+    "tvm_warp_shuffle",
+    "warp_reduce_bitand",
+    "warp_reduce_bitor",
+    "warp_reduce_max",
+    "warp_reduce_min",
+    "warp_reduce_sum",
 ]
 # fmt: on
 
@@ -64,6 +96,14 @@ def get_lane_idx(warp_size: int | None = None) -> Expr:
 
 def get_warp_idx(warp_size: int | None = None) -> Expr:
     return Expr(builder().flat_thread()) // whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
+
+
+get_warp_idx_sync = get_warp_idx
+
+
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Expr:
+    """The index of the running thread's group of four warps."""
+    return get_warp_idx(warp_size) // whole(4 if warps_per_group is None else warps_per_group, "warps_per_group", 1)
 
 
 def _require_every_lane(mask: Any) -> None:

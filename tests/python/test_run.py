@@ -1,0 +1,154 @@
+"""`tegula run`: scripts written for TileLang, unchanged."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+# Importing PyTorch would take most of each test's time.
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Writes files, runs the command among them with `site` on the path, and gives the finished process."""
+
+    def run(arguments, files, torch=False):
+        for name, text in ({} if torch else {"site/sitecustomize.py": WITHOUT_TORCH}).items() | files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(textwrap.dedent(text))
+        path = os.pathsep.join([str(tmp_path / "site"), *map(os.path.abspath, sys.path)])
+        environment = os.environ | {"PYTHONPATH": path, "TEGULA_TARGET": "cpu"}
+        command = [sys.executable, "-m", "tegula", "run", *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120)
+
+    return run
+
+
+def printed(process):
+    assert process.returncode == 0, process.stderr
+    return process.stdout.splitlines()
+
+
+def test_a_script_runs_its_kernel_with_helpers_from_a_sibling(run):
+    script = """
+        import numpy as np
+        import tilelang.jit
+        import tilelang.language as T
+        from nibbles import high
+        from tilelang.cuda.intrinsics import make_mma_swizzle_layout
+        from tilelang.transform import PassConfigKey, simplify_prim_func
+
+        @tilelang.jit(out_idx=-1, pass_configs={PassConfigKey.TL_ENABLE_FAST_MATH: True})
+        @simplify_prim_func
+        def unpack(rows):
+            @T.prim_func
+            def main(A: T.Tensor((rows, 64), T.uint8), B: T.Tensor((rows, 64), T.uint8)):
+                with T.Kernel(1):
+                    tile = T.alloc_shared((rows, 64), T.uint8)
+                    T.annotate_layout({tile: make_mma_swizzle_layout(tile)})
+                    T.copy(A, tile)
+                    for i, j in T.Parallel(rows, 64):
+                        B[i, j] = high(tile[i, j])
+            return main
+
+        a = np.arange(512).astype("uint8").reshape(8, 64)
+        print(np.array_equal(unpack(8)(a), a >> 4))
+    """
+    sibling = """
+        from tvm import DataType, tirx
+
+        def high(byte: tirx.PrimExpr):
+            return byte >> tirx.const(DataType(byte.dtype).bits // 2, "uint8")
+    """
+    assert printed(run(["kernels/main.py"], {"kernels/main.py": script, "kernels/nibbles.py": sibling})) == ["True"]
+
+
+@pytest.mark.parametrize("start", [["tool.py"], ["-m", "tool"]])
+def test_arguments_and_the_exit_code_are_the_scripts(run, start):
+    script = "import sys; print(__name__, sys.argv[1:], 'tegula' in sys.modules); sys.exit(7)"
+    process = run([*start, "-m", "--help", "--", "a b"], {"tool.py": script})
+    assert (process.returncode, process.stdout) == (7, "__main__ ['-m', '--help', '--', 'a b'] False\n")
+
+
+def test_failures_are_pythons_own(run):
+    assert run([], {}).returncode == 2
+    assert "absent.py" in run(["absent.py"], {}).stderr
+    failed = run(["bad.py"], {"bad.py": "import tilelang.absent"})
+    assert failed.returncode == 1 and "No module named 'tilelang.absent'" in failed.stderr
+    assert run(["end.py"], {"end.py": "import os; os.kill(os.getpid(), 15)"}).returncode == -signal.SIGTERM
+
+
+def test_children_get_tegula_too_although_tilelang_is_installed(run):
+    script = """
+        import multiprocessing, subprocess, sys
+        import tilelang.language as T, tvm
+
+        def show():
+            print(T.__name__, tvm.mark, flush=True)
+
+        if __name__ == "__main__":
+            show()
+            child = multiprocessing.get_context("spawn").Process(target=show)
+            child.start()
+            child.join()
+            subprocess.run([sys.executable, "-m", "tegula", "run", "-m", "inner"])
+    """
+    files = {
+        "main.py": script,
+        "inner.py": "import main; main.show()",
+        "tilelang/__init__.py": "raise SystemExit('the other one')",
+        "site/tvm.py": "mark = 'installed'",
+    }
+    assert printed(run(["main.py"], files)) == ["tegula.language installed"] * 3
+
+
+def test_tilelangs_insides_can_be_imported_and_are_refused_at_the_line_of_use(run):
+    script = """
+        import tegula, tilelang.carver.roller.rasterization
+        from tilelang.cuda.intrinsics.macro.mma_macro_generator import TensorCoreIntrinEmitter
+        from tilelang.engine.callback import register_cuda_postproc_callback
+        from tvm.target import Target
+        for name in TensorCoreIntrinEmitter, register_cuda_postproc_callback, Target, tilelang.tools.Analyzer:
+            try:
+                name()
+            except tegula.UnsupportedError as error:
+                print(str(error).splitlines()[0])
+    """
+    lines = printed(run(["main.py"], {"main.py": script}))
+    assert len(lines) == 4 and all("main.py:8: " in line and "is not supported" in line for line in lines)
+
+
+def test_tilelangs_tests_run_with_pytorchs_tensors(run):
+    pytest.importorskip("torch")
+    script = """
+        import pytest, tilelang.testing, tilelang.language as T
+        from tilelang.utils.tensor import torch_assert_close
+
+        @T.prim_func
+        def same(A: T.Tensor(4096), B: T.Tensor(4096)):
+            with T.Kernel(1):
+                T.copy(A, B)
+
+        @tilelang.testing.requires_package("numpy")
+        def test_inputs():
+            a = tilelang.compile(same, -1).get_profiler(tilelang.TensorSupplyType.Normal).run_once()
+            assert abs(a.mean().item() + 1) < 0.1
+            b = a.clone()
+            b[:4] += 1
+            torch_assert_close(a, b)
+            b[4] += 1
+            with pytest.raises(AssertionError, match="5 of the 4096"):
+                torch_assert_close(a, b)
+
+        @tilelang.testing.requires_cuda_compute_version_ge(99)
+        def test_skipped():
+            assert False
+
+        if __name__ == "__main__":
+            tilelang.testing.main()
+    """
+    assert "1 passed, 1 skipped" in printed(run(["test_it.py"], {"test_it.py": script}, torch=True))[-1]
