@@ -2,6 +2,7 @@
 
 from tegula import _refused, autotuner, language, layout, math, profiler, testing
 from tegula._core import Error, Report, UnsupportedError
+from tegula._plot import plot_layout
 from tegula._settings import disable_cache, enable_cache, set_log_level
 from tegula.autotuner import autotune
 from tegula.device_array import DeviceArray, to_device
@@ -38,6 +39,7 @@ __all__ = [
     "lower",
     "math",
     "next_power_of_2",
+    "plot_layout",
     "profiler",
     "set_log_level",
     "testing",

@@ -29,6 +29,8 @@ _core.set_package_folders([os.fsencode(path).decode(errors="replace") for path i
 class LoweredKernel:
     """A program as source text, made by `lower`."""
 
+    _origin: tuple[_core.Program, _core.Options] | None = None  # What it was made from, for tools that look inside.
+
     def __init__(self, lowered: _core.Lowered) -> None:
         self._lowered = lowered
 
@@ -162,7 +164,10 @@ def lower(
     func: PrimFunc, target: str | None = None, *, pass_configs: Mapping[Any, object] | None = None
 ) -> LoweredKernel:
     """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
-    return LoweredKernel(_core.lower(*_request(func, target, pass_configs)))
+    request = _request(func, target, pass_configs)
+    lowered = LoweredKernel(_core.lower(*request))
+    lowered._origin = request[:2]
+    return lowered
 
 
 def load(path: str | os.PathLike[str]) -> JITKernel:
@@ -195,6 +200,7 @@ def _compile(
     outputs = _indices(func.out_idx if out_idx is None else out_idx)
     simulated = _simulates_by_default() if simulate is None else bool(simulate)
     kernel = JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
+    kernel._origin = request[:2]
     if kernel.target.startswith("metal") and not simulated:
         kernel._call = Launcher(
             kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, None, False)._kernel

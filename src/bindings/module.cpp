@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "bindings/builder.h"
+#include "bindings/inspection.h"
 #include "bindings/kernel.h"
 #include "support/error.h"
 
@@ -44,4 +45,5 @@ NB_MODULE(_core, module) {
                                "A feature or resource that the target or the machine lacks.", error);
   bind_builder(module);
   bind_kernel(module);
+  bind_inspection(module);
 }

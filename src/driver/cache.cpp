@@ -22,16 +22,6 @@ std::atomic<bool> is_enabled = true;
 /// Taken as the library loads: where it rests on the file, that may be rebuilt while the process lives.
 const std::string kThisBuild = library_identity(&is_enabled);
 
-int64_t most_bytes() {
-  const std::string given = environment("TEGULA_CACHE_BYTES", "1073741824");
-  int64_t bytes = 0;
-  const auto [end, failure] = std::from_chars(given.data(), given.data() + given.size(), bytes);
-  if (failure != std::errc() || *end != '\0' || bytes < 0) {
-    throw Error({}, "TEGULA_CACHE_BYTES must be a number of bytes, but is `{}`", given);
-  }
-  return bytes;
-}
-
 /// Tegula's environment variables, less those known to leave the code alone. A new one counts until it is listed.
 std::vector<std::string> switches() {
   constexpr std::array kHarmless{"TEGULA_CACHE_", "TEGULA_TARGET=", "TEGULA_SIMULATE=", "TEGULA_THREADS="};
@@ -72,7 +62,7 @@ Compiled compile_cached(const Program& program, const Target& target, Variant va
   if (const std::string folder = cache_folder(); !folder.empty() && std::ranges::none_of(flags, reads_a_file)) {
     key = encoded(kThisBuild, switches(), backend.compiler, flags, variant, key_of(target), key_of(program));
     try {
-      disk.emplace(folder + "/kernels", most_bytes());
+      disk.emplace(folder + "/kernels", cache_limit());
     } catch (const Error& failure) {
       compiled.cache.warning = failure.what();
     }
@@ -99,6 +89,16 @@ std::string cache_folder() {
   if (const std::string caches = environment("XDG_CACHE_HOME"); caches.starts_with('/')) return caches + "/tegula";
   const std::string home = environment("HOME");
   return home.empty() ? "" : home + "/.cache/tegula";
+}
+
+int64_t cache_limit() {
+  const std::string given = environment("TEGULA_CACHE_BYTES", "1073741824");
+  int64_t bytes = 0;
+  const auto [end, failure] = std::from_chars(given.data(), given.data() + given.size(), bytes);
+  if (failure != std::errc() || *end != '\0' || bytes < 0) {
+    throw Error({}, "TEGULA_CACHE_BYTES must be a number of bytes, but is `{}`", given);
+  }
+  return bytes;
 }
 
 void enable_cache(bool enabled) { is_enabled = enabled; }

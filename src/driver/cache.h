@@ -38,6 +38,8 @@ Compiled compile_cached(const Program& program, const Target& target, Variant va
 /// The folder for all that Tegula keeps: $TEGULA_CACHE_DIR, else `tegula` in $XDG_CACHE_HOME or ~/.cache. Empty if the
 /// cache is off, or if there is no home.
 std::string cache_folder();
+/// The bytes that kernels may take there: $TEGULA_CACHE_BYTES, else 1 GiB.
+int64_t cache_limit();
 void enable_cache(bool enabled);
 
 }  // namespace tegula

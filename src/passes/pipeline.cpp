@@ -1,6 +1,7 @@
 #include "passes/pipeline.h"
 
 #include <cstdlib>
+#include <span>
 #include <utility>
 
 #include "ir/verify.h"
@@ -91,11 +92,15 @@ std::optional<Report::Entry> economise(Context& context, const Launch& launch) {
 Program run_pipeline(Program program, const Target& target, Variant variant, Report& report,
                      const PassObserver& observer) {
   const bool verifies = std::getenv("TEGULA_VERIFY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-  const auto finish = [&](std::string_view stage) {
-    if (observer) observer(stage, program);
+  const auto finish = [&](std::string_view stage, std::span<const Launch> changed) {
+    if (observer) {
+      Program shown = program;
+      shown.launches.assign(changed.begin(), changed.end());
+      observer(stage, shown);
+    }
     if (verifies) verify(program, stage);
   };
-  finish("build");
+  finish("build", program.launches);
   program = assume_alignment(std::move(program), target, variant);
   for (Launch& launch : program.launches) {
     const Launch written = launch;
@@ -107,7 +112,7 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
         for (const Pass& pass : target.blocks_are_tasks ? kForTasks : kForThreads) {
           launch = pass.run(launch, context);
           for (const Buffer& added : std::exchange(launch.workspaces, {})) program.workspaces.push_back(added);
-          finish(pass.name);
+          finish(pass.name, {&launch, 1});
         }
         break;
       } catch (const SharedMemoryExhausted& exhausted) {

@@ -15,7 +15,7 @@ enum class Variant : uint8_t {
   General,
 };
 
-/// Is shown the program after each pass.
+/// Is shown the program as built, and then after each pass with only the launch that the pass worked on.
 using PassObserver = std::function<void(std::string_view pass, const Program& program)>;
 
 /// Takes a program from the builder down to what `target`'s emitter prints: placed elements, one grid axis, and no tile

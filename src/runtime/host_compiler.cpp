@@ -168,6 +168,8 @@ SharedLibrary open_shared_library(std::string_view bytes) {
   return library;
 }
 
+std::string host_compiler_name() { return join(find_compiler(), " "); }
+
 std::string host_compiler_identity() {
   std::vector<std::string> parts{processor_features()};
   for (const std::string& word : find_compiler()) {

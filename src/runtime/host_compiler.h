@@ -17,6 +17,9 @@ std::string compile_shared_library(std::string_view source, const std::vector<st
 /// Opens a library from its bytes. Each call makes a copy with variables of its own.
 SharedLibrary open_shared_library(std::string_view bytes);
 
+/// That compiler's path, with any arguments that $CXX gives it.
+std::string host_compiler_name();
+
 /// Changes with that compiler, and with the processor. Runs no program.
 std::string host_compiler_identity();
 

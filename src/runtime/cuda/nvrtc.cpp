@@ -80,6 +80,10 @@ class Nvrtc {
         // NVRTC asks the loader for this by name, which fails in a folder that the loader does not search.
         builtins_(text("{}libnvrtc-builtins.so.{}.{}", prefix, version_[0], version_[1])) {}
 
+  std::string name() const {
+    return text("{}.{}, {}", version_[0], version_[1], library_path(library_.get<void*>("nvrtcVersion")));
+  }
+
   bool is_at_least(int major, int minor) const { return version_ >= std::array{major, minor}; }
 
   /// The cubin, or nothing if the text was refused.
@@ -158,6 +162,8 @@ void read_resources(const Artifact& artifact, Report& report) {
 }  // namespace
 
 void set_package_folders(std::vector<std::string> folders) { package_folders() = std::move(folders); }
+
+std::string nvrtc_name(int cuda_version) { return Nvrtc::get(cuda_version).name(); }
 
 std::string nvrtc_identity(int cuda_version) { return Nvrtc::identity(cuda_version); }
 

@@ -20,6 +20,9 @@ void set_package_folders(std::vector<std::string> folders);
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version = INT_MAX);
 
+/// The version and the file of the NVRTC that `compile_cubin` would use.
+std::string nvrtc_name(int cuda_version);
+
 /// Changes with the NVRTC that `compile_cubin` would use, patch releases included.
 std::string nvrtc_identity(int cuda_version);
 
