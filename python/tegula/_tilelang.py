@@ -111,6 +111,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
             "determine_fp8_type": lambda fp8_format="e4m3": {"e4m3": T.float8_e4m3fn, "e5m2": T.float8_e5m2}[fp8_format]
         },
         ".testing .tvm.testing": _testing(),
+        ".tools": {"plot_layout": tegula.plot_layout},
         ".transform": {"PassConfigKey": tegula.PassConfigKey, "simplify_prim_func": lambda func: func},
         ".tvm": {"DataType": T.dtype},
         ".tvm.tir .tvm.tirx": {
