@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
-project(tegula LANGUAGES CXX)
+file(STRINGS python/tegula/__init__.py version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+(\\.[0-9]+)*" version "${version}")
+project(tegula VERSION ${version} LANGUAGES CXX)
 
 option(TEGULA_PYTHON "Build the Python extension" ON)
 option(TEGULA_TESTS "Build the C++ tests" OFF)
@@ -36,15 +38,31 @@ find_path(FMT_INCLUDE_DIR fmt/format.h HINTS ${pip_include_folders} NO_CACHE REQ
 include(cmake/Embed.cmake)
 include(cmake/Khronos.cmake)
 
-file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER core_sources EXCLUDE REGEX "/src/bindings/[^/]*$")
+# For a target whose sources include the internal headers, which no user of the libraries sees.
+function(tegula_use_internals target)
+  target_include_directories(${target} PRIVATE src ${PROJECT_BINARY_DIR}/embedded)
+  target_include_directories(${target} SYSTEM PRIVATE ${FMT_INCLUDE_DIR})
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+endfunction()
+
+# The runtime loads and launches kernels. The core is the compiler on top of it.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cpp)
+set(runtime_sources ${core_sources})
+set(in_runtime "^src/(support/|layout/|target/|runtime/|api/runtime)")
+list(FILTER runtime_sources INCLUDE REGEX ${in_runtime})
+list(FILTER core_sources EXCLUDE REGEX "${in_runtime}|^src/bindings/")
+
+add_library(tegula_runtime STATIC ${runtime_sources})
+target_include_directories(tegula_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(tegula_runtime PUBLIC cxx_std_20)
+target_link_libraries(tegula_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 add_library(tegula_core STATIC ${core_sources})
-target_include_directories(tegula_core PUBLIC src)
-target_include_directories(tegula_core SYSTEM PUBLIC ${FMT_INCLUDE_DIR})
-target_compile_options(tegula_core PUBLIC -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
-target_link_libraries(tegula_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-tegula_embed(tegula_core)
+target_link_libraries(tegula_core PUBLIC tegula_runtime)
+tegula_use_internals(tegula_runtime)
+tegula_use_internals(tegula_core)
+tegula_embed(${PROJECT_BINARY_DIR}/embedded)
 tegula_use_khronos("${pip_include_folders}")
+include(cmake/Package.cmake)
 
 if(TEGULA_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
@@ -53,9 +71,11 @@ if(TEGULA_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE tegula_core)
-  install(TARGETS _core LIBRARY DESTINATION tegula)
+  tegula_use_internals(_core)
+  install(TARGETS _core LIBRARY DESTINATION tegula COMPONENT python)
   if(SKBUILD)  # For `tegula selftest`.
-    install(DIRECTORY examples/ DESTINATION tegula/_examples FILES_MATCHING PATTERN "*.py")
+    install(DIRECTORY examples/ DESTINATION tegula/_examples COMPONENT python
+            FILES_MATCHING PATTERN "*.py" PATTERN "cpp_*" EXCLUDE)
   endif()
 endif()
 
@@ -70,5 +90,6 @@ if(TEGULA_TESTS)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(tegula_tests ${test_sources})
   target_link_libraries(tegula_tests PRIVATE tegula_core GTest::gtest_main)
+  tegula_use_internals(tegula_tests)
   add_test(NAME core COMMAND tegula_tests)
 endif()

@@ -22,6 +22,7 @@
 #include "runtime/metal/probe.h"
 #include "runtime/staging.h"
 #include "runtime/vulkan/gpu.h"
+#include "support/report_text.h"
 
 namespace tegula {
 namespace {

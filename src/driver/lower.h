@@ -21,9 +21,4 @@ Target target_for(const Program& program, const Target& target);
 Lowered lower(const Program& program, const Target& target, Variant variant = Variant::Aligned,
               const PassObserver& observer = {});
 
-/// A line of the report, and the whole of it, as text to read.
-std::string to_string(const Report::Entry& entry);
-std::string to_string(const Report::Resources& launch);
-std::string to_string(const Report& report);
-
 }  // namespace tegula

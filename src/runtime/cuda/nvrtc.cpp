@@ -25,7 +25,9 @@ std::vector<std::string>& package_folders() {
 std::vector<std::string> prefixes_for(int version) {
   std::vector<std::string> prefixes;
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
-    if (const std::string toolkit = environment(variable); !toolkit.empty()) prefixes.push_back(toolkit + "/lib64/");
+    const std::string toolkit = environment(variable);
+    // conda's and pip's folders have `lib` where a toolkit has `lib64`.
+    if (!toolkit.empty()) prefixes.insert(prefixes.end(), {toolkit + "/lib64/", toolkit + "/lib/"});
   }
   prefixes.emplace_back("");
   for (const std::string& folder : package_folders()) {

@@ -1,0 +1,37 @@
+#include "support/report_text.h"
+
+namespace tegula {
+namespace {
+
+void add_section(std::vector<std::string>& lines, const char* title, const std::vector<Report::Entry>& entries) {
+  if (!entries.empty()) lines.push_back(text("{}:", title));
+  for (const Report::Entry& entry : entries) lines.push_back("  " + to_string(entry));
+}
+
+}  // namespace
+
+std::string to_string(const Report::Entry& entry) {
+  std::string line = text("{}{}: {}", entry.where ? entry.where.brief() + "  " : "", entry.subject, entry.choice);
+  if (entry.bytes != 0) line += text(", {} bytes", entry.bytes);
+  if (!entry.reason.empty()) line += text(" ({})", entry.reason);
+  return line;
+}
+
+std::string to_string(const Report::Resources& launch) {
+  std::string line = text("{} threads, {} bytes of shared memory", launch.threads, launch.shared_bytes);
+  if (launch.registers != 0) line += text(", {} registers, {} bytes spilled", launch.registers, launch.spilled_bytes);
+  return line;
+}
+
+std::string to_string(const Report& report) {
+  std::vector<std::string> lines;
+  add_section(lines, "GEMMs", report.gemms);
+  add_section(lines, "Copies", report.copies);
+  add_section(lines, "Conversions", report.conversions);
+  add_section(lines, "Schedule", report.schedule);
+  lines.emplace_back("Launches:");
+  for (const Report::Resources& launch : report.launches) lines.push_back("  " + to_string(launch));
+  return join(lines, "\n");
+}
+
+}  // namespace tegula
