@@ -90,9 +90,18 @@ def test_attention_overlaps_its_products_with_its_softmax(causal, length, rows, 
     assert [entry.choice[:5] for entry in kernel.report.gemms] == ["wgmma", "wgmma"]
     assert kernel.report.conversions == []
     assert not any(entry.subject.startswith("weights") for entry in kernel.report.copies)  # It stays in registers.
-    assert {"taken in turns", "persistent"} <= set(choices(kernel))
+    assert "persistent" in choices(kernel)
     assert ("issued one iteration late" in choices(kernel)) == (length > 64)  # One step has no next.
+    assert ("taken in turns" in choices(kernel)) == (length <= 64)
     assert ("paired" in choices(kernel)) == causal
+
+
+def test_the_next_blocks_queries_load_while_this_one_runs(rng):
+    q, k, v = rng.standard_normal((3, 1, 140, 80, 32)).astype("float16")
+    program = ATTENTION["attention"](1, 140, 140, 80, 32, False, block_M=192, block_N=64, threads=384)
+    kernel = hopper(program, pass_configs=FAST_MATH)
+    np.testing.assert_allclose(kernel(q, k, v), ATTENTION["probabilities"](q, k, False)[0] @ v, rtol=3e-3, atol=3e-3)
+    assert {entry.subject: entry.choice for entry in kernel.report.schedule}["q"] == "ring of 2"
 
 
 def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):

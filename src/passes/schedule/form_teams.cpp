@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "passes/lower/block_order.h"
 #include "passes/passes.h"
 #include "passes/schedule/budget.h"
 #include "passes/schedule/bulk_copies.h"
@@ -28,9 +29,11 @@ Stmt rolled(const Stmt& stmt) {
 
 class Splitter {
  public:
-  Splitter(const Launch& launch, const Context& context)
+  /// A ring outside any pipelined loop gets `outer_slots`.
+  Splitter(const Launch& launch, const Context& context, int outer_slots)
       : launch_(launch),
         context_(context),
+        outer_slots_(outer_slots),
         effects_(effects_of(launch.body)),
         on_consumers_(launch.body, [this](const Expr& node) { return is_consumers_own(node); }) {}
 
@@ -66,8 +69,10 @@ class Splitter {
 
   bool found_pipeline() const { return !pipelined_loads_.empty(); }
   const std::vector<Copy>& pipelined_loads() const { return pipelined_loads_; }
+  int64_t outer_bytes() const { return outer_bytes_; }
   Slices cursors() const { return {block(producer_cursors_), block(consumer_cursors_)}; }
   const std::vector<Report::Entry>& entries() const { return entries_; }
+  const std::vector<Report::Entry>& obstacles() const { return obstacles_; }
 
  private:
   /// Whether only the consumers know this variable or load.
@@ -95,7 +100,7 @@ class Splitter {
     if (!load) obstacle = text("`{}` is filled in part, changed, or read in a later iteration", copy->to.buffer->name);
     if (obstacle.empty()) return load;
     if (stages > 0) {
-      context_.report.schedule.push_back({sequence[index].where(), copy->to.buffer->name, "no bulk ring", obstacle});
+      obstacles_.push_back({sequence[index].where(), copy->to.buffer->name, "no bulk ring", obstacle});
     }
     return std::nullopt;
   }
@@ -110,7 +115,7 @@ class Splitter {
   }
 
   void build(const Ring& ring, int stages, const Stmts& original, Stmts& producer, Stmts& consumer) {
-    const int slots = std::max(stages, 1);
+    const int slots = stages > 0 ? stages : outer_slots_;
     const size_t first = ring.loads.front().position;
     const SourceLocation& where = original[first].where();
     const std::string& name = ring.loads.front().tile->name;
@@ -131,6 +136,7 @@ class Splitter {
       names.push_back(one.tile->name);
       Copy copy = *original[one.position].as<Copy>();
       if (stages > 0) pipelined_loads_.push_back(copy);
+      if (stages == 0) outer_bytes_ += storage_bytes(one.tile);
       copy.asynchronous = true;
       if (copy.eviction == Eviction::Normal && is_streamed(launch_, original[one.position]))
         copy.eviction = Eviction::First;
@@ -153,11 +159,13 @@ class Splitter {
 
   const Launch& launch_;
   const Context& context_;
+  int outer_slots_;
+  int64_t outer_bytes_ = 0;
   Effects effects_;
   Dependence on_consumers_;
   Stmts producer_cursors_, consumer_cursors_;
   std::vector<Copy> pipelined_loads_;
-  std::vector<Report::Entry> entries_;
+  std::vector<Report::Entry> entries_, obstacles_;
 };
 
 bool is_scheduled_by_hand(const Stmt& stmt) {
@@ -165,6 +173,17 @@ bool is_scheduled_by_hand(const Stmt& stmt) {
   const auto* copy = stmt.as<Copy>();
   return stmt.is<Team, Arrive, AwaitPhase>() || (copy && copy->barrier) ||
          (barrier && barrier->span == Barrier::Span::Grid);
+}
+
+/// Whether the tiles that a block loads once, `bytes` in all, should have a second slot for the next block's. That must
+/// not cost a processor one of its blocks, nor the warps their room to stage stores.
+bool can_load_next_block(const Launch& launch, const Slices& slices, int64_t bytes, const Context& context) {
+  const Target& target = context.target;
+  const int64_t used =
+      total_shared_bytes(block({slices.producer, slices.consumer})) + launch.threads * kStagingBytesForEachThread;
+  const bool alone = 2 * used > target.shared_bytes || launch.threads > 2 * target.register_group;
+  return bytes > 0 && alone && used + bytes <= target.shared_bytes && context.most_stages == INT32_MAX &&
+         block_count(launch).constant().value_or(INT32_MAX) > target.processors;
 }
 
 }  // namespace
@@ -180,21 +199,25 @@ Launch form_teams(Launch launch, const Context& context) {
       any_of(launch.body, is_scheduled_by_hand)) {
     return launch;
   }
-  Splitter splitter(launch, context);
-  Slices slices = splitter.slice(launch.body, context.facts(launch), 0);
-  if (!splitter.found_pipeline()) return launch;
-
+  std::optional<Splitter> splitter(std::in_place, launch, context, 1);
+  Slices slices = splitter->slice(launch.body, context.facts(launch), 0);
   auto& schedule = context.report.schedule;
-  schedule.insert(schedule.end(), splitter.entries().begin(), splitter.entries().end());
+  schedule.insert(schedule.end(), splitter->obstacles().begin(), splitter->obstacles().end());
+  if (!splitter->found_pipeline()) return launch;
+  if (can_load_next_block(launch, slices, splitter->outer_bytes(), context)) {
+    slices = splitter.emplace(launch, context, 2).slice(launch.body, context.facts(launch), 0);
+  }
+
+  schedule.insert(schedule.end(), splitter->entries().begin(), splitter->entries().end());
   schedule.push_back({launch.where, "threads", "teams", text("{} consumers and {} producers", consumers, producers)});
   Launch teamed = launch;
-  loop_over_blocks(teamed, slices, splitter.pipelined_loads(), context);
+  loop_over_blocks(teamed, slices, splitter->pipelined_loads(), context);
 
   // One elected thread is the whole producer. The rest of its team is there to give up registers.
-  const Stmt producer = duplicate(block({splitter.cursors().producer, slices.producer}));
+  const Stmt producer = duplicate(block({splitter->cursors().producer, slices.producer}));
   const Expr chosen = both(equal(launch.warp, consumers / target.warp_size), call(Function::Elect, {}));
   const Stmt consumer =
-      block({{Assume{launch.thread < consumers}, launch.where}, splitter.cursors().consumer, slices.consumer});
+      block({{Assume{launch.thread < consumers}, launch.where}, splitter->cursors().consumer, slices.consumer});
   teamed.body = block({{Team{consumers, producers, when(chosen, producer)}, launch.where},
                        {Team{0, consumers, consumer}, launch.where}});
   teamed.threads += producers;

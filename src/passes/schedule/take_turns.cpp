@@ -2,6 +2,7 @@
 // products. Left alone they fall into step, and the unit idles while all do arithmetic. Nothing is reordered.
 //
 // A group passes the turn on where the loop's longest stretch of arithmetic starts, and takes it again where that ends.
+// Arithmetic in the shadow of the group's own products does not count: there turns cost more than they gain.
 // Each group has a hardware barrier, at which it waits and its predecessor arrives.
 #include <algorithm>
 
@@ -62,7 +63,13 @@ class Turns {
     for (size_t index = 0; index < gemms.size(); ++index) {
       const size_t next = gemms[(index + 1) % gemms.size()];
       int64_t work = 0;
-      for (size_t at = gemms[index] + 1; at % body.size() != next; ++at) work += work_in(body[at % body.size()]);
+      bool in_shadow = true;
+      for (size_t at = gemms[index] + 1; at % body.size() != next; ++at) {
+        const Stmt& inner = body[at % body.size()];
+        const auto* wait = inner.as<Wait>();
+        in_shadow = in_shadow && !(wait && wait->queue == Queue::Matrix && wait->pending == 0);
+        work += in_shadow ? 0 : work_in(inner);
+      }
       if (work <= most) continue;
       std::tie(most, from, to) = std::tuple(work, gemms[index] + 1, next);  // A Commit follows each GEMM.
     }
