@@ -169,6 +169,7 @@ class TunedFunction:
         return self._function.get_tir(*arguments, **keywords)
 
     def get_kernel_source(self, *arguments: Any, **keywords: Any) -> str:
+        """The generated source of the best kernel for these arguments."""
         return self.compile(*arguments, **keywords).get_kernel_source()
 
     def _given(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -294,6 +295,7 @@ class AutoTuner:
 
     @classmethod
     def from_kernel(cls, kernel: Callable[..., PrimFunc], configs: _Configs) -> AutoTuner:
+        """A tuner for a function that returns a program, over those configurations."""
         return cls(kernel, configs)
 
     def set_compile_args(self, out_idx: int | list[int] | None = None, **options: Any) -> AutoTuner:

@@ -81,7 +81,7 @@ class LoweredKernel:
 
 
 class JITKernel(LoweredKernel):
-    """A compiled kernel, made by `compile` or `load`. Call it with one argument for each parameter outside `out_idx`."""
+    """A kernel, made by `compile` or `load`. Call it with one argument for each parameter outside `out_idx`."""
 
     # Set on a kernel that the autotuner chose. Times are in milliseconds.
     config: dict[str, Any] | None = None

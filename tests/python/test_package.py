@@ -5,7 +5,6 @@ import inspect
 import os
 import subprocess
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -75,5 +74,3 @@ try:
 except tegula.Error as error:
     print(error)
 """
-
-

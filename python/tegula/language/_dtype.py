@@ -67,10 +67,12 @@ class DType(str):
 
     @property
     def bits(self) -> int:
+        """The width of an element."""
         return int(core.bits_of(self._code))
 
     @property
     def bytes(self) -> int:
+        """The width of an element in bytes, rounded up."""
         return (self.bits + 7) // 8
 
     def as_torch(self) -> Any:

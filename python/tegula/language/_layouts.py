@@ -52,12 +52,15 @@ class Layout:
         return [folded(coordinate) for coordinate in self._layout.at(_index(index))]
 
     def map_forward_index(self, index: Any) -> list[Any]:
+        """The coordinates of an index."""
         return self(index)
 
     def get_input_shape(self) -> list[int]:
+        """The extents of the indices that it takes."""
         return list(self._layout.shape)
 
     def get_output_shape(self) -> list[int]:
+        """One more than the largest value of each coordinate."""
         return list(self._layout.extents)
 
     def __repr__(self) -> str:
@@ -103,9 +106,11 @@ class Fragment:
         return holding(Fragment, self._layout.repeated(wholes(repeats, "repeats"), *flags))
 
     def get_input_shape(self) -> list[int]:
+        """The extents of the indices that it takes."""
         return list(self._layout.shape)
 
     def get_thread_size(self) -> int:
+        """The number of threads that it spans."""
         return int(self._layout.threads())
 
     def map_forward_thread(self, *index: Any) -> Any:

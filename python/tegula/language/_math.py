@@ -108,7 +108,7 @@ def _is_python_integer(value: object) -> bool:
     return isinstance(value, (int, np.integer))
 
 
-def _binary(op: Any, on_integers: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _binary(op: Any, on_integers: Callable[[Any, Any], Any], doc: str = "") -> Callable[[Any, Any], Any]:
     def function(a: Any, b: Any) -> Any:
         if _is_python_integer(a) and _is_python_integer(b):
             try:
@@ -117,6 +117,7 @@ def _binary(op: Any, on_integers: Callable[[Any, Any], Any]) -> Callable[[Any, A
                 pass  # the builder words the error
         return Expr(core.binary(op, node(a), node(b)))
 
+    function.__doc__ = doc
     return function
 
 
@@ -124,34 +125,38 @@ def _toward_zero(a: int, b: int) -> int:
     return a // b if (a < 0) == (b < 0) else -(-a // b)
 
 
-floordiv = _binary(Op.FloorDivide, operator.floordiv)
-floormod = _binary(Op.FloorModulo, operator.mod)
-truncdiv = _binary(Op.TruncDivide, _toward_zero)
-truncmod = _binary(Op.TruncModulo, lambda a, b: a - _toward_zero(a, b) * b)
-bitwise_and = _binary(Op.BitAnd, operator.and_)
-bitwise_or = _binary(Op.BitOr, operator.or_)
-bitwise_xor = _binary(Op.BitXor, operator.xor)
-shift_left = _binary(Op.ShiftLeft, operator.lshift)
-shift_right = _binary(Op.ShiftRight, operator.rshift)
-And = _binary(Op.And, lambda a, b: bool(a and b))
-Or = _binary(Op.Or, lambda a, b: bool(a or b))
+floordiv = _binary(Op.FloorDivide, operator.floordiv, "`a // b`, which rounds down.")
+floormod = _binary(Op.FloorModulo, operator.mod, "`a % b`, which has the sign of `b`.")
+truncdiv = _binary(Op.TruncDivide, _toward_zero, "The quotient rounded toward zero.")
+truncmod = _binary(Op.TruncModulo, lambda a, b: a - _toward_zero(a, b) * b, "The remainder with the sign of `a`.")
+bitwise_and = _binary(Op.BitAnd, operator.and_, "`a & b`.")
+bitwise_or = _binary(Op.BitOr, operator.or_, "`a | b`.")
+bitwise_xor = _binary(Op.BitXor, operator.xor, "`a ^ b`.")
+shift_left = _binary(Op.ShiftLeft, operator.lshift, "`a << b`.")
+shift_right = _binary(Op.ShiftRight, operator.rshift, "`a >> b`, which keeps a signed type's sign.")
+And = _binary(Op.And, lambda a, b: bool(a and b), "Whether both are true.")
+Or = _binary(Op.Or, lambda a, b: bool(a or b), "Whether either is true.")
 _minimum = _binary(Op.Min, builtins.min)
 _maximum = _binary(Op.Max, builtins.max)
 
 
 def min(a: Any, b: Any, *others: Any) -> Any:
+    """The least operand. NaN is skipped."""
     return functools.reduce(_minimum, (b, *others), a)
 
 
 def max(a: Any, b: Any, *others: Any) -> Any:
+    """The greatest operand. NaN is skipped."""
     return functools.reduce(_maximum, (b, *others), a)
 
 
 def clamp(x: Any, min_val: Any, max_val: Any) -> Any:
+    """`x` held between the two bounds."""
     return min(max(x, min_val), max_val)
 
 
 def ceildiv(a: Any, b: Any) -> Any:
+    """`(a + b - 1) // b`: the quotient rounded up, for a positive `b`."""
     a, b = (value if _is_python_integer(value) else Expr(node(value)) for value in (a, b))
     return floordiv(a + b - 1, b)
 
@@ -165,16 +170,19 @@ def align_up(x: Any, y: Any) -> Any:
 
 
 def Not(x: Any) -> Any:
+    """Logical negation."""
     return not x if _is_python_integer(x) else Expr(core.unary(Op.Not, node(x)))
 
 
 def bitwise_not(x: Any) -> Any:
+    """`~x`, which on a bool is its negation."""
     if isinstance(x, bool):
         return not x
     return ~x if _is_python_integer(x) else ~Expr(node(x))
 
 
 def abs(x: Any) -> Any:
+    """The absolute value."""
     return builtins.abs(x if _is_python_integer(x) else Expr(node(x)))
 
 
@@ -186,14 +194,17 @@ def if_then_else(cond: Any, t: Any, f: Any) -> Any:
 
 
 def Select(condition: Any, true_value: Any, false_value: Any) -> Any:
+    """T.if_then_else."""
     return if_then_else(condition, true_value, false_value)
 
 
 def cast(value: Any, dtype: Any) -> Expr:
+    """Converts: to the nearest even float, toward zero to an integer, and wrapping between integers."""
     return converted(value, dtype)
 
 
 def Cast(dtype: Any, value: Any) -> Expr:
+    """T.cast, with the type first."""
     return converted(value, dtype)
 
 
@@ -205,10 +216,12 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
 
 
 def infinity(dtype: Any) -> Expr:
+    """Positive infinity, in a float type that has it."""
     return Expr(core.limit(DType(dtype)._code, core.Limit.Infinity))
 
 
 def max_value(dtype: Any) -> Expr:
+    """The highest finite value."""
     return Expr(core.limit(DType(dtype)._code, core.Limit.Highest))
 
 
@@ -226,6 +239,17 @@ def index_to_coordinates(index: Any, shape: Sequence[Any]) -> list[Any]:
     return coordinates[::-1]
 
 
+# The functions that C's <math.h> lacks.
+_MEANINGS = {
+    "exp10": "`10 ** x`.",
+    "rsqrt": "`1 / sqrt(x)`.",
+    "sigmoid": "`1 / (1 + exp(-x))`.",
+    "popcount": "The number of set bits of an integer.",
+    "clz": "The number of leading zero bits of an integer.",
+    "ieee_frsqrt": "`1 / sqrt(x)`, computed in float64 and then rounded.",
+}
+
+
 def _function(name: str, count: int = 1) -> Callable[..., Expr]:
     def function(*operands: Any) -> Expr:
         if len(operands) != count:
@@ -233,6 +257,8 @@ def _function(name: str, count: int = 1) -> Callable[..., Expr]:
         return Expr(core.function(name, nodes(operands)))
 
     function.__name__ = function.__qualname__ = name
+    usual = f"A fast approximation of T.{name[2:]}." if name.startswith("__") else f"C's `{name}`, on scalars."
+    function.__doc__ = _MEANINGS.get(name, usual)
     return function
 
 
@@ -262,28 +288,35 @@ def _exact(name: str, rounding_mode: str, *operands: Any) -> Expr:
 
 
 def ieee_add(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    """`x + y`, exactly rounded and never fused."""
     return _exact("ieee_add", rounding_mode, x, y)
 
 
 def ieee_sub(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    """`x - y`, exactly rounded and never fused."""
     return _exact("ieee_sub", rounding_mode, x, y)
 
 
 def ieee_mul(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    """`x * y`, exactly rounded and never fused."""
     return _exact("ieee_mul", rounding_mode, x, y)
 
 
 def ieee_fdiv(x: Any, y: Any, rounding_mode: str = "rn") -> Expr:
+    """`x / y`, exactly rounded."""
     return _exact("ieee_fdiv", rounding_mode, x, y)
 
 
 def ieee_fmaf(x: Any, y: Any, z: Any, rounding_mode: str = "rn") -> Expr:
+    """`x * y + z`, rounded once."""
     return _exact("ieee_fmaf", rounding_mode, x, y, z)
 
 
 def ieee_frcp(x: Any, rounding_mode: str = "rn") -> Expr:
+    """`1 / x`, exactly rounded."""
     return _exact("ieee_fdiv", rounding_mode, 1, x)
 
 
 def ieee_fsqrt(x: Any, rounding_mode: str = "rn") -> Expr:
+    """The square root, exactly rounded."""
     return _exact("ieee_fsqrt", rounding_mode, x)

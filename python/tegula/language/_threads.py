@@ -63,38 +63,47 @@ def get_thread_binding(dim: int = 0) -> Expr:
 
 
 def get_thread_extent(dim: int = 0) -> int:
+    """The number of a block's threads along an axis."""
     return int(builder().thread_extent(whole(dim, "dim")))
 
 
 def get_block_binding(dim: int = 0) -> Expr:
+    """The index of the running block."""
     return Expr(builder().block_index(whole(dim, "dim")))
 
 
 def get_block_extent(dim: int = 0) -> Any:
+    """The number of blocks along an axis."""
     return folded(builder().block_extent(whole(dim, "dim")))
 
 
 def get_thread_bindings() -> list[Expr]:
+    """The running thread's index on each of the three axes."""
     return [get_thread_binding(dim) for dim in range(3)]
 
 
 def get_thread_extents() -> list[int]:
+    """The number of a block's threads along each of the three axes."""
     return [get_thread_extent(dim) for dim in range(3)]
 
 
 def get_block_bindings() -> list[Expr]:
+    """The running block's index on each axis of the grid."""
     return [Expr(block) for block in builder().blocks()]
 
 
 def get_block_extents() -> list[Any]:
+    """The number of blocks along each axis of the grid."""
     return [get_block_extent(dim) for dim in range(len(get_block_bindings()))]
 
 
 def get_lane_idx(warp_size: int | None = None) -> Expr:
+    """The running thread's index in its warp."""
     return Expr(builder().flat_thread()) % whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
 
 
 def get_warp_idx(warp_size: int | None = None) -> Expr:
+    """The index of the running thread's warp in the block."""
     return Expr(builder().flat_thread()) // whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
 
 
@@ -120,22 +129,27 @@ def _shuffle(kind: Any, value: Any, lane: Any, width: int, mask: Any) -> Expr:
 
 
 def shfl_xor(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    """The `value` of the lane whose index is this one's XOR `delta`."""
     return _shuffle(core.Shuffle.xor, value, delta, width, mask)
 
 
 def shfl_up(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    """The `value` of the lane `delta` below; a lane with none in its group of `width` keeps its own."""
     return _shuffle(core.Shuffle.up, value, delta, width, mask)
 
 
 def shfl_down(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    """The `value` of the lane `delta` above; a lane with none in its group of `width` keeps its own."""
     return _shuffle(core.Shuffle.down, value, delta, width, mask)
 
 
 def shfl_sync(value: Any, srcLane: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
+    """The `value` of lane `srcLane` in this one's group of `width`."""
     return _shuffle(core.Shuffle.lane, value, srcLane, width, mask)
 
 
 def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: int, warp_size: int) -> Expr:
+    """T.shfl_sync, with TVM's order of arguments."""
     return shfl_sync(value, warp_id, width, mask)
 
 
@@ -145,11 +159,13 @@ def ballot(predicate: Any) -> Expr:
 
 
 def any_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
+    """Whether `predicate` holds in any lane of the warp."""
     _require_every_lane(mask)
     return Expr(core.vote(builder(), node(predicate), False))
 
 
 def all_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
+    """Whether `predicate` holds in every lane of the warp."""
     _require_every_lane(mask)
     return Expr(core.vote(builder(), node(predicate), True))
 
@@ -172,6 +188,7 @@ def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None)
 
 
 def sync_warp(mask: Any = None) -> None:
+    """Waits for the warp's other lanes."""
     _require_every_lane(_EVERY_LANE if mask is None else mask)
     core.synchronize(builder(), core.Span.warp, None)
 

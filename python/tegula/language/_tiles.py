@@ -60,10 +60,12 @@ def tma_store_wait(count: int = 0) -> None:
 
 
 def fill(buffer: Any, value: Any) -> None:
+    """Sets every element of a buffer or a region."""
     core.fill(builder(), operand(buffer, "T.fill"), node(value))
 
 
 def clear(buffer: Any) -> None:
+    """Sets every element of a buffer or a region to 0."""
     core.fill(builder(), operand(buffer, "T.clear"), node(0))
 
 
@@ -180,10 +182,12 @@ def cummax(src: Any, dst: Any = None, dim: int = 0, reverse: bool = False, annot
 
 
 def any_of(buffer: Any) -> Expr:
+    """Whether any element of a buffer or a region is true."""
     return Expr(core.test_elements(builder(), operand(buffer, "T.any_of"), False))
 
 
 def all_of(buffer: Any) -> Expr:
+    """Whether every element of a buffer or a region is true."""
     return Expr(core.test_elements(builder(), operand(buffer, "T.all_of"), True))
 
 
@@ -246,6 +250,7 @@ atomic_or = _atomic("atomic_or", core.Atomic.bitor)
 
 
 def atomic_load(src: Any, memory_order: str = "seq_cst") -> Expr:
+    """Reads one global or shared element atomically."""
     one_of(memory_order, "the memory_order of a load", ("relaxed", "consume", "acquire", "seq_cst"))
     return Expr(
         core.atomic(builder(), core.Atomic.load, operand(src, "T.atomic_load"), None, _order(memory_order), True)
@@ -253,6 +258,7 @@ def atomic_load(src: Any, memory_order: str = "seq_cst") -> Expr:
 
 
 def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
+    """Writes one global or shared element atomically."""
     one_of(memory_order, "the memory_order of a store", ("relaxed", "release", "seq_cst"))
     core.atomic(builder(), core.Atomic.store, operand(dst, "T.atomic_store"), node(src), _order(memory_order), False)
 

@@ -99,9 +99,11 @@ class Expr:
 
     @property
     def dtype(self) -> DType:
+        """Its type."""
         return DType(self._expression.type)
 
     def astype(self, dtype: Any) -> Expr:
+        """T.cast to `dtype`."""
         return converted(self, dtype)
 
     __add__, __radd__ = _operator(Op.Add), _operator(Op.Add, swapped=True)

@@ -96,7 +96,8 @@ int mock_live_allocations() { return allocations.size(); }
 CUresult cuInit(unsigned flags) { return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 
 CUresult cuDriverGetVersion(int* version) {
-  *version = CUDA_VERSION;
+  const char* chosen = std::getenv("MOCK_CUDA_VERSION");
+  *version = chosen != nullptr ? std::atoi(chosen) : CUDA_VERSION;
   return CUDA_SUCCESS;
 }
 

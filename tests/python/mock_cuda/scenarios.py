@@ -118,6 +118,33 @@ def test_one_array_as_input_and_output_is_staged_once(copy):
     assert first == second != a.ctypes.data
 
 
+def test_an_exported_kernel_runs_both_variants_with_no_nvrtc(copy, tmp_path):
+    copy.save(tmp_path / "copy")
+    code = """
+import sys, numpy as np, tegula
+from scenarios import configure, events
+kernel, a = tegula.load(sys.argv[1]), np.arange(9, dtype="float32")
+configure(copy_bytes=32)
+for start in (0, 1):
+    b = np.zeros(8, "float32")
+    kernel(a[start : start + 8], b, 1.0)
+    assert list(b) == list(range(start, start + 8))
+assert len(events("load")) == 2 and kernel.report.registers > 0
+assert "nvrtc" not in open("/proc/self/maps").read()
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "copy"], cwd=os.path.dirname(__file__), check=True)
+
+
+def test_an_exported_kernel_needs_its_architecture(tmp_path):
+    path = tmp_path / "copy"
+    tegula.compile(copy_program(), target="cuda:sm_80").save(path)  # For this GPU too.
+    assert "sm_90a" in tegula.load(path).report.compiler_log
+    assert b"5:needsl5:sm_80e" in path.read_bytes()
+    tegula.compile(copy_program(), target="cuda:sm_80", simulate=True).save(path)
+    with pytest.raises(tegula.UnsupportedError, match="it needs sm_80, which cuda:0, an sm_90 device, lacks"):
+        tegula.load(path)
+
+
 def test_an_empty_grid_launches_nothing(copy):
     copy(*vectors(0), 1.0)
     assert events("launch") == []

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -102,7 +103,24 @@ def refusal(reason, **machine):
     return mac
 
 
+def exported(target, **machine):
+    """A file for metal4 holds the kernel for metal too, and the Mac that loads it chooses."""
+    mac = Mac(**machine)
+    mac.kernels |= {"scale_kernel": first_launch, "scale_kernel_1": second_launch}
+    with tempfile.NamedTemporaryFile() as file:
+        tegula.compile(scale, out_idx=1, target="metal4", simulate=True).save(file.name)
+        kernel = tegula.load(file.name)
+    assert (kernel.target, kernel._kernel.last_edition().lowered.target) == (target, "metal")
+    x = np.arange(100, dtype="float32")
+    np.testing.assert_array_equal(kernel(x[1:], 2), x[1:] * 2)
+    with pytest.raises(tegula.Error, match="assertion failed: no factor"):
+        kernel(x, 0)
+    return mac
+
+
 SCENARIOS = {
+    "exported_m5": lambda: exported("metal4"),
+    "exported_other_layout": lambda: exported("metal", probe="other layout"),
     "calls": calls,
     "m5": lambda: choice("", 1),
     "m4": lambda: choice("Apple M4 is older than the M5", 0, family=1009),
