@@ -1,7 +1,8 @@
 """Tegula: a tile-level kernel compiler for CPUs and GPUs that accepts TileLang's language."""
 
-from tegula import _refused, autotuner, language, layout, math, profiler, testing
+from tegula import _refused, autotuner, language, layout, math, ops, profiler, testing
 from tegula._core import Error, Report, UnsupportedError
+from tegula._custom_op import custom_op
 from tegula._plot import plot_layout
 from tegula._settings import disable_cache, enable_cache, set_log_level
 from tegula.autotuner import autotune
@@ -30,6 +31,7 @@ __all__ = [
     "autotuner",
     "cdiv",
     "compile",
+    "custom_op",
     "disable_cache",
     "enable_cache",
     "jit",
@@ -39,6 +41,7 @@ __all__ = [
     "lower",
     "math",
     "next_power_of_2",
+    "ops",
     "plot_layout",
     "profiler",
     "set_log_level",

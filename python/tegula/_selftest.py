@@ -10,7 +10,6 @@ import runpy
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -18,17 +17,15 @@ import numpy as np
 
 import tegula
 from tegula import _core
+from tegula._example_files import EXAMPLES, example
 
 _SECONDS = 600
 _UNSUPPORTED = 77
-_PACKAGE = Path(__file__).parent
-# A wheel carries the examples; a checkout has them at its top.
-_EXAMPLES = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parents[1] / "examples"
 
 
 def _products(place: Callable[[Any], Any], fetch: Callable[[Any], Any], types: Sequence[Any]) -> None:
     """A ragged GEMM on small integers, whose every sum is exact."""
-    matmul = runpy.run_path(str(_EXAMPLES / "gemm.py"))["matmul"]
+    matmul = example("gemm").matmul
     rng = np.random.default_rng(0)
     for dtype in map(np.dtype, types):
         a, b = (rng.integers(-1, 2, shape).astype(dtype) for shape in [(100, 72), (72, 136)])
@@ -49,7 +46,7 @@ def _check(name: str) -> int:
                 raise tegula.UnsupportedError(f"PyTorch {torch.__version__} has no torch.mps.compile_shader here")
             _products(lambda array: torch.from_numpy(array).to("mps"), lambda tensor: tensor.cpu().numpy(), ["float16"])
         else:
-            runpy.run_path(str(_EXAMPLES / f"{name}.py"), run_name="__main__")
+            runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     except tegula.UnsupportedError as error:
         print(error)
         return _UNSUPPORTED
@@ -83,7 +80,7 @@ def selftest(target: str, simulate: bool, chosen: Sequence[str]) -> int:
     print(f"Device: {device}{', simulated' if simulate else ''}")
     # Where Metal 4 is in use, the simdgroup path is checked too.
     targets = ["metal4", "metal"] if device.startswith("metal4") else [target]
-    names = ["units", *sorted(path.stem for path in _EXAMPLES.glob("*.py"))]
+    names = ["units", *sorted(path.stem for path in EXAMPLES.glob("*.py"))]
     if device.startswith("metal") and not simulate and importlib.util.find_spec("torch"):
         names.append("torch.mps")
     if unknown := set(chosen) - set(names):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -57,6 +58,15 @@ class DeviceArray:
         contents = np.empty(self._bytes, np.uint8)
         self._block.read(contents)
         return np.ndarray(self.shape, self.dtype, contents, strides=self._host.strides)
+
+    def reshape(self, shape: Sequence[int]) -> DeviceArray:
+        """The same memory with other extents. The array must be dense."""
+        if not self._host.flags.c_contiguous:
+            raise Error(f"only a dense DeviceArray can be reshaped, but its byte strides are {self._host.strides}")
+        view = copy.copy(self)
+        view._host = self._host.reshape(shape)
+        view._device_view = (view._host, self._block)
+        return view
 
     def _beside(self, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
         return DeviceArray(self._target, shape, [stride * dtype.itemsize for stride in strides], dtype)

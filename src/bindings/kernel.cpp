@@ -327,15 +327,18 @@ void bind_tuning(nb::module_& module) {
       "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
   module.def(
       "device_facts",
-      [](const std::string& name, bool simulate, std::optional<int> index) {
+      [](const std::string& name, bool simulate, std::optional<int> index, const std::string& dtype) {
         const nb::gil_scoped_release without_gil;
         const auto [target, product, processors] = describe_device({name, simulate}, index);
-        const std::string unit = target.blocks_are_tasks ? "vectors"
-                                 : target.units.empty()  ? "fma"
-                                                         : target.units.front()->name;
+        const auto best = std::ranges::find_if(target.units, [&](const MatrixUnit* unit) {
+          return std::ranges::count(unit->types, dtype_named(dtype), &MatrixUnit::Types::a) != 0;
+        });
+        const std::string unit = target.blocks_are_tasks      ? "vectors"
+                                 : best == target.units.end() ? "fma"
+                                                              : (*best)->name;
         return std::tuple(unit, processors, target.shared_bytes, target.max_threads);
       },
-      "target"_a, "simulate"_a, "index"_a.none());
+      "target"_a, "simulate"_a, "index"_a.none(), "dtype"_a);
   module.def(
       "time_on_gpu",
       [](const nb::callable& run, int count, int device, uintptr_t stream) {

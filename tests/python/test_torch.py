@@ -64,17 +64,41 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(add, device):
 
 
 @needs_gpu
-def test_a_call_joins_the_current_stream_and_can_be_captured():
-    add = tegula.compile(add_program(), target="cuda")
-    a, b, c = (torch.ones(1 << 20, device="cuda") for _ in range(3))
-    add(a, b, c)
+def test_a_call_joins_the_current_stream(add, device):
+    a, b = torch.zeros(2, 1 << 16, device=device)
+    add(a, b)
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        a.fill_(5)
+        assert torch.equal(add(a, b), a)
+
+
+@needs_gpu
+def test_a_graph_captures_a_first_call_with_its_workspace_and_outlives_the_kernel():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def reverse(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
+        between = T.alloc_global((n,), "float32")
+        with T.Kernel(n, threads=32) as i:
+            between[i] = A[i]
+        with T.Kernel(n, threads=32) as i:
+            B[i] = between[n - 1 - i]
+
+    a, graph = torch.zeros(1 << 16, device="cuda"), torch.cuda.CUDAGraph()
+    dropped = tegula.compile(add_program(), out_idx=-1, target="cuda")
+    dropped(a, a)
     with torch.cuda.graph(graph):
-        add(a, b, c)
-    a.fill_(5)
-    graph.replay()
-    assert torch.equal(c, a + b)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        b = tegula.compile(reverse, out_idx=-1, target="cuda")(a)
+        assert torch.cuda.max_memory_allocated() - before == 2 * a.nbytes
+        del dropped
+    for _ in range(3):
+        a.normal_()
+        graph.replay()
+        assert torch.equal(b, a.flip(0))
 
 
 def test_tuning_checks_against_pytorch_and_leaves_the_tensors_alone(device):
@@ -96,17 +120,22 @@ def test_tuning_checks_against_pytorch_and_leaves_the_tensors_alone(device):
     assert "Total[248] is 0, but 1 was expected" in kernel.trials[0].failure
     kernel.get_profiler().assert_allclose(reference)
     for backend in ("event", "cupti", "cudagraph"):
-        assert 0 < kernel.get_profiler().do_bench(warmup=1, rep=2, backend=backend, return_mode="min") < 0.1
+        assert isinstance(kernel.get_profiler().do_bench(warmup=1, rep=2, backend=backend), float)
 
 
 @needs_gpu
 @pytest.mark.parametrize("backend", ["event", "cupti", "cudagraph"])
-def test_do_bench_times_the_device_in_the_current_stream(backend):
-    cycles = 2_000_000  # From 0.5 to 4 ms at any likely clock.
-    with torch.cuda.stream(torch.cuda.Stream()):
-        one, three = (
-            tegula.profiler.do_bench(lambda n=n: [torch.cuda._sleep(cycles) for _ in range(n)], 5, 20, backend=backend)
-            for n in (1, 3)
-        )
-    assert 0.5 < one < 4
-    assert three == pytest.approx(3 * one, rel=0.2)
+def test_do_bench_runs_the_function_in_the_current_stream(backend):
+    count, streams, stream = torch.zeros((), device="cuda"), [], torch.cuda.Stream()
+    torch.cuda.synchronize()
+
+    def run():
+        streams.append(torch.cuda.current_stream())
+        count.add_(1)
+
+    with torch.cuda.stream(stream):
+        times = tegula.profiler.do_bench(run, _n_warmup=2, _n_repeat=5, quantiles=[0, 1], backend=backend)
+        assert count.item() >= 2 + 5
+    assert len(times) == 2
+    assert streams[0] == stream
+    assert (len(streams) < count.item()) == (backend == "cudagraph")

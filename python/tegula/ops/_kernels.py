@@ -1,0 +1,124 @@
+"""Compiles the examples' programs for `tegula.ops`, and keeps the kernels.
+
+A size is compiled in if it belongs to a model, as a width or a number of heads does, and read at the call if it belongs
+to the data. The latter only choose among a few tiles.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import tegula.language as T
+from tegula import _core
+from tegula._example_files import example
+from tegula.kernel import JITKernel, _simulates_by_default, compile
+from tegula.ops import _tiles
+from tegula.ops._views import Place
+
+MOST_DECODED_HEADS = 16
+_FAST_MATH = {"tl.enable_fast_math": True}
+_REMEMBERED_SHAPES = 4096
+
+
+def _compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
+    """`make` takes a device, a dtype and sizes, and gives a function that makes a program, then its arguments."""
+
+    @functools.cache
+    def build(target: str, simulate: bool, program: Callable[..., Any], *arguments: Any) -> JITKernel:
+        func = program(*arguments)
+        return compile(func, None if func.out_idx else -1, target=target, pass_configs=_FAST_MATH, simulate=simulate)
+
+    @functools.lru_cache(_REMEMBERED_SHAPES)
+    def choose(_setting: str | None, place: Place, dtype: str, *sizes: Any) -> JITKernel:
+        simulate = _simulates_by_default()
+        device = _tiles.Device(*_core.device_facts(place.target, simulate, place.gpu, dtype))
+        return build(place.target, simulate, *make(device, dtype, *sizes))
+
+    return lambda *arguments: choose(os.environ.get("TEGULA_SIMULATE"), *arguments)
+
+
+def _strided() -> Callable[..., Any]:
+    """Stands for T.Tensor, and reads every stride but the last at the call."""
+    numbers = itertools.count()
+    return lambda shape, dtype: T.StridedTensor(
+        shape, [*(T.dynamic(f"stride_{next(numbers)}") for _ in shape[1:]), 1], dtype
+    )
+
+
+def _matmul_program(dtype: str, sizes: tuple[int, ...], transposes: tuple[bool, bool] | None, tile: _tiles.Gemm) -> Any:
+    batch, M, N, K = (size or T.dynamic(name) for name, size in zip(("batch", "M", "N", "K"), sizes, strict=True))
+    if transposes is None:
+        return example("gemm").matmul(M, N, K, *tile, dtype)
+    return example("gemm_batched").matmul_batched(batch, M, N, K, *transposes, *tile, dtype)
+
+
+@_compiled
+def matmul(
+    device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int, transposes: tuple[bool, bool] | None
+) -> Any:
+    # A size of 0 is read at the call. The length of a stored row never is, since it decides which copies are legal.
+    if transposes is None or not transposes[0]:
+        sizes = 0, N, K
+    else:
+        sizes = M, N, K if transposes[1] else 0
+    return _matmul_program, dtype, (int(batch == 1), *sizes), transposes, _tiles.gemm(device, dtype, batch, M, N, K)
+
+
+def _attention_program(
+    dtype: str, sizes: tuple[int, ...], causal: bool, scale: float | None, tile: _tiles.Attention
+) -> Any:
+    heads, kv_heads, dim = sizes
+    batch, length, kv_length = T.dynamic("batch, length, kv_length")
+    keywords = {"kv_length": kv_length, "scale": scale, "dtype": dtype, "tensor": _strided()}
+    return example("attention").attention(batch, heads, kv_heads, length, dim, causal, **tile._asdict(), **keywords)
+
+
+@_compiled
+def attention(
+    device: _tiles.Device,
+    dtype: str,
+    batch: int,
+    heads: int,
+    kv_heads: int,
+    length: int,
+    dim: int,
+    causal: bool,
+    scale: float | None,
+) -> Any:
+    tile = _tiles.attention(device, dtype, batch * heads, length, dim, causal)
+    return _attention_program, dtype, (heads, kv_heads, dim), causal, scale, tile
+
+
+def _decode_program(dtype: str, sizes: tuple[int, ...], scale: float | None, tile: _tiles.Decode) -> Any:
+    heads, kv_heads, dim = sizes
+    batch, length = T.dynamic("batch, length")
+    splits = T.max(1, T.min(tile.blocks // T.max(1, batch * kv_heads), T.ceildiv(length, 2 * tile.block_N)))
+    keywords = {"length": length, "batch": (batch, kv_heads), "scale": scale, "dtype": dtype, "tensor": _strided()}
+    return example("decode").decode(heads // kv_heads, dim, splits, tile.block_N, block_D=tile.block_D, **keywords)
+
+
+@_compiled
+def decode(device: _tiles.Device, dtype: str, heads: int, kv_heads: int, dim: int, scale: float | None) -> Any:
+    return _decode_program, dtype, (heads, kv_heads, dim), scale, _tiles.decode(device, dtype, dim)
+
+
+def _rms_norm_program(dtype: str, gain_dtype: str, width: int, eps: float, tile: _tiles.Rows) -> Any:
+    return example("rms_norm").rms_norm(width, epsilon=eps, dtype=dtype, gain_dtype=gain_dtype, **tile._asdict())
+
+
+@_compiled
+def rms_norm(device: _tiles.Device, dtype: str, gain_dtype: str, width: int, eps: float) -> Any:
+    return _rms_norm_program, dtype, gain_dtype, width, eps, _tiles.rows(device, width)
+
+
+def _softmax_program(dtype: str, width: int, tile: _tiles.Rows) -> Any:
+    return example("softmax").softmax.get_tir(width=width, dtype=dtype, **tile._asdict())
+
+
+@_compiled
+def softmax(device: _tiles.Device, dtype: str, width: int) -> Any:
+    return _softmax_program, dtype, width, _tiles.rows(device, width)

@@ -1,0 +1,140 @@
+"""Chooses tiles: of those that suit a device's matrix unit, the one whose waves of blocks end soonest."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tegula.language import dtype as DType
+from tegula.math import cdiv, next_power_of_2
+
+
+class Device(NamedTuple):
+    unit: str  # The best matrix unit for the dtype; "vectors" on a processor whose blocks are tasks.
+    processors: int  # 0 if it does not tell.
+    shared_bytes: int
+    max_threads: int
+
+    def waves(self, blocks: int) -> int:
+        return cdiv(blocks, self.processors or _USUAL_PROCESSORS)
+
+    @property
+    def step(self) -> int:
+        """The unit takes tiles whose columns are a multiple of this."""
+        return 32 if self.unit == "matmul2d" else 16
+
+    def holds(self, staged_bytes: int) -> bool:
+        """An eighth is left for padding and results. Some units read operands where they lie when memory is short."""
+        return self.unit in ("vectors", "simdgroup", "matmul2d") or staged_bytes <= self.shared_bytes * 7 // 8
+
+
+class Gemm(NamedTuple):
+    block_M: int
+    block_N: int
+    block_K: int
+    stages: int
+    threads: int
+
+
+class Attention(NamedTuple):
+    block_M: int
+    block_N: int
+    stages: int
+    threads: int
+    block_D: int = 0
+
+
+class Decode(NamedTuple):
+    block_N: int
+    block_D: int
+    blocks: int  # How many fill the device.
+
+
+class Rows(NamedTuple):
+    block_rows: int
+    block_width: int
+    threads: int
+
+
+# For 16-bit operands, largest first. A unit that is not listed takes those of None.
+_GEMMS = {
+    "wgmma": [
+        Gemm(128, 256, 64, 4, 256),
+        Gemm(192, 192, 64, 4, 384),
+        Gemm(128, 192, 64, 5, 256),
+        Gemm(128, 128, 64, 6, 256),
+        Gemm(64, 128, 64, 8, 128),
+        Gemm(64, 64, 128, 6, 128),
+        Gemm(64, 32, 128, 8, 128),
+    ],
+    "mma.sync": [
+        Gemm(128, 256, 32, 4, 256),
+        Gemm(128, 128, 32, 4, 128),
+        Gemm(64, 64, 64, 4, 128),
+        Gemm(16, 64, 128, 4, 128),
+    ],
+    "matmul2d": [Gemm(64, 128, 64, 1, 128), Gemm(32, 64, 64, 1, 128), Gemm(16, 64, 64, 1, 64)],
+    "simdgroup": [Gemm(64, 64, 32, 1, 128), Gemm(32, 32, 32, 1, 128), Gemm(8, 64, 32, 1, 128)],
+    "fma": [Gemm(64, 64, 32, 2, 256), Gemm(16, 64, 32, 2, 128)],
+    "vectors": [Gemm(128, 256, 128, 1, 128), Gemm(32, 128, 128, 1, 128), Gemm(4, 128, 128, 1, 128)],
+    None: [Gemm(128, 128, 32, 2, 128), Gemm(64, 64, 32, 2, 128), Gemm(16, 64, 64, 2, 128)],
+}
+# For heads of up to 64 elements of 16 bits.
+_ATTENTIONS = {
+    "wgmma": [Attention(192, 128, 2, 384), Attention(128, 128, 2, 256), Attention(64, 128, 2, 128)],
+    "mma.sync": [Attention(128, 64, 2, 256), Attention(64, 64, 2, 128)],
+    "simdgroup": [Attention(32, 32, 1, 128)],
+    "vectors": [Attention(128, 128, 1, 128), Attention(16, 128, 1, 128)],
+    None: [Attention(64, 32, 1, 128)],
+}
+# Loading a row or a column of a tile takes as long as multiplying into this many of its elements.
+_EDGE_COST = 48
+_ACCUMULATORS_PER_THREAD = 192
+_ROW_ELEMENTS_PER_THREAD = 32
+_USUAL_PROCESSORS = 32
+
+
+def gemm(device: Device, dtype: str, batch: int, M: int, N: int, K: int) -> Gemm:
+    def cost(tile: Gemm) -> int:
+        waves = device.waves(batch * cdiv(M, tile.block_M) * cdiv(N, tile.block_N))
+        return waves * (tile.block_M * tile.block_N + _EDGE_COST * (tile.block_M + tile.block_N))
+
+    tile = min(_GEMMS.get(device.unit, _GEMMS[None]), key=cost)
+    return tile._replace(block_K=tile.block_K * 2 // DType(dtype).bytes)
+
+
+def attention(device: Device, dtype: str, heads: int, length: int, dim: int, causal: bool) -> Attention:
+    """`heads` counts those of the whole batch."""
+    block_D, size = cdiv(dim, device.step) * device.step, DType(dtype).bytes
+
+    def fits(tile: Attention) -> bool:
+        registers = tile.block_M * (block_D + tile.block_N + tile.block_N * size // 4)
+        return device.holds((tile.block_M + 2 * tile.stages * tile.block_N) * block_D * size) and (
+            device.unit == "vectors" or registers <= _ACCUMULATORS_PER_THREAD * min(tile.threads, 256)
+        )
+
+    def cost(tile: Attention) -> float:
+        blocks = cdiv(length, tile.block_M)
+        # Under a causal mask a long block and a short one together see all the keys, and one more tile of them.
+        waves = device.waves(heads * (cdiv(blocks, 2) if causal else blocks))
+        keys = length + tile.block_M if causal and blocks > 1 else length
+        return waves * keys * (tile.block_M + _EDGE_COST) * (1 + _EDGE_COST / tile.block_N)
+
+    listed = _ATTENTIONS.get(device.unit, _ATTENTIONS[None])
+    tiles = [tile._replace(block_N=max(device.step, tile.block_N // parts)) for tile in listed for parts in (1, 2, 4)]
+    return min(filter(fits, tiles), key=cost, default=Attention(16, device.step, 1, 32))._replace(block_D=block_D)
+
+
+def decode(device: Device, dtype: str, dim: int) -> Decode:
+    """Three blocks share a processor, each with two tiles of keys and two of values."""
+    block_D = cdiv(dim, device.step) * device.step
+    keys = device.shared_bytes // (12 * block_D * DType(dtype).bytes)
+    return Decode(max(device.step, min(64, keys // 32 * 32)), block_D, 3 * (device.processors or _USUAL_PROCESSORS))
+
+
+def rows(device: Device, width: int) -> Rows:
+    """As many rows as fill a small block, or one in a larger block, or failing that a piece of one."""
+    threads = min(max(128, next_power_of_2(cdiv(width, _ROW_ELEMENTS_PER_THREAD))), device.max_threads)
+    elements = threads * _ROW_ELEMENTS_PER_THREAD
+    if width > elements:
+        return Rows(1, elements // 2, threads)
+    return Rows(min(threads, max(1, elements // 2 // next_power_of_2(width))), width, threads)
