@@ -1,6 +1,7 @@
 """The user's mistakes, each refused at its line and in its names."""
 
 import importlib
+import pickle
 import runpy
 import textwrap
 
@@ -190,6 +191,10 @@ def test_refused_modules_can_be_imported(module, name):
     thing = getattr(importlib.import_module(f"tegula.{module}"), name)
     with pytest.raises(tegula.UnsupportedError, match=f"test_errors.py.*{name} is not supported"):
         thing()
+
+
+def test_refused_modules_do_not_disturb_a_search_of_all_modules():
+    assert pickle.whichmodule(object(), "some.dotted.name") == "__main__"
 
 
 def test_accesses_that_are_guarded_or_never_run_are_not_refused():

@@ -5,7 +5,8 @@ from __future__ import annotations
 import fnmatch
 from typing import NoReturn
 
-from tegula.language._errors import unsupported
+from tegula import _core
+from tegula.language._errors import error, unsupported
 
 _INSTEAD = {
     "T.gemm and T.copy": (
@@ -25,6 +26,10 @@ _INSTEAD = {
 }
 
 
+class _Missing(_core.UnsupportedError, AttributeError):
+    """Code that searches every module, as pickle does, passes over an AttributeError."""
+
+
 class Refused:
     """Raises UnsupportedError when it is called or looked into."""
 
@@ -38,7 +43,7 @@ class Refused:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        self()
+        raise error(f"{self._name} is not supported", f"use {self._instead}", kind=_Missing)
 
 
 def refused(name: str) -> Refused:

@@ -74,13 +74,11 @@ struct DriverApi {
   Result (*push_context)(Handle context);
   Result (*pop_context)(Handle* context);
   Result (*load_module)(Handle* module, const void* image);
-  Result (*unload_module)(Handle module);
   Result (*function)(Handle* function, Handle module, const char* name);
   Result (*set_function_attribute)(Handle function, FunctionAttribute attribute, int value);
   Result (*blocks_per_processor)(int* blocks, Handle function, int threads, size_t shared_bytes);
   Result (*launch)(const LaunchConfig* config, Handle function, void** arguments, void** extra);
   Result (*synchronise)(Handle stream);
-  Result (*capture_status)(Handle stream, int* status);
   Result (*allocate)(Address* address, size_t bytes);
   Result (*free)(Address address);
   Result (*create_pool)(Handle* pool, const PoolProperties* properties);

@@ -49,13 +49,11 @@ DriverApi find_functions(const SharedLibrary& library) {
   find(api.push_context, "cuCtxPushCurrent_v2");
   find(api.pop_context, "cuCtxPopCurrent_v2");
   find(api.load_module, "cuModuleLoadData");
-  find(api.unload_module, "cuModuleUnload");
   find(api.function, "cuModuleGetFunction");
   find(api.set_function_attribute, "cuFuncSetAttribute");
   find(api.blocks_per_processor, "cuOccupancyMaxActiveBlocksPerMultiprocessor");
   find(api.launch, "cuLaunchKernelEx");
   find(api.synchronise, "cuStreamSynchronize");
-  find(api.capture_status, "cuStreamIsCapturing");
   find(api.allocate, "cuMemAlloc_v2");
   find(api.free, "cuMemFree_v2");
   find(api.create_pool, "cuMemPoolCreate");
@@ -179,9 +177,12 @@ std::string Gpu::name() const {
   return product.data();
 }
 
-bool Gpu::is_capturing(Handle stream) const {
-  int status = 0;
-  return stream != nullptr && api.capture_status(stream, &status) == 0 && status != 0;
+Handle Gpu::module_of(const std::string& cubin, std::string_view kernel) {
+  const std::lock_guard lock(modules_mutex_);
+  if (const auto found = modules_.find(cubin); found != modules_.end()) return found->second;
+  Handle module = nullptr;
+  check(api.load_module(&module, cubin.data()), kernel, "loading the code");
+  return modules_[cubin] = module;
 }
 
 void Gpu::wait(Handle stream, std::string_view kernel) {

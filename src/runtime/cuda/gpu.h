@@ -3,6 +3,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 #include "runtime/cuda/driver_api.h"
 
@@ -27,8 +28,9 @@ class Gpu {
   void check(Result result, std::string_view kernel, std::string_view action) const;
   /// The product, such as "NVIDIA H100 80GB HBM3".
   std::string name() const;
-  /// Whether the stream's work is going into a graph. Needs the device's context.
-  bool is_capturing(Handle stream) const;
+  /// Loads code, once for each text and for good: a graph may still hold it, and unloading spoils any capture that is
+  /// under way. Needs the device's context.
+  Handle module_of(const std::string& cubin, std::string_view kernel);
   /// Returns once the stream's work, which ends with `kernel`, is done.
   void wait(Handle stream, std::string_view kernel);
   /// Remembers whom to suspect when a later call reports a fault.
@@ -52,6 +54,8 @@ class Gpu {
   Handle context_ = nullptr;
   std::once_flag pool_once_;
   Handle pool_ = nullptr;  ///< Null if the device has no stream-ordered allocator.
+  std::mutex modules_mutex_;
+  std::unordered_map<std::string, Handle> modules_;
   mutable std::mutex last_kernel_mutex_;
   std::string last_kernel_;
 };

@@ -1,7 +1,6 @@
 #include "runtime/cuda/launch.h"
 
 #include <algorithm>
-#include <atomic>
 #include <list>
 
 #include "runtime/cuda/gpu.h"
@@ -44,28 +43,11 @@ class CubinModule final : public Module {
         size_count_(std::ranges::count_if(artifact.symbols, [](const auto& symbol) { return symbol.parameter < 0; })),
         cubin_(std::move(cubin)),
         loaded_(Gpu::count()) {}
-  CubinModule(const CubinModule&) = delete;
-  CubinModule& operator=(const CubinModule&) = delete;
-
-  ~CubinModule() override {
-    // Nothing tells when a graph ends, so code that one has captured stays loaded.
-    if (Gpu::lost_to_fork() || captured_) return;
-    for (size_t index = 0; index < loaded_.size(); ++index) {
-      if (loaded_[index].module == nullptr) continue;
-      try {
-        Gpu& gpu = Gpu::get(static_cast<int>(index));
-        const CurrentContext context(gpu, name_);
-        gpu.api.unload_module(loaded_[index].module);
-      } catch (const Error&) {  // The driver has shut down, and the module with it.
-      }
-    }
-  }
 
   void run(const Call& call) override {
     Gpu& gpu = Gpu::get(call.device);
     Loaded& loaded = loaded_[call.device];
     std::call_once(loaded.once, [&] { load(gpu, loaded); });
-    if (gpu.is_capturing(call.stream)) captured_ = true;
     for (size_t index = 0; index < launches_.size(); ++index)
       launch(gpu, launches_[index], loaded.entries[index], call);
   }
@@ -77,21 +59,15 @@ class CubinModule final : public Module {
   };
   struct Loaded {
     std::once_flag once;
-    Handle module = nullptr;
     std::vector<Entry> entries;
   };
 
-  void load(const Gpu& gpu, Loaded& loaded) const {
-    if (loaded.module == nullptr) {
-      Handle module = nullptr;
-      gpu.check(gpu.api.load_module(&module, cubin_.data()), name_, "loading the code");
-      loaded.module = module;
-    }
+  void load(Gpu& gpu, Loaded& loaded) const {
+    Handle module = gpu.module_of(cubin_, name_);
     loaded.entries.clear();
     for (const Artifact::Launch& launch : launches_) {
       Entry& entry = loaded.entries.emplace_back();
-      gpu.check(gpu.api.function(&entry.function, loaded.module, launch.entry.c_str()), name_,
-                "finding the entry point");
+      gpu.check(gpu.api.function(&entry.function, module, launch.entry.c_str()), name_, "finding the entry point");
       gpu.check(gpu.api.set_function_attribute(entry.function, FunctionAttribute::DynamicSharedBytes,
                                                static_cast<int>(launch.shared_bytes)),
                 name_, text("asking for {} bytes of shared memory", launch.shared_bytes));
@@ -168,7 +144,6 @@ class CubinModule final : public Module {
   size_t size_count_;
   std::string cubin_;
   std::vector<Loaded> loaded_;  ///< For each device.
-  std::atomic<bool> captured_ = false;
 };
 
 /// The device's memory for one call.

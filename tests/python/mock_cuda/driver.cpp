@@ -81,7 +81,6 @@ extern "C" {
 int mock_words = 0;       ///< How many arguments of a launch to note.
 int mock_copy_bytes = 0;  ///< How much a kernel copies.
 int mock_fault = 0;       ///< What launching and waiting return.
-int mock_capturing = 0;
 
 /// The calls since the last time.
 const char* mock_take_events() {
@@ -166,11 +165,6 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   return note("load");
 }
 
-CUresult cuModuleUnload(CUmodule module) {
-  delete reinterpret_cast<std::map<std::string, Function>*>(module);
-  return note("unload");
-}
-
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   *function = reinterpret_cast<CUfunction>(&(*reinterpret_cast<std::map<std::string, Function>*>(module))[name]);
   return CUDA_SUCCESS;
@@ -209,11 +203,6 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
 
 CUresult cuStreamSynchronize(CUstream /*stream*/) {
   return mock_fault != 0 ? static_cast<CUresult>(mock_fault) : note("wait");
-}
-
-CUresult cuStreamIsCapturing(CUstream /*stream*/, CUstreamCaptureStatus* status) {
-  *status = mock_capturing != 0 ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-  return CUDA_SUCCESS;
 }
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {

@@ -32,7 +32,7 @@ def events(call=None):
 @pytest.fixture(autouse=True)
 def clean_driver():
     gc.collect()
-    configure(words=0, copy_bytes=0, fault=0, capturing=0)
+    configure(words=0, copy_bytes=0, fault=0)
     events()
     yield
     context = ctypes.c_void_p()
@@ -187,9 +187,10 @@ def test_timing_stages_once(copy):
     assert (calls.count("launch"), calls.count("upload")) == (6, 2)
 
 
-def test_a_dropped_kernel_is_unloaded():
-    tegula.compile(copy_program())(*map(OnDevice, vectors()), 1.0)
-    assert [event["call"] for event in events()] == ["load", "launch", "unload"]
+def test_equal_code_is_loaded_once_and_outlives_its_kernels():
+    for _ in range(2):
+        tegula.compile(copy_program(), compile_flags="--use_fast_math")(*map(OnDevice, vectors()), 1.0)
+    assert [event["call"] for event in events()] == ["load", "launch", "launch"]
 
 
 @pytest.fixture
@@ -204,12 +205,10 @@ def in_cupy(monkeypatch):
     return Array
 
 
-@pytest.mark.parametrize("capturing", [False, True])
-def test_a_call_joins_cupys_stream_and_code_that_a_graph_captured_outlives_its_kernel(in_cupy, capturing):
-    configure(capturing=capturing)
-    tegula.compile(copy_program())(*map(in_cupy, vectors()), 1.0)
-    seen = [(event["call"], event.get("stream")) for event in events()]
-    assert seen == [("load", None), ("launch", 64)] + ([] if capturing else [("unload", None)])
+def test_a_call_joins_cupys_stream(copy, in_cupy):
+    copy(*map(in_cupy, vectors()), 1.0)
+    last = events()[-1]
+    assert (last["call"], last["stream"]) == ("launch", 64)
 
 
 def test_jax_arrays_are_waited_for_and_never_written(copy, monkeypatch):
