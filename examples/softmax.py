@@ -1,5 +1,7 @@
 """Softmax over rows, in the eager style: the function takes arrays and returns one."""
 
+import math
+
 import numpy as np
 
 import tegula
@@ -15,6 +17,7 @@ def softmax(X, block_rows=1, threads=256, block_width=None, dtype="float16", row
     Y = T.empty((height, width), dtype)
     columns = block_width or width
     pieces = tegula.cdiv(width, columns)
+    run = math.gcd(width, 16 // T.dtype(dtype).bytes)  # No longer a vector than every row is aligned for.
 
     with T.Kernel(T.ceildiv(height, block_rows), threads=threads) as block:
         x = T.alloc_fragment((block_rows, columns), "float32")
@@ -25,7 +28,7 @@ def softmax(X, block_rows=1, threads=256, block_width=None, dtype="float16", row
         T.fill(peak, T.min_value("float32"))  # Finite, so that a piece that is all masked adds nothing.
         T.clear(total)
         for piece in T.serial(pieces):
-            T.copy(X[top, piece * columns], x)
+            T.copy(X[top, piece * columns], x, coalesced_width=run)
             for i, j in T.Parallel(block_rows, columns):
                 x[i, j] = x[i, j] if piece * columns + j < width else -T.infinity("float32")
             T.copy(peak, before)
@@ -36,8 +39,10 @@ def softmax(X, block_rows=1, threads=256, block_width=None, dtype="float16", row
                 x[i, j] = T.exp(x[i, j] - peak[i])
             T.reduce_sum(x, total, clear=False)
         for piece in T.serial(pieces):
+            if pieces > 1:
+                T.copy(X[top, piece * columns], x, coalesced_width=run)
             for i, j in T.Parallel(block_rows, columns):
-                power = x[i, j] if pieces == 1 else T.exp(X[top + i, piece * columns + j] - peak[i])
+                power = x[i, j] if pieces == 1 else T.exp(x[i, j] - peak[i])
                 Y[top + i, piece * columns + j] = power / total[i]
     return Y
 

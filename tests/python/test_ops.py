@@ -6,6 +6,7 @@ import pytest
 
 import tegula
 from tegula import _core, ops
+from tegula._example_files import example
 from tegula.ops import _kernels, _tiles
 
 BFLOAT16 = ml_dtypes.bfloat16
@@ -124,7 +125,9 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
     device = _tiles.Device(*(vulkan if target == "vulkan" else _core.device_facts(target, True, None, dtype)))
     for program in [
         _kernels._matmul_program(dtype, (1, 0, 4096, 4096), None, _tiles.gemm(device, dtype, 1, 4096, 4096, 4096)),
-        _kernels._attention_program(dtype, (8, 2, dim), True, None, _tiles.attention(device, dtype, 64, 4096, dim, 1)),
+        _kernels._attention_program(
+            dtype, (8, 2, dim), True, None, _tiles.attention(device, dtype, 64, 4096, 4096, dim)
+        ),
         _kernels._decode_program(dtype, (8, 2, dim), None, _tiles.decode(device, dtype, dim)),
     ]:
         report = tegula.lower(program, target).report
@@ -133,10 +136,12 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
 
 
 def test_hopper_keeps_its_schedule_with_run_time_lengths_and_strides():
-    tile = _tiles.attention(HOPPER, "bfloat16", 64, 4096, 128, causal=True)
+    tile = _tiles.attention(HOPPER, "bfloat16", 64, 4096, 4096, 128)
     program = _kernels._attention_program("bfloat16", (16, 4, 128), True, None, tile)
-    choices = {entry.choice for entry in tegula.lower(program, "cuda:sm_90a").report.schedule}
-    assert {"teams", "paired", "issued one iteration late", "taken in turns"} <= choices
+    fixed = example("attention").attention(4, 16, 4, 4096, 128, causal=True)
+    found, expected = ([e.choice for e in tegula.lower(one, "cuda:sm_90a").report.schedule] for one in (program, fixed))
+    assert found == expected
+    assert "issued one iteration late" in found
 
 
 def test_the_tile_fills_the_last_wave():

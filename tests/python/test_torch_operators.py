@@ -175,6 +175,13 @@ def test_matmuls_gradients_undo_broadcasting(left, right):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_a_repeated_call_finds_its_own_tensors_elements():
+    for start in (0, 8, 1):
+        a, b = torch.randn(2, 40)[:, start : start + 32].unflatten(1, (2, 4, 4))
+        for left, right in [(a, b), (a, b.mT), (a, b[0].T), (a[:, ::2], b[0]), (a, b[:1])]:
+            torch.testing.assert_close(ops.matmul(left, right), left @ right)
+
+
 def test_the_first_use_of_an_operation_may_be_under_torch_compile():
     code = (
         "import tegula, torch; x = torch.randn(3, 16);"

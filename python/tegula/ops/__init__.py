@@ -32,12 +32,12 @@ def attention(
         scale: A positive number. The default is `dim ** -0.5`.
         target: As for `tegula.compile`.
     """
-    return _runner(q, k, v).attention(q, k, v, causal, scale, target)
+    return _runner(q, k, v).attention(q, k, v, bool(causal), None if scale is None else float(scale), target)
 
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, target: str | None = None) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis. The result has the dtype of `x`."""
-    return _runner(x, weight).rms_norm(x, weight, eps, target)
+    return _runner(x, weight).rms_norm(x, weight, float(eps), target)
 
 
 def softmax(x: Any, *, target: str | None = None) -> Any:

@@ -9,7 +9,11 @@ import numpy as np
 
 from tegula._core import Error
 from tegula.ops import _kernels
+from tegula.ops._plans import Call, planned
 from tegula.ops._views import broadcast, dense, dtype_of, is_dense, place_of, shaped, with_dense_rows
+
+# The decoding program gives one warp all the query heads that share a key head.
+_MOST_DECODED_HEADS = 16
 
 
 def _refusal(operation: str, rule: str, *arrays: Any) -> Error:
@@ -23,7 +27,8 @@ def _as_stored(matrices: Any) -> tuple[Any, bool]:
     return dense(matrices), False
 
 
-def matmul(a: Any, b: Any, target: str | None) -> Any:
+@planned(2)
+def matmul(a: Any, b: Any, target: str | None) -> Call:
     dtype, left, right = dtype_of("matmul", a=a, b=b), tuple(a.shape), tuple(b.shape)
     if not left or not right or left[-1] != right[-2:][0]:
         raise _refusal("matmul", "as many columns in `a` as rows in `b`", a, b)
@@ -44,10 +49,11 @@ def matmul(a: Any, b: Any, target: str | None) -> Any:
     if not is_plain:
         a, b = shaped(a, (batch, *a.shape[-2:])), shaped(b, (batch, *b.shape[-2:]))
     transposes = None if is_plain else (transpose_a, transpose_b)
-    return shaped(_kernels.matmul(place_of(a, target), dtype, batch, M, N, K, transposes)(a, b), result)
+    return Call(_kernels.matmul(place_of(a, target), dtype, batch, M, N, K, transposes), (a, b), result)
 
 
-def attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, target: str | None) -> Any:
+@planned(3)
+def attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, target: str | None) -> Call:
     dtype = dtype_of("attention", q=q, k=k, v=v)
     if len(q.shape) != 4 or len(k.shape) != 4 or k.shape != v.shape or 0 in k.shape[1:]:
         raise _refusal(
@@ -60,12 +66,13 @@ def attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, target:
         raise _refusal("attention", "at least as many keys as queries when it is causal", q, k, v)
     if scale is not None and not 0 < scale < math.inf:
         raise Error(f"attention(): `scale` must be a positive number, but got {scale!r}")
-    place, scale = place_of(q, target), None if scale is None else float(scale)
+    place = place_of(q, target)
     q, k, v = with_dense_rows(q), with_dense_rows(k), with_dense_rows(v)
-    if length == 1 and heads // kv_heads <= _kernels.MOST_DECODED_HEADS:
-        kernel = _kernels.decode(place, dtype, heads, kv_heads, dim, scale)
-        return shaped(kernel(shaped(q, (batch, kv_heads, heads // kv_heads, dim)), k, v), q.shape)
-    return _kernels.attention(place, dtype, batch, heads, kv_heads, length, dim, bool(causal), scale)(q, k, v)
+    if length == 1 and heads // kv_heads <= _MOST_DECODED_HEADS:
+        kernel = _kernels.decode(place, dtype, (heads, kv_heads, dim), scale)
+        return Call(kernel, (shaped(q, (batch, kv_heads, heads // kv_heads, dim)), k, v), q.shape)
+    kernel = _kernels.attention(place, dtype, (heads, kv_heads, dim), (batch, length, kv_length), causal, scale)
+    return Call(kernel, (q, k, v), q.shape)
 
 
 def _rows(operation: str, x: Any) -> Any:
@@ -74,15 +81,17 @@ def _rows(operation: str, x: Any) -> Any:
     return shaped(dense(x), (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def rms_norm(x: Any, weight: Any, eps: float, target: str | None) -> Any:
+@planned(2)
+def rms_norm(x: Any, weight: Any, eps: float, target: str | None) -> Call:
     dtypes = dtype_of("rms_norm", x=x), dtype_of("rms_norm", weight=weight)
     if weight.shape != x.shape[-1:]:
         raise _refusal("rms_norm", "one weight for each element of a row", x, weight)
     rows = _rows("rms_norm", x)
-    kernel = _kernels.rms_norm(place_of(x, target), *dtypes, x.shape[-1], float(eps))
-    return shaped(kernel(rows, dense(weight)), x.shape)
+    kernel = _kernels.rms_norm(place_of(x, target), *dtypes, x.shape[-1], eps)
+    return Call(kernel, (rows, dense(weight)), x.shape)
 
 
-def softmax(x: Any, target: str | None) -> Any:
+@planned(1)
+def softmax(x: Any, target: str | None) -> Call:
     dtype, rows = dtype_of("softmax", x=x), _rows("softmax", x)
-    return shaped(_kernels.softmax(place_of(x, target), dtype, x.shape[-1])(rows), x.shape)
+    return Call(_kernels.softmax(place_of(x, target), dtype, x.shape[-1]), (rows,), x.shape)

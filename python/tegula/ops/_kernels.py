@@ -19,7 +19,6 @@ from tegula.kernel import JITKernel, _simulates_by_default, compile
 from tegula.ops import _tiles
 from tegula.ops._views import Place
 
-MOST_DECODED_HEADS = 16
 _FAST_MATH = {"tl.enable_fast_math": True}
 _REMEMBERED_SHAPES = 4096
 
@@ -79,31 +78,25 @@ def _attention_program(
 
 @_compiled
 def attention(
-    device: _tiles.Device,
-    dtype: str,
-    batch: int,
-    heads: int,
-    kv_heads: int,
-    length: int,
-    dim: int,
-    causal: bool,
-    scale: float | None,
+    device: _tiles.Device, dtype: str, sizes: tuple[int, ...], data: tuple[int, ...], causal: bool, scale: float | None
 ) -> Any:
-    tile = _tiles.attention(device, dtype, batch * heads, length, dim, causal)
-    return _attention_program, dtype, (heads, kv_heads, dim), causal, scale, tile
+    (heads, _, dim), (batch, length, kv_length) = sizes, data
+    tile = _tiles.attention(device, dtype, batch * heads, length, kv_length, dim)
+    return _attention_program, dtype, sizes, causal, scale, tile
 
 
 def _decode_program(dtype: str, sizes: tuple[int, ...], scale: float | None, tile: _tiles.Decode) -> Any:
     heads, kv_heads, dim = sizes
     batch, length = T.dynamic("batch, length")
-    splits = T.max(1, T.min(tile.blocks // T.max(1, batch * kv_heads), T.ceildiv(length, 2 * tile.block_N)))
+    # Enough parts to fill the device, but few short ones, since each lengthens the merge.
+    splits = T.clamp(tile.blocks // T.max(1, batch * kv_heads), 1, T.max(4, T.ceildiv(length, 8 * tile.block_N)))
     keywords = {"length": length, "batch": (batch, kv_heads), "scale": scale, "dtype": dtype, "tensor": _strided()}
     return example("decode").decode(heads // kv_heads, dim, splits, tile.block_N, block_D=tile.block_D, **keywords)
 
 
 @_compiled
-def decode(device: _tiles.Device, dtype: str, heads: int, kv_heads: int, dim: int, scale: float | None) -> Any:
-    return _decode_program, dtype, (heads, kv_heads, dim), scale, _tiles.decode(device, dtype, dim)
+def decode(device: _tiles.Device, dtype: str, sizes: tuple[int, ...], scale: float | None) -> Any:
+    return _decode_program, dtype, sizes, scale, _tiles.decode(device, dtype, sizes[-1])
 
 
 def _rms_norm_program(dtype: str, gain_dtype: str, width: int, eps: float, tile: _tiles.Rows) -> Any:

@@ -1,7 +1,9 @@
-"""Chooses tiles: of those that suit a device's matrix unit, the one whose waves of blocks end soonest."""
+"""Chooses tiles, from a short list for each matrix unit, by the shapes and the device's facts."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from tegula.language import dtype as DType
@@ -60,14 +62,17 @@ _GEMMS = {
     "wgmma": [
         Gemm(128, 256, 64, 4, 256),
         Gemm(192, 192, 64, 4, 384),
+        Gemm(128, 224, 64, 4, 256),
         Gemm(128, 192, 64, 5, 256),
+        Gemm(128, 160, 64, 5, 256),
         Gemm(128, 128, 64, 6, 256),
+        Gemm(128, 96, 64, 7, 256),
         Gemm(64, 128, 64, 8, 128),
         Gemm(64, 64, 128, 6, 128),
         Gemm(64, 32, 128, 8, 128),
+        Gemm(16, 32, 256, 6, 128),
     ],
     "mma.sync": [
-        Gemm(128, 256, 32, 4, 256),
         Gemm(128, 128, 32, 4, 128),
         Gemm(64, 64, 64, 4, 128),
         Gemm(16, 64, 128, 4, 128),
@@ -81,19 +86,22 @@ _GEMMS = {
 # For heads of up to 64 elements of 16 bits.
 _ATTENTIONS = {
     "wgmma": [Attention(192, 128, 2, 384), Attention(128, 128, 2, 256), Attention(64, 128, 2, 128)],
-    "mma.sync": [Attention(128, 64, 2, 256), Attention(64, 64, 2, 128)],
+    "mma.sync": [Attention(128, 64, 2, 128), Attention(64, 64, 2, 128)],
     "simdgroup": [Attention(32, 32, 1, 128)],
-    "vectors": [Attention(128, 128, 1, 128), Attention(16, 128, 1, 128)],
+    "vectors": [Attention(128, 128, 1, 128), Attention(32, 128, 1, 128)],
     None: [Attention(64, 32, 1, 128)],
 }
 # Loading a row or a column of a tile takes as long as multiplying into this many of its elements.
 _EDGE_COST = 48
 _ACCUMULATORS_PER_THREAD = 192
 _ROW_ELEMENTS_PER_THREAD = 32
+_SHORT_HEAD = 1 << 17  # Elements of one head's keys.
 _USUAL_PROCESSORS = 32
 
 
 def gemm(device: Device, dtype: str, batch: int, M: int, N: int, K: int) -> Gemm:
+    """The tile whose waves of blocks end soonest."""
+
     def cost(tile: Gemm) -> int:
         waves = device.waves(batch * cdiv(M, tile.block_M) * cdiv(N, tile.block_N))
         return waves * (tile.block_M * tile.block_N + _EDGE_COST * (tile.block_M + tile.block_N))
@@ -102,33 +110,39 @@ def gemm(device: Device, dtype: str, batch: int, M: int, N: int, K: int) -> Gemm
     return tile._replace(block_K=tile.block_K * 2 // DType(dtype).bytes)
 
 
-def attention(device: Device, dtype: str, heads: int, length: int, dim: int, causal: bool) -> Attention:
+def attention(device: Device, dtype: str, heads: int, length: int, kv_length: int, dim: int) -> Attention:
     """`heads` counts those of the whole batch."""
     block_D, size = cdiv(dim, device.step) * device.step, DType(dtype).bytes
+    *large, small = _ATTENTIONS.get(device.unit, _ATTENTIONS[None])
 
-    def fits(tile: Attention) -> bool:
-        registers = tile.block_M * (block_D + tile.block_N + tile.block_N * size // 4)
-        return device.holds((tile.block_M + 2 * tile.stages * tile.block_N) * block_D * size) and (
-            device.unit == "vectors" or registers <= _ACCUMULATORS_PER_THREAD * min(tile.threads, 256)
-        )
+    def fitting(listed: list[Attention], blocks: int) -> Iterator[Attention]:
+        """Those that a processor holds `blocks` of, with all their keys if it can, else with fewer."""
+        for parts, tile in itertools.product((1, 2, 4), listed):
+            keys = max(device.step, tile.block_N // parts)
+            registers = tile.block_M * (block_D + keys + keys * size // 4)
+            if device.holds(blocks * (tile.block_M + 2 * tile.stages * keys) * block_D * size) and (
+                device.unit == "vectors" or registers <= _ACCUMULATORS_PER_THREAD * min(tile.threads, 256)
+            ):
+                yield tile._replace(block_N=keys, block_D=block_D)
 
-    def cost(tile: Attention) -> float:
-        blocks = cdiv(length, tile.block_M)
-        # Under a causal mask a long block and a short one together see all the keys, and one more tile of them.
-        waves = device.waves(heads * (cdiv(blocks, 2) if causal else blocks))
-        keys = length + tile.block_M if causal and blocks > 1 else length
-        return waves * keys * (tile.block_M + _EDGE_COST) * (1 + _EDGE_COST / tile.block_N)
-
-    listed = _ATTENTIONS.get(device.unit, _ATTENTIONS[None])
-    tiles = [tile._replace(block_N=max(device.step, tile.block_N // parts)) for tile in listed for parts in (1, 2, 4)]
-    return min(filter(fits, tiles), key=cost, default=Attention(16, device.step, 1, 32))._replace(block_D=block_D)
+    # Where a block's work is short, two small ones that share a processor hide each other's start and end.
+    is_short = (
+        kv_length * block_D <= _SHORT_HEAD
+        or length <= small.block_M
+        or device.waves(heads * cdiv(length, small.block_M)) == 1
+    )
+    choices = itertools.chain(fitting([small], 2) if is_short else (), fitting(large, 1), fitting([small], 1))
+    return next(choices, Attention(16, device.step, 1, 32, block_D))
 
 
 def decode(device: Device, dtype: str, dim: int) -> Decode:
-    """Three blocks share a processor, each with two tiles of keys and two of values."""
+    """A few blocks share a processor, each with two tiles of keys and two of values."""
     block_D = cdiv(dim, device.step) * device.step
-    keys = device.shared_bytes // (12 * block_D * DType(dtype).bytes)
-    return Decode(max(device.step, min(64, keys // 32 * 32)), block_D, 3 * (device.processors or _USUAL_PROCESSORS))
+    blocks = 3 if block_D <= 64 else 2
+    keys = device.shared_bytes // (blocks * 4 * block_D * DType(dtype).bytes)
+    return Decode(
+        max(device.step, min(64, keys // 32 * 32)), block_D, blocks * (device.processors or _USUAL_PROCESSORS)
+    )
 
 
 def rows(device: Device, width: int) -> Rows:
