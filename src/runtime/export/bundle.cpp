@@ -1,5 +1,6 @@
 #include "runtime/export/bundle.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -80,6 +81,9 @@ Bundle parse(std::string_view rest) {
 
 void write_bundle(const Bundle& bundle, const std::string& path) {
   check_path(path);
+  if (struct stat status{}; stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
+    throw Error({}, "cannot write {}: it is a directory or a device", path);
+  }
   validate(bundle);
   const std::string contents = bencode(tree_of(bundle));
   const std::string bytes = text("{}{} {} {}\n", kMagic, kFormat, contents.size(), crc32(contents)) + contents;
