@@ -28,6 +28,10 @@ GEMM_SHAPES = [
     (2900, 4608, 3072),
     (901, 6144, 2304),
     (5120, 3840, 13824),
+    (1500, 4096, 7168),
+    (2200, 2304, 8192),
+    (256, 4096, 14336),
+    (512, 512, 16384),
 ]
 GEMM_TILES = [
     {"block_M": 128, "block_N": 256, "block_K": 64, "stages": 4, "threads": 256},
@@ -158,10 +162,8 @@ def fused_problem(M, N, K, activation):
 
 
 def vector_add(size=1024):
-    vector = T.Tensor((size,), "float32")
-
     @T.prim_func
-    def add(A: vector, B: vector, C: vector):
+    def add(A: T.Tensor((size,), "float32"), B: T.Tensor((size,), "float32"), C: T.Tensor((size,), "float32")):
         with T.Kernel(1):
             for i in T.Parallel(size):
                 C[i] = A[i] + B[i]
@@ -214,7 +216,7 @@ CASES = [
         "cuBLAS in fp16",
         partial(matmul_int4, 16, 8192, 8192),
         partial(int4_problem, 16, 8192, 8192),
-        [{"block_N": 64, "stages": 8, "threads": 128}, {"block_N": 64, "stages": 16, "threads": 128}],
+        [{"block_N": 64 * size, "stages": 6, "threads": 128 * size} for size in (1, 2, 4)],
     ),
     *(
         Case(

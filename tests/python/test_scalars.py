@@ -277,7 +277,7 @@ def test_bare_exponents(compile_for, rng):
     check_all(compile_for, [widening, ("to e8m0", caster("float8_e8m0fnu"), [x], x.astype("float8_e8m0fnu"))])
 
 
-@pytest.mark.parametrize("offset", [0, 511, 512, 1023])
+@pytest.mark.parametrize("offset", [-1025, -1024, 0, 511, 1024, 1025])
 def test_integers_of_known_range_convert_exactly_to_float16(offset, compile_for):
     @T.prim_func
     def main(X: T.Tensor((1023,), "int32"), Y: T.Tensor((1023,), "float16")):

@@ -7,16 +7,17 @@
 namespace tegula {
 namespace {
 
-constexpr int kMiddle = 1536;
-constexpr int kBitsOfMiddle = 0x6600;
-constexpr int kReach = 511;
+constexpr int64_t kStart = 1024;
+constexpr int64_t kBitsOfStart = 0x6400;
 
 Expr cheapen(const Expr& node, const Facts& facts) {
   if (node->op != Op::Cast || node->type != DType::Float16 || node->operands[0]->type != DType::Int32) return node;
   const Interval range = facts.bounds(node->operands[0]);
-  if (range.least < -kReach || range.most > kReach) return node;
-  const Expr shifted = reinterpret(DType::Float16, cast(DType::UInt16, node->operands[0] + kBitsOfMiddle));
-  return shifted - real(kMiddle, DType::Float16);
+  if (range.least < -kStart || range.least > kStart || range.most >= range.least + kStart) return node;
+  // Counted from the least value, the bits join the constant's by an OR, which merges with the mask that made them.
+  const Expr bits = facts.simplify(node->operands[0] - range.least) + kBitsOfStart;
+  return reinterpret(DType::Float16, cast(DType::UInt16, bits)) -
+         real(static_cast<double>(kStart - range.least), DType::Float16);
 }
 
 }  // namespace

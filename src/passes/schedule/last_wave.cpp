@@ -22,11 +22,16 @@ namespace {
 // A processor's rates and delays, in its cycles.
 constexpr int64_t kProductBytesPerCycle = 4096;  ///< Multiply-adds, times the bytes of an operand.
 constexpr int64_t kLoadedBytesPerCycle = 48;
+constexpr int64_t kOperationsPerCycle = 128;
+constexpr int64_t kOperationsInAnIteration = 5;  ///< Of a parallel loop, such as one that unpacks weights.
+constexpr int64_t kBusyThreads = 512;            ///< With fewer, arithmetic waits for its own results.
 constexpr int64_t kExchangedBytesPerCycle = 40;
 constexpr int64_t kExchangeCycles = 600;
 constexpr int64_t kSignalCycles = 1500;
 /// One thread of the owner waits for each.
 constexpr int64_t kMostHelpers = 31;
+/// Long enough for the boxes that `defer_stores` sends, one after each step, which saves it a copy of their code.
+constexpr int64_t kShortestPart = 4;
 /// A split must save one part in this many of the launch's time.
 constexpr int64_t kLeastGainInverse = 40;
 
@@ -36,7 +41,7 @@ constexpr int64_t kRaised = 0x5be0'9d47'c3a1'68f3;
 
 /// The loop that is split, and the fragments that it adds to.
 struct Sums {
-  Var step;
+  For loop;
   int64_t steps;
   std::vector<Gemm> gemms;  ///< One for each fragment.
   BufferSet start_at_zero;
@@ -73,7 +78,7 @@ std::optional<Sums> find_sums(const Launch& launch, const Facts& facts) {
     return std::nullopt;
   }
 
-  Sums sums{loop.variable, *steps};
+  Sums sums{loop, *steps};
   for (const Buffer& written : effects_of(loop.body).writes) {
     const auto allocates = [&](const Stmt& stmt) {
       return stmt.is<Allocate>() && stmt.as<Allocate>()->buffer == written;
@@ -92,28 +97,42 @@ std::optional<Sums> find_sums(const Launch& launch, const Facts& facts) {
   return sums.gemms.empty() ? std::nullopt : std::optional(sums);
 }
 
-/// In steps of the loop.
+/// Times are in steps of the loop.
 struct Costs {
   int64_t steps;
   int64_t exchange;  ///< Of writing one part's sums, or of adding them.
   int64_t signal;
   int64_t most_helpers;  ///< Of one tile: another would cost its owner more than it saves.
+  int64_t busy_blocks;   ///< Enough to keep the device busy.
+  int64_t resident_blocks;
 };
 
-Costs estimate(const Sums& sums, const Stmt& body, const std::vector<Copy>& loads) {
+Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, const std::vector<Copy>& loads,
+               const Target& target) {
   int64_t multiplied = 0;
+  int64_t operations = 0;
   int64_t loaded = 0;
   int64_t exchanged = 0;
-  walk(body, [&](const Stmt& stmt) {
+  walk(sums.loop.body, [&](const Stmt& stmt) {
     if (const auto* gemm = stmt.as<Gemm>())
       multiplied += gemm->m() * gemm->n() * gemm->k() * bytes_of(gemm->a.buffer->type);
+    const auto extents = stmt.is<Parallel>() ? constant_extents(*stmt.as<Parallel>()) : std::nullopt;
+    if (extents) operations += volume(*extents) * kOperationsInAnIteration;
   });
   for (const Copy& copy : loads) loaded += storage_bytes(copy.to.buffer);
   for (const Gemm& gemm : sums.gemms) exchanged += storage_bytes(gemm.c.buffer);
-  const int64_t step = std::max({int64_t{1}, multiplied / kProductBytesPerCycle, loaded / kLoadedBytesPerCycle});
+  const int64_t engines = std::max({int64_t{1}, multiplied / kProductBytesPerCycle, loaded / kLoadedBytesPerCycle});
+  const int64_t arithmetic = operations / kOperationsPerCycle;
+  const int64_t step = std::max(engines, arithmetic);
   const int64_t exchange = ceil_divide(exchanged / kExchangedBytesPerCycle + kExchangeCycles, step);
-  return {sums.steps, exchange, ceil_divide(kSignalCycles, step),
-          std::min<int64_t>(std::lround(std::sqrt(sums.steps / exchange)) - 1, kMostHelpers)};
+  const int64_t fitting = std::max<int64_t>(target.shared_bytes / (shared_bytes + target.reserved_shared_bytes), 1);
+  const int64_t useful = arithmetic > engines ? std::clamp<int64_t>(kBusyThreads / launch.threads, 1, fitting) : 1;
+  return {.steps = sums.steps,
+          .exchange = exchange,
+          .signal = ceil_divide(kSignalCycles, step),
+          .most_helpers = std::min<int64_t>(std::lround(std::sqrt(sums.steps / exchange)) - 1, kMostHelpers),
+          .busy_blocks = useful * target.processors,
+          .resident_blocks = fitting * target.processors};
 }
 
 /// The division of the work, as a block computes it. Its members are constants if its arguments are.
@@ -125,7 +144,7 @@ struct Waves {
   Expr parts;   ///< Of each such tile's loop that helpers run; 0 if it is not split.
   Expr length;  ///< The steps in such a part.
 
-  Waves(const Expr& tiles, const Expr& launched, const Costs& costs, int processors, const SourceLocation& where) {
+  Waves(const Expr& tiles, const Expr& launched, const Costs& costs, const SourceLocation& where) {
     const auto bind = [&](const char* name, const Expr& value) -> Expr {
       if (value.constant()) return value;
       bindings.emplace_back(Let{Var(name), value}, where);
@@ -139,9 +158,9 @@ struct Waves {
     // A helper's last part is in memory just as the owner ends its own steps.
     length = bind("part_steps", (costs.steps - turns * costs.exchange - costs.signal) / maximum(wanted + turns, 1));
     const Expr saved = wanted * (length - costs.exchange);
-    // Where blocks share a processor, one that is idle leaves its time to the others.
-    const Expr pays = both(launched <= processors, saved > (whole + 1) * costs.steps / kLeastGainInverse);
-    parts = bind("parts", select(both(owners > 0, pays), wanted, 0));
+    // Where there are more blocks than that, one that is idle leaves its time to the others.
+    const Expr pays = both(launched <= costs.busy_blocks, saved > (whole + 1) * costs.steps / kLeastGainInverse);
+    parts = bind("parts", select(both(owners > 0, both(length >= kShortestPart, pays)), wanted, 0));
   }
 };
 
@@ -240,24 +259,25 @@ std::optional<Deal> split_last_wave(Launch& launch, Slices& slices, const std::v
                                     const Var& round, const Context& context) {
   const auto sums = context.program.options.allow_split_sums ? find_sums(launch, context.facts(launch)) : std::nullopt;
   if (!sums) return std::nullopt;
-  const Costs costs = estimate(*sums, launch.body, loads);
-  const Cut producer(slices.producer, sums->step);
-  const Cut consumer(slices.consumer, sums->step);
-  if (costs.most_helpers < 1 || !producer.loop || ring_spans_exit(producer, consumer)) return std::nullopt;
-
-  const SourceLocation& where = consumer.loop.where();
-  const int processors = context.target.processors;
-  const Expr count = block_count(launch);
-  const Expr grid = maximum(count, minimum(count * (costs.most_helpers + 1), processors));
-  const bool alone = 2 * total_shared_bytes(block({slices.producer, slices.consumer})) > context.target.shared_bytes;
-  const auto likely = [&](const Expr& tiles, const Expr& launched) {
-    return Waves(cast(DType::Int32, tiles), cast(DType::Int32, launched), costs, processors, where).parts;
-  };
-  // With a dynamic grid, the case that gains most decides.
-  if ((count.constant() ? likely(count, alone ? minimum(grid, processors) : grid) : likely(1, processors)).is(0))
+  const Costs costs =
+      estimate(*sums, launch, total_shared_bytes(block({slices.producer, slices.consumer})), loads, context.target);
+  const Cut producer(slices.producer, sums->loop.variable);
+  const Cut consumer(slices.consumer, sums->loop.variable);
+  if (costs.most_helpers < 1 || costs.steps < 2 * kShortestPart || !producer.loop ||
+      ring_spans_exit(producer, consumer))
     return std::nullopt;
 
-  const Waves waves(cast(DType::Int32, count), launch.launched, costs, processors, where);
+  const SourceLocation& where = consumer.loop.where();
+  const Expr count = block_count(launch);
+  const Expr grid = maximum(count, minimum(count * (costs.most_helpers + 1), costs.busy_blocks));
+  const auto likely = [&](const Expr& tiles, const Expr& launched) {
+    return Waves(cast(DType::Int32, tiles), cast(DType::Int32, launched), costs, where).parts;
+  };
+  // With a dynamic grid, the case that gains most decides.
+  if ((count.constant() ? likely(count, minimum(grid, costs.resident_blocks)) : likely(1, costs.busy_blocks)).is(0))
+    return std::nullopt;
+
+  const Waves waves(cast(DType::Int32, count), launch.launched, costs, where);
   const Expr owner = first - waves.idle;
   const Expr jobs = maximum(waves.owners * waves.parts - first + waves.idle - 1, 0) / waves.idle;
   const Var helps("helps", DType::Bool);
@@ -274,9 +294,9 @@ std::optional<Deal> split_last_wave(Launch& launch, Slices& slices, const std::v
              {Let{parts, select(is_last, waves.parts, 0)}, where},
              {Let{begin, select(helps, own_steps + job / owners * waves.length, 0)}, where},
              {Let{steps, select(helps, waves.length, select(is_last, own_steps, costs.steps))}, where},
-             {Assume{steps > 0}, where}});
+             {Assume{steps >= kShortestPart}, where}});
 
-  const int64_t slots = grid.constant() ? std::min<int64_t>(*grid.constant(), processors) : processors;
+  const int64_t slots = grid.constant() ? std::min<int64_t>(*grid.constant(), costs.busy_blocks) : costs.busy_blocks;
   const auto in_slot = [&](const Expr& number, const std::function<Stmt(const Expr&)>& use) {
     const Var slot("part");
     return block({{Let{slot, number}, where}, {Assume{both(slot >= 0, slot < slots)}, where}, use(slot)});
