@@ -81,9 +81,20 @@ TG_FUNCTION void fence_after() {
 template <Order Ordering = Relaxed, class T>
 TG_FUNCTION T atomic_load(const T* at) {
   fence_before<Ordering>(false);
-  const T value = *(const volatile T*)at;
-  fence_after<Ordering>();
-  return value;
+  // A fence also waits for the thread's earlier writes, which an acquiring load does not.
+  if constexpr (acquires(Ordering) && sizeof(T) == 8) {
+    u64 bits;
+    asm volatile("ld.acquire.gpu.b64 %0, [%1];" : "=l"(bits) : "l"(at) : "memory");
+    return bit_cast<T>(bits);
+  } else if constexpr (acquires(Ordering) && sizeof(T) == 4) {
+    u32 bits;
+    asm volatile("ld.acquire.gpu.b32 %0, [%1];" : "=r"(bits) : "l"(at) : "memory");
+    return bit_cast<T>(bits);
+  } else {
+    const T value = *(const volatile T*)at;
+    fence_after<Ordering>();
+    return value;
+  }
 }
 template <Order Ordering = Relaxed, class T>
 TG_FUNCTION void atomic_store(T* at, typename Plain<T>::Type value) {
