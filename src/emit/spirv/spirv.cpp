@@ -14,20 +14,18 @@ namespace {
 using enum spv::Op;
 using Section = Assembler::Section;
 
-/// Without these a driver may flush or misround Float16, and take every number to be finite.
+/// Without these a driver may round toward zero, flush Float16, and take every number to be finite. Some devices want
+/// one mode for several widths, so all are named. The runtime leaves out those that its device does not offer.
 void control_floats(Assembler& out, Id entry) {
   using Mode = spv::ExecutionMode;
-  const auto set = [&](spv::Capability capability, Mode mode, uint32_t bits) {
+  const auto set = [&](spv::Capability capability, Mode mode, std::initializer_list<uint32_t> widths) {
     out.require(capability);
-    out.write(OpExecutionMode, {entry, mode, bits}, Section::Modes);
+    for (const uint32_t bits : widths) out.write(OpExecutionMode, {entry, mode, bits}, Section::Modes);
   };
-  set(spv::Capability::SignedZeroInfNanPreserve, Mode::SignedZeroInfNanPreserve, 32);
-  if (out.has(spv::Capability::Float64))
-    set(spv::Capability::SignedZeroInfNanPreserve, Mode::SignedZeroInfNanPreserve, 64);
-  if (!out.has(spv::Capability::Float16)) return;
-  set(spv::Capability::SignedZeroInfNanPreserve, Mode::SignedZeroInfNanPreserve, 16);
-  set(spv::Capability::DenormPreserve, Mode::DenormPreserve, 16);
-  set(spv::Capability::RoundingModeRTE, Mode::RoundingModeRTE, 16);
+  set(spv::Capability::SignedZeroInfNanPreserve, Mode::SignedZeroInfNanPreserve, {16, 32, 64});
+  set(spv::Capability::RoundingModeRTE, Mode::RoundingModeRTE, {16, 32, 64});
+  if (out.has(spv::Capability::Float16) || out.has(spv::Capability::Float64))
+    set(spv::Capability::DenormPreserve, Mode::DenormPreserve, {16, 64});
 }
 
 }  // namespace
@@ -163,9 +161,7 @@ void emit_spirv(const Program& program, const Target& target, Artifact& artifact
     if (!program.launches.empty()) artifact.launches[entries.size()].entry = name;
     entries.push_back(spirv::Writer(out, program, launch, target, artifact.messages).write_entry(name));
   }
-  for (const spirv::Id entry : entries) {
-    if (target.shaders.float_controls) spirv::control_floats(out, entry);
-  }
+  for (const spirv::Id entry : entries) spirv::control_floats(out, entry);
   artifact.source = out.listing();
   artifact.binary = out.binary();
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "runtime/staging.h"
@@ -8,6 +9,11 @@
 
 namespace tegula::vulkan {
 namespace {
+
+/// The other properties need features that may be off.
+constexpr VkMemoryPropertyFlags kPlainMemory =
+    VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT | VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT |
+    VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
 
 class Block final : public DeviceBlock {
  public:
@@ -45,12 +51,17 @@ Memory::Memory(size_t bytes, Place place) : bytes_(bytes) {
 void Memory::allocate(Place place) {
   const GladVulkanContext& api = context_.api;
   const std::string action = text("allocating {} bytes", bytes_);
-  uint64_t largest_heap = 0;
-  for (const VkMemoryHeap& heap : context_.memory.memoryHeaps) largest_heap = std::max(largest_heap, heap.size);
-  if (bytes_ > largest_heap) context_.check(VK_ERROR_OUT_OF_DEVICE_MEMORY, action);
   // The room to align the start, and for an atomic on the word that holds the last byte.
+  constexpr uint64_t kSpare = kAlignment + sizeof(uint32_t);
+  const std::string& name = context_.description.name;
+  if (++context_.allocations > context_.most_allocations)
+    throw UnsupportedError({}, "{} allows only {} arrays at a time", name, context_.most_allocations);
+  if (bytes_ > context_.most_bytes - kSpare) {
+    throw UnsupportedError({}, "an array has {} bytes, but {} allows only {}", bytes_, name,
+                           context_.most_bytes - kSpare);
+  }
   const VkBufferCreateInfo buffer{.sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
-                                  .size = bytes_ + kAlignment + sizeof(uint32_t),
+                                  .size = bytes_ + kSpare,
                                   .usage = VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
                                            VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
                                            VK_BUFFER_USAGE_TRANSFER_DST_BIT};
@@ -63,16 +74,19 @@ void Memory::allocate(Place place) {
       place == Place::Host ? VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT : 0;
   const VkMemoryPropertyFlags preferred =
       place == Place::Host ? VK_MEMORY_PROPERTY_HOST_CACHED_BIT : VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
-  uint32_t chosen = 0;
+  std::optional<uint32_t> chosen;
   for (const VkMemoryPropertyFlags wanted : {required, required | preferred}) {
     for (uint32_t type = context_.memory.memoryTypeCount; type-- > 0;) {
-      const bool allowed = (needs.memoryTypeBits >> type & 1) != 0;
-      if (allowed && (context_.memory.memoryTypes[type].propertyFlags & wanted) == wanted) chosen = type;
+      const VkMemoryType& offer = context_.memory.memoryTypes[type];
+      const bool allowed = (needs.memoryTypeBits >> type & 1) != 0 && (offer.propertyFlags & ~kPlainMemory) == 0 &&
+                           needs.size <= context_.memory.memoryHeaps[offer.heapIndex].size;
+      if (allowed && (offer.propertyFlags & wanted) == wanted) chosen = type;
     }
   }
+  if (!chosen) context_.check(VK_ERROR_OUT_OF_DEVICE_MEMORY, action);
   const VkMemoryAllocateFlagsInfo flags{.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                         .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
-  const VkMemoryAllocateInfo request{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, needs.size, chosen};
+  const VkMemoryAllocateInfo request{VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, &flags, needs.size, chosen.value_or(0)};
   context_.check(api.AllocateMemory(context_.device, &request, nullptr, &memory_), action);
   context_.check(api.BindBufferMemory(context_.device, buffer_, memory_, 0), action);
   const VkBufferDeviceAddressInfo which{.sType = VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO, .buffer = buffer_};
@@ -88,6 +102,7 @@ void Memory::release() {
   if (context_.is_inherited()) return;
   context_.api.DestroyBuffer(context_.device, buffer_, nullptr);
   context_.api.FreeMemory(context_.device, memory_, nullptr);
+  --context_.allocations;
 }
 
 Batch::Batch() {
@@ -117,19 +132,20 @@ Batch::~Batch() {
   context_.idle_pools.push_back(recorder_);
 }
 
-void Batch::order(VkPipelineStageFlags later, VkAccessFlags accesses) {
-  const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr,
-                                VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT, accesses};
-  context_.api.CmdPipelineBarrier(recorder_.commands, kStages, later, 0, 1, &barrier, 0, nullptr, 0, nullptr);
+void Batch::order(VkPipelineStageFlags later) {
+  constexpr VkPipelineStageFlags kEarlier = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
+  const VkMemoryBarrier barrier{VK_STRUCTURE_TYPE_MEMORY_BARRIER, nullptr, VK_ACCESS_MEMORY_WRITE_BIT,
+                                VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT};
+  context_.api.CmdPipelineBarrier(recorder_.commands, kEarlier, later, 0, 1, &barrier, 0, nullptr, 0, nullptr);
 }
 
-VkCommandBuffer Batch::next() {
+VkCommandBuffer Batch::next(VkPipelineStageFlags stage) {
   if (!std::exchange(recording_, true)) {
     const VkCommandBufferBeginInfo begin{.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO,
                                          .flags = VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
     context_.check(context_.api.BeginCommandBuffer(recorder_.commands, &begin), "recording commands");
   }
-  order(kStages, VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT);
+  order(stage);
   return recorder_.commands;
 }
 
@@ -138,21 +154,21 @@ void Batch::upload(const Memory& to, uint64_t address, const void* from, size_t 
   const Memory& staging = allocate(bytes, Memory::Place::Host);
   std::memcpy(staging.data(), from, bytes);
   const VkBufferCopy copy{staging.offset_of(staging.address()), to.offset_of(address), bytes};
-  context_.api.CmdCopyBuffer(next(), staging.buffer(), to.buffer(), 1, &copy);
+  context_.api.CmdCopyBuffer(next(VK_PIPELINE_STAGE_TRANSFER_BIT), staging.buffer(), to.buffer(), 1, &copy);
 }
 
 void Batch::download(void* to, const Memory& from, uint64_t address, size_t bytes) {
   if (bytes == 0) return;
   const Memory& staging = allocate(bytes, Memory::Place::Host);
   const VkBufferCopy copy{from.offset_of(address), staging.offset_of(staging.address()), bytes};
-  context_.api.CmdCopyBuffer(next(), from.buffer(), staging.buffer(), 1, &copy);
+  context_.api.CmdCopyBuffer(next(VK_PIPELINE_STAGE_TRANSFER_BIT), from.buffer(), staging.buffer(), 1, &copy);
   when_finished([=, &staging] { std::memcpy(to, staging.data(), bytes); });
 }
 
 void Batch::finish() {
   if (!recording_) return;
   const GladVulkanContext& api = context_.api;
-  order(VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT);
+  order(VK_PIPELINE_STAGE_HOST_BIT);
   context_.check(api.EndCommandBuffer(recorder_.commands), "recording commands");
   {
     const VkSubmitInfo submission{

@@ -204,6 +204,28 @@ std::vector<MatrixShape> matrix_shapes(const GladVulkanContext& api, VkPhysicalD
   return shapes;
 }
 
+std::vector<Context::FloatMode> float_modes(const VkPhysicalDeviceVulkan12Properties& device) {
+  std::vector<Context::FloatMode> modes;
+  const auto add = [&](auto capability, auto mode, VkShaderFloatControlsIndependence independence, bool half,
+                       bool single, bool full) {
+    if (independence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL) half = full = half && full;
+    if (independence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE) half = single = full = half && single;
+    for (const auto& [offered, bits] : {std::pair(half, 16U), {single, 32U}, {full, 64U}}) {
+      if (offered) modes.push_back({static_cast<uint32_t>(capability), static_cast<uint32_t>(mode), bits});
+    }
+  };
+  using Mode = spv::ExecutionMode;
+  add(spv::Capability::SignedZeroInfNanPreserve, Mode::SignedZeroInfNanPreserve,
+      VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL, device.shaderSignedZeroInfNanPreserveFloat16,
+      device.shaderSignedZeroInfNanPreserveFloat32, device.shaderSignedZeroInfNanPreserveFloat64);
+  add(spv::Capability::RoundingModeRTE, Mode::RoundingModeRTE, device.roundingModeIndependence,
+      device.shaderRoundingModeRTEFloat16, device.shaderRoundingModeRTEFloat32, device.shaderRoundingModeRTEFloat64);
+  // No module asks to keep Float32's subnormals.
+  add(spv::Capability::DenormPreserve, Mode::DenormPreserve, device.denormBehaviorIndependence,
+      device.shaderDenormPreserveFloat16, false, device.shaderDenormPreserveFloat64);
+  return modes;
+}
+
 void describe(Context& context, VkPhysicalDevice device, const Features& features) {
   constexpr uint32_t kWarp = 32;
   VkPhysicalDeviceVulkan11Properties v11{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES};
@@ -214,6 +236,8 @@ void describe(Context& context, VkPhysicalDevice device, const Features& feature
   context.api.GetPhysicalDeviceMemoryProperties(device, &context.memory);
   const VkPhysicalDeviceProperties& core = all.properties;
   context.most_groups = core.limits.maxComputeWorkGroupCount[0];
+  context.most_bytes = std::min(v11.maxMemoryAllocationSize, v13.maxBufferSize);
+  context.most_allocations = core.limits.maxMemoryAllocationCount;
   context.missing = features.missing(v11.subgroupSupportedOperations);
   context.sets_subgroup_size = (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) != 0;
   if (!context.sets_subgroup_size && v13.minSubgroupSize != v13.maxSubgroupSize) {
@@ -227,26 +251,17 @@ void describe(Context& context, VkPhysicalDevice device, const Features& feature
   description.is_software = core.deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU;
   VulkanLimits& limits = description.limits;
   limits.subgroup_size = static_cast<int>(std::clamp(kWarp, v13.minSubgroupSize, v13.maxSubgroupSize));
-  limits.max_threads =
-      static_cast<int>(std::min({core.limits.maxComputeWorkGroupInvocations, core.limits.maxComputeWorkGroupSize[0]}));
+  const int64_t most_subgroups = context.sets_subgroup_size ? v13.maxComputeWorkgroupSubgroups : INT32_MAX;
+  limits.max_threads = static_cast<int>(
+      std::min<int64_t>({core.limits.maxComputeWorkGroupInvocations, core.limits.maxComputeWorkGroupSize[0],
+                         most_subgroups * limits.subgroup_size}));
   limits.shared_bytes = core.limits.maxComputeSharedMemorySize;
   limits.shapes = matrix_shapes(context.api, device, features);
   limits.shaders = {
       .float_atomics = features.atomics.shaderBufferFloat32AtomicAdd && features.atomics.shaderSharedFloat32AtomicAdd,
-      .float_controls = v12.shaderSignedZeroInfNanPreserveFloat16 && v12.shaderSignedZeroInfNanPreserveFloat32 &&
-                        (v12.shaderSignedZeroInfNanPreserveFloat64 || !features.core.features.shaderFloat64),
       .exact_division = description.is_software,
       .unrolls = !description.is_software};
-  // Float16's own modes are left out where the device cannot take them.
-  const auto ignore = [&](spv::Capability capability, spv::ExecutionMode mode) {
-    context.ignored_modes.emplace(static_cast<uint32_t>(capability), static_cast<uint32_t>(mode));
-  };
-  if (!v12.shaderDenormPreserveFloat16 || v12.denormBehaviorIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL) {
-    ignore(spv::Capability::DenormPreserve, spv::ExecutionMode::DenormPreserve);
-  }
-  if (!v12.shaderRoundingModeRTEFloat16 || v12.roundingModeIndependence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL) {
-    ignore(spv::Capability::RoundingModeRTE, spv::ExecutionMode::RoundingModeRTE);
-  }
+  context.float_modes = float_modes(v12);
 }
 
 std::unique_ptr<Context> open() {

@@ -4,6 +4,7 @@
 #include <glad/vulkan.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <functional>
 #include <list>
 #include <map>
@@ -22,6 +23,11 @@ struct Recorder {
 
 /// It is never closed: drivers dislike being shut down while a process exits.
 struct Context {
+  /// An execution mode for floats of one width, and the capability that has it.
+  struct FloatMode {
+    uint32_t capability, mode, bits;
+  };
+
   static Context& get();
 
   /// Throws unless `result` is success.
@@ -40,11 +46,13 @@ struct Context {
   VkPipelineLayout layout = nullptr;  ///< Of every pipeline: PushConstants alone.
   VkPhysicalDeviceMemoryProperties memory{};
   uint32_t most_groups = 0;
+  uint64_t most_bytes = 0;  ///< Of one allocation.
+  uint32_t most_allocations = 0;
+  std::atomic<uint32_t> allocations = 0;
   bool sets_subgroup_size = false;
   /// For each SPIR-V capability that the device lacks, the name of its feature.
   std::map<uint32_t, std::string> missing;
-  /// The float modes that it cannot be asked for: each capability, and its execution mode.
-  std::map<uint32_t, uint32_t> ignored_modes;
+  std::vector<FloatMode> float_modes;  ///< Those that it may be asked for.
   Description description;
 };
 
@@ -62,6 +70,7 @@ class Memory {
 
   /// As shaders see it, aligned to kAlignment.
   uint64_t address() const { return base_ + skipped_; }
+  size_t bytes() const { return bytes_; }
   bool holds(uint64_t at) const { return at - address() < bytes_; }
   /// Place::Host only.
   char* data() const { return mapped_ + skipped_; }
@@ -89,8 +98,8 @@ class Batch {
   Batch& operator=(const Batch&) = delete;
   ~Batch();
 
-  /// Where to record the next command.
-  VkCommandBuffer next();
+  /// Where to record the next command, which runs in this stage.
+  VkCommandBuffer next(VkPipelineStageFlags stage);
   /// Memory that lives as long as the batch.
   const Memory& allocate(size_t bytes, Memory::Place place) { return memories_.emplace_back(bytes, place); }
   void upload(const Memory& to, uint64_t address, const void* from, size_t bytes);
@@ -102,11 +111,11 @@ class Batch {
 
   /// The log that the launches since the last `finish` write their messages to; null if none has any.
   const Memory* log = nullptr;
+  /// The last arguments that did not fit in the push constants, for a launch that is repeated.
+  const Memory* arguments = nullptr;
 
  private:
-  static constexpr VkPipelineStageFlags kStages = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT;
-
-  void order(VkPipelineStageFlags later, VkAccessFlags accesses);
+  void order(VkPipelineStageFlags later);
 
   Context& context_ = Context::get();
   Recorder recorder_;

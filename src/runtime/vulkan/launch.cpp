@@ -14,7 +14,22 @@
 namespace tegula::vulkan {
 namespace {
 
-/// The artifact's module without the float modes that the device ignores. Throws if it lacks anything else.
+/// Whether an instruction asks for a float mode, or for the capability of one, that the device does not offer.
+bool is_unoffered_mode(const Context& context, const uint32_t* words) {
+  const auto op = static_cast<spv::Op>(words[0] & spv::OpCodeMask);
+  const auto is_float_control = [](uint32_t value, auto first, auto last) {
+    return value >= static_cast<uint32_t>(first) && value <= static_cast<uint32_t>(last);
+  };
+  const bool declares = op == spv::Op::OpCapability &&
+                        is_float_control(words[1], spv::Capability::DenormPreserve, spv::Capability::RoundingModeRTZ);
+  const bool sets = op == spv::Op::OpExecutionMode &&
+                    is_float_control(words[2], spv::ExecutionMode::DenormPreserve, spv::ExecutionMode::RoundingModeRTZ);
+  return (declares || sets) && std::ranges::none_of(context.float_modes, [&](const Context::FloatMode& offer) {
+           return declares ? words[1] == offer.capability : words[2] == offer.mode && words[3] == offer.bits;
+         });
+}
+
+/// The artifact's module without the float modes that the device lacks. Throws if it lacks anything else.
 ///
 /// lavapipe takes a subgroup's barrier for the whole block's, and abandons subgroups that meet more of them than others
 /// do. A software driver's lanes are one vector and cannot drift apart, so there such a barrier only orders memory.
@@ -37,11 +52,7 @@ std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact)
                   {3U << spv::WordCountShift | static_cast<uint32_t>(spv::Op::OpMemoryBarrier), at[2], at[3]});
       continue;
     }
-    const auto is = [&](const auto& mode) {
-      return (op == spv::Op::OpCapability && at[1] == mode.first) ||
-             (op == spv::Op::OpExecutionMode && at[2] == mode.second);
-    };
-    if (std::ranges::none_of(context.ignored_modes, is)) kept.insert(kept.end(), at, at + (*at >> spv::WordCountShift));
+    if (!is_unoffered_mode(context, &*at)) kept.insert(kept.end(), at, at + (*at >> spv::WordCountShift));
   }
   return kept;
 }
@@ -82,16 +93,20 @@ class Pipelines final : public Module {
     if (call.words.size() <= PushConstants::kWords) {
       std::ranges::copy(call.words, constants.words.begin());
     } else {
-      const Memory& table = batch.allocate(call.words.size_bytes(), Memory::Place::Host);
-      std::memcpy(table.data(), call.words.data(), call.words.size_bytes());
-      constants.words[0] = table.address();
+      const size_t bytes = call.words.size_bytes();
+      const Memory*& table = batch.arguments;
+      if (table == nullptr || table->bytes() != bytes || std::memcmp(table->data(), call.words.data(), bytes) != 0) {
+        table = &batch.allocate(bytes, Memory::Place::Host);
+        std::memcpy(table->data(), call.words.data(), bytes);
+      }
+      constants.words[0] = table->address();
     }
     const GladVulkanContext& api = context_.api;
     for (size_t index = 0; index < launches_.size(); ++index) {
       const int64_t blocks = launches_[index].blocks.evaluate(call.symbols);
       if (blocks > INT32_MAX)
         throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", name_, blocks, INT32_MAX);
-      VkCommandBuffer commands = batch.next();
+      VkCommandBuffer commands = batch.next(VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
       api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_[index]);
       for (int64_t first = 0; first < blocks; first += context_.most_groups) {
         constants.first_block = first;
@@ -143,6 +158,8 @@ class Pipelines final : public Module {
     // Most kernels with a message only check something, and write no record.
     const bool prints = !std::ranges::all_of(messages_, &Artifact::Message::fails);
     batch.log = &batch.allocate(prints ? sizeof(MessageLog) : offsetof(MessageLog, words), Memory::Place::Host);
+    // A record that did not fit is not written, and must not read as one.
+    std::memset(batch.log->data(), 0xff, batch.log->bytes());
     std::memset(batch.log->data(), 0, offsetof(MessageLog, words));
     batch.when_finished([this, log = reinterpret_cast<const MessageLog*>(batch.log->data())] { read_log(*log); });
     return batch.log->address();
