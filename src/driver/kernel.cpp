@@ -4,6 +4,7 @@
 #include <climits>
 #include <utility>
 
+#include "driver/vulkan_probe.h"
 #include "ir/print.h"
 #include "ir/visit.h"
 #include "runtime/cuda/gpu.h"
@@ -24,6 +25,7 @@ namespace {
 
 /// `wanted`, or what stands in for it on this device, with the reason in `obstacle`.
 Target usable_target(const Target& wanted, bool simulate, std::string& obstacle) {
+  if (wanted.dialect == Target::Dialect::Spirv && !simulate) return with_probed_units(wanted);
   const std::string reason = wanted.name == "metal4" ? metal4_obstacle(simulate) : "";
   if (reason.empty()) return wanted;
   obstacle = "not metal4, as " + reason;
@@ -101,7 +103,7 @@ Bundle::Edition make_edition(Engine engine, const std::function<Compiled(Variant
   return edition;
 }
 
-/// A driver's pipelines fit only that driver, so this keeps the SPIR-V alone.
+/// A driver's pipelines and matrix layouts fit only that driver, so this keeps the SPIR-V alone, and probes nothing.
 Bundle::Edition vulkan_edition(const Program& program, const Target& target) {
   std::vector<const MatrixUnit*> units;
   Bundle::Edition edition = make_edition(Engine::Vulkan, [&](Variant variant) {

@@ -23,13 +23,6 @@ std::vector<MatrixShape> shapes_of(Family family, int byte_k) {
   return shapes;
 }
 
-/// The bytes that a tile's address must be a multiple of. Vulkan asks for the lesser of 16 bytes and a tile's line.
-int alignment_of(const MatrixShape& shape) {
-  const int operand = bytes_of(shape.types.a);
-  if (shape.family == Family::Wmma) return shape.k * operand;
-  return std::min(kWidestAlignment, std::max({shape.m, shape.n, shape.k}) * operand);
-}
-
 /// Units live for ever, since compiled programs point at them. `c` is not the device's layout, but the one that an
 /// accumulator takes when it leaves the unit: each lane has a run of a row.
 const MatrixUnit* unit_of(const MatrixShape& shape, int threads) {
@@ -58,11 +51,15 @@ const MatrixUnit* unit_of(const MatrixShape& shape, int threads) {
       .types = {shape.types},
       .c = {.thread = {{shape.n / run, 1, run}, {lane_rows, 0, 1}}, .slot = {{run, 1, 1}, {own / run, 0, lane_rows}}},
       .opaque = true,
-      .alignment = alignment_of(shape),
   });
 }
 
 }  // namespace
+
+int tile_alignment(const MatrixUnit& unit, DType type) {
+  if (unit.family == Family::Wmma) return std::min(2 * kWidestAlignment, unit.k * bytes_of(type));
+  return std::min(kWidestAlignment, std::max({unit.m, unit.n, unit.k}) * bytes_of(type));
+}
 
 std::vector<MatrixShape> VulkanLimits::default_shapes() {
   std::vector<MatrixShape> shapes = shapes_of(Family::CooperativeKhr, 32);

@@ -23,6 +23,10 @@ struct VulkanLimits {
   static std::vector<MatrixShape> default_shapes();
 };
 
+/// The bytes that the address of an opaque unit's tile of `type` must be a multiple of. Vulkan asks for the lesser of
+/// 16 bytes and a tile's line.
+int tile_alignment(const MatrixUnit& unit, DType type);
+
 /// `name` is "vulkan", perhaps with +khr, +nv or +fma. Throws UnsupportedError if the device lacks the forced family.
 Target vulkan_target(std::string_view name, const VulkanLimits& device = {});
 /// A CUDA target whose only unit is WMMA.

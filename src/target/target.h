@@ -39,9 +39,10 @@ struct MatrixUnit {
   std::vector<Types> types;
   Operand a, b;
   Lanes c;
-  /// Only the device knows which lane holds which element: `a`, `b` and `c` say nothing, and it works on MatrixTiles.
+  /// It works on MatrixTiles, of which only the device knows which lane holds which element, unless a probe has found
+  /// that out: `a.registers` is then set, or `c` is `probed`.
   bool opaque = false;
-  int alignment = 1;  ///< Opaque: the bytes that a tile's address and stride in memory must be multiples of.
+  bool probed = false;
   /// Its operands come faster straight from global memory than by way of shared memory.
   bool prefers_global = false;
 };
@@ -75,7 +76,6 @@ struct Target {
   /// Where drivers that take SPIR-V differ.
   struct Shaders {
     bool float_atomics = true;    ///< Atomic addition of Float32, in global and shared memory.
-    bool float_controls = true;   ///< It can be told to keep infinities, NaN and Float16 subnormals.
     bool exact_division = false;  ///< Float32 quotients and square roots come correctly rounded.
     bool unrolls = true;          ///< Unrolled matrix code runs faster, and compiles in a bearable time.
   };

@@ -2,6 +2,7 @@
 #include "analysis/facts.h"
 #include "emit/spirv/expand.h"
 #include "emit/spirv/writer.h"
+#include "target/opaque_units.h"
 
 namespace tegula::spirv {
 namespace {
@@ -56,7 +57,9 @@ void Writer::allocate_tiles(const Buffer& array) {
   const int64_t count = volume(constant_shape(array)) / (int64_t{facts.rows()} * facts.columns());
   const Id type = matrix_type(array);
   registers_[array] = {out_.local_variable(out_.intern(OpTypeArray, {}, {type, out_.word(count)})), array->type, true};
-  if (!used_by_element_.contains(array)) return;
+  const bool is_probed =
+      facts.role == MatrixTiles::Role::Left ? facts.unit->a.registers.has_value() : facts.unit->probed;
+  if (is_probed || !used_by_element_.contains(array)) return;
   // Only the driver knows this number, and it folds the test away.
   const Id length =
       out_.define(is_khr(array) ? OpCooperativeMatrixLengthKHR : OpCooperativeMatrixLengthNV, out_.word_type(), {type});
@@ -87,7 +90,7 @@ template <class Transfer>
 Operands Writer::memory_operands(const Transfer& transfer) {
   const Buffer& array = transfer.tile.buffer;
   const Buffer& memory = transfer.start.buffer;
-  const int bytes = facts_of(array).unit->alignment;
+  const int bytes = tile_alignment(*facts_of(array).unit, array->type);
   const Unit unit = Unit::of_bytes(bytes);
   const Id start = pointer(memory, unit, index_in(transfer.start, 8 * bytes));
   const Id stride = value(cast(DType::Int32, index_in({memory, {transfer.stride}, true}, 8 * bytes)));

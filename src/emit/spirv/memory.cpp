@@ -68,16 +68,34 @@ Id Writer::pointer_at(const Expr& address, const Unit& unit) {
                      {value(address)});
 }
 
+/// Terms that are constants once loops are unrolled are added after widening, where they fold into the instruction.
+Expr Writer::address_of(const Buffer& tensor, const Expr& index, int64_t bytes) const {
+  Expr varying = like(index, 0);
+  Expr fixed = integer(0, DType::Int64);
+  for (Exprs terms{index}; !terms.empty();) {
+    const Expr term = terms.back();
+    terms.pop_back();
+    if (term->op == Op::Add) {
+      terms.insert(terms.end(), term->operands.rbegin(), term->operands.rend());
+      continue;
+    }
+    bool varies = term->reads_memory;
+    walk(term, [&](const Expr& node) {
+      varies = varies || (node->op == Op::Variable && !unrolled_.contains(node->integer));
+    });
+    if (varies) varying = varying + term;
+    if (!varies) fixed = fixed + cast(DType::Int64, term);
+  }
+  return addresses_.at(tensor) + cast(DType::UInt64, cast(DType::Int64, varying) * bytes) +
+         cast(DType::UInt64, fixed * bytes);
+}
+
 Id Writer::pointer(const Buffer& buffer, const Unit& unit, const Expr& index) {
   const Buffer& owner = root(buffer);
   const int64_t bytes = unit.bytes();
   if (owner->scope == Scope::Global) {
     touched_written_ = touched_written_ || written_.contains(owner);
-    // A constant term is added after widening, where the driver can fold it into the instruction.
-    const bool has_term = index->op == Op::Add && index->operands[1].constant();
-    const Expr start = cast(DType::Int64, has_term ? index->operands[0] : index) * bytes;
-    const Expr term = integer(has_term ? index->operands[1]->integer * bytes : 0, DType::UInt64);
-    return pointer_at(addresses_.at(owner) + cast(DType::UInt64, start) + term, unit);
+    return pointer_at(address_of(owner, index, bytes), unit);
   }
 
   constexpr auto kStorage = spv::StorageClass::Workgroup;

@@ -107,6 +107,7 @@ void Writer::write(const For& counted) {
     control = {Control::DontUnroll, "DontUnroll"};
   } else if (counted.unroll == For::kUnrollFully) {
     control = {Control::Unroll, "Unroll"};
+    unrolled_.insert(counted.variable->integer);
   }
   const auto test = [&] {
     variables_[counted.variable->integer] = out_.define(OpLoad, type_of(type), {counter});

@@ -163,12 +163,14 @@ Id Writer::compute(const Expr& expr) {
   if (expr->op == Op::Select && (operands[1]->reads_memory || operands[2]->reads_memory)) {
     return choose_lazily(operands[0], operands[1], operands[2]);
   }
-  if (expr->op == Op::Add && (expr->type == DType::Float32 || expr->type == DType::Float64)) {
+  const bool subtracts = expr->op == Op::Subtract;
+  if ((expr->op == Op::Add || subtracts) && (expr->type == DType::Float32 || expr->type == DType::Float64)) {
     for (const size_t side : {0, 1}) {
       if (operands[side]->op != Op::Multiply) continue;
-      const Exprs& factors = operands[side]->operands;
+      Exprs parts{operands[side]->operands[0], operands[side]->operands[1], operands[1 - side]};
+      if (subtracts) parts[2 - 2 * side] = negated(parts[2 - 2 * side]);
       return precise(out_.extended(GLSLstd450Fma, "Fma", type_of(expr->type),
-                                   {value(factors[0]), value(factors[1]), value(operands[1 - side])}));
+                                   {value(parts[0]), value(parts[1]), value(parts[2])}));
     }
   }
 
@@ -232,7 +234,8 @@ Id Writer::conversion(const Expr& expr) {
                      : is_float(to) ? for_type(from, OpNop, OpConvertSToF, OpConvertUToF)
                                     : for_type(from, OpNop, OpSConvert, OpUConvert);
   const Id result = out_.define(op, type_of(to), {given});
-  return op == OpFConvert ? precise(result) : result;
+  // This keeps a round trip through a narrow type. Marking its first half would cost the instruction that narrows two.
+  return op == OpFConvert && bits_of(to) > bits_of(from) ? precise(result) : result;
 }
 
 /// By zero it is 0, and the lowest value over -1 wraps.

@@ -70,6 +70,7 @@ class Writer {
   /// Points at unit number `index` of a global or shared buffer.
   Id pointer(const Buffer& buffer, const Unit& unit, const Expr& index);
   Id pointer_at(const Expr& address, const Unit& unit);
+  Expr address_of(const Buffer& tensor, const Expr& index, int64_t bytes) const;
   /// The number of the unit of `bits` bits that holds a placed element.
   Expr index_in(const Element& element, int bits);
   /// The operands that end an access to `buffer`.
@@ -150,6 +151,7 @@ class Writer {
   std::unordered_map<const ExprNode*, Id> computed_;
   Exprs computed_order_;
   int depth_ = 0;
+  std::set<int64_t> unrolled_;            ///< The variables of the loops that the driver is told to unroll.
   std::vector<std::pair<Id, Id>> loops_;  ///< Where break and continue go.
 };
 

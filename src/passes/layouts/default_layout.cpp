@@ -13,6 +13,7 @@ namespace {
 struct Sweep {
   int axis;
   int64_t element_bytes = 4;
+  bool padded = false;  ///< Whether it runs along the padded rows of a shared buffer.
 };
 
 Sweep find_sweep(const Parallel& loop, const Shape& shape) {
@@ -37,9 +38,24 @@ Sweep find_sweep(const Parallel& loop, const Shape& shape) {
   };
   Sweep sweep{std::ranges::max(sweeping, {}, cost).second, kVectorBytes};
   for (const auto& [access, axis] : sweeping) {
-    if (axis == sweep.axis) sweep.element_bytes = std::min<int64_t>(sweep.element_bytes, bytes_of(access.buffer->type));
+    if (axis != sweep.axis) continue;
+    sweep.element_bytes = std::min<int64_t>(sweep.element_bytes, bytes_of(access.buffer->type));
+    sweep.padded = sweep.padded || root(access.buffer)->placement.padding_bytes != 0;
   }
   return sweep;
+}
+
+/// The threads that fill a line of shared memory are served together. Where they span several padded rows of n chunks
+/// each, those share no bank if they are n apart.
+Digits with_rows_apart(Digits thread) {
+  constexpr int64_t kChunks = Placement::kLineBytes / Placement::kChunkBytes;
+  if (thread.size() < 2 || kChunks % thread[0].extent != 0 || thread[1].extent % kChunks != 0) return thread;
+  const int64_t chunks = thread[0].extent;
+  const Digit rows = thread[1];
+  thread[1] = {kChunks / chunks, rows.axis, rows.stride * chunks};
+  thread.insert(thread.begin() + 2,
+                {{chunks, rows.axis, rows.stride}, {rows.extent / kChunks, rows.axis, rows.stride * kChunks}});
+  return thread;
 }
 
 }  // namespace
@@ -63,7 +79,9 @@ Layout default_layout(const Parallel& loop, const Threads& team) {
     for (Digit& digit : digits) digit.axis = axes[digit.axis];
     return digits;
   };
-  return {shape, turned_back(layout.thread_digits()), turned_back(layout.slot_digits()), team.first};
+  const bool in_chunks = sweep.padded && vector * sweep.element_bytes == Placement::kChunkBytes;
+  const Digits thread = in_chunks ? with_rows_apart(layout.thread_digits()) : layout.thread_digits();
+  return {shape, turned_back(thread), turned_back(layout.slot_digits()), team.first};
 }
 
 }  // namespace tegula

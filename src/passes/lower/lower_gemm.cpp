@@ -112,10 +112,13 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   // K has no limit in global memory, and only a fragment's slots need the step to be a constant.
   const auto has = [&](Scope scope) { return gemm.a.buffer->scope == scope || gemm.b.buffer->scope == scope; };
   const bool is_long = has(Scope::Global) && !has(Scope::Fragment) && steps > kMostUnrolledSteps;
-  // An opaque unit's last step stands alone, where `sink_products` can move it.
-  const bool peels = unit.opaque && steps > 1;
-  Stmt products = repeat("step", peels ? steps - 1 : steps, one_step, is_long ? 0 : For::kUnrollFully);
-  if (peels) products = block({duplicate(products), one_step(steps - 1)});
+  // An opaque unit's first and last steps stand alone, so that `sink_products` can overlap the two.
+  const auto inner_step = [&](const Expr& step) { return one_step(step + 1); };
+  const Stmt products =
+      unit.opaque && steps > 1
+          ? block({duplicate(one_step(0)), steps > 2 ? duplicate(unrolled("step", steps - 2, inner_step)) : Stmt(),
+                   one_step(steps - 1)})
+          : repeat("step", steps, one_step, is_long ? 0 : For::kUnrollFully);
 
   if (unit.asynchronous) {
     std::vector<Buffer> registers{sums};

@@ -1,22 +1,25 @@
 // Runs the loads of a pipelined loop one iteration ahead, into registers, where the target has no asynchronous copy.
 //
-//   load(0); store; load(1); for k < n: rest(k); store; load(min(k + 2, n - 1))
+//   load(0); store; for k < n: load(min(k + 1, n - 1)); rest(k); store
 //
-// The last iteration loads its own tile again, which costs far less than a branch around the loads.
+// The last iteration loads its own tile again, which costs far less than a branch around the loads. No load is in
+// flight from one iteration to the next: a driver may copy the registers there, and so wait for it.
 #include <algorithm>
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
+#include "passes/layouts/default_layout.h"
 #include "passes/passes.h"
+#include "passes/schedule/tile_loop.h"
 
 namespace tegula {
 namespace {
 
 constexpr int64_t kMostBytesInThread = 256;
 
-Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report) {
+Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<Copy>& moved) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const Effects effects = effects_of(stmt);
@@ -53,8 +56,9 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report) {
     if (loads.empty()) return;
     const Expr zero = integer(0, loop.variable->type);
     if (rotates()) {
-      before = {at(zero), block(stores), ahead(zero + 1)};
-      after = {duplicate(block(stores)), ahead(loop.variable + 2)};
+      before = {at(zero), block(stores)};
+      body.push_back(ahead(loop.variable + 1));
+      after = {duplicate(block(stores))};
     } else {
       before.push_back(at(zero));
       body.insert(body.end(), {block(stores), ahead(loop.variable + 1)});
@@ -66,10 +70,12 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report) {
     const auto* copy = current.as<Copy>();
     if (copy && can_run_ahead(*copy, current)) {
       const Buffer& tile = copy->to.buffer;
-      const Buffer next =
-          make_buffer(tile->name + "_next", copy->from.buffer->type, Scope::Fragment, copy->from.squeezed(), where);
+      const Buffer next = changed(
+          make_buffer(tile->name + "_next", copy->from.buffer->type, Scope::Fragment, copy->from.squeezed(), where),
+          [&](BufferNode& node) { node.layout = default_layout(*as_parallel(current).as<Parallel>(), site.team); });
       room -= storage_bytes(next);
       names.push_back(tile->name);
+      moved.push_back(*copy);
       loads.push_back(current.with(&Copy::to, Region::whole(next)));
       stores.push_back(current.with(&Copy::from, Region::whole(next)));
       continue;
@@ -92,12 +98,15 @@ Launch prefetch_in_registers(Launch launch, const Context& context) {
   const Target& target = context.target;
   // With no matrix unit to keep busy, the registers are better spent on the sums.
   if (target.has(CopyInstruction::Asynchronous) || target.global_operands || target.units.empty()) return launch;
+  std::vector<Copy> moved;
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* loop = stmt.as<For>();
     const bool is_pipelined = loop && loop->stages > 1 && loop->extent.constant().value_or(2) > 1;
-    return is_pipelined && !jumps_out(loop->body) && !contains<Team>(loop->body) ? run_ahead(stmt, site, context.report)
-                                                                                 : stmt;
+    return is_pipelined && !jumps_out(loop->body) && !contains<Team>(loop->body)
+               ? run_ahead(stmt, site, context.report, moved)
+               : stmt;
   });
+  launch.order = cache_friendly_order(launch, moved);
   return launch;
 }
 

@@ -21,23 +21,6 @@ Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
   return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
 }
 
-/// The order in which the blocks that run together load the fewest distinct bytes. A panel of h blocks along y by w
-/// along x loads h times the tiles that depend only on y, and w times those that depend only on x.
-Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads) {
-  if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
-  const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
-  const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
-  double only_x = 0;
-  double only_y = 0;
-  for (const Copy& copy : loads) {
-    const Stmt stmt(copy, {});
-    const auto bytes = static_cast<double>(storage_bytes(copy.to.buffer));
-    if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
-  }
-  if (only_x == 0 || only_y == 0) return {};
-  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
-}
-
 bool may_wait_for_blocks(const Stmt& stmt) {
   const auto* atomic = stmt.as<Atomic>();
   return (atomic && atomic->kind == Atomic::Kind::Load) || (stmt.is<While>() && contains<Atomic>(stmt));
@@ -81,6 +64,21 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
 }
 
 }  // namespace
+
+Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads) {
+  if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
+  const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
+  const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
+  double only_x = 0;
+  double only_y = 0;
+  for (const Copy& copy : loads) {
+    const Stmt stmt(copy, {});
+    const auto bytes = static_cast<double>(storage_bytes(copy.to.buffer));
+    if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
+  }
+  if (only_x == 0 || only_y == 0) return {};
+  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
+}
 
 bool is_streamed(const Launch& launch, const Stmt& copy) {
   const Region& from = copy.as<Copy>()->from;

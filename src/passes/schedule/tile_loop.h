@@ -4,6 +4,10 @@
 
 namespace tegula {
 
+/// The order in which the blocks that run together load the fewest distinct bytes. A panel of h blocks along y by w
+/// along x loads h times the tiles that depend only on y, and w times those that depend only on x.
+Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads);
+
 /// Whether a Copy reads a tensor too large to stay in the cache, of which no two blocks read the same part.
 bool is_streamed(const Launch& launch, const Stmt& copy);
 

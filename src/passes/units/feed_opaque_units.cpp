@@ -8,6 +8,7 @@
 #include "ir/loops.h"
 #include "passes/passes.h"
 #include "passes/units/opaque_tiles.h"
+#include "target/opaque_units.h"
 
 namespace tegula {
 namespace {
@@ -48,7 +49,7 @@ Stmt stage_operands_of(const Stmt& stmt, const std::function<bool(const Gemm&, c
   Gemm gemm = *stmt.as<Gemm>();
   Stmts steps;
   for (Region* operand : {&gemm.a, &gemm.b}) {
-    if (!needs_staging(gemm, *operand)) continue;
+    if (stays_in_registers(gemm, *operand) || !needs_staging(gemm, *operand)) continue;
     Copy copy = *stage(*operand, Scope::Shared, stmt.where()).as<Copy>();
     copy.to.buffer = operand->buffer = placed_for_unit(operand->buffer, pads);
     steps.emplace_back(std::move(copy), stmt.where());
@@ -76,8 +77,9 @@ Stmt align_transfer(const Stmt& stmt, const Launch& launch, const Facts& facts, 
     const Element staged{staging[array], {launch.warp, position}};
     return kStores ? assign(memory, load(staged), where) : assign(staged, load(memory), where);
   });
-  report.copies.push_back({where, text("{} {} {}", transfer.start.buffer->name, kStores ? "<-" : "->", array->name),
-                           "staged", text("the tile is not known to be aligned to {} bytes", tiles.unit->alignment)});
+  report.copies.push_back(
+      {where, text("{} {} {}", transfer.start.buffer->name, kStores ? "<-" : "->", array->name), "staged",
+       text("the tile is not known to be aligned to {} bytes", tile_alignment(*tiles.unit, array->type))});
   transfer.start = {staging[array], {launch.warp, 0}};
   transfer.stride = line;
   const Stmt aligned(transfer, where);

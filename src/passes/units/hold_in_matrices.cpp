@@ -5,6 +5,8 @@
 //     it reads them from a matrix of positions, and the vectors that it reads wait in shared memory.
 //   - Anything else works on a plain twin in that layout. A tile at a time passes through the warp's own shared memory,
 //     once for a whole run of such statements.
+//
+// The layout of a probed unit is right about the lanes too. All work is then done on the twin, which costs nothing.
 #include <algorithm>
 
 #include "analysis/effects.h"
@@ -93,7 +95,7 @@ class Holder {
     if (!loop || loop->annotated || uses(stmt, launch_.thread) || contains<Atomic, Update, Print, Shuffle>(stmt))
       return false;
     const auto is_alike = [&](const Buffer& sums) {
-      return sums->layout == loop->layout &&
+      return !matrices_.at(sums)->tiles.value().unit->probed && sums->layout == loop->layout &&
              matrix_type(matrices_.at(sums)) == matrix_type(matrices_.at(*used.begin()));
     };
     const auto is_in_the_way = [&](const Access& access) {
@@ -199,8 +201,16 @@ class Holder {
     const SourceLocation& where = cause.where();
     const Buffer& matrices = matrices_.at(twin);
     const MatrixUnit& unit = *matrices->tiles.value().unit;
-    const Buffer staging = staging_for(matrices);
     const int64_t own = unit.m * unit.n / unit.threads;
+    const auto on_each_tile = [&](const std::function<Stmt(const Expr&)>& body) {
+      return by_holders(twin, team, repeat("tile", twin->layout.value().slots() / own, body, For::kUnrollFully));
+    };
+    if (unit.probed) {
+      return on_each_tile([&](const Expr& tile) {
+        return copy_own_elements({packs ? matrices : twin, {tile}}, {packs ? twin : matrices, {tile}}, own, where);
+      });
+    }
+    const Buffer staging = staging_for(matrices);
     const Stmt meet(Barrier{Barrier::Span::Warp}, where);
     const auto one_tile = [&](const Expr& tile) {
       const Stmt lanes = over_lane(unit, [&](const Expr& slot, const Expr& position) {
@@ -220,7 +230,7 @@ class Holder {
         .push_back({where, packs ? twin->name + " -> matrix unit" : "matrix unit -> " + twin->name,
                     "through shared memory", "only the device knows which lane holds which element",
                     storage_bytes(twin)});
-    return by_holders(twin, team, repeat("tile", twin->layout.value().slots() / own, one_tile, For::kUnrollFully));
+    return on_each_tile(one_tile);
   }
 
   const Launch& launch_;

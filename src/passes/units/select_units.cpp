@@ -144,6 +144,8 @@ class Selector {
     if (site.team.first % unit.threads != 0 || site.team.count < unit.threads) {
       return text("it needs {} threads", unit.threads);
     }
+    if (unit.opaque && launch_.threads % unit.threads != 0)
+      return text("the block's {} threads are no whole warps", launch_.threads);
     if (gemm.m() % unit.m != 0 || gemm.n() % unit.n != 0 || gemm.k() % unit.k != 0 || gemm.k() == 0) {
       return text("{}x{}x{} is no multiple of {}x{}x{}", gemm.m(), gemm.n(), gemm.k(), unit.m, unit.n, unit.k);
     }
@@ -224,7 +226,7 @@ class LayoutClaims {
     Stmts steps;
     for (const Role role : {Role::A, Role::B}) {
       Region& operand = role == Role::A ? gemm.a : gemm.b;
-      if (operand.buffer->scope != Scope::Fragment || gemm.unit->opaque) continue;
+      if (operand.buffer->scope != Scope::Fragment || !operand_of(*gemm.unit, role).registers) continue;
       const Layout layout = operand_layout(gemm, role, gemm.k(), site.team.first);
       if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
     }

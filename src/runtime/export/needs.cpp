@@ -120,7 +120,7 @@ std::string word_for(const MatrixShape& shape) {
 
 /// What code for this device relies on without declaring it. The engine checks the capabilities that code declares.
 Words vulkan_traits() {
-  static_assert(member_count<VulkanLimits>() == 5 && member_count<Target::Shaders>() == 4,
+  static_assert(member_count<VulkanLimits>() == 5 && member_count<Target::Shaders>() == 3,
                 "if code can rely on the new member, exported kernels need a word for it here");
   const VulkanLimits& limits = vulkan::description().limits;
   Words words{text("subgroups-of-{}", limits.subgroup_size)};
