@@ -10,7 +10,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from tegula import _core
+from tegula import _core, _debug
 
 
 def is_present(target):
@@ -97,12 +97,58 @@ def test_an_epilogue_stays_in_the_matrices(place, rng):
     assert kernel.report.conversions == []
 
 
-@pytest.mark.parametrize("place", PLACES)
-def test_attention(place, rng):
+def check_attention(kernel, rng):
     q, k, v = (rng.uniform(-0.5, 0.5, (rows, 32)).astype("float16") for rows in (32, 96, 96))
     weights = np.exp(q.astype("float64") @ k.T) * (np.arange(96) <= 3 * np.arange(32)[:, None])
-    found = tegula.compile(attention, out_idx=-1, **place)(q, k, v)
-    np.testing.assert_allclose(found, weights @ v / weights.sum(axis=1, keepdims=True), atol=1e-3)
+    np.testing.assert_allclose(kernel(q, k, v), weights @ v / weights.sum(axis=1, keepdims=True), atol=1e-3)
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_attention_converts_only_where_the_lanes_are_not_probed(place, rng):
+    kernel = tegula.compile(attention, out_idx=-1, **place)
+    check_attention(kernel, rng)
+    for trip in ("matrix unit -> scores", "weights -> weights_tile"):
+        assert (trip in str(kernel.report)) == (place["target"] != "vulkan")
+
+
+@needs_vulkan
+def test_an_exported_kernel_relies_on_no_probe(rng, tmp_path):
+    tegula.compile(attention, out_idx=-1, target="vulkan").save(tmp_path / "attention")
+    kernel = tegula.load(tmp_path / "attention")
+    check_attention(kernel, rng)
+    assert "OpCooperativeMatrixStore" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("block_K", [16, 48])
+def test_products_left_to_the_next_iteration_are_all_added_once(place, block_K, rng):
+    @T.prim_func
+    def main(A: T.Tensor((32, 144), "float16"), C: T.Tensor((32, 32), "float32"), trips: T.int32):
+        with T.Kernel(1, threads=32):
+            a, c = T.alloc_shared((32, block_K), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(C, c)
+            for k in T.Pipelined(trips, num_stages=2):
+                T.copy(A[0, k * block_K], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, C)
+
+    passes = dict(_debug.passes(main, place["target"]))
+    assert passes["sink_products"].count("MatrixMultiply") == passes["lower_tiles"].count("MatrixMultiply") + 1
+    kernel, a = tegula.compile(main, **place), rng.integers(-4, 5, (32, 144)).astype("float16")
+    for trips in (0, 1, 3):
+        c, used = np.ones((32, 32), "float32"), a[:, : trips * block_K].astype("float32")
+        kernel(a, c, trips)
+        np.testing.assert_array_equal(c, used @ used.T + 1)
+
+
+def test_a_block_of_no_whole_subgroups_takes_no_cooperative_matrix():
+    @T.prim_func
+    def main(A: T.Tensor((32, 32), "float16"), C: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=48):
+            T.gemm(A, A, C, clear_accum=True)
+
+    entry = tegula.lower(main, "vulkan").report.gemms[0]
+    assert entry.choice == "fma" and "48 threads are no whole warps" in entry.reason
 
 
 @pytest.mark.parametrize("family", ["KHR", "NV"])
@@ -140,6 +186,32 @@ def test_arrays_stay_on_the_device_and_messages_come_back(capfd):
         kernel(-x)
     with pytest.raises(tegula.Error, match="is on vulkan"):
         tegula.compile(double, out_idx=-1, target="cpu")(y)
+
+
+@needs_vulkan
+def test_float16_is_rounded_to_nearest_even_on_a_round_trip(rng):
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "float32"), Y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(1024):
+                Y[i] = T.cast(T.cast(X[i], "float16"), "float32") * 3
+
+    x = (rng.standard_normal(1024) * 10.0 ** rng.integers(-7, 4, 1024)).astype("float32")
+    x[:3] = 2049, 2051, -2051
+    found = tegula.compile(main, out_idx=-1, target="vulkan")(x)
+    np.testing.assert_array_equal(found, x.astype("float16").astype("float32") * 3)
+
+
+@needs_vulkan
+def test_an_array_beyond_the_largest_buffer_is_refused():
+    @T.prim_func
+    def main(X: T.Tensor((1,), "int8")):
+        scratch = T.alloc_global((1 << 30, 1 << 20), "int8")
+        with T.Kernel(1):
+            scratch[0, 0] = X[0]
+
+    with pytest.raises(tegula.UnsupportedError, match=rf"an array has {1 << 50} bytes, but .* allows only"):
+        tegula.compile(main, target="vulkan")(np.zeros(1, "int8"))
 
 
 @needs_vulkan

@@ -234,8 +234,8 @@ Id Writer::conversion(const Expr& expr) {
                      : is_float(to) ? for_type(from, OpNop, OpConvertSToF, OpConvertUToF)
                                     : for_type(from, OpNop, OpSConvert, OpUConvert);
   const Id result = out_.define(op, type_of(to), {given});
-  // This keeps a round trip through a narrow type. Marking its first half would cost the instruction that narrows two.
-  return op == OpFConvert && bits_of(to) > bits_of(from) ? precise(result) : result;
+  // NVIDIA's driver drops a round trip through Float16 unless both halves are marked.
+  return op == OpFConvert ? precise(result) : result;
 }
 
 /// By zero it is 0, and the lowest value over -1 wraps.
