@@ -202,6 +202,27 @@ TEST_F(Api, TileOperationsAgreeWithPlainLoops) {
   }
 }
 
+// Unlike Python's, these names need not be identifiers.
+TEST_F(Api, NamesStayText) {
+  const std::string odd = "1 \"a\" */ %s {} \xff\\\n#error\n";
+  const tegula::Location where{"a\n#error\n.cpp", 3};
+  const T::Program program = T::prim_func(odd, [&] {
+    auto n = T::dynamic(odd);
+    auto X = T::Tensor("", {n}, T::float32), Y = T::Tensor(odd, {n}, T::float32);
+    T::Kernel({1}, 32, [&](auto) {
+      auto tile = T::alloc_shared(odd, {32}, T::float32, where);
+      T::copy(X(0), tile, where);
+      T::device_assert(n > 0, odd, where);
+      T::Parallel({32}, [&](auto i) { Y(i) = T::let(odd, tile(31 - i) + 1); });
+    });
+  });
+  const Floats x = counting(32);
+  for (const std::string target : {"cpu", "cuda:sm_80", "metal"}) {
+    const auto kernel = tegula::compile(program, {.target = target, .out_idx = {1}, .simulate = target != "cpu"});
+    EXPECT_EQ(values_of(kernel({Tensor(x.data(), T::float32, {32})}).at(0)).at(2), 30) << target;
+  }
+}
+
 TEST_F(Api, MistakesNameTheirOwnLine) {
   using Buffer = T::Buffer;
   const auto refuses = [](int line, const char* words, const std::function<void(Buffer, Buffer)>& body) {
