@@ -1,5 +1,7 @@
 """RMS normalisation, a few rows for each block, with the number of rows read at the call."""
 
+import math
+
 import numpy as np
 
 import tegula
@@ -11,6 +13,7 @@ def rms_norm(width, threads=256, epsilon=1e-6, *, block_rows=1, block_width=None
     matrix = T.Tensor((T.dynamic("rows"), width), dtype)
     block_width = block_width or width
     pieces = tegula.cdiv(width, block_width)
+    run = math.gcd(width, 16 // T.dtype(dtype).bytes)  # No longer a vector than every row is aligned for.
 
     @T.prim_func
     def normalise(X: matrix, Gain: T.Tensor((width,), gain_dtype or dtype), Y: matrix):
@@ -21,14 +24,14 @@ def rms_norm(width, threads=256, epsilon=1e-6, *, block_rows=1, block_width=None
             top = block * block_rows
             T.clear(total)
             for piece in T.serial(pieces):
-                T.copy(X[top, piece * block_width], x)
+                T.copy(X[top, piece * block_width], x, coalesced_width=run)
                 for i, j in T.Parallel(block_rows, block_width):
                     squares[i, j] = x[i, j] * x[i, j]
                 T.reduce_sum(squares, total, clear=False)
             for piece in T.serial(pieces):
                 left = piece * block_width
                 if pieces > 1:
-                    T.copy(X[top, left], x)
+                    T.copy(X[top, left], x, coalesced_width=run)
                 for i, j in T.Parallel(block_rows, block_width):
                     Y[top + i, left + j] = x[i, j] * T.rsqrt(total[i] / width + epsilon) * Gain[left + j]
 

@@ -10,7 +10,7 @@ from tegula._example_files import example
 from tegula.ops import _kernels, _tiles
 
 BFLOAT16 = ml_dtypes.bfloat16
-HOPPER = _tiles.Device("wgmma", processors=132, shared_bytes=227 << 10, max_threads=1024)
+HOPPER = _tiles.Device("wgmma", known_processors=132, shared_bytes=227 << 10, max_threads=1024)
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_attention_without_a_mask_takes_more_queries_than_keys(rng):
     check_attention(rng, 1, 2, 2, 140, 9, 24, causal=False, scale=0.5)
 
 
-@pytest.mark.parametrize("width", [100, 33_000], ids=["several rows a block", "rows in pieces"])
+@pytest.mark.parametrize("width", [101, 33_000], ids=["several rows a block", "rows in pieces"])
 def test_rows_are_normalised(everywhere, width, rng):
     x, weight = 4 * rng.standard_normal((3, 1, width)).astype("float16"), rng.standard_normal(width, "float32")
     expected = x / np.sqrt(np.mean(x.astype("float64") ** 2, -1, keepdims=True) + 0.5) * weight
@@ -111,11 +111,16 @@ def test_rows_are_normalised(everywhere, width, rng):
     np.testing.assert_allclose(ops.softmax(x), softmax(x), rtol=1e-4, atol=1e-12)
 
 
-@pytest.mark.parametrize("target", ["metal", "metal4"])
-def test_apples_tiles_give_right_results(target, rng, monkeypatch):
-    monkeypatch.setenv("TEGULA_SIMULATE", "1")
+@pytest.mark.parametrize("target", ["metal", "metal4", "vulkan"])
+def test_other_targets_tiles_give_right_results(target, rng, monkeypatch):
+    monkeypatch.setenv("TEGULA_SIMULATE", str(int(target != "vulkan")))
+    try:
+        _core.device_name(target, True, None)
+    except tegula.UnsupportedError as error:
+        pytest.skip(str(error))
     check_product(integers(rng, 35, 72), integers(rng, 40, 72).T, target=target)
-    check_attention(rng, 1, 2, 1, 40, 50, 64, causal=True, target=target)
+    for length in (40, 1):
+        check_attention(rng, 1, 2, 1, length, 50, 64, causal=True, target=target)
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_80", "cuda:sm_86", "cuda:sm_90a", "metal", "metal4", "vulkan"])
@@ -124,9 +129,9 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
     vulkan = ("cooperative_matrix.khr" if dtype == "float16" else "fma", 0, 48 << 10, 1024)  # What `lower` assumes.
     device = _tiles.Device(*(vulkan if target == "vulkan" else _core.device_facts(target, True, None, dtype)))
     for program in [
-        _kernels._matmul_program(dtype, (1, 0, 4096, 4096), None, _tiles.gemm(device, dtype, 1, 4096, 4096, 4096)),
+        _kernels._matmul_program(dtype, (1, 0, 4096, 4096), None, _tiles.gemm(device, dtype, 1, 4096, 4096), True),
         _kernels._attention_program(
-            dtype, (8, 2, dim), True, None, _tiles.attention(device, dtype, 64, 4096, 4096, dim)
+            dtype, (8, 2, dim), True, None, _tiles.attention(device, dtype, 64, 4096, dim, True)
         ),
         _kernels._decode_program(dtype, (8, 2, dim), None, _tiles.decode(device, dtype, dim)),
     ]:
@@ -136,7 +141,7 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
 
 
 def test_hopper_keeps_its_schedule_with_run_time_lengths_and_strides():
-    tile = _tiles.attention(HOPPER, "bfloat16", 64, 4096, 4096, 128)
+    tile = _tiles.attention(HOPPER, "bfloat16", 64, 4096, 128, causal=True)
     program = _kernels._attention_program("bfloat16", (16, 4, 128), True, None, tile)
     fixed = example("attention").attention(4, 16, 4, 4096, 128, causal=True)
     found, expected = ([e.choice for e in tegula.lower(one, "cuda:sm_90a").report.schedule] for one in (program, fixed))
@@ -146,8 +151,8 @@ def test_hopper_keeps_its_schedule_with_run_time_lengths_and_strides():
 
 def test_the_tile_fills_the_last_wave():
     for M in range(600, 5000, 311):
-        tile = _tiles.gemm(HOPPER, "float16", 1, M, 6144, 4096)
-        waves = HOPPER.waves(tegula.cdiv(M, tile.block_M) * tegula.cdiv(6144, tile.block_N))
+        tile = _tiles.gemm(HOPPER, "float16", 1, M, 6144)
+        waves = tegula.cdiv(tile.blocks(1, M, 6144), HOPPER.processors)
         assert M * 6144 > 0.8 * waves * HOPPER.processors * tile.block_M * tile.block_N
 
 

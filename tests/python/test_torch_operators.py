@@ -103,12 +103,12 @@ def test_an_operator_writes_in_place(device):
 
     def twice(total, x):
         operator(total[:, :8], x, x.shape[0], negate=False)
-        before = total.clone()
+        before = 2 * total
         operator(total[:, 8:], x, 2, True)
         return before
 
     total = torch.zeros(6, 16, device=device)
-    torch.testing.assert_close(compiled(twice, device)(total, x), torch.cat([6 * x, 0 * x], 1))
+    torch.testing.assert_close(compiled(twice, device)(total, x), torch.cat([12 * x, 0 * x], 1))
     torch.testing.assert_close(total, torch.cat([6 * x, -2 * x], 1))
 
 

@@ -71,7 +71,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, target:
     if length == 1 and heads // kv_heads <= _MOST_DECODED_HEADS:
         kernel = _kernels.decode(place, dtype, (heads, kv_heads, dim), scale)
         return Call(kernel, (shaped(q, (batch, kv_heads, heads // kv_heads, dim)), k, v), q.shape)
-    kernel = _kernels.attention(place, dtype, (heads, kv_heads, dim), (batch, length, kv_length), causal, scale)
+    kernel = _kernels.attention(place, dtype, (heads, kv_heads, dim), batch, length, causal, scale)
     return Call(kernel, (q, k, v), q.shape)
 
 

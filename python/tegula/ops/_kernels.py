@@ -18,9 +18,12 @@ from tegula._example_files import example
 from tegula.kernel import JITKernel, _simulates_by_default, compile
 from tegula.ops import _tiles
 from tegula.ops._views import Place
+from tegula.pass_config import PassConfigKey
 
 _FAST_MATH = {"tl.enable_fast_math": True}
 _REMEMBERED_SHAPES = 4096
+_LEAST_SPLIT_DEPTH = 2048
+_Transposes = tuple[bool, bool] | None  # None for one product of matrices that are stored by rows.
 
 
 def _compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
@@ -48,23 +51,26 @@ def _strided() -> Callable[..., Any]:
     )
 
 
-def _matmul_program(dtype: str, sizes: tuple[int, ...], transposes: tuple[bool, bool] | None, tile: _tiles.Gemm) -> Any:
+def _matmul_program(
+    dtype: str, sizes: tuple[int, ...], transposes: _Transposes, tile: _tiles.Gemm, splits: bool
+) -> Any:
     batch, M, N, K = (size or T.dynamic(name) for name, size in zip(("batch", "M", "N", "K"), sizes, strict=True))
     if transposes is None:
-        return example("gemm").matmul(M, N, K, *tile, dtype)
-    return example("gemm_batched").matmul_batched(batch, M, N, K, *transposes, *tile, dtype)
+        program = example("gemm").matmul(M, N, K, *tile, dtype)
+    else:
+        program = example("gemm_batched").matmul_batched(batch, M, N, K, *transposes, *tile, dtype)
+    program.pass_configs[PassConfigKey.DISABLE_SPLIT_SUMS] = not splits
+    return program
 
 
 @_compiled
-def matmul(
-    device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int, transposes: tuple[bool, bool] | None
-) -> Any:
+def matmul(device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int, transposes: _Transposes) -> Any:
     # A size of 0 is read at the call. The length of a stored row never is, since it decides which copies are legal.
-    if transposes is None or not transposes[0]:
-        sizes = 0, N, K
-    else:
-        sizes = M, N, K if transposes[1] else 0
-    return _matmul_program, dtype, (int(batch == 1), *sizes), transposes, _tiles.gemm(device, dtype, batch, M, N, K)
+    sizes = (M, N, K if transposes[1] else 0) if transposes and transposes[0] else (0, N, K)
+    tile = _tiles.gemm(device, dtype, batch, M, N)
+    # Splitting sums costs a workspace at each call, and the tile seldom leaves it enough idle blocks to gain.
+    splits = 2 * tile.blocks(batch, M, N) <= device.processors and K >= _LEAST_SPLIT_DEPTH
+    return _matmul_program, dtype, (int(batch == 1), *sizes), transposes, tile, splits
 
 
 def _attention_program(
@@ -78,10 +84,16 @@ def _attention_program(
 
 @_compiled
 def attention(
-    device: _tiles.Device, dtype: str, sizes: tuple[int, ...], data: tuple[int, ...], causal: bool, scale: float | None
+    device: _tiles.Device,
+    dtype: str,
+    sizes: tuple[int, ...],
+    batch: int,
+    length: int,
+    causal: bool,
+    scale: float | None,
 ) -> Any:
-    (heads, _, dim), (batch, length, kv_length) = sizes, data
-    tile = _tiles.attention(device, dtype, batch * heads, length, kv_length, dim)
+    heads, _, dim = sizes
+    tile = _tiles.attention(device, dtype, batch * heads, length, dim, causal)
     return _attention_program, dtype, sizes, causal, scale, tile
 
 
