@@ -73,7 +73,7 @@ if(TEGULA_PYTHON)
   target_link_libraries(_core PRIVATE tegula_core)
   tegula_use_internals(_core)
   install(TARGETS _core LIBRARY DESTINATION tegula COMPONENT python)
-  if(SKBUILD)  # For `tegula selftest`.
+  if(SKBUILD)  # For `tegula.ops` and `tegula selftest`.
     install(DIRECTORY examples/ DESTINATION tegula/_examples COMPONENT python
             FILES_MATCHING PATTERN "*.py" PATTERN "cpp_*" EXCLUDE)
   endif()

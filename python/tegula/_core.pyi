@@ -1,6 +1,5 @@
 # The types of the extension module, which src/bindings defines.
 
-import enum
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
@@ -57,13 +56,11 @@ class Lowered:
     source: str
     report: Report
 
-class Step(enum.Enum): ...
-
 class Kernel:
     lowered: Lowered
     outputs: list[int]
     parameters: list[tuple[str, str, bool, list[int] | None, list[int] | None]]
-    sizes: list[tuple[bool, int | None, list[list[tuple[Step, int]]], list[list[tuple[Step, int]]]]]
+    sizes: list[tuple[bool, int | None, list[list[tuple[str, int]]], list[list[tuple[str, int]]]]]
     device: str
     from_cache: bool
     cache_warning: bytes

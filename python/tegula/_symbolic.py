@@ -17,21 +17,21 @@ from tegula._core import Error
 class Formula:
     """A postfix program over a kernel's dynamic sizes and integer scalars, which are numbered."""
 
-    steps: Sequence[tuple[_core.Step, int]]
+    steps: Sequence[tuple[str, int]]
 
     @property
     def symbols(self) -> set[int]:
-        return {operand for step, operand in self.steps if step.name == "symbol"}
+        return {operand for step, operand in self.steps if step == "symbol"}
 
     def __call__(self, values: Mapping[int, Any]) -> Any:
         stack: list[Any] = []
         for step, operand in self.steps:
-            if step.name in ("constant", "symbol"):
-                stack.append(operand if step.name == "constant" else values[operand])
-            elif step.name in ("min", "max"):
-                stack[-2:] = [getattr(sys.modules["torch"], f"sym_{step.name}")(*stack[-2:])]
+            if step in ("constant", "symbol"):
+                stack.append(operand if step == "constant" else values[operand])
+            elif step in ("min", "max"):
+                stack[-2:] = [getattr(sys.modules["torch"], f"sym_{step}")(*stack[-2:])]
             else:
-                stack[-2:] = [getattr(operator, step.name)(*stack[-2:])]
+                stack[-2:] = [getattr(operator, step)(*stack[-2:])]
         return stack[0]
 
 
@@ -94,7 +94,7 @@ def read_symbols(parameters: Sequence[Parameter], arguments: Sequence[Any]) -> d
         if len(unknown := formula.symbols - values.keys()) == 1:
             symbol = unknown.pop()
             at_0, at_1 = (formula({**values, symbol: guess}) for guess in (0, 1))
-            is_linear = all(step.name not in ("floordiv", "mod", "min", "max") for step, _ in formula.steps)
+            is_linear = all(step not in ("floordiv", "mod", "min", "max") for step, _ in formula.steps)
             if is_linear and at_1 != at_0:
                 values[symbol] = (size - at_0) // (at_1 - at_0)
     return values

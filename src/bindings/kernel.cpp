@@ -67,11 +67,13 @@ nb::list describe_parameters(const Artifact& artifact) {
 /// For each parameter: whether it is a tensor of 4-bit elements, the symbol that a scalar gives, and the formulas of a
 /// tensor's shape and strides, each a list of operations and operands.
 nb::list describe_sizes(const Artifact& artifact) {
+  static constexpr std::array kNames{"constant", "symbol", "add", "sub", "mul", "floordiv", "mod", "min", "max"};
   const auto listed = [](const std::vector<Formula>& formulas) {
-    std::vector<std::vector<std::pair<Formula::Op, int64_t>>> all;
+    std::vector<std::vector<std::pair<std::string_view, int64_t>>> all;
     for (const Formula& formula : formulas) {
       all.emplace_back();
-      for (const Formula::Step& step : formula.steps) all.back().emplace_back(step.op, step.operand);
+      for (const Formula::Step& step : formula.steps)
+        all.back().emplace_back(kNames[static_cast<size_t>(step.op)], step.operand);
     }
     return all;
   };
@@ -380,16 +382,6 @@ void bind_kernel(nb::module_& module) {
   bind_lowering(module);
   bind_device_memory(module);
   bind_tuning(module);
-  nb::enum_<Formula::Op>(module, "Step")
-      .value("constant", Formula::Op::Constant)
-      .value("symbol", Formula::Op::Symbol)
-      .value("add", Formula::Op::Add)
-      .value("sub", Formula::Op::Subtract)
-      .value("mul", Formula::Op::Multiply)
-      .value("floordiv", Formula::Op::FloorDivide)
-      .value("mod", Formula::Op::FloorModulo)
-      .value("min", Formula::Op::Min)
-      .value("max", Formula::Op::Max);
   nb::class_<CallableKernel>(module, "Kernel")
       .def(
           "__init__",

@@ -4,11 +4,12 @@ import os
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-pytest.importorskip("torch", reason="PyTorch is not installed")
+torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 EXAMPLES = Path(__file__).parents[2] / "examples" / "pytorch"
 
 
@@ -17,6 +18,13 @@ def test_a_pretrained_model_keeps_its_logits_and_its_text(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["language_model.py", "--device", "cpu", "--tokens", "6"])
     runpy.run_path(str(EXAMPLES / "language_model.py"), run_name="__main__")
     assert "The tokens are the same as PyTorch's." in capsys.readouterr().out
+
+
+def test_the_manuals_operator_works(tmp_path, monkeypatch):
+    script = tmp_path / "manual.py"
+    script.write_text((EXAMPLES.parents[1] / "docs" / "pytorch.md").read_text().split("```python")[1].split("```")[0])
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # It needs no C++ compile.
+    assert runpy.run_path(str(script))["x"].grad is not None
 
 
 def test_two_ranks_compute_one_mlp_and_compile_each_kernel_once(tmp_path):
