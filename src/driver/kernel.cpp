@@ -88,14 +88,14 @@ std::vector<size_t> find_outputs(const Program& program, const std::vector<int64
   return outputs;
 }
 
-/// Both variants, from `make`. Where the general one is refused, the calls that need it will be, as they are now.
+/// The first and last variants, from `make`. Where the last is refused, the calls that need it will be.
 Bundle::Edition make_edition(Engine engine, const std::function<Compiled(Variant)>& make) {
   Compiled aligned = make(Variant::Aligned);
   Bundle::Edition edition{.engine = engine,
                           .aligned = {std::move(aligned.lowered.artifact), std::move(aligned.binary)},
                           .report = std::move(aligned.lowered.report)};
   try {
-    Compiled general = make(Variant::General);
+    Compiled general = make(Variant::Huge);
     edition.general = {std::move(general.lowered.artifact), std::move(general.binary)};
   } catch (const UnsupportedError& refusal) {
     edition.refusal = refusal.what();
@@ -107,14 +107,14 @@ Bundle::Edition make_edition(Engine engine, const std::function<Compiled(Variant
 Bundle::Edition vulkan_edition(const Program& program, const Target& target) {
   std::vector<const MatrixUnit*> units;
   Bundle::Edition edition = make_edition(Engine::Vulkan, [&](Variant variant) {
-    Program last;
-    Lowered lowered = lower(program, target, variant, [&](std::string_view, const Program& after) { last = after; });
-    for (const Launch& launch : last.launches) {
-      for (const Buffer& buffer : buffers_in(launch.body)) {
-        if (buffer->tiles && buffer->tiles->unit != nullptr) units.push_back(buffer->tiles->unit);
+    return Compiled{lower(program, target, variant, [&](std::string_view, const Program& after) {
+      for (const Launch& launch : after.launches) {
+        for (const Buffer& buffer : buffers_in(launch.body)) {
+          const MatrixUnit* unit = buffer->tiles ? buffer->tiles->unit : nullptr;
+          if (unit != nullptr && std::ranges::count(units, unit) == 0) units.push_back(unit);
+        }
       }
-    }
-    return Compiled{std::move(lowered)};
+    })};
   });
   edition.needs = vulkan_needs(units);
   return edition;
@@ -150,8 +150,8 @@ Compiled Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
   return compiled;
 }
 
-Executable::Code Kernel::code_for(bool general, const cuda::Gpu* gpu) const {
-  Compiled compiled = compile(general ? Variant::General : Variant::Aligned, gpu);
+Executable::Code Kernel::code_for(int fallback, const cuda::Gpu* gpu) const {
+  Compiled compiled = compile(static_cast<Variant>(fallback), gpu);
   return {engine_for(compiled.lowered.target, settings_.simulate), std::move(compiled.lowered.artifact),
           std::move(compiled.binary)};
 }

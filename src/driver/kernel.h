@@ -30,7 +30,7 @@ class Kernel final : public Executable {
   Bundle bundle() const override;
 
  private:
-  Code code_for(bool general, const cuda::Gpu* gpu) const override;
+  Code code_for(int fallback, const cuda::Gpu* gpu) const override;
   Compiled compile(Variant variant, const cuda::Gpu* gpu) const;
 
   Program program_;

@@ -7,6 +7,8 @@
 namespace tegula {
 
 Program assume_alignment(Program program, const Target& target, Variant variant);
+/// Whether, after that, some tensor may have offsets beyond 32 bits.
+bool may_be_huge(const Program& program);
 
 Launch use_fast_math(Launch launch, const Context& context);
 Launch fit_warps(Launch launch, const Context& context);
@@ -45,5 +47,6 @@ Launch lower_tasks(Launch launch, const Context& context);
 Launch prepare_inner_loops(Launch launch, const Context& context);
 Launch place_accesses(Launch launch, const Context& context);
 Launch simplify(Launch launch, const Context& context);
+Launch widen_indices(Launch launch, const Context& context);
 
 }  // namespace tegula

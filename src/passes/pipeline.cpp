@@ -7,6 +7,7 @@
 #include "ir/verify.h"
 #include "ir/visit.h"
 #include "passes/passes.h"
+#include "support/interrupt.h"
 
 namespace tegula {
 namespace {
@@ -27,6 +28,7 @@ const std::vector<Pass> kForTasks{
     PASS(prepare_inner_loops),
     PASS(place_accesses),
     PASS(simplify),
+    PASS(widen_indices),
 };
 
 const std::vector<Pass> kForThreads{
@@ -65,6 +67,7 @@ const std::vector<Pass> kForThreads{
     PASS(order_blocks),
     PASS(place_accesses),
     PASS(simplify),
+    PASS(widen_indices),
 };
 // clang-format on
 
@@ -99,6 +102,7 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
       observer(stage, shown);
     }
     if (verifies) verify(program, stage);
+    allow_interrupt();
   };
   finish("build", program.launches);
   program = assume_alignment(std::move(program), target, variant);

@@ -12,7 +12,8 @@ namespace tegula {
 /// A kernel is compiled for the usual call, and again, on demand, for any other.
 enum class Variant : uint8_t {
   Aligned,  ///< May assume aligned addresses and strides, and sizes that are neither zero nor huge.
-  General,
+  General,  ///< May assume only that no size is huge.
+  Huge,     ///< Assumes nothing.
 };
 
 /// Is shown the program as built, and then after each pass with only the launch that the pass worked on.

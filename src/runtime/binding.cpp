@@ -80,6 +80,12 @@ class Binder {
     for (size_t index = 0; index < arguments_.size(); ++index) {
       if (is_given_tensor(index) && parameter(index).written) check_output(index);
     }
+    for (const Artifact::Launch& launch : artifact_.launches) {
+      if (const int64_t blocks = launch.blocks.evaluate(binding_.symbols); blocks > INT32_MAX) {
+        throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", artifact_.name, blocks,
+                               INT32_MAX);
+      }
+    }
     return std::move(binding_);
   }
 

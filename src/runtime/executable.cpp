@@ -48,14 +48,14 @@ int capability_of(const cuda::Gpu* gpu) { return gpu != nullptr ? gpu->capabilit
 }  // namespace
 
 struct Executable::Build {
-  Build(Code code, bool general, const cuda::Gpu* gpu)
-      : general(general),
+  Build(Code code, int fallback, const cuda::Gpu* gpu)
+      : fallback(fallback),
         capability(capability_of(gpu)),
         engine(code.engine),
         artifact(std::move(code.artifact)),
         module(load_module(engine, artifact, std::move(code.binary))) {}
 
-  bool general;
+  int fallback;
   int capability;  ///< Of the CUDA GPUs that run it; else 0.
   Engine engine;
   Artifact artifact;
@@ -80,7 +80,7 @@ struct Executable::Prepared {
 };
 
 void Executable::start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs) {
-  usual_ = builds_ = new Build(std::move(usual), /*general=*/false, gpu);
+  usual_ = builds_ = new Build(std::move(usual), /*fallback=*/0, gpu);
   outputs_ = std::move(outputs);
 }
 
@@ -94,14 +94,14 @@ Device Executable::device() const {
   return usual_->engine == Engine::Cuda ? Device{Device::Kind::Cuda, cuda::Gpu::current().index} : Device{};
 }
 
-Executable::Build& Executable::build_for(bool general, const cuda::Gpu* gpu) {
+Executable::Build& Executable::build_for(int fallback, const cuda::Gpu* gpu) {
   std::unique_ptr<Build> fresh;
   while (true) {
     Build* head = builds_;
     for (Build* build = head; build != nullptr; build = build->next) {
-      if (build->general == general && build->capability == capability_of(gpu)) return *build;
+      if (build->fallback == fallback && build->capability == capability_of(gpu)) return *build;
     }
-    if (!fresh) fresh = std::make_unique<Build>(code_for(general, gpu), general, gpu);
+    if (!fresh) fresh = std::make_unique<Build>(code_for(fallback, gpu), fallback, gpu);
     fresh->next = head;
     if (builds_.compare_exchange_strong(head, fresh.get())) return *fresh.release();
   }
@@ -128,8 +128,10 @@ Executable::Prepared Executable::prepare(std::span<const Argument> arguments) {
   } else if (usual_->engine != Engine::Vulkan || binding.device.kind != Device::Kind::Vulkan) {
     check_on_host(arguments, binding.device);
   }
-  Build* build = &build_for(/*general=*/false, gpu);
-  if (!meets(binding, build->artifact.assumptions)) build = &build_for(/*general=*/true, gpu);
+  Build* build = &build_for(/*fallback=*/0, gpu);
+  while (build->fallback < kLastFallback && !meets(binding, build->artifact.assumptions)) {
+    build = &build_for(build->fallback + 1, gpu);
+  }
   return {arguments, std::move(binding), gpu, *build};
 }
 

@@ -67,14 +67,16 @@ class Executable {
   Executable() = default;
   /// Ends a constructor. `gpu` is null unless the engine is Cuda, here and below.
   void start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs);
-  virtual Code code_for(bool general, const cuda::Gpu* gpu) const = 0;
+  /// Fallback 0 is for the usual call. Each later one assumes less, and the last nothing.
+  static constexpr int kLastFallback = 2;
+  virtual Code code_for(int fallback, const cuda::Gpu* gpu) const = 0;
 
  private:
   struct Build;
   struct Prepared;
 
   Prepared prepare(std::span<const Argument> arguments);
-  Build& build_for(bool general, const cuda::Gpu* gpu);
+  Build& build_for(int fallback, const cuda::Gpu* gpu);
   void check_on_host(std::span<const Argument> arguments, const Device& device) const;
 
   /// A list that only grows, at its head. It needs no lock, so a call never waits for another's compile, nor the child

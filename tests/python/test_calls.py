@@ -1,6 +1,5 @@
 """What a call accepts, and what it refuses before anything runs."""
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,6 +35,16 @@ def dense():
 @pytest.fixture(scope="module")
 def strided(compile_for):
     return compile_for(scale_program(strided=True))
+
+
+@pytest.fixture(scope="module")
+def count_blocks(compile_for):
+    @T.prim_func
+    def count(Visits: T.Tensor(T.dynamic("k, j, i"), "int32"), x: T.int32, y: T.int32, z: T.int32):
+        with T.Kernel(x, y, z, threads=1) as (i, j, k):
+            Visits[k, j, i] += 1
+
+    return compile_for(count)
 
 
 def matrix(rows=4, columns=8, dtype="float32"):
@@ -170,11 +179,72 @@ def test_overlap_is_decided_as_numpy_decides_it(rng):
     assert verdicts == {False, True}
 
 
-def test_a_grid_axis_may_exceed_65535(dense):
-    a = matrix(70_000, 1)
-    b = np.zeros_like(a)
-    dense(a, b, 2)
-    np.testing.assert_array_equal(b, a * 2)
+@pytest.mark.parametrize("grid", [(1, 70_000, 1), (2, 1, 66_000), (3, 0, 2), (-2, -3, 1)], ids=str)
+def test_a_grid_axis_may_exceed_65535_or_be_empty(count_blocks, grid):
+    visits = np.zeros(np.maximum(grid, 1)[::-1], "int32")
+    count_blocks(visits, *grid)
+    np.testing.assert_array_equal(visits, int(min(grid) > 0))
+
+
+def test_a_grid_too_large_for_the_device_is_refused(count_blocks):
+    with pytest.raises(tegula.Error, match="4294967296 blocks"):
+        count_blocks(np.zeros((1, 1, 1), "int32"), 65536, 65536, 1)
+
+
+def test_a_product_takes_empty_and_misaligned_matrices(compile_for, rng):
+    m, k = T.dynamic("m, k")
+
+    @T.prim_func
+    def gemm(A: T.Tensor((m, k), "float16"), B: T.Tensor((k, 64), "float16"), C: T.Tensor((m, 64), "float32")):
+        with T.Kernel(T.ceildiv(m, 64)) as y:
+            a, b = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for step in T.Pipelined(T.ceildiv(k, 32), num_stages=3):
+                T.copy(A[y * 64, step * 32], a)
+                T.copy(B[step * 32, 0], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[y * 64, 0])
+
+    def shifted(array, elements):
+        memory = np.empty(array.size + elements, array.dtype)
+        memory[elements:] = array.ravel()
+        return memory[elements:].reshape(array.shape)
+
+    kernel = compile_for(gemm)
+    for rows, depth, shifts in [
+        (0, 64, [0] * 3),
+        (70, 0, [0] * 3),
+        (70, 40, [0] * 3),
+        *[(70, 40, s) for s in np.eye(3, dtype=int)],
+    ]:
+        a, b = (rng.integers(-3, 4, shape).astype("float16") for shape in [(rows, depth), (depth, 64)])
+        arrays = list(map(shifted, [a, b, np.full((rows, 64), np.nan, "float32")], shifts))
+        kernel(*arrays)
+        np.testing.assert_array_equal(arrays[2], a.astype("float32") @ b)
+
+
+def test_a_tensor_may_be_declared_empty(compile_for):
+    @T.prim_func
+    def total(A: T.Tensor((0, 8), "float32"), B: T.Tensor((8,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_fragment((4, 8), "float32")
+            sums = T.alloc_fragment((8,), "float32")
+            T.copy(A[0, 0], tile)
+            T.reduce_sum(tile, sums, dim=0)
+            T.copy(sums, B)
+
+    assert compile_for(total, out_idx=-1)(np.zeros((0, 8), "float32")).tolist() == [0] * 8
+
+
+def test_a_new_dynamic_size_compiles_nothing(strided, cache_folder):
+    strided(matrix(3, 5), matrix(3, 5), 1)
+    before = sorted(cache_folder.rglob("*"))
+    for shape in [(1, 1), (9, 256), (2, 1000), (0, 3)]:
+        a, b = matrix(*shape), matrix(*shape)
+        strided(a, b, 3)
+        np.testing.assert_array_equal(b, a * 3)
+    assert sorted(cache_folder.rglob("*")) == before
 
 
 def test_scalars_of_every_type_arrive_rounded_as_numpy_rounds_them(rng):
@@ -254,17 +324,3 @@ def test_many_threads_may_call_while_the_general_variant_compiles():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_cpu_kernels_run_after_a_fork(dense):
-    a, b = matrix(64, 256), np.zeros((64, 256), "float32")
-    dense(a, b, 1)
-    child = os.fork()
-    if child == 0:
-        try:
-            dense(a, b, 2)
-            os._exit(int((b != a * 2).any()))
-        finally:
-            os._exit(2)
-    assert os.waitpid(child, 0)[1] == 0

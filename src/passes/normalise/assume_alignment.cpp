@@ -1,5 +1,7 @@
 // Records what the aligned variant takes for granted about its arguments, so that the passes can prove vector and bulk
 // copies legal and keep offsets in 32 bits. The runtime checks these at each call.
+#include <algorithm>
+
 #include "analysis/effects.h"
 #include "passes/passes.h"
 
@@ -68,7 +70,7 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
   const auto describe = [&](const Buffer& tensor, int alignment) {
     const Expr span = span_of(tensor);
     if (assumes && tiled.contains(tensor)) assume_strides(tensor, program.assumptions);
-    if (assumes && !span.constant())
+    if (variant != Variant::Huge && !span.constant())
       program.assumptions.push_back({.value = span, .least = INT64_MIN, .most = kSmallSpan});
     replacements[tensor] = changed(tensor, [&](BufferNode& node) {
       node.alignment = alignment;
@@ -82,6 +84,16 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
   }
   for (const Buffer& workspace : program.workspaces) describe(workspace, kWorkspaceAlignment);
   return replace_buffers(std::move(program), replacements);
+}
+
+bool may_be_huge(const Program& program) {
+  const auto is_huge = [&](const Buffer& tensor) {
+    if (!tensor) return false;
+    const Expr span = span_of(tensor);
+    if (const auto known = span.constant()) return *known > kSmallSpan;
+    return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
+  };
+  return std::ranges::any_of(program.parameters, is_huge, &Parameter::tensor);
 }
 
 }  // namespace tegula

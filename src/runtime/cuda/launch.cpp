@@ -95,8 +95,6 @@ class CubinModule final : public Module {
                              blocks, gpu.index, entry.resident_blocks)
           .hint("launch fewer blocks, and loop over the work with T.Persistent");
     }
-    if (blocks > INT32_MAX)
-      throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", name_, blocks, INT32_MAX);
 
     std::vector<EncodedTensorMap> maps(launch.tensor_maps.size());
     std::vector<void*> arguments;

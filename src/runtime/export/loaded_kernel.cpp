@@ -8,7 +8,7 @@ namespace tegula {
 LoadedKernel::LoadedKernel(Bundle bundle, std::string path) : path_(std::move(path)), bundle_(std::move(bundle)) {
   const cuda::Gpu* gpu = bundle_.editions.front().engine == Engine::Cuda ? &cuda::Gpu::current() : nullptr;
   report_ = &edition_for(gpu).report;
-  start(LoadedKernel::code_for(/*general=*/false, gpu), gpu, bundle_.outputs);
+  start(LoadedKernel::code_for(/*fallback=*/0, gpu), gpu, bundle_.outputs);
 }
 
 const Bundle::Edition& LoadedKernel::edition_for(const cuda::Gpu* gpu) const {
@@ -22,10 +22,10 @@ const Bundle::Edition& LoadedKernel::edition_for(const cuda::Gpu* gpu) const {
                           : "export it again for this kind of device");
 }
 
-Executable::Code LoadedKernel::code_for(bool general, const cuda::Gpu* gpu) const {
+Executable::Code LoadedKernel::code_for(int fallback, const cuda::Gpu* gpu) const {
   const Bundle::Edition& edition = edition_for(gpu);
-  if (general && !edition.refusal.empty()) throw UnsupportedError({}, "{}", edition.refusal);
-  const Bundle::Code& code = general ? edition.general : edition.aligned;
+  if (fallback > 0 && !edition.refusal.empty()) throw UnsupportedError({}, "{}", edition.refusal);
+  const Bundle::Code& code = fallback > 0 ? edition.general : edition.aligned;
   return {edition.engine, code.artifact, code.binary};
 }
 

@@ -15,7 +15,7 @@ class LoadedKernel final : public Executable {
   Bundle bundle() const override { return bundle_; }
 
  private:
-  Code code_for(bool general, const cuda::Gpu* gpu) const override;
+  Code code_for(int fallback, const cuda::Gpu* gpu) const override;
   const Bundle::Edition& edition_for(const cuda::Gpu* gpu) const;
 
   std::string path_;

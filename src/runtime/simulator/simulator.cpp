@@ -166,9 +166,9 @@ class SimulatedModule : public Module {
     int64_t blocks = plan.blocks.evaluate(symbols);
     if (blocks <= 0) return;
     if (plan.persistent) blocks = std::min<int64_t>(blocks, kPersistentBlocks);
-    if (blocks > INT32_MAX || (plan.cooperative && blocks * plan.threads > kMostResidentThreads)) {
-      throw UnsupportedError({}, "`{}` launches {} blocks of {} threads, more than can run{}", artifact_.name, blocks,
-                             plan.threads, plan.cooperative ? " at once" : "");
+    if (plan.cooperative && blocks * plan.threads > kMostResidentThreads) {
+      throw UnsupportedError({}, "`{}` launches {} blocks of {} threads, more than can run at once", artifact_.name,
+                             blocks, plan.threads);
     }
 
     std::vector<TensorMap> maps;

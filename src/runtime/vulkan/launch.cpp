@@ -104,8 +104,6 @@ class Pipelines final : public Module {
     const GladVulkanContext& api = context_.api;
     for (size_t index = 0; index < launches_.size(); ++index) {
       const int64_t blocks = launches_[index].blocks.evaluate(call.symbols);
-      if (blocks > INT32_MAX)
-        throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", name_, blocks, INT32_MAX);
       VkCommandBuffer commands = batch.next(VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT);
       api.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipelines_[index]);
       for (int64_t first = 0; first < blocks; first += context_.most_groups) {

@@ -1,0 +1,146 @@
+"""Tensors of more than 2^31 elements. On the host they are mostly pages of zeros that are never written."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+from tegula import _core
+
+ROWS, COLUMNS = 71_583, 30_001  # A grid axis over 65,535, and 78,000 elements past 2^31.
+TILE = 4096
+
+
+def flat(n):
+    @T.prim_func
+    def main(A: T.Tensor((n,), "int8"), Found: T.Tensor((128, 2), "int64")):
+        with T.Kernel(T.ceildiv(n, TILE), 1) as (block, _):
+            for i in T.Parallel(TILE):
+                k = block << 12 | i
+                if k < n and A[k] > 0:
+                    Found[A[k], 0], Found[A[k], 1] = k // COLUMNS, k % COLUMNS
+                    A[k] = -A[k]
+
+    return main
+
+
+def divided(m, n):
+    @T.prim_func
+    def main(A: T.Tensor((m, n), "int8"), Found: T.Tensor((128, 2), "int64")):
+        with T.Kernel(T.ceildiv(m * n, TILE * 16)) as block:
+            for step in T.serial(16):
+                for i in T.Parallel(TILE):
+                    k = (block * 16 + step) * TILE + i
+                    if k < m * n and k % n >= n - 2:
+                        row, column = k // n, k % n
+                        if A[row, column] > 0:
+                            Found[A[row, column], 0], Found[A[row, column], 1] = row, column
+                            A[row, column] = -A[row, column]
+
+    return main
+
+
+def viewed(m, n):
+    @T.prim_func
+    def main(A: T.Tensor((m, n), "int8"), Found: T.Tensor((128, 2), "int64")):
+        with T.Kernel(1, m) as (_, row):
+            line = T.reshape(A, (m * n,))
+            tile = T.alloc_fragment((128,), "int8")
+            T.copy(line[row * n + n - 128], tile)
+            for i in T.Parallel(128):
+                if tile[i] > 0:
+                    Found[tile[i], 0], Found[tile[i], 1] = row, n - 128 + i
+                    line[row * n + n - 128 + i] = -tile[i]
+
+    return main
+
+
+def strided(m, n):
+    @T.prim_func
+    def main(A: T.Tensor((m, n), "int8"), Found: T.Tensor((128, 2), "int64")):
+        with T.Kernel(1, threads=32):
+            if T.get_thread_binding() == 0:
+                for k in T.serial(n - 1, m * n, n):
+                    if A[k // n, k % n] > 0:
+                        Found[A[k // n, k % n], 0], Found[A[k // n, k % n], 1] = k // n, k % n
+                        A[k // n, k % n] = -A[k // n, k % n]
+
+    return main
+
+
+PROGRAMS = {
+    "flat": lambda: flat(ROWS * COLUMNS),
+    "flat, dynamic": lambda: flat(T.dynamic("n", "int64")),
+    **{make.__name__: lambda make=make: make(ROWS, COLUMNS) for make in (divided, viewed, strided)},
+    **{f"{make.__name__}, dynamic": lambda make=make: make(*T.dynamic("m, n")) for make in (divided, viewed, strided)},
+}
+CASES = [(name, "cpu") for name in PROGRAMS if name.startswith(("viewed", "strided"))]
+if _core.gpu_present():  # A processor would take many seconds over each of the others.
+    CASES += [(name, target) for name in PROGRAMS for target in ("cuda", "cuda:sm_80")]
+
+
+@pytest.mark.parametrize("name, target", CASES)
+def test_every_element_is_reached(name, target):
+    if target == "cpu":
+        a, found = np.zeros((ROWS, COLUMNS), "int8"), np.zeros((128, 2), "int64")
+    else:
+        torch = pytest.importorskip("torch")
+        a = torch.zeros((ROWS, COLUMNS), dtype=torch.int8, device="cuda")
+        found = torch.zeros((128, 2), dtype=torch.int64, device="cuda")
+    rows = [0, 40_000, 2**31 // COLUMNS - 1, 2**31 // COLUMNS, ROWS - 1]
+    for mark, row in enumerate(rows, 1):
+        a[row, -1] = mark
+    tegula.compile(PROGRAMS[name](), target=target)(a.reshape(-1) if name.startswith("flat") else a, found)
+    assert found[1:6].tolist() == [[row, COLUMNS - 1] for row in rows]
+    assert a[rows, -1].tolist() == [-1, -2, -3, -4, -5]
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90a", "metal", "vulkan"])
+@pytest.mark.parametrize("name", ["flat", "divided", "viewed", "strided"])
+def test_every_target_takes_the_wide_indices(name, target):
+    assert tegula.lower(PROGRAMS[name](), target).report.launches
+
+
+def test_one_kernel_serves_small_and_huge_tensors_and_leaves_data_to_wrap(cache_folder):
+    m, n = T.dynamic("m, n")
+
+    @T.prim_func
+    def last(A: T.Tensor((m, n), "int8"), Out: T.Tensor((2,), "int32")):
+        with T.Kernel(1):
+            value = Out[1]
+            Out[0], Out[1] = (m * n - 1) // n, value * value >> 16
+
+    kernel = tegula.compile(last, target="cpu")
+    for shape, is_new in [((3, 5), False), ((4, 7), False), ((ROWS, COLUMNS), True), ((ROWS + 1, COLUMNS), False)]:
+        out, before = np.array([0, 0x10003], "int32"), len(list(cache_folder.glob("kernels/*")))
+        kernel(np.zeros(shape, "int8"), out)
+        assert out.tolist() == [shape[0] - 1, 6]
+        assert (len(list(cache_folder.glob("kernels/*"))) > before) == is_new
+
+
+@pytest.mark.skipif(not _core.gpu_present(), reason="there is no GPU")
+@pytest.mark.parametrize("rows", [(1 << 19) + 100, T.dynamic("rows")], ids=["static", "dynamic"])
+def test_a_product_reads_and_writes_huge_matrices(rows):
+    torch = pytest.importorskip("torch")
+    size = 4096
+
+    @T.prim_func
+    def gemm(
+        A: T.Tensor((rows, size), "float16"), B: T.Tensor((size, size), "float16"), C: T.Tensor((rows, size), "float16")
+    ):
+        with T.Kernel(size // 128, T.ceildiv(rows, 128), threads=256) as (x, y):
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 128), "float16")
+            c = T.alloc_fragment((128, 128), "float32")
+            T.clear(c)
+            for k in T.Pipelined(size // 64, num_stages=3):
+                T.copy(A[y * 128, k * 64], a)
+                T.copy(B[k * 64, x * 128], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[y * 128, x * 128])
+
+    a, b = (
+        torch.randint(-1, 2, (count, size), dtype=torch.float16, device="cuda") for count in ((1 << 19) + 100, size)
+    )
+    c = tegula.compile(gemm, out_idx=-1, target="cuda")(a, b)
+    for start in range(0, len(a), 1 << 16):  # Small integers: exact.
+        assert torch.equal(c[start : start + (1 << 16)], a[start : start + (1 << 16)] @ b)
