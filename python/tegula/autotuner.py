@@ -141,6 +141,7 @@ class TunedFunction:
         self._configs = configs if callable(configs) else _listed(configs)
         self._settings = settings
         self._kernels: dict[Hashable, tuple[JITKernel, list[str]]] = {}
+        self._made: object = None  # Of the jit function, when those were chosen.
         self._winners: dict[Hashable, dict[str, Any] | None] = {}
         self._unspecialised = set(settings.do_not_specialize or ())
         for name in self._unspecialised - function._signature.parameters.keys():
@@ -196,6 +197,8 @@ class TunedFunction:
             (name, _form(value) if name in run_time and _is_value(value) else (_key(name, value),))
             for name, value in given.items()
         ]
+        if (made := self._function._current()) is not self._made:
+            self._made, self._kernels = made, {}
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
         if found := self._kernels.get(key):
             return found

@@ -10,11 +10,14 @@ import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from tegula import _core
+from tegula._surroundings import Surroundings
 from tegula.kernel import JITKernel, compile
 from tegula.language._errors import error, shown, whole
 from tegula.language._functions import PrimFunc, Program, bare_annotations, own_nodes
@@ -33,8 +36,8 @@ def _key(name: str, value: Any) -> object:
     kind = type(value)
     if kind is int or value is None or isinstance(value, str):
         return value
-    if isinstance(value, float):
-        return kind, value.hex()
+    if isinstance(value, (float, np.floating)):
+        return kind, float(value).hex()
     if isinstance(value, (tuple, list)):
         return kind, *(_key(name, item) for item in value)
     if isinstance(value, dict):
@@ -43,6 +46,8 @@ def _key(name: str, value: Any) -> object:
         return kind, frozenset(_key(name, item) for item in value)
     if isinstance(value, Expr):
         return kind, value.dtype, str(value)
+    if is_dataclass(value) and not isinstance(value, type) and kind.__eq__ is not object.__eq__:
+        return kind, *(_key(name, getattr(value, entry.name)) for entry in fields(value) if entry.compare)
     if not isinstance(value, Hashable):
         raise error(
             f"the compile-time argument `{name}` is a {kind.__name__}, which cannot be a cache key",
@@ -103,6 +108,14 @@ class _Family:
     variants: dict[Hashable, _Variant] = field(default_factory=dict)
 
 
+@dataclass(eq=False)
+class _Made:
+    """What a function has given while its globals and closure have stayed the same."""
+
+    surroundings: Surroundings
+    families: dict[Hashable, _Family] = field(default_factory=dict)
+
+
 class JITFunction:
     """A function under `@tegula.jit`.
 
@@ -119,7 +132,8 @@ class JITFunction:
         parameters = self._signature.parameters.values()
         self._is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
         self._defaults = {entry.name: entry.default for entry in parameters if entry.default is not entry.empty}
-        self._families: dict[Hashable, _Family] = {}
+        self._function = function
+        self._made: _Made | None = None
         self._program = Program(function) if _is_eager(function) else None
         self._run_time = set() if self._program is None else self._run_time_parameters(self._program)
         if self._program is not None and options["out_idx"] is not None:
@@ -142,6 +156,12 @@ class JITFunction:
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def _current(self) -> _Made:
+        made = self._made
+        if made is None or made.surroundings.have_changed():
+            made = self._made = _Made(Surroundings(self._function))
+        return made
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. Run-time ones may be missing."""
@@ -168,7 +188,8 @@ class JITFunction:
         # A tensor given as None is a compile-time value, so that a program can have optional inputs.
         fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
         key = frozenset([(name, _key(name, value)) for name, value in fixed.items()])
-        family = self._families.get(key) or self._families.setdefault(key, _Family())
+        families = self._current().families
+        family = families.get(key) or families.setdefault(key, _Family())
         while True:
             sizes = {
                 name: _read_size(name, source, given[source.parameter])
@@ -257,8 +278,12 @@ class JITFunction:
                     raise
                 return None
 
-        with ThreadPoolExecutor(num_workers or os.cpu_count()) as pool:
-            return list(pool.map(one, configs))
+        stop = _core.StopFlag()
+        with ThreadPoolExecutor(num_workers or os.cpu_count(), initializer=stop.heed) as pool:
+            try:
+                return list(pool.map(one, configs))
+            finally:
+                stop.set()  # After an error or Ctrl-C, nobody waits for the rest.
 
 
 def jit(

@@ -4,6 +4,7 @@
 
 #include "bindings/builder.h"
 #include "bindings/inspection.h"
+#include "bindings/interrupt.h"
 #include "bindings/kernel.h"
 #include "support/error.h"
 
@@ -46,4 +47,5 @@ NB_MODULE(_core, module) {
   bind_builder(module);
   bind_kernel(module);
   bind_inspection(module);
+  bind_interrupts(module);
 }

@@ -1,5 +1,8 @@
 """`tegula.jit`, in its lazy and eager styles."""
 
+import dataclasses
+import runpy
+
 import numpy as np
 import pytest
 
@@ -124,3 +127,72 @@ def test_wrong_eager_functions(mistake, words):
 
     with pytest.raises(tegula.Error, match=f"test_jit.py.*{words}"):
         eager(np.zeros(4, "float32"))
+
+
+NOTEBOOK = """
+import types
+import tegula
+import tegula.language as T
+
+SIZE, SCALE = 4, 2
+settings, table = types.SimpleNamespace(shift=1), {"dtype": "int32"}
+
+@T.macro
+def term(i):
+    return i * SCALE
+
+@T.macro
+def other_term(i):
+    return -i
+
+def value(i):
+    return term(i) + settings.shift
+
+@tegula.jit(target="cpu")
+def eager(X):
+    X: T.Tensor((SIZE,), table["dtype"])
+    with T.Kernel(1):
+        for i in T.Parallel(4):
+            X[i] = value(i)
+"""
+
+
+def test_an_edited_global_or_macro_is_traced_again(tmp_path):
+    (tmp_path / "notebook.py").write_text(NOTEBOOK)
+    names = runpy.run_path(str(tmp_path / "notebook.py"))["value"].__globals__
+    eager, x = names["eager"], np.zeros(4, "int32")
+    eager(x)
+    assert x.tolist() == [1, 3, 5, 7]
+    names["SCALE"] = 10
+    eager(x)
+    assert x.tolist() == [1, 11, 21, 31]
+    seen = [str(eager.get_tir())]
+    for edit in ["SCALE = 10.0", "SIZE = 5", "settings.shift = 7", "table['dtype'] = 'int8'", "term = other_term"]:
+        exec(edit, names)
+        assert str(eager.get_tir()) not in seen, edit
+        seen.append(str(eager.get_tir()))
+    program = eager.get_tir()
+    exec("X = i = SCALE = settings.unused = table['unused'] = 0", names)
+    assert eager.get_tir() is program
+
+
+def test_an_edited_closure_value_is_traced_and_tuned_again():
+    @tegula.jit(out_idx=0, target="cpu")
+    def constant(unused=0):
+        return filler(value)
+
+    tuned = tegula.autotune(configs=[{"unused": 1}], warmup=0, rep=0)(constant)
+    for value in (3, 4):
+        assert constant()().tolist() == tuned()().tolist() == [value] * 4
+        assert constant() is constant() and tuned() is tuned()
+
+
+def test_one_as_an_integer_a_float_and_a_bool_differ_inside_other_arguments():
+    Settings = dataclasses.make_dataclass("Settings", ["value"], frozen=True)
+
+    @tegula.jit
+    def constant(settings):
+        return filler(1)
+
+    values = [Settings(1), Settings(1.0), Settings(True), np.float32(0), -np.float32(0), (1,), (True,), {"a": 1.0}]
+    assert len({id(constant.get_tir(value)) for value in [*values, Settings(1), np.float32(0)]}) == len(values)

@@ -1,18 +1,28 @@
 """Finds a function's source, and the values that its annotations name."""
 
 from __future__ import annotations
+import __future__
 
 import ast
+import contextlib
+import dis
 import functools
 import inspect
 import linecache
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from tegula.language._errors import error, shown
+
+_STARTED = time.time()
+_POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
+_MOST_TEXTS = 8
+_texts: dict[str, tuple[str, ...]] = {}
+"""What each file has been seen to hold, latest first."""
 
 
 def plain_function(function: Callable[..., Any], decorator: str) -> FunctionType:
@@ -40,18 +50,64 @@ def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
     return {(node.name, (node.decorator_list[0] if node.decorator_list else node).lineno): node for node in found}
 
 
+@functools.lru_cache(maxsize=32)
+def _codes(text: str, flags: int) -> dict[tuple[str, int], CodeType]:
+    """The compiled functions of a file, by name and first line."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        found = [compile(text.removeprefix("\ufeff"), "", "exec", flags, dont_inherit=True)]
+    for code in found:
+        found += [part for part in code.co_consts if isinstance(part, CodeType)]
+    return {(code.co_name, code.co_firstlineno): code for code in reversed(found)}
+
+
+def _meaning(code: CodeType) -> list[object]:
+    """Its instructions, less what depends on whether the rest of its file was compiled with it."""
+    steps: list[object] = [code.co_varnames]
+    for step in dis.get_instructions(code):
+        if step.opname not in ("PUSH_NULL", "EXTENDED_ARG"):
+            value = _meaning(step.argval) if isinstance(step.argval, CodeType) else step.argval
+            is_jump = step.opcode in dis.hasjrel or step.opcode in dis.hasjabs
+            steps.append((step.opname.replace("METHOD", "ATTR"), None if is_jump else (type(value), value)))
+    return steps
+
+
+def _is_edited(file: str) -> bool:
+    """Whether the text in `linecache` is from a file on disk that is younger than this process."""
+    entry = linecache.cache.get(file, ())
+    return len(entry) > 1 and (entry[1] or 0) > _STARTED
+
+
 def find_definition(function: FunctionType) -> ast.FunctionDef | None:
-    code = function.__code__
-    linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
-    return _definitions(text).get((code.co_name, code.co_firstlineno))
+    """The source of the code that Python runs, which is not in the file if that has been edited since its import."""
+    code, file = function.__code__, function.__code__.co_filename
+    place = code.co_name, code.co_firstlineno
+    linecache.checkcache(file)
+    current = "".join(linecache.getlines(file, function.__globals__))
+    texts = _texts.get(file, ())
+    if current and current not in texts:
+        _texts[file] = (current, *texts[: _MOST_TEXTS - 1])
+    # An import hook, such as pytest's, may alter code. So it is compared only where there is doubt.
+    if current and not _is_edited(file):
+        return _definitions(current).get(place)
+    for text in (current, *texts):
+        with contextlib.suppress(SyntaxError, ValueError, KeyError):
+            if _meaning(_codes(text, code.co_flags & _POSTPONED_ANNOTATIONS)[place]) == _meaning(code):
+                return _definitions(text).get(place)
+    return None
 
 
 def definition_of(function: FunctionType) -> ast.FunctionDef:
     definition = find_definition(function)
+    if definition is None and function.__name__ != "<lambda>" and _is_edited(function.__code__.co_filename):
+        raise error(
+            f"the file of `{function.__name__}` has been edited since it was imported, so its source is lost",
+            "start the program again, or reload the module",
+            where=place_of(function),
+        )
     if definition is None:
         raise error(
-            f"Python has no source for `{function.__name__}`, or its file has changed, so it cannot be traced",
+            f"Python has no source for `{function.__name__}`, so it cannot be traced",
             "write it with `def` in a file or a notebook cell, not in `python -c`, exec() or the plain prompt",
             where=place_of(function),
         )
