@@ -7,16 +7,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, TypeVar
 
 from tegula import _arrays
 from tegula._arrays import TensorSupplyType, Tolerance
-from tegula._core import Error
+from tegula._core import Error, StopFlag
 from tegula._progress import progress
 from tegula._settings import logger
 from tegula._timing import Plan
@@ -27,6 +27,7 @@ from tegula.language import PrimFunc
 
 _MOST_FAILURES_SHOWN = 10
 _LONGEST_WAIT = 1e7  # Seconds. The system refuses to wait for ever.
+_SECONDS_TO_STOP = 3
 _Result = TypeVar("_Result")
 
 
@@ -94,15 +95,18 @@ class Candidate:
 
 
 class _Job(Future[_Result]):
-    """Work in a thread of its own. Neither a compiler nor a kernel can be stopped, but they can be left behind."""
+    """Work in a thread of its own. A compile or a simulation can be stopped; a kernel can only be left behind."""
 
     def __init__(self, work: Callable[[], _Result], timeout: float | None) -> None:
         super().__init__()
         self._timeout = min(timeout or math.inf, _LONGEST_WAIT)
         self._start = time.monotonic()
-        threading.Thread(target=self._do, args=[work], daemon=True).start()
+        self._stop = StopFlag()
+        self._thread = threading.Thread(target=self._do, args=[work], daemon=True)
+        self._thread.start()
 
     def _do(self, work: Callable[[], _Result]) -> None:
+        self._stop.heed()
         try:
             self.set_result(work())
         except Exception as failure:
@@ -115,6 +119,15 @@ class _Job(Future[_Result]):
         if not wait([self], self.seconds_left()).done:
             raise Error(f"it took more than the timeout of {self._timeout} s")
         return self.result()
+
+    @staticmethod
+    def stop(jobs: Collection[_Job[Any]]) -> None:
+        """Also waits a moment for them to end: a thread that is in a compiler when the process exits can crash it."""
+        for job in jobs:
+            job._stop.set()
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        for job in jobs:
+            job._thread.join(max(0, deadline - time.monotonic()))
 
 
 class _Timing:
@@ -139,8 +152,9 @@ class Search:
         self.was_disturbed = False  # By a kernel that timed out, and went on running.
 
     def run(self) -> Record:
-        for candidate in progress(self._compile(), len(self._left()), f"Compiling {self._name}"):
-            logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
+        with closing(self._compile()) as settled:
+            for candidate in progress(settled, len(self._left()), f"Compiling {self._name}"):
+                logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
         with _Timing.lock:
             self._supply()
             if not self._settings.skip_check:
@@ -175,22 +189,26 @@ class Search:
             failed[_MOST_FAILURES_SHOWN:] = [f"and {len(failed) - _MOST_FAILURES_SHOWN} more"]
         return "\n".join("  " + failure.replace("\n", "\n  ") for failure in failed)
 
-    def _compile(self) -> Iterator[Candidate]:
+    def _compile(self) -> Generator[Candidate, None, None]:
         """Compiles one candidate on each processor at a time, and yields each when it is settled."""
         workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         waiting = self._left()[::-1]
         running: dict[_Job[JITKernel], Candidate] = {}
-        while waiting or running:
-            while waiting and len(running) < workers:
-                candidate = waiting.pop()
-                running[_Job(candidate.compile, self._settings.timeout)] = candidate
-            wait(running, min(job.seconds_left() for job in running), FIRST_COMPLETED)
-            for job in [job for job in running if job.done() or job.seconds_left() == 0]:
-                candidate = running.pop(job)
-                with candidate.attempt("does not compile"):
-                    candidate.kernel = job.finish()
-                    candidate.runner = Runner(candidate.kernel)
-                yield candidate
+        try:
+            while waiting or running:
+                while waiting and len(running) < workers:
+                    candidate = waiting.pop()
+                    running[_Job(candidate.compile, self._settings.timeout)] = candidate
+                wait(running, min(job.seconds_left() for job in running), FIRST_COMPLETED)
+                for job in [job for job in running if job.done() or job.seconds_left() == 0]:
+                    candidate = running[job]
+                    with candidate.attempt("does not compile"):
+                        candidate.kernel = job.finish()
+                        candidate.runner = Runner(candidate.kernel)
+                    _Job.stop([job])
+                    yield running.pop(job)
+        finally:
+            _Job.stop(running)
 
     def _supply(self) -> None:
         """Candidates that take the same arguments share one list of them."""
@@ -307,6 +325,7 @@ class Search:
             return job.finish()
         finally:
             self.was_disturbed |= not job.done()
+            _Job.stop([job])
 
     def _compare(self, candidate: Candidate, results: Results, expected: Results) -> None:
         manual = self._settings.manual_check_prog

@@ -8,14 +8,18 @@
 
 #include <atomic>
 #include <cerrno>
+#include <chrono>
+#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <sstream>
 #include <system_error>
+#include <thread>
 
 #include "runtime/identity.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 
 extern char** environ;  // NOLINT(readability-redundant-declaration): macOS has it in no header.
 
@@ -95,6 +99,24 @@ class TemporaryFolder {
   std::vector<std::string> files_;
 };
 
+/// The wait status of a process group's leader. An interrupt ends the group.
+int wait_for(pid_t child) {
+  // Where the process ignores SIGCHLD there is no status to collect, and the missing library reports a failure.
+  int status = 0;
+  try {
+    while (waitpid(child, &status, WNOHANG) == 0) {
+      allow_interrupt();
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  } catch (...) {
+    kill(-child, SIGTERM);  // A compiler then removes its temporary files.
+    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+    }
+    throw;
+  }
+  return status;
+}
+
 /// Runs a program, with no shell, sending all that it prints to the file `log`. Returns its wait status.
 int run_program(std::vector<std::string> command, const std::string& log) {
   std::vector<char*> arguments;
@@ -107,16 +129,16 @@ int run_program(std::vector<std::string> command, const std::string& log) {
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRUSR | S_IWUSR);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
+  // In a group of its own, the programs that it starts can be stopped with it.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
-  const int failure = posix_spawn(&child, arguments.front(), &actions, nullptr, arguments.data(), environ);
+  const int failure = posix_spawn(&child, arguments.front(), &actions, &attributes, arguments.data(), environ);
+  posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (failure != 0) throw UnsupportedError({}, "cannot start the C++ compiler {}: {}", command[0], reason_for(failure));
-
-  // Where the process ignores SIGCHLD there is no status to collect, and the missing library reports a failure.
-  int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status;
+  return wait_for(child);
 }
 
 std::string start_of_file(const std::string& path) {

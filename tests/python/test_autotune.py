@@ -1,6 +1,7 @@
 """The autotuner, and its files."""
 
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -137,9 +138,9 @@ def test_a_candidate_that_overruns_is_left_behind(cache_folder):
     assert not (cache_folder / "tuning").exists()
 
 
-def test_a_compile_that_overruns_is_left_behind(tmp_path, monkeypatch):
+def test_a_compile_that_overruns_is_stopped(tmp_path, monkeypatch):
     compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\n[ -e "$0.stuck" ] && sleep 2 && exit 1\nexec c++ "$@"\n')
+    compiler.write_text('#!/bin/sh\n[ -e "$0.stuck" ] && exec sleep 60\nexec c++ "$@"\n')
     compiler.chmod(0o700)
     monkeypatch.setenv("CXX", str(compiler))
     tegula.compile(doubling(**SLOW), target="cpu")
@@ -295,3 +296,19 @@ def test_a_damaged_file_gives_a_sound_record_or_none(tmp_path, data):
     if record is not None:
         assert record.ranking()[0] != 1
         assert all(0 <= record.trials[index].latency < np.inf for index in record.ranking())
+
+
+def test_no_damage_to_its_bytes_makes_the_reader_raise(tmp_path):
+    whole, key = SAMPLE.read_bytes(), json.loads(SAMPLE.read_text())["key"]
+    pieces = [b"", b"\0", b"\xff", b"-", b"e999", b"NaN", b"null", b"[]", b"{}", b'"', b"[" * 100_000, b"9" * 5000]
+    rng, path, sound = random.Random(0), tmp_path / "damaged", 0
+    for _ in range(3000):
+        start = rng.randrange(len(whole))
+        path.write_bytes(whole[:start] + rng.choice(pieces) + whole[start + rng.choice([0, 1, 4, 30, 9999]) :])
+        if record := _tuning_file.read(path, key):
+            assert all(0 <= record.trials[index].latency < np.inf for index in record.ranking())
+            sound += 1
+    assert 0 < sound < 3000
+    for encoding in ("utf-8-sig", "utf-16"):  # As an editor may save it.
+        path.write_text(whole.decode(), encoding, newline="\r\n")
+        assert _tuning_file.read(path, key) == _tuning_file.read(SAMPLE, key) is not None

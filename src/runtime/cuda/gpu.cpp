@@ -15,6 +15,8 @@ namespace {
 /// Freed workspaces up to this size stay in the pool, so that the next call need not map memory again.
 constexpr uint64_t kPoolKeepsBytes = uint64_t{256} << 20;
 
+constexpr Result kNotInitialised = 3;
+
 std::atomic<bool> forked = false;
 
 /// Whether the result tells of a kernel that went wrong while it ran: an illegal address, a timeout, a failed
@@ -102,7 +104,11 @@ struct Driver {
     int count = 0;
     Result result = api.initialise(0);
     if (result == 0) result = api.device_count(&count);
-    if (result != 0) throw Error({}, "NVIDIA's driver did not start: {}", describe(api, result));
+    if (result != 0) {
+      throw Error(
+          {}, "NVIDIA's driver did not start: {}{}", describe(api, result),
+          result == kNotInitialised ? ", as after a fork from a process that had used CUDA; use \"spawn\"" : "");
+    }
     if (count == 0) throw Error({}, "NVIDIA's driver sees no device");
     pthread_atfork(nullptr, nullptr, [] { forked = true; });
     for (int index = 0; index < count; ++index) gpus.emplace_back(api, index);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -10,6 +12,7 @@
 #include "runtime/shared_library.h"
 #include "support/environment.h"
 #include "support/error.h"
+#include "support/interrupt.h"
 
 namespace tegula::cuda {
 namespace {
@@ -37,6 +40,22 @@ std::vector<std::string> prefixes_for(int version) {
   prefixes.emplace_back("/usr/local/cuda/lib64/");
   return prefixes;
 }
+
+/// Carries an interrupt's exception round NVRTC, whose threads ask `should_cancel` as it works.
+struct Interruption {
+  std::atomic<bool> happened = false;
+  std::exception_ptr reason;
+
+  static int should_cancel(void* payload, void* /*reserved*/) {
+    auto& self = *static_cast<Interruption*>(payload);
+    try {
+      if (!self.happened) allow_interrupt();
+    } catch (...) {
+      if (!self.happened.exchange(true)) self.reason = std::current_exception();
+    }
+    return self.happened ? 1 : 0;
+  }
+};
 
 class Nvrtc {
  public:
@@ -98,11 +117,18 @@ class Nvrtc {
     }
     const std::unique_ptr<Program, int (*)(Program*)> owner(&program, destroy);
 
+    Interruption interruption;
+    using SetCallback = int (*)(Program, int (*)(void*, void*), void*);
+    if (const auto set_callback = library_.find<SetCallback>("nvrtcSetFlowCallback")) {
+      set_callback(program, Interruption::should_cancel, &interruption);
+    }
+
     std::vector<const char*> pointers;
     pointers.reserve(options.size());
     for (const std::string& option : options) pointers.push_back(option.c_str());
     const int failure = library_.get<int (*)(Program, int, const char* const*)>("nvrtcCompileProgram")(
         program, static_cast<int>(pointers.size()), pointers.data());
+    if (interruption.happened) std::rethrow_exception(interruption.reason);
     log = output(program, "nvrtcGetProgramLog");
     std::erase(log, '\0');
     return failure == 0 ? output(program, "nvrtcGetCUBIN") : "";

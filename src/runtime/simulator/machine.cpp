@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "support/integers.h"
+#include "support/interrupt.h"
 
 namespace tegula::simulator {
 
@@ -26,6 +27,8 @@ void WorkQueue::retire(uint32_t time) {
 }
 
 void Machine::run() {
+  constexpr int kTurnsBetweenInterrupts = 64;
+  int64_t turns = 0;
   try {
     while (admit()) {
       if (grid.launch.cooperative && grid.next_block < grid.blocks) continue;
@@ -33,6 +36,7 @@ void Machine::run() {
         Thread* thread = ready_.front();
         ready_.pop_front();
         resume(*thread);
+        if (grid.checked && ++turns % kTurnsBetweenInterrupts == 0) allow_interrupt();
       }
       if (!resident_.empty()) report_deadlock();
     }
