@@ -11,6 +11,7 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
 bool may_be_huge(const Program& program);
 
 Launch use_fast_math(Launch launch, const Context& context);
+Launch add_threads(Launch launch, const Context& context);
 Launch fit_warps(Launch launch, const Context& context);
 Launch lower_matrix_operations(Launch launch, const Context& context);
 Launch read_operands_directly(Launch launch, const Context& context);

@@ -33,6 +33,7 @@ const std::vector<Pass> kForTasks{
 
 const std::vector<Pass> kForThreads{
     PASS(use_fast_math),
+    PASS(add_threads),
     PASS(fit_warps),
     PASS(lower_matrix_operations),
     PASS(fold_clears),

@@ -1,0 +1,72 @@
+// Doubles a block's threads where its fragments would not fit in their registers, and the processor has more to give.
+// A kernel that does not name its threads cannot tell, and spilling would cost it several times its speed.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "passes/passes.h"
+#include "passes/schedule/budget.h"
+
+namespace tegula {
+namespace {
+
+constexpr int64_t kRegisterBytes = 4;
+/// Fragments smaller than this part of the registers are left out of the count.
+constexpr int64_t kNegligible = 16;
+
+bool fixes_threads(const Stmt& stmt) {
+  return stmt.is<Print>() || (stmt.is<Parallel>() && stmt.as<Parallel>()->layout) ||
+         (stmt.is<Copy>() && stmt.as<Copy>()->layout);
+}
+
+/// The most bytes of `fragments` that hold something still needed, just after one of them is written.
+int64_t most_live_bytes(const Stmt& body, const std::vector<Buffer>& fragments) {
+  int64_t most = 0;
+  BufferSet written;
+  walk(body, [&](const Stmt& stmt) {
+    if (!stmt.is<Parallel, Copy, Fill, Gemm>()) return;
+    const BufferSet writes = effects_of(stmt).writes;
+    written.insert(writes.begin(), writes.end());
+    if (std::ranges::none_of(fragments, [&](const Buffer& one) { return writes.contains(one); })) return;
+    int64_t live = 0;
+    for (const Buffer& one : fragments)
+      live += written.contains(one) && is_live_after(body, stmt, one) ? storage_bytes(one) : 0;
+    most = std::max(most, live);
+  });
+  return most;
+}
+
+}  // namespace
+
+Launch add_threads(Launch launch, const Context& context) {
+  const Target& target = context.target;
+  const auto room = [&](int threads) {
+    return (target.max_registers - RegisterBudget::kConsumerScalars) * kRegisterBytes * threads;
+  };
+  const auto gains = [&](int threads) {
+    return 2 * threads <= target.max_threads && registers_on_entry(2 * threads, target) == target.max_registers;
+  };
+  // More warps may need more scratch to exchange their results.
+  if (!gains(launch.threads) || context.most_scratch_bytes != INT64_MAX) return launch;
+  std::vector<Buffer> fragments;
+  int64_t total = 0;
+  for (const Buffer& buffer : buffers_in(launch.body)) {
+    if (buffer->layout) return launch;
+    if (buffer->scope != Scope::Fragment || storage_bytes(buffer) < room(launch.threads) / kNegligible) continue;
+    fragments.push_back(buffer);
+    total += storage_bytes(buffer);
+  }
+  if (total <= room(launch.threads) || names_threads(launch) || any_of(launch.body, fixes_threads)) return launch;
+
+  const int asked = launch.threads;
+  const int64_t live = most_live_bytes(launch.body, fragments);
+  while (live > room(launch.threads) && gains(launch.threads)) launch.threads *= 2;
+  if (launch.threads != asked) {
+    context.report.schedule.push_back(
+        {launch.where, "threads", text("{} instead of {}", launch.threads, asked),
+         text("each would need {} registers for its fragments", live / kRegisterBytes / asked)});
+  }
+  return launch;
+}
+
+}  // namespace tegula
