@@ -26,6 +26,17 @@ bool may_wait_for_blocks(const Stmt& stmt) {
   return (atomic && atomic->kind == Atomic::Kind::Load) || (stmt.is<While>() && contains<Atomic>(stmt));
 }
 
+/// Whether the kernel deals out tiles by itself: a block's index decides how often, or if, it runs a pipelined loop
+/// inside another loop.
+bool has_own_tile_loop(const Launch& launch) {
+  const Dependence on_block = on_block_axes(launch, launch.blocks);
+  const auto is_pipelined = [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; };
+  const auto decides = [&](const Stmt& stmt) {
+    return on_block.steers(stmt) && !is_pipelined(stmt) && any_of(stmt, is_pipelined);
+  };
+  return any_of(launch.body, [&](const Stmt& stmt) { return stmt.is<For, While>() && any_of(stmt, decides); });
+}
+
 /// The block axes whose index decides how many tiles a block loads; empty if data decides that.
 std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
   const auto steers_loads = [&](const Dependence& dependence) {
@@ -97,7 +108,7 @@ bool is_streamed(const Launch& launch, const Stmt& copy) {
 }
 
 void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
-  if (any_of(launch.body, may_wait_for_blocks)) return;
+  if (any_of(launch.body, may_wait_for_blocks) || has_own_tile_loop(launch)) return;
   launch.order = cache_friendly_order(launch, loads);
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
