@@ -25,6 +25,8 @@ bool must_follow(const Stmt& later, const Stmt& gemm) {
     const Effects own = lingering_effects(later);
     return Effects{own.reads}.conflicts(earlier) || own.conflicts({earlier.reads});
   }
+  // The user's waits count a product that finishes at once, and so take those before it to be finished too.
+  if (later.is<Gemm>() && later.as<Gemm>()->user_waits) return true;
   // Other threads take a barrier or an arrival to mean that this one has finished reading.
   const auto signals = [&](const Stmt& inner) {
     const auto* barrier = inner.as<Barrier>();
@@ -120,6 +122,21 @@ Stmt overlap_iterations(const Stmt& stmt) {
   return block({stmt.with(&For::body, body), in_flight.retire(0, where), when(loop.extent > 0, block(releases))});
 }
 
+/// Writes out a loop that is to be unrolled, if its products may run on until a wait of the user's after it.
+Stmt write_out(const For& loop, const Stmt& stmt) {
+  constexpr int64_t kMostRounds = 16;
+  const auto runs_on = [](const Stmt& inner) { return is_asynchronous_gemm(inner) && inner.as<Gemm>()->user_waits; };
+  const int64_t extent = loop.extent.constant().value_or(INT64_MAX);
+  if (loop.unroll != For::kUnrollFully || extent > kMostRounds || jumps_out(loop.body) || contains<Assume>(stmt) ||
+      !any_of(stmt, runs_on)) {
+    return stmt;
+  }
+  Stmts rounds;
+  for (int64_t round = 0; round < extent; ++round)
+    rounds.push_back(duplicate(substitute(loop.body, {{loop.variable, integer(round, loop.variable->type)}})));
+  return block(rounds);
+}
+
 Stmt with_waits(const Stmt& body) {
   Stmts result;
   InFlight in_flight;
@@ -159,6 +176,7 @@ Launch place_waits(Launch launch, const Context& /*context*/) {
   const BufferSet sources = stored_from(launch.body);
   const auto stores = [&](const Stmt& body) { return contains<BulkMove>(body) || !stored_from(body).empty(); };
   const bool any_stores = stores(launch.body);
+  launch.body = rewrite_each<For>(launch.body, write_out);
   launch.body = rewrite_each<Wait>(with_waits(launch.body), [&](const Wait& wait, const Stmt& stmt) {
     if (wait.queue != Queue::Stores) return stmt;
     return any_stores ? stmt.with(&Wait::reads, std::vector(sources.begin(), sources.end())) : Stmt();

@@ -69,6 +69,11 @@ BufferSet varying_fragments(const Stmt& body) {
   return varying;
 }
 
+/// ptxas 13.0 can give the registers of a loop-invariant wgmma operand to another value inside the loop, in silence.
+bool is_invariant_operand(const Gemm& gemm, const BufferSet& varying) {
+  return gemm.unit->asynchronous && gemm.a.buffer->scope == Scope::Fragment && !varying.contains(root(gemm.a.buffer));
+}
+
 /// How many operands the unit holds in runs along their rows in memory, which vector loads can then fill.
 int runs_along_rows(const MatrixUnit& unit, const Gemm& gemm) {
   const auto runs = [](const MatrixUnit::Operand& operand, bool transposed) {
@@ -151,6 +156,10 @@ class Selector {
     }
     const bool by_rows = gemm.policy == WarpPolicy::Square && (prefers_rows_ || unit.widest_n > unit.n);
     partition(gemm, site.team.count / unit.threads, by_rows ? WarpPolicy::FullRow : gemm.policy);
+    const bool is_short = context_.most_scratch_bytes != INT64_MAX;
+    if (is_short && !site.loops.empty() && is_invariant_operand(gemm, varying_fragments(site.loops.back()))) {
+      return text("`{}` never changes, and there is no room for it in shared memory", gemm.a.buffer->name);
+    }
     if (unit.opaque) return "";  // `feed_opaque_units` brings it any operand.
     if (registers_to_issue({gemm, {}}) > registers_on_entry(launch_.threads, context_.target)) {
       return text("{} threads have too few registers each", launch_.threads);
@@ -177,15 +186,14 @@ class Selector {
   bool prefers_rows_;
 };
 
-/// ptxas 13.0 can give the registers of a loop-invariant wgmma operand to another value inside the loop, in silence.
-/// So such an operand is read from shared memory.
+/// Makes the GEMMs of a loop read their invariant operands from shared memory.
 Stmt share_invariant_operands(const Stmt& loop, const Site& site) {
   const BufferSet varying = varying_fragments(loop);
   const Effects effects = effects_of(loop);
   Stmts before;
   const Stmt changed_loop = rewrite_each<Gemm>(loop, [&](Gemm gemm, const Stmt& stmt) {
     const Buffer source = root(gemm.a.buffer);
-    if (!gemm.unit->asynchronous || source->scope != Scope::Fragment || varying.contains(source)) return stmt;
+    if (!is_invariant_operand(gemm, varying)) return stmt;
     const bool hoists = !effects.writes.contains(source) && gemm.a.is_whole() && !contains<Team>(loop);
     Stmt copy = stage(gemm.a, Scope::Shared, stmt.where());
     if (gemm.transpose_a && !can_read_swizzled(gemm, Role::A, 2 * Placement::kChunkBytes, site.facts)) {
