@@ -196,7 +196,15 @@ std::optional<Layout> image(const Layout& loop, const FragmentAccess& access) {
 }
 
 std::optional<Layout> preimage(const Layout& fragment, const Shape& loop_shape, const FragmentAccess& access) {
-  if (!access.counters.empty()) return std::nullopt;
+  if (!access.counters.empty()) {
+    // The layout for the first round of the serial loops, if it serves the others too.
+    Substitution first;
+    for (const Counter& counter : access.counters)
+      first.emplace_back(counter.variable, integer(0, counter.variable->type));
+    const auto layout = preimage(fragment, loop_shape,
+                                 {access.axes, {access.element.buffer, substitute(access.element.indices, first)}});
+    return layout && held_slot(*layout, fragment, access, false, Var("slot")) ? layout : std::nullopt;
+  }
   if (const auto targets = projection(loop_shape, access); targets && fragment.has_digits()) {
     if (volume(loop_shape) != volume(fragment.shape())) return std::nullopt;
     std::vector<int> sources(fragment.shape().size(), Digit::kReplica);

@@ -359,13 +359,15 @@ void atomic_run(Builder& builder, const Operand& target, const Operand& source, 
   builder.launch("an atomic");
   const Operand to = pinned(builder, target);
   const Operand from = pinned(builder, source);
-  Stmts additions;
-  for (int distance = 0; distance < count; ++distance) {
-    const Expr value = read(element_in_run(builder, from, distance, count), builder.where);
-    additions.push_back(atomic_at(builder, Atomic::Kind::Add, element_in_run(builder, to, distance, count), value,
-                                  MemoryOrder::Relaxed));
-  }
-  builder.emit(block(additions));
+  const Var distance("member");
+  const auto member_of = [&](const Operand& run) {
+    Element element = element_in_run(builder, run, 0, count);
+    element.indices.back() = element.indices.back() + cast(element.indices.back()->type, distance);
+    return element;
+  };
+  const Expr value = read(member_of(from), builder.where);
+  const Stmt addition = atomic_at(builder, Atomic::Kind::Add, member_of(to), value, MemoryOrder::Relaxed);
+  builder.emit({For{distance, count, addition, For::Kind::Vectorized}, builder.where});
 }
 
 }  // namespace tegula::builder

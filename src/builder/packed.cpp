@@ -1,5 +1,7 @@
 #include "builder/packed.h"
 
+#include <utility>
+
 #include "builder/annotations.h"
 #include "builder/scalars.h"
 
@@ -44,10 +46,15 @@ Expr encode_float4(const Expr& value) {
 }  // namespace
 
 Expr read_packed(const Element& element) {
-  const Expr position = position_of(element);
-  const Buffer bytes = flat_view(element.buffer, DType::UInt8, (element_count(element.buffer) + 1) / 2);
-  const Expr byte = cast(DType::Int32, load({bytes, {position / 2}}));
-  return decode(masked(shifted_right(byte, position % 2 * 4), 15), element.buffer->type);
+  const Buffer& buffer = element.buffer;
+  Element at{flat_view(buffer, DType::UInt8, (element_count(buffer) + 1) / 2), {position_of(element)}};
+  // Rows of whole bytes keep their axes, so that the loads can be vectors.
+  if (const int64_t columns = buffer->shape.back().constant().value_or(1); columns % 2 == 0) {
+    at = {changed(at.buffer, [&](BufferNode& node) { (node.shape = buffer->shape).back() = columns / 2; }),
+          element.indices};
+  }
+  const Expr position = std::exchange(at.indices.back(), at.indices.back() / 2);
+  return decode(masked(shifted_right(cast(DType::Int32, load(at)), position % 2 * 4), 15), buffer->type);
 }
 
 Stmt write_packed(const Element& element, const Expr& value, const Facts& facts, const SourceLocation& where) {

@@ -1,6 +1,7 @@
 #include "passes/layouts/default_layout.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 #include "analysis/effects.h"
@@ -9,7 +10,7 @@
 namespace tegula {
 namespace {
 
-/// The axis along which the loop's most costly access runs, and the bytes of the narrowest element accessed along it.
+/// The axis along which the loop's most costly access runs, and the fewest bytes that an access steps along it.
 struct Sweep {
   int axis;
   int64_t element_bytes = 4;
@@ -39,8 +40,14 @@ Sweep find_sweep(const Parallel& loop, const Shape& shape) {
   Sweep sweep{std::ranges::max(sweeping, {}, cost).second, kVectorBytes};
   for (const auto& [access, axis] : sweeping) {
     if (axis != sweep.axis) continue;
-    sweep.element_bytes = std::min<int64_t>(sweep.element_bytes, bytes_of(access.buffer->type));
     sweep.padded = sweep.padded || root(access.buffer)->placement.padding_bytes != 0;
+    // An iteration that steps over several elements is a vector already.
+    const Expr& index = access.starts.back();
+    const Expr step = Facts().simplify(substitute(index, {{loop.axes[axis], loop.axes[axis] + 1}}) - index);
+    const int64_t elements = std::clamp<int64_t>(step.constant().value_or(1), 1, kVectorBytes);
+    const auto bytes =
+        static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(elements))) * bytes_of(access.buffer->type);
+    sweep.element_bytes = std::min(sweep.element_bytes, bytes);
   }
   return sweep;
 }

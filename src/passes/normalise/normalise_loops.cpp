@@ -49,6 +49,25 @@ Stmt with_constant_extents(const Stmt& stmt, const Site& site) {
   return result;
 }
 
+/// Turns a branch whose sides store to the same elements into stores of a choice. A guarded load of a tile is then a
+/// copy like any other, which can use vectors and run ahead.
+Stmt choose_values(const If& branch, const Stmt& stmt) {
+  Stmts stores = statements_of(branch.then);
+  const Stmts others = statements_of(branch.otherwise);
+  if (stores.size() != others.size() || effects_of(branch.condition).conflicts(effects_of(stmt))) return stmt;
+  for (size_t index = 0; index < stores.size(); ++index) {
+    const auto* one = stores[index].as<Store>();
+    const auto* other = others[index].as<Store>();
+    if (!one || !other || one->to.buffer != other->to.buffer || !same(one->to.indices, other->to.indices)) return stmt;
+    // The side that loads comes first, where copies look for it.
+    const bool swaps = other->value->reads_memory && !one->value->reads_memory;
+    const Expr value = swaps ? select(negation(branch.condition), other->value, one->value)
+                             : select(branch.condition, one->value, other->value);
+    stores[index] = stores[index].with(&Store::value, value);
+  }
+  return block(stores);
+}
+
 bool reads_fragment(const Expr& expr) {
   return std::ranges::any_of(effects_of(expr).reads, [](const Buffer& read) { return read->scope == Scope::Fragment; });
 }
@@ -111,7 +130,7 @@ Launch normalise_loops(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     if (const auto* copy = stmt.as<Copy>(); copy && volume(copy->to.extents) == 0) return Stmt();
     if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
-    return stmt.is<Parallel>() ? with_constant_extents(stmt, site)
+    return stmt.is<Parallel>() ? with_constant_extents(rewrite_each<If>(stmt, choose_values), site)
                                : read_before_storing(bind_condition(stmt), on_thread);
   });
   launch.body = find_signalling_teams(launch, context);
