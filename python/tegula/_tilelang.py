@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.abc
 import importlib.util
@@ -82,9 +83,7 @@ def _testing() -> dict[str, Any]:
         "torch_assert_close": _assert_close,
         **dict.fromkeys(["requires_rocm", "requires_cdna"], lambda test: _skip_unless(False, "an AMD GPU")(test)),
         **{
-            f"requires_cuda_compute_version_{mode}": lambda *version, mode=mode: _requires_capability(
-                *version, mode=mode
-            )
+            f"requires_cuda_compute_version_{mode}": functools.partial(_requires_capability, mode=mode)
             for mode in ("ge", "gt", "le", "lt", "eq")
         },
     }
