@@ -29,7 +29,7 @@ def main():
     device, dtype = (torch.device("cuda", local_rank), torch.float16) if on_gpus else ("cpu", torch.float32)
     if on_gpus:
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if on_gpus else "gloo")
+    distributed.init_process_group("nccl" if on_gpus else "gloo", device_id=device if on_gpus else None)
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
 
     torch.manual_seed(0)  # Every rank draws the same weights, and keeps its slice.

@@ -1,7 +1,9 @@
 """`tegula.jit`, in its lazy and eager styles."""
 
 import dataclasses
+import gc
 import runpy
+import weakref
 
 import numpy as np
 import pytest
@@ -196,3 +198,16 @@ def test_one_as_an_integer_a_float_and_a_bool_differ_inside_other_arguments():
 
     values = [Settings(1), Settings(1.0), Settings(True), np.float32(0), -np.float32(0), (1,), (True,), {"a": 1.0}]
     assert len({id(constant.get_tir(value)) for value in [*values, Settings(1), np.float32(0)]}) == len(values)
+
+
+def test_tracing_does_not_keep_its_callers_arrays_alive():
+    def caller():
+        array = np.zeros(4)
+        tegula.lower(filler(1))
+        return weakref.ref(array)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()

@@ -127,7 +127,8 @@ def enclosing_values(function: FunctionType, names: Iterable[str]) -> dict[str, 
     """
     wanted = set(names) - set(function.__code__.co_freevars)
     values: dict[str, Any] = {}
-    frame: FrameType | None = sys._getframe()
+    # Not this frame: one that names itself keeps every caller's tensors and graphs alive until the collector runs.
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and wanted:
         if frame.f_locals is not frame.f_globals and _encloses(frame.f_code, function.__code__):
             found = {name: value for name, value in frame.f_locals.items() if name in wanted}
