@@ -273,7 +273,7 @@ def test_100_000_launches_leak_nothing(target):
 
     check_that_nothing_leaks(launch, 100_000)
     assert (sys.getrefcount(x), sys.getrefcount(wrong)) == references
-    np.testing.assert_array_equal(kernel(x), X * 2)
+    np.testing.assert_array_equal(kernel(x) if x is X else kernel(x).numpy(), X * 2)
 
 
 @needs_linux
