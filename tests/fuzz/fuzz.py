@@ -1,149 +1,134 @@
 """Runs random legal kernels on several targets, compares each with `cpu`, and shrinks those that differ.
 
 python tests/fuzz/fuzz.py --seed 0 --seconds 600
-python tests/fuzz/fuzz.py --seed 0 --count 1000 --target cuda --target cuda:sm_80     # on a real GPU
+python tests/fuzz/fuzz.py --seed 0 --count 1000 --target cuda --kind all --jobs 16     # on a real GPU
 """
 
 import argparse
 import collections
-import dataclasses
+import faulthandler
 import itertools
+import multiprocessing
 import os
-import re
-import runpy
+import random
 import sys
-import tempfile
+import threading
 import time
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 
-import ml_dtypes  # noqa: F401  NumPy learns the names of its types.
-import numpy as np
-from generate import SIZES, generate
+from compare import Comparison
+from generate import SIZES, USUAL_KINDS, generate
+from mutate import check_mutant
+from plant import FAULTS
 
 import tegula
 
-SIMULATED = ["cuda:sm_80,simulate", "cuda:sm_90a,simulate"]
-# Each kernel runs for a moment, so the host compiler's time is what counts.
-QUICK_TO_COMPILE = ["-O0"]
-
-# How many compilations made each choice, to show what a run has covered.
-choices = collections.Counter()
+HANG_SECONDS = 300
 
 
-@dataclasses.dataclass
-class Failure:
-    target: str
-    message: str
-
-    @property
-    def kind(self):
-        """What a smaller program must still show: the start of the message, without its places, names and numbers."""
-        return re.sub(r"\S+\.py:\d+:?|`[^`]*`|\d+", "", self.message).split()[:4]
-
-
-class DoesNotFit(Exception):
-    """The program needs more shared memory than the target has, or a kind of barrier that it lacks."""
-
-
-def trace(source):
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.py")
-        path.write_text(source)
-        return runpy.run_path(str(path))["main"]
-
-
-def count_choices(report):
-    entries = [*report.gemms, *report.copies, *report.conversions, *report.schedule]
-    choices.update({re.split(r"\.m\d|(?: of)? ?\d", entry.choice)[0] for entry in entries} - {""})
+def examine(seed, options):
+    """What the seed covered, and a description of its failure if it has one. A hang ends the process."""
+    os.environ["TEGULA_VERIFY"] = "1"
+    tegula.disable_cache()
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(HANG_SECONDS + options.shrink_seconds, exit=True)
+    program = generate(seed, options.kind)
+    if options.mutate:
+        outcome, failure = check_mutant(program, seed)
+        return [outcome], [], failure
+    targets, plant = options.target, None
+    if options.plant:
+        target, edit = FAULTS[options.plant]
+        targets, plant = [f"{target},simulate"], lambda text: edit(text, random.Random(seed))
+    comparison = Comparison(seed, options.only_lower, plant)
+    if failure := comparison.find_failure(program, targets):
+        program, failure = comparison.shrink(program, failure, options.shrink_seconds)
+        failure = f"on {failure.target} {program.pass_configs or ''}\n{failure.message}\n{program.source()}"
+    return comparison.agreed, comparison.seen, failure
 
 
-def run(program, target, only_lower=False):
-    """The tensors after one call, by name."""
-    name, _, simulate = target.partition(",")
-    func = trace(program.source(for_reference=target == "cpu"))
-    try:
-        if only_lower:
-            count_choices(tegula.lower(func, name, pass_configs=program.pass_configs).report)
-            return {}
-        flags = QUICK_TO_COMPILE if simulate or name == "cpu" else None
-        kernel = tegula.compile(
-            func, target=name, simulate=bool(simulate), pass_configs=program.pass_configs, compile_flags=flags
-        )
-        count_choices(kernel.report)
-        tensors = {}
-        for tensor in program.parameters():
-            rng = np.random.default_rng(list(tensor.name.encode()))
-            tensors[tensor.name] = rng.integers(-3, 4, tensor.shape).astype("float32").astype(tensor.dtype)
-        kernel(*tensors.values(), 3)
-    except tegula.UnsupportedError as error:
-        if re.search("bytes of shared memory|has no barrier for", str(error)):
-            raise DoesNotFit from error
-        raise
-    return tensors
+class Campaign:
+    """Hands seeds out in order, to processes of their own so that a crash is a failure like any other."""
+
+    def __init__(self, options):
+        self.options = options
+        self.deadline = time.monotonic() + options.seconds
+        self.seeds = itertools.islice(itertools.count(options.seed), options.count)
+        self.outcomes, self.choices = collections.Counter(), collections.Counter()
+        self.programs = self.failures = 0
+        self.lock = threading.Lock()
+
+    def next_seed(self):
+        with self.lock:
+            is_over = time.monotonic() > self.deadline or self.failures >= self.options.most_failures
+            return None if is_over else next(self.seeds, None)
+
+    def work(self):
+        # A failure may have left a device unusable, so a new process follows each.
+        while self.work_until_failure():
+            pass
+
+    def work_until_failure(self):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            for seed in iter(self.next_seed, None):
+                try:
+                    outcomes, choices, failure = process.submit(examine, seed, self.options).result()
+                except BrokenProcessPool:
+                    outcomes, choices, failure = [], [], "crashed or hung"
+                self.record(seed, outcomes, choices, failure)
+                if failure:
+                    return True
+        return False
+
+    def record(self, seed, outcomes, choices, failure):
+        with self.lock:
+            self.programs += 1
+            self.outcomes.update(outcomes or ["failed" if failure else "passed over"])
+            self.choices.update(choices)
+            if failure:
+                self.failures += 1
+                print(f"==== seed {seed} {failure}", flush=True)
+            if self.programs % 100 == 0:
+                print(f"{self.programs} done, the last with seed {seed}", flush=True)
 
 
-def find_failure(program, targets, only_lower=False):
-    """The first target that refuses the program, finds a fault in it, or disagrees with `cpu`."""
-    for target in ["cpu", *targets]:
-        try:
-            found = run(program, target, only_lower)
-        except DoesNotFit:
-            continue
-        except (tegula.Error, SyntaxError, NameError) as error:
-            return Failure(target, str(error))
-        if target == "cpu":
-            expected = found
-        for name in found:
-            wrong = np.argwhere(found[name].astype("float64") != expected[name].astype("float64"))
-            if len(wrong):
-                at = tuple(wrong[0].tolist())
-                details = f"{len(wrong)} elements of {name}; at {at}, {found[name][at]} for {expected[name][at]}"
-                return Failure(target, f"wrong values are in {details}")
-    return None
-
-
-def shrink(program, failure, deadline):
-    """Cuts out statements for as long as the failure stays."""
-    targets = [failure.target] if failure.target != "cpu" else []
-    only_lower = find_failure(program, targets, only_lower=True) is not None
-    tried = 0
-    while time.monotonic() < deadline and tried < len(candidates := program.smaller()):
-        found = find_failure(candidates[tried], targets, only_lower)
-        if found and (found.target, found.kind) == (failure.target, failure.kind):
-            program, failure = candidates[tried], found
-        else:
-            tried += 1
-    return program, failure
+def parse(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seed", type=int, default=0, help="of the first program; the next ones count up from it")
+    parser.add_argument("--count", type=int, help="stop after this many programs")
+    parser.add_argument("--seconds", type=float, help="start no program after this long; default: 60 without --count")
+    parser.add_argument("--most-failures", type=int, default=20, help="start no program after this many")
+    parser.add_argument("--jobs", type=int, default=1, help="programs at a time")
+    parser.add_argument("--target", action="append", help="NAME, NAME,simulate or, by default, simulated: one in turn")
+    parser.add_argument("--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but tall")
+    parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")
+    mode.add_argument("--mutate", action="store_true", help="spoil each program, and expect tegula.Error")
+    mode.add_argument("--plant", choices=FAULTS, help="put this fault in the generated text, to see it caught")
+    options = parser.parse_args(arguments)
+    options.seconds = options.seconds or (float("inf") if options.count else 60)
+    options.target = options.target or ["simulated"]
+    options.kind = list(SIZES) if "all" in (options.kind or []) else options.kind or USUAL_KINDS
+    return options
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seed", type=int, default=0, help="of the first program; the next ones count up from it")
-    parser.add_argument("--seconds", type=float, default=60, help="start no program after this long")
-    parser.add_argument("--count", type=int, help="stop after this many programs")
-    parser.add_argument("--target", action="append", help=f"NAME or NAME,simulate; default: {' and '.join(SIMULATED)}")
-    parser.add_argument("--kind", action="append", choices=SIZES, help="the sizes of tiles and blocks; default: all")
-    parser.add_argument("--shrink-seconds", type=float, default=120, help="for each failure")
-    parser.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")
-    options = parser.parse_args(arguments)
-    os.environ["TEGULA_VERIFY"] = "1"
-    tegula.disable_cache()
-
-    deadline = time.monotonic() + options.seconds
-    programs = failures = 0
-    for seed in itertools.islice(itertools.count(options.seed), options.count):
-        if time.monotonic() > deadline:
-            break
-        program = generate(seed, options.kind or list(SIZES))
-        programs += 1
-        if failure := find_failure(program, options.target or SIMULATED, options.only_lower):
-            failures += 1
-            program, failure = shrink(program, failure, time.monotonic() + options.shrink_seconds)
-            print(f"==== seed {seed} on {failure.target} {program.pass_configs or ''}\n{failure.message}")
-            print(program.source(), flush=True)
-    print("Choices seen:", ", ".join(f"{choice} {count}" for choice, count in choices.most_common()))
-    print(f"{programs} programs from seed {options.seed}, {failures} failed")
-    return 1 if failures else 0
+    options = parse(arguments)
+    campaign = Campaign(options)
+    with ThreadPoolExecutor(options.jobs) as threads:
+        try:
+            for job in [threads.submit(campaign.work) for _ in range(options.jobs)]:
+                job.result()
+        finally:
+            campaign.deadline = 0
+    verb = "Mutants" if options.mutate else "Lowered for" if options.only_lower else "Compared with cpu"
+    for title, counts in [("Choices seen", campaign.choices), (verb, campaign.outcomes)]:
+        if counts:
+            print(f"{title}:", "; ".join(f"{name} {count}" for name, count in counts.most_common()))
+    print(f"{campaign.programs} programs from seed {options.seed}, {campaign.failures} failed")
+    return 1 if campaign.failures else 0
 
 
 if __name__ == "__main__":

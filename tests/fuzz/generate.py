@@ -1,13 +1,15 @@
 """Draws a legal kernel from a seed."""
 
 import contextlib
+import math
 import random
 
-from program import Declaration, Node, Program
-from tiles import WIDE_TYPES, Tiles, narrowed
+from program import COUNT, Declaration, Node, Program
+from tiles import Tile, Tiles, narrowed
 
 ON_CHIP = ("fragment", "fragment", "shared")
-OPERAND_TYPES = ["float16"] * 6 + ["bfloat16", "int8", "float32", "float8_e4m3fn"]
+IN_MEMORY = ("shared", "shared", "shared window", "global window", "global window")
+OPERAND_TYPES = ["float16"] * 10 + ["bfloat16", "int8", "float32"] * 2 + ["float8_e4m3fn", "float8_e5m2", "float64"]
 HINTS = ["tl.disable_warp_specialized", "tl.disable_tma_lower", "tl.disable_wgmma"]
 # For each kind of kernel: the extents of its tiles, and its thread counts.
 SIZES = {
@@ -15,24 +17,27 @@ SIZES = {
     "warps": ([8, 16, 16, 32, 32, 48, 64], [32, 64, 96, 128, 128, 256]),
     "warpgroups": ([32, 64, 64, 64, 128], [128, 128, 256, 256, 384]),
     "large": ([64, 128, 128], [256, 256, 384]),
+    "tall": ([64, 64, 128], [128, 256, 256]),  # More blocks than a real GPU runs at once, and too many to simulate.
 }
+GRIDS = [(1, 1), (1, 2), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (4, 1), (2, 2), (2, 2), (3, 2), (4, 2)]
+USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
 
 
 class Generator(Tiles):
     def __init__(self, rng, kind):
         extents, threads = SIZES[kind]
-        super().__init__(rng, (rng.choice([1, 2, 3, 4]), rng.choice([1, 2])), rng.choice(threads))
+        super().__init__(rng, rng.choice([(3, 101), (4, 101)] if kind == "tall" else GRIDS), rng.choice(threads))
         self.m, self.n, self.k = (rng.choice(extents) for _ in range(3))
         self.operand_type = rng.choice(OPERAND_TYPES)
         self.depths = [1, 2, 2, 3, 4]
         if kind == "warpgroups":
             self.m = rng.choice([64, self.threads // 2])
             self.untidiness /= 2
-        elif kind == "large":  # Tidy enough for every step of scheduling to apply.
+        elif kind in ("large", "tall"):  # Tidy enough for every step of scheduling to apply.
             self.m, self.operand_type, self.depths = self.threads // 2, "float16", [2, 3, 4]
             self.untidiness = self.annotation_rate = 0
             self.oddity = 0.25
-        self.sum_type = "int32" if self.operand_type == "int8" else "float32"
+        self.sum_type = {"int8": "int32", "float64": "float64"}.get(self.operand_type, "float32")
         self.depth = 0
         self.in_loop = False
         self.in_team = False
@@ -54,7 +59,7 @@ class Generator(Tiles):
 
     def loaded(self, shape, dtype=None, scope="shared"):
         """A new tile, and the statement that fills it."""
-        tile = self.new(shape, False, scope, dtype, is_lasting=False)
+        tile = self.new(shape, False, scope + " window" * self.is_odd(0.12), dtype, is_lasting=False)
         corner = self.input_corner(shape, "float32" if self.is_odd(0.1) else tile.dtype, self.counters)
         text = f"T.copy({corner}, {tile}{self.loop_options(shape)})"
         if len(shape) == 2 and self.is_odd(0.12):
@@ -77,6 +82,12 @@ class Generator(Tiles):
         dtype = self.rng.choice([tile.dtype, tile.dtype, "float16", "float32"])
         name, starts = self.output_starts(tile.shape, dtype)
         corner = f"{name}[{', '.join(starts)}]"
+        if self.is_odd(0.1) and min(tile.shape) > 1:
+            lengths = [self.rng.choice([extent, f"T.min(count * 5 + x, {extent})"]) for extent in tile.shape]
+            for axis, length in enumerate(lengths, len(starts) - len(lengths)):
+                starts[axis] = f"{starts[axis]} : {starts[axis]} + {length}"
+            corner = f"{name}[{', '.join(starts)}]"
+            return [Node(f"T.copy({tile}, {corner})")]
         if self.chance(0.2) and tile.scope == "fragment":
             staged = self.name("staged")
             through = f'{staged} = T.alloc_shared({tile.shape}, "{dtype}")\nT.copy({tile}, {staged})'
@@ -100,6 +111,11 @@ class Generator(Tiles):
         extents = [self.rng.choice([extent, (extent + 1) // 2, (extent + 3) // 4]) for extent in source.shape]
         return [Node(f"T.copy({self.part(source, extents)}, {self.part(target, extents)})")]
 
+    def transpose(self):
+        source = self.pick(self.shape([2]), scopes=["shared"])
+        target = self.pick(source.shape[::-1], source.wide, ["shared"], source.dtype, besides=[source])
+        return [Node(f"T.transpose({source}, {target})")]
+
     def fill(self):
         tile = self.pick(self.shape())
         region = tile if self.chance(0.6) else self.part(tile, [(extent + 1) // 2 for extent in tile.shape])
@@ -122,6 +138,16 @@ class Generator(Tiles):
         lines += [f"if {self.element_condition(tile.shape, written)}:", f"    {stores[0]}"]
         return lines + self.rng.choice([[], [], ["else:", f"    {stores[1]}"], [stores[1]]])
 
+    def header(self, shape):
+        extents = ", ".join(map(str, shape))
+        return f"for {', '.join('ij'[: len(shape)])} in T.Parallel({extents}{self.loop_options(shape)}):"
+
+    def tally(self, tile):
+        """Adds each element to a tensor, which shows whether all of its holders do."""
+        indices = "ij"[: len(tile.shape)]
+        total = f"{self.tensor('Total', tile.shape, 'int32')}[{', '.join(indices)}]"
+        return [Node(f"{self.header(tile.shape)}\n    T.atomic_add({total}, {narrowed(tile.at(*indices))})")]
+
     def elementwise(self):
         target = self.pick(self.shape())
         shape = target.shape
@@ -136,16 +162,36 @@ class Generator(Tiles):
             lines.append(f"{name}[{', '.join(starts)}] {self.rng.choice(['=', '+='])} {target.at(*indices)}")
         if self.chance(0.1):
             lines.append(f"T.atomic_add({self.tensor('Total', [8], 'int32')}[i % 9], {narrowed(target.at(*indices))})")
-        header = f"for {', '.join(indices)} in T.Parallel({', '.join(map(str, shape))}{self.loop_options(shape)}):"
+        header = self.header(shape)
         if len(shape) == 2 and self.chance(0.1):
             inner = f"for j in T.{self.rng.choice(['serial', 'vectorized', 'unroll'])}({shape[1]}):"
             header = f"for i in T.Parallel({shape[0]}):\n    {inner}"
             lines = ["    " + line for line in lines]
+        elif len(shape) == 2 and self.chance(0.2):
+            header = self.disguised_loop(*shape)
         return [Node("\n    ".join([header, *lines]))]
+
+    def disguised_loop(self, rows, columns):
+        """Another header that gives each (i, j) once."""
+        headers = [
+            f"for j, i in T.Parallel({columns}, {rows}):",
+            f"for i in T.Parallel({rows}):\n  for j in T.Parallel({columns}):",
+            f"for p in T.Parallel({rows * columns}):\n    i, j = p // {columns}, p % {columns}",
+            f"for p, j in T.Parallel({rows}, {columns}):\n    i = {rows - 1} - p",
+            f"for i, p in T.Parallel({rows}, {columns}):\n    j = (p + i + x) % {columns}",
+        ]
+        if columns % 4 == 0:
+            headers += [
+                f"for i, p, q in T.Parallel({rows}, {columns // 4}, 4):\n    j = p * 4 + q",
+                f"for i, p in T.Parallel({rows}, {columns // 4}):\n  for q in T.vectorized(4):\n    j = p * 4 + q",
+            ]
+        return self.rng.choice(headers)
 
     def product(self, shape, depth, left=None, sums=None, clear=None):
         """The loads of a GEMM's operands, then the GEMM."""
-        sums = sums or self.pick(shape, True, ("fragment",) * 9 + ("shared",), self.sum_type)
+        sums = sums or self.pick(
+            shape, True, ("fragment",) * 17 + ("shared", "fragment window", "global window"), self.sum_type
+        )
         nodes, operands, options = [], [], ""
         for role, natural, rate in [("A", (shape[0], depth), 0.15), ("B", (depth, shape[1]), 0.5)]:
             if role == "A" and left:
@@ -157,13 +203,16 @@ class Generator(Tiles):
             if not self.is_odd(0.25):
                 tile, node = self.loaded(stored, self.operand_type)
                 nodes.append(node)
-            elif self.operand_type.startswith("float8"):
-                tile, node = self.loaded(stored, self.operand_type, "fragment")
-                nodes.append(node)
+            elif self.chance(0.2):
+                name, starts = self.input_corner(stored, self.operand_type, self.counters)[:-1].split("[", 1)
+                *leading, row, column = starts.split(", ")
+                tile = Tile(
+                    name, stored, self.operand_type, "global window", False, leading, (f"({row})", f"({column})")
+                )
             else:
-                tile = self.pick(stored, False, ("shared", "shared", "fragment", "global"), self.operand_type)
+                scopes = (*IN_MEMORY, "fragment", "fragment", "fragment window")
+                tile = self.pick(stored, False, scopes, self.operand_type, besides=[sums])
             operands.append(tile)
-        self.passing = [tile for tile in self.passing if not tile.dtype.startswith("float8")]
         if self.is_odd(0.3):
             options += f", policy=T.GemmWarpPolicy.{self.rng.choice(['FullRow', 'FullCol'])}"
         clear = clear or self.rng.choice(["False"] * 6 + ["True"] + [f"{name} == 0" for name in self.counters])
@@ -174,12 +223,57 @@ class Generator(Tiles):
         *loads, gemm = self.product((self.m, self.n), self.k)
         return [*loads, *self.statements(self.is_odd(0.2)), gemm]
 
+    def half_gemm(self):
+        """One product, whose sums float16 holds exactly."""
+        if self.operand_type != "float16":
+            return []
+        sums = self.new((self.m, self.n), False, "fragment", "float16", is_lasting=False)
+        *loads, gemm = self.product(sums.shape, self.k, sums=sums, clear="True")
+        each = f"for i, j in T.Parallel{sums.shape}:\n    {sums}[i, j] = {narrowed(sums.at('i', 'j'))}"
+        return [*loads, Node(f"{gemm.text}\n{each}", defines=sums.name)]
+
     def reduce(self):
         source = self.pick(self.shape([2]), scopes=ON_CHIP)
         axis = self.rng.choice([0, 1, 1])
         kind = self.rng.choice(["max", "min", "absmax"] + ["sum"] * 3 * (not source.wide))
         target = self.pick((source.shape[1 - axis],), source.wide or kind == "sum" or None, ON_CHIP)
-        return [Node(f"T.reduce_{kind}({source}, {target}, dim={axis}, clear={self.chance(0.6)})")]
+        options = f"dim={axis}, clear={self.chance(0.6)}"
+        if source.dtype == "int32" and self.chance(0.5):
+            kind, target = (
+                self.rng.choice(["bitand", "bitor", "bitxor"]),
+                self.pick(target.shape, True, ON_CHIP, "int32"),
+            )
+        elif kind == "sum" and self.chance(0.2):
+            kind, options = "abssum", f"dim={axis - 2}"
+        tally = self.tally(target) if self.chance(0.3) else []
+        if self.chance(0.15):
+            target = f"T.reshape({target}, {(*source.shape[:axis], 1, *source.shape[axis + 1 :])})"
+        return [Node(f"T.reduce_{kind}({source}, {target}, {options})"), *tally]
+
+    def reduce_groups(self):
+        """Along one of three axes, as in quantising by groups."""
+        source = self.pick(self.shape([2]), False, ON_CHIP)
+        rows, columns = source.shape
+        group = math.gcd(columns, self.rng.choice([2, 8, 24, 32]))
+        shape, axis = [rows, columns // group, group], self.rng.choice([0, 1, 2, 2])
+        target = self.pick(tuple(shape[:axis] + shape[axis + 1 :]), True, ON_CHIP)
+        kind = self.rng.choice(["sum", "absmax"])
+        return [Node(f"T.reduce_{kind}(T.reshape({source}, {shape}), {target}, dim={axis})")]
+
+    def reduce_by_hand(self):
+        source = self.pick(self.shape([2]), False)
+        rows, columns = source.shape
+        target = self.pick((rows,), True)
+        total, length = self.name("total"), self.rng.choice([columns, columns, f"T.min(i + 1, {columns})"])
+        lines = [
+            f"for i in T.Parallel({rows}):",
+            f'    {total} = T.alloc_local((2,), "float32")',
+            f"    {total}[0], {total}[1] = 0, 1",
+            f"    for j in T.serial({length}):",
+            f'        {total}[j % 2] += T.cast({source.at("i", "j")}, "float32")',
+            f"    {target.at('i')} = {total}[0] - {total}[1]",
+        ]
+        return [Node("\n".join(lines))]
 
     def reducer(self):
         shape = self.shape([2])
@@ -199,17 +293,29 @@ class Generator(Tiles):
     def scan(self):
         kind = self.rng.choice(["cumsum", "cummax"])
         source = self.pick(self.shape(), False if kind == "cumsum" else None, ON_CHIP)
-        target = self.pick(source.shape, True, ON_CHIP)
+        target = source if kind == "cummax" and self.chance(0.4) else self.pick(source.shape, True, ON_CHIP)
         axis = self.rng.randrange(len(source.shape))
+        if target is not source and min(source.shape) > 2 and self.chance(0.25):
+            extents = [(extent + 1) // 2 for extent in source.shape]
+            source, target = self.part(source, extents), self.part(target, extents)
         return [Node(f"T.{kind}({source}, {target}, dim={axis}, reverse={self.chance(0.3)})")]
 
     def atomic(self):
         source = self.pick(self.shape(), False)
         if self.chance(0.5):
-            target = self.pick(source.shape, True, ["shared", "global"])
+            target = self.pick(source.shape, True, IN_MEMORY)
+            if self.chance(0.3):
+                axes = list(zip("ij", source.shape, strict=False))
+                value = f'T.cast({source.at(*"ij"[: len(axes)])}, "int32")'
+                counter = target.at(*(f"({value} + {index} // 4) % {extent}" for index, extent in axes))
+                return [Node(f"{self.header(source.shape)}\n    T.atomic_add({counter}, {value})")]
             return [Node(f"T.atomic_{self.rng.choice(['add', 'add', 'max', 'min'])}({target}, {source})")]
-        total = self.tensor("Total", [self.ragged(extent) for extent in source.shape], self.rng.choice(WIDE_TYPES))
-        return [Node(f"T.atomic_add({total}[{', '.join('0' * len(source.shape))}], {source})")]
+        kind = self.rng.choice(["add", "add", "max", "min"])
+        exact_types = (
+            self.narrow_types if kind != "add" else [*self.wide_types, "float32" if self.is_tall else "float16"]
+        )
+        total = self.tensor("Total", [self.ragged(extent) for extent in source.shape], self.rng.choice(exact_types))
+        return [Node(f"T.atomic_{kind}({total}[{', '.join('0' * len(source.shape))}], {source})")]
 
     def element(self, tile):
         return tile.at(*(self.rng.choice([0, self.rng.randrange(extent)]) for extent in tile.shape))
@@ -226,7 +332,7 @@ class Generator(Tiles):
         return [Node(f"{variable} = ({variable} + {step}) % 4")]
 
     def dynamic_loop(self):
-        tile = self.pick(self.shape([2]), scopes=["shared", "global"])
+        tile = self.pick(self.shape([2]), scopes=IN_MEMORY)
         extent = f"T.min(count * 7 + x, {tile.shape[0]})"
         line = self.pick(tile.shape[1:], False)
         element = tile.at("i", "j")
@@ -253,6 +359,28 @@ class Generator(Tiles):
             for step in [f"{held}[t] = {value}", f"{target}[t] = {held}[t]"]:
                 reference += [f"    for t in T.Parallel({bound}):", f"        if {test}:", f"            {step}"]
         return [Node("\n".join(lines), reference="\n".join(reference))]
+
+    def shuffle(self):
+        if self.in_team or self.threads % 32 != 0:
+            return []
+        (length,) = self.shape([1])
+        source = self.pick((length,), False, ["shared"])
+        target = self.pick((length,), False, ["shared"], besides=[source])
+        step, width = self.rng.choice([1, 3, 4]), self.rng.choice([8, 32])
+        partners = {
+            "xor": f"t ^ {step}",
+            "up": f"T.if_then_else(t % {width} >= {step}, t - {step}, t)",
+            "down": f"T.if_then_else(t % {width} + {step} < {width}, t + {step}, t)",
+            "sync": f"t // {width} * {width} + {step}",
+        }
+        kind, bound = self.rng.choice(list(partners)), min(length, self.threads)
+        lines = [
+            "t = T.get_thread_binding()",
+            f"other = T.shfl_{kind}({source}[t % {length}], {step}, width={width})",
+            f"if t < {bound}:\n    {target}[t] = other",
+        ]
+        reference = f"for t in T.Parallel({bound}):\n    {target}[t] = {source}[({partners[kind]}) % {length}]"
+        return [Node("\n".join(lines), reference=reference)]
 
     # ---- Control flow.
 
@@ -281,9 +409,13 @@ class Generator(Tiles):
     def loop(self, draw_body=None):
         name = self.name("k")
         trips = self.rng.choice(["1", "2", "3", "4", "4", "5", "count", "count", "x + 1", "x + 1", "count - x"])
-        header = f"for {name} in T.Pipelined({trips}, num_stages={self.rng.choice(self.depths)}):"
+        if self.chance(0.08):
+            trips = f"{self.tensor('Trips', [8], 'int32')}[x] + 2"
+        start = self.rng.choice([""] * 8 + ["1, ", "y % 2, "])
+        header = f"for {name} in T.Pipelined({start}{trips}, num_stages={self.rng.choice(self.depths)}):"
         if self.chance(0.1 if draw_body else 0.35):
-            header = f"for {name} in T.serial({trips}):"
+            ways = [f"serial({start}{trips})"] * 3 + [f"serial({trips}, 0, -1)", f"serial(0, {trips}, 2)", "unroll(2)"]
+            header = f"for {name} in T.{self.rng.choice(ways)}:"
         elif not draw_body and self.chance(0.2):
             step = f"w{name}"
             header = f'{step} = T.alloc_var("int32")\nwhile {step} < {trips}:\n    {name} = {step}\n    {step} += 1'
@@ -297,13 +429,16 @@ class Generator(Tiles):
         count = self.threads // 2
         first = self.rng.choice([0, count])
         seen = {
-            pool: [tile for tile in getattr(self, pool) if tile.scope != "fragment"] for pool in ("lasting", "passing")
+            pool: [tile for tile in getattr(self, pool) if "fragment" not in tile.scope]
+            for pool in ("lasting", "passing")
         }
         with self.inside(in_team=True, in_loop=False, threads=count, annotation_rate=0, **seen):
             body = self.statements(self.rng.randint(1, 3))
             results = [tile for tile in self.lasting if tile not in seen["lasting"]][:2]
             body += [node for tile in results for node in self.store(tile)]
         header = f"if T.get_thread_binding() >= {first} and T.get_thread_binding() < {first + count}:"
+        if count == 128 and self.chance(0.5):
+            header = f"with T.ws({first // count}):"
         return [Node(header, body, reference="if True:")]
 
     def gemm_loop(self):
@@ -321,8 +456,6 @@ class Generator(Tiles):
 
     def attention_loop(self):
         """Two chained products, with a mask, row reductions and a rescaling between them."""
-        if self.operand_type.startswith("float8"):
-            return self.gemm_loop()
         rows, keys, width = self.m, self.n, self.k
         query, query_load = self.loaded(
             (rows, width), self.operand_type, self.rng.choice(["shared"] * 4 + ["fragment"])
@@ -367,18 +500,19 @@ class Generator(Tiles):
     def statements(self, count):
         kinds = {self.load: 4, self.store: 2, self.copy: 4, self.fill: 1, self.elementwise: 7, self.gemm: 2}
         kinds |= {self.reduce: 3, self.reducer: 1, self.scan: 1, self.atomic: 2, self.scalar: 2, self.jump: 1}
-        kinds |= {self.dynamic_loop: 0.5, self.by_threads: 1.5}
-        if self.depth < 2:
+        kinds |= {self.dynamic_loop: 0.5, self.by_threads: 1.5, self.shuffle: 0.5, self.transpose: 0.7}
+        kinds |= {self.half_gemm: 0.7, self.reduce_groups: 1, self.reduce_by_hand: 0.7}
+        if self.depth < 2 + self.chance(0.2):
             kinds |= {self.branch: 2, self.loop: 4, self.team: 1, self.gemm_loop: 1}
         return [node for draw in self.rng.choices(list(kinds), list(kinds.values()), k=count) for node in draw()]
 
 
-def generate(seed, kinds=tuple(SIZES)):
+def generate(seed, kinds=USUAL_KINDS):
     rng = random.Random(seed)
     kind = rng.choice(kinds)
     generator = Generator(rng, kind)
     if generator.chance(0.3):
-        generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y)'))
+        generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y % 4)'))
         generator.counters.append("v")
     if generator.chance({"odd": 0, "warps": 0.3}.get(kind, 1)):
         main = rng.choice([generator.gemm_loop, generator.attention_loop])
@@ -388,7 +522,12 @@ def generate(seed, kinds=tuple(SIZES)):
     else:
         body = generator.statements(rng.randint(3, 7))
     for tile in list(generator.lasting):
-        if tile.scope != "global" and generator.chance(0.95 if tile.wide else 0.6):
-            body += generator.store(tile)
+        if tile.scope != "global window" and generator.chance(0.95 if tile.wide else 0.6):
+            body += generator.tally(tile) if len(tile.shape) == 1 and generator.chance(0.15) else generator.store(tile)
     hints = {hint: True for hint in HINTS if generator.chance(0.06)}
-    return Program(generator.grid, generator.threads, generator.tensors, generator.declarations, body, hints)
+    if generator.chance(0.15):
+        body.insert(0, Node(f'T.use_swizzle({rng.choice([2, 3, 8])}, order="{rng.choice(["row", "column"])}")'))
+    grid = [f"count + {extent - COUNT}" if generator.chance(0.15) else extent for extent in generator.grid]
+    return Program(
+        tuple(grid), generator.threads, generator.tensors, generator.declarations, body, hints, generator.is_tall
+    )

@@ -1,8 +1,14 @@
 """A random kernel as a tree of source lines. Any statement can be cut out, and what is left is still legal."""
 
 import dataclasses
+import math
 import re
 import textwrap
+
+import ml_dtypes  # noqa: F401  NumPy learns the names of its types.
+import numpy as np
+
+COUNT = 3  # The value of each kernel's last parameter, `count`.
 
 
 @dataclasses.dataclass(eq=False)
@@ -22,13 +28,30 @@ class Tensor:
     shape: tuple
     dtype: str
     dynamic_axes: tuple = ()
+    strides: tuple = ()  # Empty if it is dense.
+    skew: int = 0  # Elements from an aligned address to its first.
+
+    def spell(self, sizes, kind):
+        spelled = [
+            f'T.dynamic("{self.name}_{kind}{axis}")' if axis in self.dynamic_axes else str(size)
+            for axis, size in enumerate(sizes)
+        ]
+        return f"({', '.join(spelled)},)"
 
     def annotation(self):
-        extents = [
-            f'T.dynamic("{self.name}_{axis}")' if axis in self.dynamic_axes else str(extent)
-            for axis, extent in enumerate(self.shape)
-        ]
-        return f'{self.name}: T.Tensor(({", ".join(extents)},), "{self.dtype}")'
+        shape = self.spell(self.shape, "extent")
+        if self.strides:
+            return f'{self.name}: T.StridedTensor({shape}, {self.spell(self.strides, "stride")}, "{self.dtype}")'
+        return f'{self.name}: T.Tensor({shape}, "{self.dtype}")'
+
+    def allocate(self):
+        """The array, and the memory around it. Both hold integers from -3 to 3, the same each time."""
+        strides = self.strides or [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        span = 1 + sum((extent - 1) * stride for extent, stride in zip(self.shape, strides, strict=True))
+        choices = np.random.default_rng(list(self.name.encode())).integers(7, size=self.skew + span + 8, dtype="uint8")
+        memory = np.arange(-3.0, 4.0).astype(self.dtype)[choices]
+        byte_strides = [stride * memory.itemsize for stride in strides]
+        return np.ndarray(self.shape, memory.dtype, memory, self.skew * memory.itemsize, byte_strides), memory
 
 
 @dataclasses.dataclass
@@ -70,12 +93,13 @@ def names_in(text):
 
 @dataclasses.dataclass
 class Program:
-    grid: tuple
+    grid: tuple  # Of numbers, or of expressions.
     threads: int
     tensors: list
     declarations: list
     body: list
     pass_configs: dict
+    runs_long: bool
 
     def kernel_body(self, for_reference=False):
         body = render(self.body, for_reference)
@@ -89,7 +113,7 @@ class Program:
         return [tensor for tensor in self.tensors if tensor.name in used]
 
     def source(self, for_reference=False):
-        """A module that defines the kernel as `main`. Its last parameter, `count`, is a small number."""
+        """A module that defines the kernel as `main`."""
         return "\n".join(
             [
                 "import tegula.language as T\n\n\n@T.prim_func\ndef main(",

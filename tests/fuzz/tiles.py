@@ -1,7 +1,7 @@
 """The buffers of a random kernel, and expressions over them.
 
-Results are exact in any order of summation. A narrow tile holds integers from -3 to 3, in any type. A wide one is
-float32 or int32, and grows only by adding narrow values or sums of their products.
+Results are exact in any order of summation. A narrow tile holds integers from -3 to 3, in any type. A wide one has
+32 bits or more, and grows only by adding narrow values or sums of their products.
 """
 
 import dataclasses
@@ -11,6 +11,10 @@ from program import Declaration, Tensor
 
 NARROW_TYPES = ["float16", "float16", "float32", "int32", "bfloat16", "int8"]
 WIDE_TYPES = ["float32", "float32", "int32"]
+# Each program takes some of these besides, or none.
+RARE_NARROW_TYPES = ["int16", "int64", "float64", "float8_e4m3fn", "float8_e5m2"]
+RARE_WIDE_TYPES = ["int64", "float64"]
+ANYWHERE = ("fragment",) * 8 + ("shared",) * 6 + ("global window",) * 2 + ("shared window",) * 2 + ("fragment window",)
 
 
 @dataclasses.dataclass(eq=False)
@@ -18,14 +22,25 @@ class Tile:
     name: str
     shape: tuple
     dtype: str
-    scope: str  # "shared", "fragment", or "global": a part of a tensor that only this block uses.
+    scope: str  # One of ANYWHERE. A window is a part of a larger buffer; of a tensor, one that no other block uses.
     wide: bool
+    leading: tuple = ()  # A window's indices on the buffer's first axes,
+    corner: tuple = (0, 0)  # and its start on the others.
+
+    @property
+    def is_window(self):
+        return self.scope.endswith("window")
 
     def at(self, *indices):
-        return f"{self.name}[{'y, x, ' if self.scope == 'global' else ''}{', '.join(map(str, indices))}]"
+        """An element, or with indices such as "0 : 8", a region."""
+        moved = [
+            " : ".join(f"{end} + {start}" if start else end for end in str(index).split(" : "))
+            for index, start in zip(indices, self.corner, strict=False)
+        ]
+        return f"{self.name}[{', '.join([*self.leading, *moved])}]"
 
     def __str__(self):
-        return self.at(*[":"] * len(self.shape)) if self.scope == "global" else self.name
+        return self.at(*(f"0 : {extent}" for extent in self.shape)) if self.is_window else self.name
 
 
 def narrowed(value):
@@ -45,6 +60,11 @@ class Tiles:
         self.annotation_rate = rng.choice([0, 0, 0.1, 0.4])
         self.oddity = 1  # Scales the chance of what keeps a kernel off the fastest paths.
         self.serial = 0
+        rare = rng.sample(RARE_NARROW_TYPES, rng.choice([0, 0, 1, 2]))
+        self.narrow_types = NARROW_TYPES + rare * 2
+        self.wide_types = WIDE_TYPES + [dtype for dtype in rare if dtype in RARE_WIDE_TYPES]
+        self.is_aligned = self.chance(0.85)  # The call meets what a kernel's usual variant assumes.
+        self.is_tall = grid[1] > 8
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -57,9 +77,23 @@ class Tiles:
         return f"{stem}{self.serial}"
 
     def tensor(self, stem, shape, dtype, may_be_dynamic=True):
-        axes = tuple(axis for axis in range(len(shape)) if may_be_dynamic and self.chance(0.1))
-        self.tensors.append(Tensor(self.name(stem), tuple(shape), dtype, axes))
-        return self.tensors[-1].name
+        tensor = Tensor(self.name(stem), tuple(shape), dtype, skew=int(not self.is_aligned and self.chance(0.3)))
+        if self.is_odd(0.1):
+            strides, step = {}, self.rng.choice([1] * 7 + [2])
+            for axis in list(range(len(shape)))[:: self.rng.choice([-1, -1, -1, 1])]:
+                strides[axis] = step
+                step = step * shape[axis] + self.rng.choice([0, 1, 4] if self.chance(self.untidiness) else [0, 16])
+            tensor.strides = tuple(strides[axis] for axis in range(len(shape)))
+        for axis in range(len(shape)) if may_be_dynamic else []:
+            is_last = axis + 1 == len(shape)
+            pitch = tensor.strides[axis] if tensor.strides else shape[axis] if is_last else 0
+            keeps_alignment = len(shape) == 1 or (pitch == 1 if is_last and tensor.strides else pitch % 16 == 0)
+            if self.chance(0.15) and (keeps_alignment or not self.is_aligned):
+                tensor.dynamic_axes += (axis,)
+        if stem == "In" and self.is_odd(0.05):
+            self.declarations.append(Declaration(tensor.name, f"T.annotate_safe_value({{{tensor.name}: 2}})"))
+        self.tensors.append(tensor)
+        return tensor.name
 
     def ragged(self, extent):
         cut = self.rng.choice([1, 3, 8, 16] if self.chance(self.untidiness) else [0, 0, 0, 8])
@@ -76,7 +110,9 @@ class Tiles:
                 self.rng.choice([" + 1", " + 4", " + 8", " - count * 8"]) if self.chance(self.untidiness / 2) else ""
             )
             starts.append(f"{counter} * {extent}{shift}")
-            extents.append(self.ragged(extent * (1 if counter == "0" else 4)))
+            extents.append(
+                self.ragged(extent * {"0": 1, "y": max(self.grid[1], 4) if not starts[1:] else 4}.get(counter, 4))
+            )
             if counter == "0" and shift:
                 extents[-1] += 16
         if len(shape) == 2 and self.chance(0.15):
@@ -90,7 +126,7 @@ class Tiles:
             return self.tensor("Out", [rows, self.ragged(columns * shape[0])], dtype), ["y", f"x * {shape[0]}"]
         extents = [self.ragged(rows * shape[0]), self.ragged(columns * shape[1])]
         starts = [f"y * {shape[0]}", f"x * {shape[1]}"]
-        if self.counters and self.chance(0.6):
+        if self.counters and not self.is_tall and self.chance(0.6):
             return self.tensor("Out", [8, *extents], dtype), [self.rng.choice(self.counters), *starts]
         return self.tensor("Out", extents, dtype), starts
 
@@ -119,11 +155,15 @@ class Tiles:
         return f", coalesced_width={self.rng.choice([1, 2, 4, 8])}" if self.chance(0.05) else ""
 
     def new(self, shape, wide, scope, dtype=None, is_lasting=True):
-        dtype = dtype or self.rng.choice(WIDE_TYPES if wide else NARROW_TYPES)
-        if scope == "global":
+        dtype = dtype or self.rng.choice(self.wide_types if wide else self.narrow_types)
+        if scope == "global window":
             name = self.tensor("Own", [*self.grid[::-1], *shape], dtype, may_be_dynamic=False)
+            tile = Tile(name, shape, dtype, scope, wide, ("y", "x"))
+        elif scope.endswith("window"):
+            tile = self.window(shape, wide, scope, dtype)
         else:
             name = self.name(scope[0])
+            tile = Tile(name, shape, dtype, scope, wide)
             text = f'{name} = T.alloc_{scope}({shape}, "{dtype}")'
             if self.chance(self.annotation_rate) and scope == "fragment" and math.prod(shape) <= 16 * self.threads:
                 text += f"\nT.annotate_layout({{{name}: {self.layout(shape)}}})"
@@ -134,11 +174,25 @@ class Tiles:
             self.declarations.append(
                 Declaration(name, text, f"T.clear({name})" if wide and self.chance(0.6) else copied)
             )
-        tile = Tile(name, shape, dtype, scope, wide)
         (self.lasting if is_lasting else self.passing).append(tile)
         return tile
 
-    def pick(self, shape, wide=None, scopes=("fragment",) * 4 + ("shared",) * 3 + ("global",), dtype=None, besides=()):
+    def window(self, shape, wide, scope, dtype):
+        tile = Tile(self.name("w"), shape, dtype, scope, wide)
+        whole, corner = list(shape), [0] * len(shape)
+        if self.chance(0.4):
+            whole, tile.leading = [2, *shape], (self.rng.choice(["0", "1", "x % 2"]),)
+        else:
+            axis = self.rng.randrange(len(shape))
+            margin = self.rng.choice([1, 4, 8, 16] if self.chance(self.untidiness + 0.2) else [shape[axis]])
+            whole[axis] += margin
+            corner[axis] = self.rng.choice([0, margin, margin, f"x % 2 * {margin}"])
+        tile.corner = tuple(corner)
+        text = f'{tile.name} = T.alloc_{scope.split()[0]}({tuple(whole)}, "{dtype}")'
+        self.declarations.append(Declaration(tile.name, text, f"T.copy({self.input_corner(shape, dtype, [])}, {tile})"))
+        return tile
+
+    def pick(self, shape, wide=None, scopes=ANYWHERE, dtype=None, besides=()):
         """A tile with these properties; usually one that is in use already."""
         fitting = [
             tile
@@ -162,7 +216,7 @@ class Tiles:
                 f"{index} + {rng.choice(['0', 'x', f'y * {extent}'])}"
                 for index, extent in zip(indices, shape, strict=True)
             ]
-            return f"{self.tensor('In', extents, rng.choice(NARROW_TYPES))}[{', '.join(moved)}]"
+            return f"{self.tensor('In', extents, rng.choice(self.narrow_types))}[{', '.join(moved)}]"
         if kind == "index":
             return narrowed(" + ".join([*indices, rng.choice([*self.counters, "x"])]))
         if kind == "turned":
@@ -184,8 +238,10 @@ class Tiles:
             indices[axis] = rng.choice(ways)
         tile = self.pick(shape, besides=besides)
         value = tile.at(*indices)
-        if kind == "view" and len(shape) == 2 and tile.scope != "global":
+        if kind == "view" and len(shape) == 2 and not tile.is_window:
             value = f"T.reshape({tile}, {shape[::-1]})[j, i]"
+            if tile.dtype == "int32":
+                value = f'T.view({tile}, {(shape[0], shape[1] * 2)}, "int16")[i, j * 2 + {rng.randrange(2)}]'
         return narrowed(value) if tile.wide else value
 
     def value(self, shape, besides):
