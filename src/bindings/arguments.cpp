@@ -239,6 +239,8 @@ Argument read_capsule(nb::handle capsule) {
   if (owned == nullptr) nb::raise_python_error();
   if (owned->major_version != dlpack::kMajorVersion)
     return unusable(text("an array of DLPack {}", owned->major_version));
+  if (owned->tensor.bits < 8 && (owned->flags & dlpack::VersionedTensor::kIsPadded) != 0)
+    return unusable("an array with one element to a byte");
   Argument tensor = read_tensor(owned->tensor);
   tensor.read_only = (owned->flags & (dlpack::VersionedTensor::kReadOnly | dlpack::VersionedTensor::kIsCopy)) != 0;
   return tensor;

@@ -40,6 +40,7 @@ struct Tensor {
 struct VersionedTensor {
   static constexpr uint64_t kReadOnly = 1;
   static constexpr uint64_t kIsCopy = 2;
+  static constexpr uint64_t kIsPadded = 4;  ///< Elements narrower than a byte take a whole one.
 
   uint32_t major_version;
   uint32_t minor_version;

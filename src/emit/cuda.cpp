@@ -78,6 +78,23 @@ bool share_a_map(const BulkMove& a, const BulkMove& b) {
          same(strides_of(a.tensor), strides_of(b.tensor));
 }
 
+/// The tensors that `body` writes and moves in bulk, unless all it does to them is to store in bulk.
+BufferSet handed_over(const Stmt& body) {
+  BufferSet in_bulk, otherwise;
+  walk(body, [&](const Stmt& stmt) {
+    const auto* move = stmt.as<BulkMove>();
+    if (move) in_bulk.insert(root(move->tensor));
+    for (const Access& access : own_accesses(stmt)) {
+      if (!move || access.kind == Access::Kind::Read) otherwise.insert(root(access.buffer));
+    }
+  });
+  const Effects effects = in_bulk.empty() ? Effects() : effects_of(body);
+  std::erase_if(in_bulk, [&](const Buffer& tensor) {
+    return !effects.clobbers(tensor) || !(otherwise.contains(tensor) || tensor->may_overlap);
+  });
+  return in_bulk;
+}
+
 }  // namespace
 
 void emit_cuda(const Program& program, const Target& target, Artifact& artifact) {
@@ -96,6 +113,7 @@ std::string CudaPrinter::source() const {
 void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   launch_ = &launch;
   body_ = branch_on_teams(launch.body, launch, target_.warp_size);
+  handed_over_ = handed_over(body_);
   registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)),
                     registers_at_entry(launch, target_));
   plan.entry = fresh(program_.name + "_kernel");

@@ -4,6 +4,7 @@
 
 #include "emit/cuda_prelude.h"
 #include "emit/printer.h"
+#include "ir/visit.h"
 #include "support/artifact.h"
 #include "target/target.h"
 
@@ -77,6 +78,7 @@ class CudaPrinter : public Printer {
   Stmt body_;
   std::vector<std::string> map_names_;
   std::unordered_map<const BulkMove*, size_t> map_of_;
+  BufferSet handed_over_;       ///< The tensors through which bulk copies and other accesses pass data to each other.
   std::vector<int> registers_;  ///< What each thread of each register group has at this point.
   SourceLocation location_;
 };

@@ -150,7 +150,8 @@ void CudaPrinter::pin(const std::vector<Buffer>& buffers) {
 }
 
 void CudaPrinter::print_node(const Wait& wait) {
-  invoke(text("tg::wait_{}<{}>", spelling_of(wait.queue), wait.pending));
+  const bool needs_results = wait.queue == Queue::Stores && !handed_over_.empty();
+  invoke(text("tg::{}_{}<{}>", needs_results ? "finish" : "wait", spelling_of(wait.queue), wait.pending));
   std::vector<Buffer> buffers = wait.reads;
   buffers.insert(buffers.end(), wait.writes.begin(), wait.writes.end());
   pin(buffers);
@@ -183,6 +184,7 @@ void CudaPrinter::print_node(const Move& move) {
 }
 
 void CudaPrinter::print_node(const BulkMove& move) {
+  if (handed_over_.contains(root(move.tensor))) invoke("tg::fence_global_proxy");
   std::vector<std::string> arguments{place(move.shared)};
   if (move.barrier) arguments.push_back(place(*move.barrier));
   arguments.push_back(map_names_[map_of_.at(&move)]);

@@ -1,5 +1,6 @@
 """Each scheduling step for Hopper keeps the answer right, and the benchmark's kernels reach the hardware intact."""
 
+import itertools
 import re
 import runpy
 import shutil
@@ -163,3 +164,31 @@ def test_ptxas_neither_spills_nor_serialises(name, tmp_path):
     sass = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "kernel.cubin"], text=True)
     for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG"):
         assert instruction in sass
+
+
+def test_bulk_copies_and_plain_accesses_see_each_others_writes_to_a_tensor(rng):
+    @T.prim_func
+    def main(X: T.Tensor((64, 64)), Scratch: T.Tensor((2, 64, 64)), Y: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, landed = T.alloc_shared((64, 64), "float32"), T.alloc_barrier(128)
+            for i, j in T.Parallel(64, 64):
+                Scratch[0, i, j] = X[j, i]
+            T.tma_copy(Scratch[0, :, :], tile, barrier=landed)
+            T.barrier_arrive(landed)
+            T.barrier_wait(landed, 0)
+            T.tma_copy(tile, Scratch[1, :, :])
+            T.sync_threads()
+            T.tma_store_wait()
+            T.copy(Scratch[1, :, :], Y)
+
+    x = rng.random((64, 64), "float32")
+    kernel = hopper(main)
+    np.testing.assert_array_equal(kernel(x, np.zeros((2, 64, 64), "float32")), x.T)
+    # What the simulator does not model.
+    body = kernel.kernel_source.split("__global__")[-1]
+    steps = re.findall(r"fence_global_proxy|bulk_load|bulk_store|finish_stores", body)
+    assert [step for step, _ in itertools.groupby(steps)] == [
+        *("fence_global_proxy", "bulk_load", "fence_global_proxy", "bulk_store", "finish_stores")
+    ]
+    assert "fence_global_proxy" not in tegula.lower(matmul(512, 512, 512, 128, 128), "cuda:sm_90a").kernel_source
+    assert assemble(main).cubin

@@ -164,6 +164,14 @@ TG_FUNCTION void wait_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
+// for: finish_stores fence_global_proxy
+// `wait_stores` waits only until shared memory has been read. This waits for the writes too.
+template <int Pending>
+TG_FUNCTION void finish_stores() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
+}
+TG_FUNCTION void fence_global_proxy() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 // for: fence_async_proxy
 TG_FUNCTION void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900

@@ -10,6 +10,9 @@
 namespace tegula {
 namespace {
 
+/// Each statement is held against every GEMM in flight, and so many keep any unit busy.
+constexpr size_t kMostInFlight = 32;
+
 /// The buffers that the unit goes on reading and writing after `gemm` is issued.
 Effects lingering_effects(const Stmt& gemm) {
   const Gemm& node = *gemm.as<Gemm>();
@@ -58,7 +61,7 @@ class InFlight {
   Stmt retire_for(const Stmt& later) {
     const auto newest =
         std::find_if(gemms_.rbegin(), gemms_.rend(), [&](const Stmt& gemm) { return must_follow(later, gemm); });
-    return retire(newest - gemms_.rbegin(), later.where());
+    return retire(std::min<size_t>(newest - gemms_.rbegin(), kMostInFlight), later.where());
   }
 
  private:
@@ -108,6 +111,7 @@ Stmt overlap_iterations(const Stmt& stmt) {
       return {};
     }
   }
+  if (gemms.size() > kMostInFlight) return {};
   InFlight in_flight;
   for (const Stmt& gemm : gemms) {
     if (gemm.as<Gemm>()->user_waits || gemm.as<Gemm>()->a.buffer->scope != Scope::Shared) return {};
@@ -170,6 +174,17 @@ BufferSet stored_from(const Stmt& body) {
   return sources;
 }
 
+/// The tensors that the user's bulk stores write and that the launch reads. A barrier must come after the wait.
+std::vector<Buffer> read_back(const Stmt& body) {
+  const BufferSet reads = effects_of(body).reads;
+  BufferSet tensors;
+  walk(body, [&](const Stmt& stmt) {
+    const auto* copy = stmt.as<Copy>();
+    if (copy && !copy->barrier && reads.contains(root(copy->to.buffer))) tensors.insert(root(copy->to.buffer));
+  });
+  return {tensors.begin(), tensors.end()};
+}
+
 }  // namespace
 
 Launch place_waits(Launch launch, const Context& /*context*/) {
@@ -177,9 +192,11 @@ Launch place_waits(Launch launch, const Context& /*context*/) {
   const auto stores = [&](const Stmt& body) { return contains<BulkMove>(body) || !stored_from(body).empty(); };
   const bool any_stores = stores(launch.body);
   launch.body = rewrite_each<For>(launch.body, write_out);
+  const std::vector<Buffer> results = read_back(launch.body);
   launch.body = rewrite_each<Wait>(with_waits(launch.body), [&](const Wait& wait, const Stmt& stmt) {
     if (wait.queue != Queue::Stores) return stmt;
-    return any_stores ? stmt.with(&Wait::reads, std::vector(sources.begin(), sources.end())) : Stmt();
+    return any_stores ? Stmt(Wait{wait.queue, wait.pending, {sources.begin(), sources.end()}, results}, stmt.where())
+                      : Stmt();
   });
   if (!any_stores) return launch;
   // A team that has traded registers must not join the others again, so it waits inside.

@@ -79,6 +79,7 @@ struct DriverApi {
   Result (*blocks_per_processor)(int* blocks, Handle function, int threads, size_t shared_bytes);
   Result (*launch)(const LaunchConfig* config, Handle function, void** arguments, void** extra);
   Result (*synchronise)(Handle stream);
+  Result (*synchronise_context)();
   Result (*allocate)(Address* address, size_t bytes);
   Result (*free)(Address address);
   Result (*create_pool)(Handle* pool, const PoolProperties* properties);

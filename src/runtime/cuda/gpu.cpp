@@ -56,6 +56,7 @@ DriverApi find_functions(const SharedLibrary& library) {
   find(api.blocks_per_processor, "cuOccupancyMaxActiveBlocksPerMultiprocessor");
   find(api.launch, "cuLaunchKernelEx");
   find(api.synchronise, "cuStreamSynchronize");
+  find(api.synchronise_context, "cuCtxSynchronize");
   find(api.allocate, "cuMemAlloc_v2");
   find(api.free, "cuMemFree_v2");
   find(api.create_pool, "cuMemPoolCreate");

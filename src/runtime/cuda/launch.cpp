@@ -1,6 +1,7 @@
 #include "runtime/cuda/launch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 
 #include "runtime/cuda/gpu.h"
@@ -12,6 +13,9 @@ namespace tegula::cuda {
 namespace {
 
 constexpr size_t kMostMapAxes = 5;
+
+/// The default stream does not wait for those that were made non-blocking, as PyTorch's are.
+std::atomic<bool> used_other_streams = false;
 constexpr int64_t kWorkspaceAlignment = 256;
 
 MapElement map_element(int bytes) {
@@ -89,6 +93,8 @@ class CubinModule final : public Module {
   void launch(Gpu& gpu, const Artifact::Launch& launch, const Entry& entry, const Call& call) const {
     int64_t blocks = launch.blocks.evaluate(call.symbols);
     if (blocks <= 0) return;
+    if (blocks > INT32_MAX)
+      throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", name_, blocks, INT32_MAX);
     if (launch.persistent) blocks = std::min(blocks, entry.resident_blocks);
     if (launch.cooperative && blocks > entry.resident_blocks) {
       throw UnsupportedError({}, "{}(): its {} blocks wait for each other, but cuda:{} runs only {} at once", name_,
@@ -113,6 +119,7 @@ class CubinModule final : public Module {
                               .attribute_count = launch.cooperative ? 1U : 0U};
     gpu.check(gpu.api.launch(&config, entry.function, arguments.data(), nullptr), name_, "the launch");
     gpu.note_launch(name_);
+    if (call.stream != nullptr) used_other_streams.store(true, std::memory_order_relaxed);
   }
 
   /// The driver lists axes innermost first, and leaves out the stride of that one.
@@ -179,7 +186,7 @@ class CallMemory {
   std::list<DeviceMemory> blocks_;
 };
 
-/// It is filled and read in the default stream, which waits for those that kernels run in.
+/// It is filled, read and freed in the default stream.
 class Block final : public DeviceBlock {
  public:
   Block(Gpu& gpu, size_t bytes, const void* source) : gpu_(gpu), bytes_(bytes) {
@@ -194,6 +201,7 @@ class Block final : public DeviceBlock {
   ~Block() override {
     try {
       const CurrentContext context(gpu_, kName);
+      if (used_other_streams) gpu_.api.synchronise_context();
       memory_.reset();
     } catch (const Error&) {  // The driver has shut down, and the memory with it.
     }
@@ -203,6 +211,7 @@ class Block final : public DeviceBlock {
   Device device() const override { return {Device::Kind::Cuda, gpu_.index}; }
   void read(void* to) const override {
     const CurrentContext context(gpu_, kName);
+    if (used_other_streams) gpu_.check(gpu_.api.synchronise_context(), kName, "waiting for the device");
     if (bytes_ != 0) gpu_.check(gpu_.api.download(to, address(), bytes_, nullptr), kName, "copying from the device");
     gpu_.check(gpu_.api.synchronise(nullptr), kName, "copying from the device");
   }

@@ -205,6 +205,8 @@ CUresult cuStreamSynchronize(CUstream /*stream*/) {
   return mock_fault != 0 ? static_cast<CUresult>(mock_fault) : note("wait");
 }
 
+CUresult cuCtxSynchronize() { return note("wait for all"); }
+
 CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
   if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
   if (bytes > 1 << 30) return CUDA_ERROR_OUT_OF_MEMORY;

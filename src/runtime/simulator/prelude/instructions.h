@@ -92,6 +92,11 @@ TG_QUEUE(loads, Loads)
 TG_QUEUE(matrix, Matrix)
 TG_QUEUE(stores, Stores)
 TG_FUNCTION void fence_async_proxy() { host->fence_async_proxy(); }
+template <int Pending>
+TG_FUNCTION void finish_stores() {
+  wait_stores<Pending>();
+}
+TG_FUNCTION void fence_global_proxy() {}
 TG_FUNCTION void fence_matrix() {}
 template <class T>
 TG_FUNCTION void pin(T&) {}
