@@ -1,5 +1,6 @@
 #include "analysis/facts.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "analysis/form.h"
@@ -8,10 +9,42 @@
 namespace tegula {
 namespace {
 
-using Chain = std::shared_ptr<const Facts::Entry>;
+using Entry = Facts::Entry;
+using Tree = std::shared_ptr<const Entry>;
+
+/// Every question about an atom tries each of these, so past this many the oldest are forgotten.
+constexpr size_t kMostSums = 64;
+
+/// The way down the tree, from the highest bit.
+uint64_t path_of(const Expr& atom) { return atom->hash * 0x9e3779b97f4a7c15; }
+
+bool is_about(const Entry& entry, const Expr& atom) { return entry.atom->hash == atom->hash && same(entry.atom, atom); }
+
+Tree with_fact(const Tree& tree, uint64_t path, const Form& form, Interval range, int64_t divisor) {
+  const Expr& atom = form.terms.front().atom;
+  Entry entry = tree ? *tree : Entry{atom};
+  if (!is_about(entry, atom)) {
+    Tree& side = entry.below[path >> 63];
+    side = with_fact(side, path << 1, form, range, divisor);
+  } else if (form.terms.size() == 1) {
+    entry.range = intersection(entry.range, range);
+    entry.divisor = joint_divisor(entry.divisor, divisor);
+  } else {
+    std::erase_if(entry.sums, [&](const auto& known) {
+      const bool is_same = std::ranges::equal(known->terms.terms, form.terms, [](const Term& a, const Term& b) {
+        return a.coefficient == b.coefficient && same(a.atom, b.atom);
+      });
+      if (is_same) range = intersection(range, known->range);
+      return is_same;
+    });
+    if (entry.sums.size() == kMostSums) entry.sums.erase(entry.sums.begin());
+    entry.sums.push_back(std::make_shared<const Entry::Sum>(Entry::Sum{form, range}));
+  }
+  return std::make_shared<const Entry>(std::move(entry));
+}
 
 /// Adds that `form` lies in `range` and is a multiple of `divisor`.
-Chain learn(const Chain& older, Form form, Interval range, int64_t divisor = 1) {
+Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1) {
   if (form.terms.empty()) return older;
   // Facts are kept about sums with no constant, no common factor and a positive first coefficient.
   int64_t factor = 0;
@@ -24,19 +57,24 @@ Chain learn(const Chain& older, Form form, Interval range, int64_t divisor = 1) 
   for (Term& term : form.terms) term.coefficient /= sign * factor;
   form.constant = 0;
 
-  Chain chain = std::make_shared<const Facts::Entry>(Facts::Entry{form, range, divisor, older});
+  Tree tree = with_fact(older, path_of(form.terms.front().atom), form, range, divisor);
   // A bound on x // a is a bound on x. In k < x // a, the same gives a * k + a <= x.
   for (const Term& term : form.terms) {
     if (!term.dividend || term.atom->op != Op::FloorDivide || std::abs(term.coefficient) != 1) continue;
     const int64_t by = term.atom->operands[1]->integer;
     const Form others = sum(form, {0, {term}}, -1);
     const Interval lost = Interval{0, by - 1} * Interval{term.coefficient, term.coefficient};
-    return learn(chain, sum(scaled(others, by), *term.dividend, term.coefficient), range * Interval{by, by} + lost);
+    return learn(tree, sum(scaled(others, by), *term.dividend, term.coefficient), range * Interval{by, by} + lost);
   }
-  return chain;
+  return tree;
 }
 
 }  // namespace
+
+const Entry* find_entry(const Entry* root, const Expr& atom) {
+  for (uint64_t path = path_of(atom); root && !is_about(*root, atom); path <<= 1) root = root->below[path >> 63].get();
+  return root;
+}
 
 Facts Facts::on_entry(const Program& program, const Launch& launch) {
   Facts facts;

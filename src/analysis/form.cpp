@@ -76,6 +76,10 @@ int64_t divisor_of(const Form& form) {
   return std::abs(divisor);
 }
 
+int64_t joint_divisor(int64_t known, int64_t other) {
+  return known < INT32_MAX && other < INT32_MAX ? std::lcm(known, other) : known;
+}
+
 Interval operator+(const Interval& a, const Interval& b) {
   return {saturating_sum(a.least, b.least, INT64_MIN), saturating_sum(a.most, b.most, INT64_MAX)};
 }

@@ -1,6 +1,7 @@
 // The normal form behind Facts.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -39,13 +40,25 @@ Interval operator*(const Interval& a, const Interval& b);
 Interval intersection(const Interval& a, const Interval& b);
 Interval range_of(DType type);
 
-/// One fact: the sum of `terms` lies in `range` and is a multiple of `divisor`.
+/// What is known of one atom. The entries make a search tree over the bits of their atoms' hashes, which versions share.
 struct Facts::Entry {
-  Form terms;
+  /// A sum of several terms, of which this atom is the first, lies in `range`.
+  struct Sum {
+    Form terms;
+    Interval range;
+  };
+
+  Expr atom;
   Interval range;
   int64_t divisor = 1;
-  std::shared_ptr<const Entry> older;
+  std::vector<std::shared_ptr<const Sum>> sums;
+  std::array<std::shared_ptr<const Entry>, 2> below;
 };
+
+/// Null if nothing is known of `atom`.
+const Facts::Entry* find_entry(const Facts::Entry* root, const Expr& atom);
+/// The least common multiple, or `known` alone where that could overflow.
+int64_t joint_divisor(int64_t known, int64_t other);
 
 /// Whether expressions of this type have a normal form other than a single atom.
 inline bool is_linear(DType type) { return type == DType::Int32 || type == DType::Int64; }
@@ -53,7 +66,7 @@ inline bool is_linear(DType type) { return type == DType::Int32 || type == DType
 /// Brings expressions into normal form under one set of facts.
 class Normaliser {
  public:
-  Normaliser(const Facts& facts, const Facts::Entry* newest) : facts_(facts), newest_(newest) {}
+  Normaliser(const Facts& facts, const Facts::Entry* root) : facts_(facts), root_(root) {}
 
   Expr simplify(const Expr& expr) const;
   /// The form of an integer or Bool expression.
@@ -75,7 +88,7 @@ class Normaliser {
   Expr rebuilt(const Expr& expr) const;
 
   const Facts& facts_;
-  const Facts::Entry* newest_;
+  const Facts::Entry* root_;
 };
 
 }  // namespace tegula

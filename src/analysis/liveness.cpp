@@ -7,58 +7,6 @@
 namespace tegula {
 namespace {
 
-/// What may happen first to a buffer's contents. Lost means on every path.
-enum class Fate : uint8_t { Kept, Read, Lost };
-
-Fate fate(const Stmt& stmt, const Buffer& buffer);
-
-/// `may_jump` says whether control may have left before a statement, which then cannot be counted on to overwrite.
-Fate fate_in_sequence(const Stmts& body, size_t first, const Buffer& buffer, bool& may_jump) {
-  for (size_t index = first; index < body.size(); ++index) {
-    const Fate found = fate(body[index], buffer);
-    if (found == Fate::Read) return found;
-    if (found == Fate::Lost) return may_jump ? Fate::Kept : found;
-    may_jump = may_jump || jumps_out(body[index]);
-  }
-  return Fate::Kept;
-}
-
-Fate fate(const Stmt& stmt, const Buffer& buffer) {
-  if (const auto* sequence = stmt.as<Block>()) {
-    bool may_jump = false;
-    return fate_in_sequence(sequence->body, 0, buffer, may_jump);
-  }
-  bool read = std::ranges::any_of(own_accesses(stmt), [&](const Access& access) {
-    return access.kind != Access::Kind::Write && root(access.buffer) == buffer;
-  });
-  int losing = 0;
-  visit_fields(stmt, {.stmt = [&](const Stmt& inner) {
-                 const Fate found = fate(inner, buffer);
-                 read = read || found == Fate::Read;
-                 losing += found == Fate::Lost ? 1 : 0;
-               }});
-  if (read) return Fate::Read;
-  return overwritten_by(stmt) == buffer || (stmt.is<If>() && losing == 2) ? Fate::Lost : Fate::Kept;
-}
-
-/// The fate of the contents from `point` to the end of `stmt`; empty if `point` is not in it.
-std::optional<Fate> fate_after(const Stmt& stmt, const Stmt& point, const Buffer& buffer, bool& may_jump) {
-  if (stmt.id() == point.id()) return Fate::Kept;
-  std::optional<Fate> found;
-  size_t visited = 0;
-  visit_fields(stmt, {.stmt = [&](const Stmt& inner) {
-                 if (found) return;
-                 found = fate_after(inner, point, buffer, may_jump);
-                 ++visited;
-               }});
-  if (found != Fate::Kept) return found;
-  if (const auto* sequence = stmt.as<Block>()) return fate_in_sequence(sequence->body, visited, buffer, may_jump);
-  if (!stmt.is<For, While>()) return found;
-  may_jump = false;
-  const bool new_block = stmt.is<For>() && stmt.as<For>()->kind == For::Kind::Blocks;
-  return !new_block && fate(stmt, buffer) == Fate::Read ? Fate::Read : Fate::Kept;
-}
-
 Buffer overwritten_by_loop(const Parallel& loop) {
   for (const Stmt& stmt : statements_of(loop.body)) {
     const auto* store = stmt.as<Store>();
@@ -92,11 +40,8 @@ Buffer cleared_by(const Stmt& stmt) {
   return zero ? overwritten_by(stmt) : nullptr;
 }
 
-bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) { return fate(stmt, buffer) == Fate::Read; }
-
-bool is_live_after(const Stmt& body, const Stmt& point, const Buffer& buffer) {
-  bool may_jump = false;
-  return fate_after(body, point, buffer, may_jump).value_or(Fate::Read) == Fate::Read;
+bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) {
+  return stmt && Liveness(stmt).reads_old_contents(stmt, buffer);
 }
 
 bool uses_definitions_of(const Expr& expr, const Stmt& stmt) {
@@ -111,6 +56,75 @@ bool jumps_out(const Stmt& stmt) {
   bool found = stmt.is<Jump>();
   if (!stmt.is<For, While>()) visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found |= jumps_out(inner); }});
   return found;
+}
+
+void Liveness::add(const Stmt& stmt, size_t parent) {
+  const size_t position = nodes_.size();
+  nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>()});
+  positions_.emplace(stmt.id(), position);
+  for (const Access& access : own_accesses(stmt)) uses_[root(access.buffer)].push_back(position);
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, position); }});
+  nodes_[position].end = nodes_.size();
+  if (nodes_[position].jumps_out && !nodes_[parent].stmt.is<For, While>()) nodes_[parent].jumps_out = true;
+}
+
+size_t Liveness::next_use(size_t position, const Buffer& buffer) const {
+  const auto uses = uses_.find(buffer);
+  if (uses == uses_.end() || uses->second.back() < position) return SIZE_MAX;
+  return *std::ranges::lower_bound(uses->second, position);
+}
+
+// `may_jump` says whether control may have left before a statement, which then cannot be counted on to overwrite.
+Liveness::Fate Liveness::fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const {
+  size_t use = next_use(first, buffer);
+  for (size_t at = first; at < end && use != SIZE_MAX; at = nodes_[at].end) {
+    if (use < nodes_[at].end) {
+      const Fate found = fate(at, buffer);
+      if (found != Fate::Kept) return found == Fate::Lost && may_jump ? Fate::Kept : found;
+      use = next_use(nodes_[at].end, buffer);
+    }
+    may_jump = may_jump || nodes_[at].jumps_out;
+  }
+  return Fate::Kept;
+}
+
+Liveness::Fate Liveness::fate(size_t position, const Buffer& buffer) const {
+  const Node& node = nodes_[position];
+  if (next_use(position, buffer) >= node.end) return Fate::Kept;
+  if (bool may_jump = false; node.stmt.is<Block>()) return fate_in_sequence(position + 1, node.end, buffer, may_jump);
+  bool read = std::ranges::any_of(own_accesses(node.stmt), [&](const Access& access) {
+    return access.kind != Access::Kind::Write && root(access.buffer) == buffer;
+  });
+  int losing = 0;
+  for (size_t inner = position + 1; inner < node.end; inner = nodes_[inner].end) {
+    const Fate found = fate(inner, buffer);
+    read = read || found == Fate::Read;
+    losing += found == Fate::Lost ? 1 : 0;
+  }
+  if (read) return Fate::Read;
+  return overwritten_by(node.stmt) == buffer || (node.stmt.is<If>() && losing == 2) ? Fate::Lost : Fate::Kept;
+}
+
+bool Liveness::reads_old_contents(const Stmt& stmt, const Buffer& buffer) const {
+  return fate(positions_.at(stmt.id()), buffer) == Fate::Read;
+}
+
+bool Liveness::is_live_after(const Stmt& point, const Buffer& buffer) const {
+  const auto found = positions_.find(point.id());
+  if (found == positions_.end()) return true;
+  bool may_jump = false;
+  for (size_t at = found->second; at != 0; at = nodes_[at].parent) {
+    const Node& parent = nodes_[nodes_[at].parent];
+    if (parent.stmt.is<Block>()) {
+      const Fate next = fate_in_sequence(nodes_[at].end, parent.end, buffer, may_jump);
+      if (next != Fate::Kept) return next == Fate::Read;
+    } else if (parent.stmt.is<For, While>()) {
+      may_jump = false;
+      const bool new_block = parent.stmt.is<For>() && parent.stmt.as<For>()->kind == For::Kind::Blocks;
+      if (!new_block && fate(nodes_[at].parent, buffer) == Fate::Read) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace tegula

@@ -1,6 +1,9 @@
 // Whether the contents of a shared buffer or fragment still matter.
 #pragma once
 
+#include <map>
+#include <unordered_map>
+
 #include "ir/stmt.h"
 
 namespace tegula {
@@ -11,11 +14,43 @@ Buffer overwritten_by(const Stmt& stmt);
 Buffer cleared_by(const Stmt& stmt);
 /// Whether `stmt` may read what `buffer` held before it.
 bool reads_old_contents(const Stmt& stmt, const Buffer& buffer);
-/// Whether anything in `body` may read what `buffer` holds just after `point`, a statement in it.
-bool is_live_after(const Stmt& body, const Stmt& point, const Buffer& buffer);
 /// Whether `expr` names a variable that `stmt`, or a statement in it, defines.
 bool uses_definitions_of(const Expr& expr, const Stmt& stmt);
 /// Whether `stmt` holds a break or continue of a loop around it.
 bool jumps_out(const Stmt& stmt);
+
+/// An index of one body, for many questions: each looks only at the statements that name its buffer.
+class Liveness {
+ public:
+  explicit Liveness(const Stmt& body) { add(body, 0); }
+
+  /// Whether `stmt`, a statement of the body, or anything after it reads or writes `buffer`.
+  bool is_used_from(const Stmt& stmt, const Buffer& buffer) const {
+    return next_use(positions_.at(stmt.id()), buffer) != SIZE_MAX;
+  }
+  bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) const;
+  /// Whether anything may read what `buffer` holds just after `point`. True if that is not in the body.
+  bool is_live_after(const Stmt& point, const Buffer& buffer) const;
+
+ private:
+  /// What may happen first to a buffer's contents. Lost means on every path.
+  enum class Fate : uint8_t { Kept, Read, Lost };
+  /// Nodes are in program order, each before those inside it, which stop at `end`.
+  struct Node {
+    Stmt stmt;
+    size_t parent = 0, end = 0;
+    bool jumps_out = false;
+  };
+
+  void add(const Stmt& stmt, size_t parent);
+  /// The first node from `position` on that names `buffer` itself; SIZE_MAX if there is none.
+  size_t next_use(size_t position, const Buffer& buffer) const;
+  Fate fate(size_t position, const Buffer& buffer) const;
+  Fate fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const;
+
+  std::vector<Node> nodes_;
+  std::unordered_map<const void*, size_t> positions_;
+  std::map<Buffer, std::vector<size_t>, BufferOrder> uses_;
+};
 
 }  // namespace tegula

@@ -50,6 +50,16 @@ void check_move(const Form& dividend, const Form& rest, DType type) {
   if (far && (!is_bounded(range) || range.least < room.least || range.most > room.most)) throw FormOverflow();
 }
 
+/// Whether operations without a normal form nest more than `levels` deep. Finding the range of one looks at its
+/// operands again, which takes time exponential in that depth.
+bool is_tangled(const Expr& expr, int levels = 8) {
+  const bool is_opaque =
+      expr->op == Op::Select || expr->op == Op::Cast || (expr->op >= Op::BitAnd && expr->op <= Op::ShiftLeft);
+  if (is_opaque && levels-- == 0) return true;
+  return expr->size > levels &&
+         std::ranges::any_of(expr->operands, [&](const Expr& operand) { return is_tangled(operand, levels); });
+}
+
 /// A UInt64 above INT64_MAX has no place in a form.
 bool is_countable(const Expr& expr) { return expr->op == Op::Integer && (expr->integer >= 0 || is_signed(expr->type)); }
 
@@ -65,13 +75,15 @@ Interval Normaliser::bounds(const Form& form) const {
   Interval range = sum_of_ranges(form);
   if (form.terms.size() < 2) return range;
   // A fact about a sum bounds every form that holds a multiple of it.
-  for (const Facts::Entry* fact = newest_; fact; fact = fact->older.get()) {
-    if (fact->terms.terms.size() < 2) continue;
-    const Term& lead = fact->terms.terms.front();
-    const auto match = std::ranges::find_if(form.terms, [&](const Term& term) { return same(term.atom, lead.atom); });
-    if (match == form.terms.end() || match->coefficient % lead.coefficient != 0) continue;
-    const int64_t scale = match->coefficient / lead.coefficient;
-    range = intersection(range, fact->range * Interval{scale, scale} + sum_of_ranges(sum(form, fact->terms, -scale)));
+  for (const Term& term : form.terms) {
+    const Facts::Entry* known = find_entry(root_, term.atom);
+    if (!known) continue;
+    for (const auto& fact : known->sums) {
+      const int64_t lead = fact->terms.terms.front().coefficient;
+      if (term.coefficient % lead != 0) continue;
+      const int64_t scale = term.coefficient / lead;
+      range = intersection(range, fact->range * Interval{scale, scale} + sum_of_ranges(sum(form, fact->terms, -scale)));
+    }
   }
   return range;
 }
@@ -79,11 +91,9 @@ Interval Normaliser::bounds(const Form& form) const {
 Form Normaliser::atom(const Expr& expr, Interval range, int64_t divisor, const Form* dividend) const {
   if (is_countable(expr)) return {expr->integer};
   range = intersection(range, range_of(expr->type));
-  for (const Facts::Entry* fact = newest_; fact && !expr->reads_memory; fact = fact->older.get()) {
-    const auto& terms = fact->terms.terms;
-    if (terms.size() != 1 || terms[0].atom->hash != expr->hash || !same(terms[0].atom, expr)) continue;
-    range = intersection(range, fact->range);
-    if (fact->divisor < INT32_MAX && divisor < INT32_MAX) divisor = std::lcm(divisor, fact->divisor);
+  if (const Facts::Entry* known = expr->reads_memory ? nullptr : find_entry(root_, expr)) {
+    range = intersection(range, known->range);
+    divisor = joint_divisor(divisor, known->divisor);
   }
   if (range.least == range.most && is_bounded(range)) return {range.least};
   return {0, {{expr, 1, range, std::max<int64_t>(divisor, 1), dividend ? std::make_shared<Form>(*dividend) : nullptr}}};
@@ -208,6 +218,7 @@ Form Normaliser::extremum(const Expr& expr) const {
 Form Normaliser::opaque(const Expr& expr) const {
   const Expr node = rebuilt(expr);
   if (node->op != expr->op) return form(node);
+  if (is_tangled(node)) return atom(node, {});
   const Exprs& operands = node->operands;
   if (node->op == Op::Table) {
     const auto [least, most] = std::ranges::minmax(*node->table);
@@ -262,7 +273,7 @@ Form Normaliser::linear(const Expr& expr) const {
     case Op::ShiftLeft:
     case Op::ShiftRight: {
       const int64_t bits = operands[1].constant().value_or(-1);
-      if (bits < 0 || bits > bits_of(type) - 2) return opaque(expr);
+      if (bits < 0 || bits > bits_of(type) - 2 || (expr->op == Op::ShiftLeft && is_tangled(expr))) return opaque(expr);
       const Form value = form(operands[0]);
       if (expr->op == Op::ShiftRight) return quotient(value, int64_t{1} << bits, type);
       // Shifting bits out is a way to drop them, so it counts as a product only where none are lost.
@@ -314,7 +325,7 @@ Expr Normaliser::rebuilt(const Expr& expr) const {
   Exprs operands;
   for (const Expr& operand : expr->operands) {
     const bool lazy = !operands.empty() && (expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or);
-    if (!lazy) {
+    if (!lazy || is_tangled(operands[0])) {
       operands.push_back(simplify(operand));
       continue;
     }

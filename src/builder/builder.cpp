@@ -14,8 +14,6 @@ namespace {
 constexpr int64_t kMostThreads = 1024;
 constexpr int64_t kMostStatements = 100'000;
 constexpr size_t kDeepestNest = 128;
-/// Each question searches all facts, so without a limit a long block would take quadratic time.
-constexpr int kMostFacts = 256;
 /// Integer bindings up to this size are substituted, which lets every analysis see through them.
 constexpr int64_t kLargestSubstitution = 64;
 
@@ -188,7 +186,6 @@ Frame& Builder::open(Frame::Kind kind, std::function<Stmt(const Frame&)> wrap) {
               .reachable = top().reachable,
               .threads = top().threads,
               .axes = top().axes,
-              .learned = top().learned,
               .wrap = std::move(wrap)};
   return frames_.emplace_back(std::move(frame));
 }
@@ -211,9 +208,7 @@ void Builder::add(const Stmt& stmt) {
         .hint("a loop over a Python list is unrolled; one over range() is not");
   }
   top().body.push_back(stmt);
-  for (const Stmt& part : statements_of(stmt)) {
-    if (part.is<Let, Assume>() && ++top().learned <= kMostFacts) top().facts = facts().after(part);
-  }
+  for (const Stmt& part : statements_of(stmt)) top().facts = facts().after(part);
 }
 
 void Builder::append(const Stmt& stmt) {

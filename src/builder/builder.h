@@ -38,7 +38,6 @@ struct Frame {
   bool reachable = true;     ///< If false, it provably never runs, so nothing in it is out of range.
   std::vector<int> threads;  ///< Those that may run it, in order.
   std::vector<Var> axes;     ///< Of the Parallel loops that it is in.
-  int learned = 0;           ///< How many statements have added to `facts`.
   Stmts body;
   std::vector<Step> steps;
   std::set<int64_t> variables;  ///< Defined here, as are `buffers`.

@@ -12,6 +12,9 @@
 namespace tegula::builder {
 namespace {
 
+/// A deeper ring gains nothing, and each depth that does not fit costs a compile.
+constexpr int kMostStages = 32;
+
 Expr bound_of(Builder& builder, const Expr& value) {
   return builder.snapshot("bound", as_index(value, "a loop's bound", builder.where));
 }
@@ -142,10 +145,10 @@ Expr open_pipelined(Builder& builder, const std::string& name, const Bounds& bou
     throw Error(builder.where, "order has {} entries but stage has {}", schedule.order.size(), schedule.stage.size());
   }
   return open_counted(builder, name, bounds, [=](For& loop, const Frame& frame) {
-    loop.stages = schedule.stages;
+    loop.stages = std::min(schedule.stages, kMostStages);
     if (schedule.stage.empty() || schedule.grouped) return;
     check_schedule(frame, schedule);
-    loop.stages = static_cast<int>(std::clamp<int64_t>(std::ranges::max(schedule.stage), -1, INT16_MAX)) + 1;
+    loop.stages = static_cast<int>(std::clamp<int64_t>(std::ranges::max(schedule.stage), -1, kMostStages - 1)) + 1;
   });
 }
 

@@ -174,28 +174,24 @@ Program replace_buffers(Program program, const BufferMap& replacements) {
 }
 
 Stmt duplicate(const Stmt& stmt) {
-  Substitution variables;
+  std::map<const ExprNode*, Var> variables;
   BufferMap buffers;
-  const auto renew = [&](const Var& old) {
-    Var fresh(old->name, old->type);
-    variables.emplace_back(old, fresh);
-    return fresh;
+  const auto define = [&](const Var& old) { return variables[old.get()] = Var(old->name, old->type); };
+  const auto rename = [&](const Expr& expr) {
+    return rewrite(expr, [&](const Expr& node) -> Expr {
+      const auto fresh = node->op == Op::Variable ? variables.find(node.get()) : variables.end();
+      return fresh == variables.end() ? node : fresh->second;
+    });
   };
   // Statements are rebuilt in order, so each use comes after the newest definition of its variable.
   const std::function<Stmt(const Stmt&)> copy = [&](const Stmt& inner) {
     if (const auto* allocate = inner.as<Allocate>()) {
       buffers.emplace(allocate->buffer, changed(allocate->buffer, [&](BufferNode& node) {
-                        node.shape = substitute(node.shape, variables);
-                        node.strides = substitute(node.strides, variables);
+                        for (Expr& extent : node.shape) extent = rename(extent);
+                        for (Expr& stride : node.strides) stride = rename(stride);
                       }));
     }
-    const auto define = [&](const Var& old) {
-      std::erase_if(variables, [&](const auto& pair) { return pair.first.get() == old.get(); });
-      return renew(old);
-    };
-    return map_fields(
-        inner,
-        {.stmt = copy, .expr = [&](const Expr& expr) { return substitute(expr, variables); }, .definition = define});
+    return map_fields(inner, {.stmt = copy, .expr = rename, .definition = define});
   };
   const Stmt renamed = copy(stmt);
   return replace_buffers(renamed, buffers);

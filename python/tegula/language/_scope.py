@@ -14,6 +14,7 @@ from tegula.language._trace import Block, Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Variable, folded, node, store, truth
 
 _MOST_UNROLLED = 100_000
+_MOST_UNROLLED_IN_ALL = 1_000_000
 
 
 class _FailedAssertion(_core.Error, AssertionError):
@@ -72,6 +73,11 @@ class _Iteration:
 
     def _count_round(self) -> None:
         self._rounds += 1
+        self._trace.rounds += 1
+        if self._trace.rounds > _MOST_UNROLLED_IN_ALL:
+            raise error(
+                f"loops on Python values have been unrolled {_MOST_UNROLLED_IN_ALL} times in all", "use range()"
+            )
         if self._rounds > _MOST_UNROLLED:
             raise error(
                 f"this loop on Python values has been unrolled {_MOST_UNROLLED} times",

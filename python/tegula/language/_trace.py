@@ -30,6 +30,8 @@ class Trace:
     names: tuple[str, ...] = ()
     """What the user is about to call the next buffer or loop variables."""
     lazy_operands: int = 0
+    rounds: int = 0
+    """Of all loops that have been unrolled."""
     expired: dict[str, str] = field(default_factory=dict)
     """For each name that ended with its block, where it was bound."""
     pass_configs: dict[Any, object] = field(default_factory=dict)

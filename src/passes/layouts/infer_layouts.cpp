@@ -21,6 +21,7 @@ namespace tegula {
 namespace {
 
 using Kind = FragmentUse::Kind;
+using Rank = std::tuple<int64_t, int, bool, bool>;
 
 /// A Parallel, or a statement that each thread runs for itself: that is one iteration, replicated over the team.
 struct Loop {
@@ -93,19 +94,34 @@ class Inference {
   }
 
   void solve() {
+    for (size_t index = 0; index < loops_.size(); ++index) {
+      for (const FragmentUse& use : loops_[index].uses) users_[use.fragment()].insert(index);
+      pending_.insert(index);
+    }
     // The user's loops speak for a free fragment before any loop that only follows another.
-    for (Loop& loop : loops_) {
-      if (loop.layout) propagate(loop);
+    std::multimap<Rank, size_t, std::greater<>> free;
+    for (size_t index = 0; index < loops_.size(); ++index) {
+      if (loops_[index].layout) {
+        propagate(index);
+      } else {
+        free.emplace(rank(loops_[index]), index);
+      }
     }
     while (true) {
-      while (propagate()) {
+      // In sweeps through the program.
+      for (size_t index = 0; !pending_.empty(); ++index) {
+        const auto next = pending_.lower_bound(index);
+        index = pending_.extract(next == pending_.end() ? pending_.begin() : next).value();
+        propagate(index);
       }
-      Loop* largest = nullptr;
-      for (Loop& loop : loops_) {
-        if (!loop.layout && !waits_for_partial(loop) && (!largest || rank(loop) > rank(*largest))) largest = &loop;
+      auto largest = free.begin();
+      while (largest != free.end() && (loops_[largest->second].layout || waits_for_partial(loops_[largest->second]))) {
+        largest = loops_[largest->second].layout ? free.erase(largest) : std::next(largest);
       }
-      if (largest) {
-        largest->layout = default_layout(*largest->stmt.as<Parallel>(), largest->team);
+      if (largest != free.end()) {
+        Loop& loop = loops_[largest->second];
+        loop.layout = default_layout(*loop.stmt.as<Parallel>(), loop.team);
+        pending_.insert(largest->second);
       } else if (!settle_a_fragment()) {
         return;
       }
@@ -164,7 +180,7 @@ class Inference {
   }
 
   /// Large loops choose first; then those of small teams, those with a hint, and those that must coalesce.
-  static std::tuple<int64_t, int, bool, bool> rank(const Loop& loop) {
+  static Rank rank(const Loop& loop) {
     const auto is_global = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
     return {volume(loop.shape), -loop.team.count, loop.stmt.as<Parallel>()->coalesced_width > 0,
             std::ranges::any_of(buffers_in(loop.stmt), is_global)};
@@ -177,14 +193,13 @@ class Inference {
     });
   }
 
-  bool propagate() {
-    bool moved = false;
-    for (Loop& loop : loops_) moved = propagate(loop) || moved;
-    return moved;
+  void fix(const Buffer& fragment, const Layout& layout) {
+    layouts_.emplace(fragment, layout);
+    pending_.insert(users_.at(fragment).begin(), users_.at(fragment).end());
   }
 
-  bool propagate(Loop& loop) {
-    bool moved = false;
+  void propagate(size_t index) {
+    Loop& loop = loops_[index];
     for (const FragmentUse& use : loop.uses) {
       const auto fixed = layouts_.find(use.fragment());
       if (!loop.is_parallel() || loop.layout.has_value() == (fixed != layouts_.end()) || !tried_.insert(&use).second)
@@ -193,29 +208,29 @@ class Inference {
         if (use.fragment()->partial && use.kind != Kind::Update) continue;
         const auto layout = image(*loop.layout, use.access);
         if (!layout || (use.fragment()->partial && !layout->has_digits())) continue;
-        layouts_.emplace(use.fragment(), *layout);
+        fix(use.fragment(), *layout);
       } else {
         const auto layout = preimage(fixed->second, loop.shape, use.access);
         if (!layout || !loop.team.contains(threads_of(*layout))) continue;
         if (!layout->has_digits() && has_use(loop, Kind::Update)) continue;
         loop.layout = layout;
+        pending_.insert(index);
       }
-      moved = true;
     }
-    return moved;
   }
 
   /// Gives a layout to one fragment that no loop covers. False if there is none.
   bool settle_a_fragment() {
     constexpr int64_t kMostReplicated = 64;
-    for (const Loop& loop : loops_) {
+    for (; settled_ < loops_.size(); ++settled_) {
+      const Loop& loop = loops_[settled_];
       for (const FragmentUse& use : loop.uses) {
         const Buffer& fragment = use.fragment();
         if (layouts_.contains(fragment)) continue;
         const Shape shape = constant_shape(fragment);
         const bool small = fragment->partial || volume(shape) <= kMostReplicated;
-        layouts_.emplace(fragment, small ? everywhere(fragment, loop.team)
-                                         : Layout::coalesced(shape, loop.team.count, 1).starting_at(loop.team.first));
+        fix(fragment, small ? everywhere(fragment, loop.team)
+                            : Layout::coalesced(shape, loop.team.count, 1).starting_at(loop.team.first));
         return true;
       }
     }
@@ -283,6 +298,9 @@ class Inference {
   std::vector<Loop> loops_;
   std::map<Buffer, Layout, BufferOrder> layouts_;
   std::set<const FragmentUse*> tried_;
+  std::map<Buffer, std::set<size_t>, BufferOrder> users_;  ///< Indices of `loops_`, as are the next two.
+  std::set<size_t> pending_;                               ///< Those from which a layout may spread.
+  size_t settled_ = 0;                                     ///< All fragments of those before it have layouts.
 };
 
 }  // namespace

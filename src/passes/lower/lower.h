@@ -21,5 +21,7 @@ Stmt lower_loop(const Stmt& loop, const Lowering& lowering, std::vector<std::str
 Stmt lower_fragment_uses(const Stmt& stmt, const Site& site);
 /// A GEMM as its unit's instructions, with the loads of any operands that they take from registers.
 Stmt lower_gemm(const Stmt& gemm, const Lowering& lowering);
+/// Rolls the loops that are too long to unroll, and refuses what then cannot work.
+Stmt limit_unrolling(const Stmt& body, const Target& target);
 
 }  // namespace tegula

@@ -161,6 +161,7 @@ Launch lower_tiles(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     return stmt.is<For>() ? lower_serial_loop(stmt, site.facts, context.target) : stmt;
   });
+  launch.body = limit_unrolling(launch.body, context.target);
   return launch;
 }
 

@@ -21,6 +21,17 @@ bool is_memory(const Buffer& buffer) { return buffer->scope == Scope::Global || 
 
 bool same_element(const Element& a, const Element& b) { return a.buffer == b.buffer && same(a.indices, b.indices); }
 
+struct ElementOrder {
+  bool operator()(const Element& a, const Element& b) const {
+    if (a.buffer != b.buffer) return BufferOrder()(a.buffer, b.buffer);
+    return std::ranges::lexicographical_compare(a.indices, b.indices, ExprOrder());
+  }
+};
+
+bool has_plain_indices(const Element& element) {
+  return std::ranges::none_of(element.indices, [](const Expr& index) { return index->reads_memory; });
+}
+
 /// Whether other threads may take the statement as a sign that earlier accesses are done, or later ones not begun.
 bool orders_memory(const Stmt& stmt) {
   return stmt.is<Barrier, Arrive, AwaitPhase>() ||
@@ -39,10 +50,10 @@ struct Candidate {
 std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
   if (any_of(body, orders_memory)) return {};
   std::vector<Candidate> found;
+  std::map<Element, size_t, ElementOrder> positions;
   const auto entry = [&](const Element& element) -> Candidate& {
-    const auto known =
-        std::ranges::find_if(found, [&](const Candidate& other) { return same_element(other.element, element); });
-    return known == found.end() ? found.emplace_back(Candidate{element}) : *known;
+    const auto [known, is_new] = positions.try_emplace(element, found.size());
+    return is_new ? found.emplace_back(Candidate{element}) : found[known->second];
   };
   std::vector<Element> left_in_place;
   // A read of a parameter has its own guard, so it is safe to make even where the program might not.
@@ -52,9 +63,8 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
       if (operand->reads_memory) add_loads(operand, certain && (!lazy || &operand == expr->operands.data()));
     }
     if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
-    const bool plain_index =
-        std::ranges::none_of(expr->operands, [](const Expr& index) { return index->reads_memory; });
-    if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address || !plain_index)) {
+    if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address ||
+                     !has_plain_indices(element_of(expr)))) {
       return left_in_place.push_back(element_of(expr));
     }
     Candidate& candidate = entry(element_of(expr));
@@ -79,28 +89,32 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
   }
   // So may a lazy operand, unless the element is loaded anyway.
   for (const Element& element : left_in_place) {
-    const auto loads = [&](const Candidate& other) { return other.loads && same_element(other.element, element); };
-    if (std::ranges::none_of(found, loads)) found.push_back({{element.buffer}});
+    if (!positions.contains(element) || !entry(element).loads) found.push_back({{element.buffer}});
   }
 
   const Effects effects = effects_of(body);
+  std::set<const ExprNode*> defined;
+  walk(body, [&](const Stmt& stmt) {
+    visit_fields(stmt, {.definition = [&](const Var& variable) { defined.insert(variable.get()); }});
+  });
   const auto is_fixed = [&](const Expr& index) {
-    bool fixed = !effects_of(index).conflicts(effects);
-    walk(body, [&](const Stmt& stmt) {
-      visit_fields(stmt, {.definition = [&](const Var& variable) { fixed = fixed && !uses(index, variable); }});
+    bool fixed = true;
+    walk(index, [&](const Expr& node) {
+      fixed = fixed && !defined.contains(node.get()) && (node->op != Op::Load || !effects.clobbers(node->buffer));
     });
     return fixed;
   };
+  std::map<Buffer, int, BufferOrder> counts;
+  for (const Candidate& candidate : found) ++counts[root(candidate.element.buffer)];
   // A buffer that the body writes must be touched at this one element, or the order of its accesses would change.
   const auto is_movable = [&](const Candidate& candidate) {
     const Buffer& owner = root(candidate.element.buffer);
     if (candidate.element.indices.empty() || (owner->at_address && contains<Allocate>(body))) return false;
     if (!std::ranges::all_of(candidate.element.indices, is_fixed)) return false;
     if (!effects.clobbers(owner)) return true;
+    if (!candidate.stores || counts.at(owner) > 1) return false;
     int accesses = 0;
-    bool alone = candidate.stores && std::ranges::count(found, owner, [](const Candidate& other) {
-                                       return root(other.element.buffer);
-                                     }) == 1;
+    bool alone = true;
     walk(body, [&](const Stmt& stmt) {
       for (const Access& access : own_accesses(stmt)) {
         if (!Effects{{}, {root(access.buffer)}}.clobbers(owner)) continue;
@@ -127,12 +141,17 @@ class Group {
   Stmt lower(const Stmt& body, const Facts& facts, bool converged) {
     const Stmts parts = statements_of(body);
     const Effects effects = effects_of(body);
-    if (const auto* let = parts.front().as<Let>(); let && parts.size() > 1) {
-      if (const Expr value = effects_of(let->value).conflicts(effects) ? Expr() : if_constant(let->value, facts)) {
-        const Stmt binding = parts.front().with(&Let::value, value);
-        const Stmt rest = lower(block({parts.begin() + 1, parts.end()}), facts.after(binding), false);
-        return rest ? block({binding, rest}) : rest;
-      }
+    Stmts bindings;
+    Facts known = facts;
+    for (auto part = parts.begin(); part + 1 != parts.end() && part->is<Let>(); ++part) {
+      const Expr& own = part->as<Let>()->value;
+      const Expr value = effects_of(own).conflicts(effects) ? Expr() : if_constant(own, known);
+      if (!value) break;
+      known = known.after(bindings.emplace_back(part->with(&Let::value, value)));
+    }
+    if (!bindings.empty()) {
+      const Stmt rest = lower(block({parts.begin() + std::ssize(bindings), parts.end()}), known, false);
+      return rest ? block({block(bindings), rest}) : rest;
     }
     if (const auto* branch = body.as<If>();
         branch && !branch->otherwise && !effects_of(branch->condition).conflicts(effects)) {
@@ -292,6 +311,12 @@ class Group {
   Stmt through_registers(Stmt body, const Facts& facts, bool converged) {
     const SourceLocation where = body.where();
     Stmts before, after;
+    std::map<Element, Element, ElementOrder> moved;
+    BufferSet parts;
+    const auto redirect = [&] {
+      body = rewrite_elements(
+          body, [&](const Element& element) { return moved.contains(element) ? moved.at(element) : element; });
+    };
     for (const Candidate& candidate : find_candidates(body, target_)) {
       const auto wide = widen(candidate, facts, converged);
       if (!wide) continue;
@@ -309,14 +334,17 @@ class Group {
       const Expr member = loop_.variable % width_;
       const Expr position = member / wide->iterations * wide->elements +
                             substitute(wide->position, {{wide->member, member % wide->iterations}});
-      body = rewrite_elements(body, [&](const Element& element) {
-        return same_element(element, candidate.element) ? Element{registers, {position}, true} : element;
-      });
-      body = rewrite_each<Atomic>(body, [&](const Atomic& atomic, const Stmt& stmt) {
-        return atomic.at.buffer == registers ? assign(atomic.at, atomic.value, stmt.where()) : stmt;
-      });
+      moved.emplace(candidate.element, Element{registers, {position}, true});
+      parts.insert(registers);
+      // It would no longer be recognised once the loads in its indices have moved.
+      if (!has_plain_indices(candidate.element)) redirect();
     }
-    return before.empty() ? Stmt() : block({block(before), each(body), block(after)});
+    if (before.empty()) return {};
+    redirect();
+    body = rewrite_each<Atomic>(body, [&](const Atomic& atomic, const Stmt& stmt) {
+      return parts.contains(atomic.at.buffer) ? assign(atomic.at, atomic.value, stmt.where()) : stmt;
+    });
+    return block({block(before), each(body), block(after)});
   }
 
   const ThreadLoop& loop_;

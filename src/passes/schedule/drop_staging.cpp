@@ -10,7 +10,8 @@
 namespace tegula {
 namespace {
 
-bool is_detour(const Stmt& first, const Stmt& second, const Stmt& body, const Facts& facts, const Context& context) {
+bool is_detour(const Stmt& first, const Stmt& second, const Liveness& liveness, const Facts& facts,
+               const Context& context) {
   const auto* in = first.as<Copy>();
   const auto* out = second.as<Copy>();
   if (!in || !out || in->layout || out->layout || out->asynchronous || !out->allow_bulk) return false;
@@ -21,20 +22,21 @@ bool is_detour(const Stmt& first, const Stmt& second, const Stmt& body, const Fa
   if (fragment->scope != Scope::Fragment || !fragment->layout || out->to.buffer->scope != Scope::Global) return false;
   if (!out->from.is_whole() || (staged->type != fragment->type && staged->type != out->to.buffer->type)) return false;
   const bool has_way = context.target.global_operands || bulk_obstacle(out->to, true, facts, context).empty();
-  return has_way && !is_live_after(body, second, staged);
+  return has_way && !liveness.is_live_after(second, staged);
 }
 
-Stmt drop(const Stmt& stmt, const Facts& facts, const Stmt& body, const Context& context) {
+Stmt drop(const Stmt& stmt, const Facts& facts, const Liveness& liveness, const Context& context) {
   Stmts kept = statements_of(stmt);
   Facts known = facts;
   for (size_t index = 0; index < kept.size(); ++index) {
     const Stmt current = kept[index];
-    if (index + 1 < kept.size() && is_detour(current, kept[index + 1], body, known, context)) {
+    if (index + 1 < kept.size() && is_detour(current, kept[index + 1], liveness, known, context)) {
       kept[index + 1] = kept[index + 1].with(&Copy::from, current.as<Copy>()->from);
       kept[index] = {};
     } else if (!current.is<Parallel>()) {
-      kept[index] = map_children(
-          current, known, [&](const Stmt& inner, const Facts& inside) { return drop(inner, inside, body, context); });
+      kept[index] = map_children(current, known, [&](const Stmt& inner, const Facts& inside) {
+        return drop(inner, inside, liveness, context);
+      });
     }
     known = known.after(current);
   }
@@ -45,7 +47,7 @@ Stmt drop(const Stmt& stmt, const Facts& facts, const Stmt& body, const Context&
 
 Launch drop_staging(Launch launch, const Context& context) {
   if (context.target.has(CopyInstruction::Bulk) || context.target.global_operands)
-    launch.body = drop(launch.body, context.facts(launch), launch.body, context);
+    launch.body = drop(launch.body, context.facts(launch), Liveness(launch.body), context);
   return launch;
 }
 

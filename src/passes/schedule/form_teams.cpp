@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "analysis/liveness.h"
 #include "passes/lower/block_order.h"
 #include "passes/passes.h"
 #include "passes/schedule/budget.h"
@@ -35,6 +36,7 @@ class Splitter {
         context_(context),
         outer_slots_(outer_slots),
         effects_(effects_of(launch.body)),
+        liveness_(launch.body),
         on_consumers_(launch.body, [this](const Expr& node) { return is_consumers_own(node); }) {}
 
   Slices slice(const Stmt& stmt, const Facts& facts, int stages) {
@@ -93,7 +95,7 @@ class Splitter {
     const auto* copy = sequence[index].as<Copy>();
     if (!copy || copy->from.buffer->scope != Scope::Global || copy->to.buffer->scope != Scope::Shared)
       return std::nullopt;
-    const auto load = tile_load_at(sequence, index, launch_.body);
+    const auto load = tile_load_at(sequence, index, liveness_);
     std::string obstacle = bulk_obstacle(*copy, facts, context_);
     if (effects_.clobbers(copy->from.buffer)) obstacle = text("the kernel writes `{}`", copy->from.buffer->name);
     if (on_consumers_.within(sequence[index])) obstacle = "its offset depends on what the block computes";
@@ -162,6 +164,7 @@ class Splitter {
   int outer_slots_;
   int64_t outer_bytes_ = 0;
   Effects effects_;
+  Liveness liveness_;
   Dependence on_consumers_;
   Stmts producer_cursors_, consumer_cursors_;
   std::vector<Copy> pipelined_loads_;

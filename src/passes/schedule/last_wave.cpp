@@ -86,7 +86,7 @@ std::optional<Sums> find_sums(const Launch& launch, const Facts& facts) {
     if (const auto gemm = only_added_to(written, loop)) {
       sums.gemms.push_back(*gemm);
     } else if (!any_of(loop.body, allocates) &&
-               (reads_old_contents(loop.body, written) || is_live_after(launch.body, *main, written))) {
+               (reads_old_contents(loop.body, written) || Liveness(launch.body).is_live_after(*main, written))) {
       return std::nullopt;
     }
   }

@@ -17,6 +17,8 @@ namespace {
 
 /// Scalars that must fit beside the fragments, all of which are live at once in the new order.
 constexpr int kScalarRegisters = 20;
+/// Each statement is held against each other one.
+constexpr size_t kLongestBody = 128;
 
 bool depends_on(const Stmt& later, const Stmt& earlier) {
   bool found = effects_of(later).conflicts(effects_of(earlier));
@@ -39,7 +41,7 @@ bool is_reorderable(const Stmt& stmt) {
 Stmt issue_late(const Stmt& stmt, int64_t most_registers, Report& report) {
   const For& loop = *stmt.as<For>();
   const Stmts body = statements_of(loop.body);
-  if (loop.stages < 2 || loop.extent.constant().value_or(2) < 2 ||
+  if (loop.stages < 2 || body.size() > kLongestBody || loop.extent.constant().value_or(2) < 2 ||
       array_registers(stmt) + kScalarRegisters > most_registers || any_of(loop.body, std::not_fn(is_reorderable))) {
     return stmt;
   }

@@ -37,10 +37,10 @@ bool waits_for_others(const Stmt& stmt) {
 
 class Prefetcher {
  public:
-  Prefetcher(const Stmt& loop, int slots, const Stmt& body)
+  Prefetcher(const Stmt& loop, int slots, const Liveness& liveness)
       : loop_(*loop.as<For>()),
         slots_(slots),
-        body_(body),
+        liveness_(liveness),
         effects_(effects_of(loop)),
         on_loop_(loop_.body, [this](const Expr& node) {
           return node->op == Op::Load && (effects_.clobbers(node->buffer) || node->buffer->scope == Scope::Fragment);
@@ -91,25 +91,25 @@ class Prefetcher {
         (contains<Allocate>(loop_.body) && std::ranges::any_of(buffers_in(loop), made_here))) {
       return std::nullopt;
     }
-    return tile_load_at(sequence, index, body_);
+    return tile_load_at(sequence, index, liveness_);
   }
 
   const For& loop_;
   int slots_;
-  const Stmt& body_;
+  const Liveness& liveness_;
   Effects effects_;
   Dependence on_loop_;
   std::vector<Buffer> rings_;
 };
 
-Stmt pipeline(const Stmt& stmt, const Stmt& body, bool repeats, const Context& context) {
+Stmt pipeline(const Stmt& stmt, const Liveness& liveness, bool repeats, const Context& context) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const auto slots = static_cast<int>(
       std::min<int64_t>({loop.stages, context.most_stages, loop.extent.constant().value_or(INT32_MAX)}));
   if (slots < 2 || jumps_out(loop.body) || contains<Team>(loop.body) || any_of(loop.body, waits_for_others))
     return stmt;
-  Prefetcher prefetcher(stmt, slots, body);
+  Prefetcher prefetcher(stmt, slots, liveness);
   const Slices slices = prefetcher.slice(loop.body, {});
   if (prefetcher.rings().empty()) return stmt;
 
@@ -127,32 +127,27 @@ Stmt pipeline(const Stmt& stmt, const Stmt& body, bool repeats, const Context& c
                 stmt.with(&For::body, block({wait, barrier, fetch(loop.variable + (slots - 1)), slices.consumer}))});
 }
 
-/// The first pipelined loop, outermost first, that has not been tried yet.
-Stmt find_untried(const Stmt& stmt, const std::set<const void*>& tried, bool in_loop, bool& repeats) {
-  repeats = in_loop;
-  if (const auto* loop = stmt.as<For>(); loop && loop->stages > 1 && !tried.contains(loop->variable.get())) return stmt;
-  Stmt found;
-  visit_fields(stmt, {.stmt = [&](const Stmt& inner) {
-                 if (!found) found = find_untried(inner, tried, in_loop || stmt.is<For, While>(), repeats);
-               }});
-  return found;
-}
-
-Stmt replaced(const Stmt& stmt, const Stmt& old, const Stmt& replacement) {
-  if (stmt.id() == old.id()) return replacement;
-  return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return replaced(inner, old, replacement); }});
-}
-
 }  // namespace
 
 Launch prefetch(Launch launch, const Context& context) {
   if (!context.target.has(CopyInstruction::Asynchronous)) return launch;
-  // Liveness is judged on the whole body as it stands, so loops are taken one at a time.
+  // Liveness is judged on the body as it stands, so a loop waits for a round after those around it.
   std::set<const void*> tried;
-  bool repeats = false;
-  while (const Stmt loop = find_untried(launch.body, tried, false, repeats)) {
-    tried.insert(loop.as<For>()->variable.get());
-    launch.body = replaced(launch.body, loop, pipeline(loop, launch.body, repeats, context));
+  const auto is_untried = [&](const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    return loop && loop->stages > 1 && !tried.contains(loop->variable.get());
+  };
+  while (any_of(launch.body, is_untried)) {
+    const Liveness liveness(launch.body);
+    const std::function<Stmt(const Stmt&, bool)> visit = [&](const Stmt& stmt, bool repeats) {
+      if (!is_untried(stmt)) {
+        return map_fields(stmt,
+                          {.stmt = [&](const Stmt& inner) { return visit(inner, repeats || stmt.is<For, While>()); }});
+      }
+      tried.insert(stmt.as<For>()->variable.get());
+      return pipeline(stmt, liveness, repeats, context);
+    };
+    launch.body = visit(launch.body, false);
   }
   return launch;
 }

@@ -7,21 +7,21 @@
 
 namespace tegula {
 
-std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Stmt& body) {
+std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Liveness& liveness) {
   const Buffer tile = overwritten_by(sequence[position]);
   if (!tile || tile->scope != Scope::Shared || tile->order || tile->in_ring) return std::nullopt;
   const Effects own = effects_of(sequence[position]);
   if (own.writes.size() != 1 || own.reads.contains(tile)) return std::nullopt;
 
   TileLoad load{tile, position, 0, 0};
-  for (size_t index = position + 1; index < sequence.size(); ++index) {
+  for (size_t index = position + 1; index < sequence.size() && liveness.is_used_from(sequence[index], tile); ++index) {
     const Effects effects = effects_of(sequence[index]);
     if (effects.writes.contains(tile)) break;
     if (!effects.reads.contains(tile)) continue;
     if (load.first_use == 0) load.first_use = index;
     load.last_use = index;
   }
-  if (load.first_use == 0 || is_live_after(body, sequence[load.last_use], tile)) return std::nullopt;
+  if (load.first_use == 0 || liveness.is_live_after(sequence[load.last_use], tile)) return std::nullopt;
   const auto sees_view = [&](const Stmt& stmt) {
     return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) { return access.buffer->base == tile; });
   };

@@ -6,6 +6,8 @@
 
 namespace tegula {
 
+class Liveness;
+
 /// A statement of a sequence that overwrites a shared tile, whose contents only the statements after it there read.
 /// Each run of it can therefore have a slot of its own.
 struct TileLoad {
@@ -15,8 +17,8 @@ struct TileLoad {
   size_t last_use;
 };
 
-/// The load at `position` of `sequence`, a part of `body`; empty if that statement is none.
-std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Stmt& body);
+/// The load at `position` of `sequence`, a part of the body that `liveness` knows; empty if that statement is none.
+std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Liveness& liveness);
 
 inline bool is_step(const Stmt& stmt, RingStep::Kind kind) {
   return stmt.is<RingStep>() && stmt.as<RingStep>()->kind == kind;

@@ -86,20 +86,18 @@ std::optional<Region> stored_region(const Parallel& loop, const Element& to, con
 }
 
 /// Bulk stores land in no order, so no other access of the block, nor this one again, may touch the same elements.
-bool is_only_access(const Region& region, const Site& site, const Stmt& body) {
+bool is_only_access(const Region& region, const Site& site, const std::vector<Access>& of_tensor) {
   const Buffer& tensor = root(region.buffer);
   int overlapping = 0;
-  walk(body, [&](const Stmt& stmt) {
-    for (const Access& access : own_accesses(stmt)) {
-      bool apart = root(access.buffer) != tensor;
-      for (size_t axis = 0; access.buffer == region.buffer && axis < access.starts.size(); ++axis) {
-        const bool fixed = region.extents[axis] == 1 && access.extents[axis] == 1 && region.starts[axis].constant() &&
-                           access.starts[axis].constant();
-        apart = apart || (fixed && !same(region.starts[axis], access.starts[axis]));
-      }
-      overlapping += apart ? 0 : 1;
+  for (const Access& access : of_tensor) {
+    bool apart = false;
+    for (size_t axis = 0; access.buffer == region.buffer && axis < access.starts.size(); ++axis) {
+      const bool fixed = region.extents[axis] == 1 && access.extents[axis] == 1 && region.starts[axis].constant() &&
+                         access.starts[axis].constant();
+      apart = apart || (fixed && !same(region.starts[axis], access.starts[axis]));
     }
-  });
+    if (!apart && ++overlapping > 1) return false;
+  }
   const auto moves_on = [&](const Stmt& enclosing) {
     const auto* loop = enclosing.as<For>();
     bool moves = loop && (loop->kind == For::Kind::Blocks || loop->kind == For::Kind::Independent);
@@ -118,7 +116,11 @@ class Stager {
   Stager(const Launch& launch, const Context& context)
       : launch_(launch),
         context_(context),
-        room_(context.target.shared_bytes - kSpareBytes - total_shared_bytes(launch.body)) {}
+        room_(context.target.shared_bytes - kSpareBytes - total_shared_bytes(launch.body)) {
+    walk(launch.body, [&](const Stmt& stmt) {
+      for (const Access& access : own_accesses(stmt)) accesses_[root(access.buffer)].push_back(access);
+    });
+  }
 
   Stmt stage(const Stmt& stmt, const Site& site) {
     const Parallel& loop = *stmt.as<Parallel>();
@@ -141,7 +143,7 @@ class Stager {
       if (!region || !boxes || !bulk_obstacle(*region, true, site.facts, context_).empty()) continue;
       const int64_t slot_bytes = span_of(boxes->warp) * volume(boxes->extents) * bytes;
       const int64_t slots = std::min({int64_t{2}, span_of(boxes->box), room_ / slot_bytes});
-      if (slots < 1 || !is_only_access(*region, site, launch_.body)) continue;
+      if (slots < 1 || !is_only_access(*region, site, accesses_.at(root(region->buffer)))) continue;
       room_ -= slots * slot_bytes;
       return in_boxes(stmt, index, *region, *boxes, slots, site);
     }
@@ -199,6 +201,7 @@ class Stager {
   const Launch& launch_;
   const Context& context_;
   int64_t room_;
+  std::map<Buffer, std::vector<Access>, BufferOrder> accesses_;
 };
 
 }  // namespace

@@ -19,6 +19,9 @@
 namespace tegula {
 namespace {
 
+/// Each access is held against all that are open, so past this many they are merged, which can only add barriers.
+constexpr size_t kMostExactTouches = 128;
+
 struct Touch {
   Access::Kind kind;
   Buffer buffer;
@@ -51,6 +54,24 @@ bool conflict(const Touch& a, const Touch& b) {
     if (a.box[axis].most < b.box[axis].least || b.box[axis].most < a.box[axis].least) return false;
   }
   return !first->in_ring;
+}
+
+/// Fewer touches that conflict with all that these do: those that differ only in their places become one.
+Touches coarsened(const Touches& touches) {
+  std::map<std::tuple<int64_t, Access::Kind, Threads, bool, std::optional<Atomic::Kind>>, Touch> hulls;
+  for (const Touch& touch : touches) {
+    const std::tuple key(touch.buffer->id, touch.kind, touch.team, touch.by_tile_operation, touch.commutes_with);
+    Touch& hull = hulls.try_emplace(key, touch).first->second;
+    if (hull.own_index != touch.own_index) hull.own_index.reset();
+    hull.box.resize(std::min(hull.box.size(), touch.box.size()));
+    for (size_t axis = 0; axis < hull.box.size(); ++axis) {
+      hull.box[axis] = {std::min(hull.box[axis].least, touch.box[axis].least),
+                        std::max(hull.box[axis].most, touch.box[axis].most)};
+    }
+  }
+  Touches result;
+  for (const auto& entry : hulls) result.push_back(entry.second);
+  return result;
 }
 
 struct Summary {
@@ -101,7 +122,12 @@ class Placer {
   Summary sequence(const std::vector<Summary>& parts, Touches open, const Threads& team) const {
     Summary result;
     Stmts body;
+    size_t coarse = 0;
     for (const Summary& part : parts) {
+      if (open.size() > coarse + kMostExactTouches) {
+        open = coarsened(open);
+        coarse = open.size();
+      }
       const Stmt barrier(Barrier{}, part.stmt.where());
       const auto meeting = who_meets(open, part.first, team);
       if (meeting == team) {

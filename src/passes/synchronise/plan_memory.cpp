@@ -25,12 +25,14 @@ class Lifetimes {
  public:
   explicit Lifetimes(const Stmt& body) {
     visit(body);
+    const Liveness liveness(body);
     // Innermost loops come first, so a lifetime grows outwards.
     for (const auto& [loop, span] : loops_) {
       const bool new_block = loop.is<For>() && loop.as<For>()->kind == For::Kind::Blocks;
       for (auto& [buffer, life] : of) {
+        if (!life.meets(span)) continue;
         const bool inside = life.first >= span.first && life.last <= span.last;
-        if (life.meets(span) && (!inside || (!new_block && reads_old_contents(loop, buffer)))) life.cover(span);
+        if (!inside || (!new_block && liveness.reads_old_contents(loop, buffer))) life.cover(span);
       }
     }
     // Teams run side by side, so program order says nothing about the buffers of different ones.
@@ -96,19 +98,21 @@ Launch plan_memory(Launch launch, const Context& context) {
   std::ranges::stable_sort(buffers, std::greater(), storage_bytes);
 
   BufferMap planned;
+  struct Place {
+    int64_t start, end;
+    Lifetime life;
+  };
+  std::vector<Place> places;  // By their starts.
   for (const Buffer& buffer : buffers) {
-    std::vector<std::pair<int64_t, int64_t>> occupied;
-    for (const auto& [other, placed] : planned) {
-      if (lifetimes.at(other).meets(lifetimes.at(buffer)))
-        occupied.emplace_back(placed->offset, placed->offset + storage_bytes(other));
-    }
-    std::ranges::sort(occupied);
+    const Lifetime life = lifetimes.at(buffer);
     const int64_t bytes = storage_bytes(buffer);
     const int64_t alignment = bytes < Placement::kLineBytes ? Placement::kChunkBytes : buffer->placement.alignment();
     int64_t offset = 0;
-    for (const auto& [start, end] : occupied) {
-      if (offset + bytes > start) offset = std::max(offset, round_up(end, alignment));
+    for (const Place& other : places) {
+      if (offset + bytes <= other.start) break;
+      if (other.life.meets(life)) offset = std::max(offset, round_up(other.end, alignment));
     }
+    places.insert(std::ranges::upper_bound(places, offset, {}, &Place::start), {offset, offset + bytes, life});
     planned[buffer] = changed(buffer, [&](BufferNode& node) { node.offset = offset; });
     launch.shared_bytes = std::max(launch.shared_bytes, offset + bytes);
   }

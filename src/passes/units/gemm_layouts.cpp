@@ -101,15 +101,21 @@ bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Fac
   return facts.divisible(view.region.starts.back(), panel) && step % panel == 0;
 }
 
-std::vector<Placement> possible_placements(const Buffer& buffer, const Stmt& body) {
-  const auto [rows, columns] = tile_shape(buffer);
-  const bool punned = any_of(body, [&](const Stmt& stmt) {
-    return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) {
-      return access.buffer->base == buffer && access.buffer->type != buffer->type;
-    });
+BufferSet punned_buffers(const Stmt& body) {
+  BufferSet punned;
+  walk(body, [&](const Stmt& stmt) {
+    for (const Access& access : own_accesses(stmt)) {
+      if (access.buffer->type != root(access.buffer)->type) punned.insert(root(access.buffer));
+    }
   });
+  return punned;
+}
+
+std::vector<Placement> possible_placements(const Buffer& buffer, const BufferSet& punned) {
+  const auto [rows, columns] = tile_shape(buffer);
   std::vector<Placement> placements;
-  const int widest = punned ? 0 : Placement::widest(rows, columns * bytes_of(buffer->type)).swizzle_bytes;
+  const int widest =
+      punned.contains(buffer) ? 0 : Placement::widest(rows, columns * bytes_of(buffer->type)).swizzle_bytes;
   for (int bytes = widest; bytes > Placement::kChunkBytes; bytes /= 2) placements.push_back({bytes});
   placements.push_back({});
   if (buffer->order) {

@@ -1,6 +1,7 @@
 // What a GEMM's unit and partition demand of its operands. Shared by the passes that choose, place and lower.
 #pragma once
 
+#include "ir/visit.h"
 #include "passes/context.h"
 
 namespace tegula {
@@ -35,8 +36,10 @@ Layout operand_layout(const Gemm& gemm, Role role, int64_t k, int first_thread);
 
 /// Whether the unit can read a shared operand that has this swizzle.
 bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Facts& facts);
+/// The buffers that `body` sees through a view of another type.
+BufferSet punned_buffers(const Stmt& body);
 /// The placements that a shared buffer may be given, best first: one or none if the user has given it a layout.
-std::vector<Placement> possible_placements(const Buffer& buffer, const Stmt& body);
+std::vector<Placement> possible_placements(const Buffer& buffer, const BufferSet& punned);
 
 /// Whether a region is the whole of a two-axis fragment that is no view.
 bool is_plain_fragment(const Region& region);

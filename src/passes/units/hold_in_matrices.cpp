@@ -28,7 +28,7 @@ std::tuple<DType, int, int> matrix_type(const Buffer& array) {
 
 class Holder {
  public:
-  Holder(const Launch& launch, Report& report) : launch_(launch), report_(report) {
+  Holder(const Launch& launch, Report& report) : launch_(launch), liveness_(launch.body), report_(report) {
     walk(launch.body, [&](const Stmt& stmt) {
       const auto* gemm = stmt.as<Gemm>();
       if (!is_opaque(gemm) || matrices_.contains(gemm->c.buffer)) return;
@@ -55,8 +55,9 @@ class Holder {
       };
       const auto is_packed = [&](const Buffer& sums) { return state[sums] != Current::Twin || !is_needed(sums); };
       if (contains<Gemm>(stmt) || jumps_out(stmt) || stmt.is<Team>()) {
-        for (const auto& entry : matrices_) {
-          if (used.contains(entry.first) || jumps_out(stmt)) pack(entry.first, stmt);
+        for (const Buffer& sums : used) pack(sums, stmt);
+        if (jumps_out(stmt)) {
+          for (const auto& entry : state) pack(entry.first, stmt);
         }
         const Threads inner = stmt.is<Team>() ? Threads{stmt.as<Team>()->first, stmt.as<Team>()->count} : team;
         result.push_back(stmt.is<Gemm>()
@@ -74,8 +75,8 @@ class Holder {
         result.push_back(stmt);
       }
     }
-    for (const auto& entry : matrices_) {
-      if (state[entry.first] == Current::Twin && is_live_after(launch_.body, statements.back(), entry.first)) {
+    for (const auto& entry : state) {
+      if (entry.second == Current::Twin && liveness_.is_live_after(statements.back(), entry.first)) {
         pack(entry.first, statements.back());
       }
     }
@@ -234,6 +235,7 @@ class Holder {
   }
 
   const Launch& launch_;
+  Liveness liveness_;
   Report& report_;
   BufferMap matrices_;  ///< For each accumulator, which goes on as the twin.
   std::map<std::tuple<DType, int, int>, Buffer> staging_;

@@ -8,9 +8,10 @@ namespace tegula {
 
 Launch place_shared(Launch launch, const Context& context) {
   std::map<Buffer, std::vector<Placement>, BufferOrder> choices;
+  const BufferSet punned = punned_buffers(launch.body);
   for (const Buffer& buffer : buffers_in(launch.body)) {
     if (buffer->scope == Scope::Shared && buffer->arrivals.empty())
-      choices[buffer] = possible_placements(buffer, launch.body);
+      choices[buffer] = possible_placements(buffer, punned);
   }
   context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* gemm = stmt.as<Gemm>();

@@ -35,38 +35,43 @@ Region as_matrix(const Region& box) {
 
 class Bypass {
  public:
-  Bypass(const Buffer& tile, const Effects& effects, bool needs_room)
-      : tile_(tile), effects_(effects), needs_room_(needs_room) {}
+  Bypass(const BufferSet& tiles, const Effects& effects, bool needs_room)
+      : tiles_(tiles), effects_(effects), needs_room_(needs_room) {}
 
-  /// `stmt` without the copies to the tile that could be bypassed. `source` is what the tile is known to hold.
-  Stmt apply(const Stmt& stmt, std::optional<Region> source) const {
+  /// `stmt` without the copies to the tiles that could be bypassed.
+  Stmt apply(const Stmt& stmt) {
     Stmts kept;
+    BufferSet filled;
     for (const Stmt& current : statements_of(stmt)) {
       if (const auto* copy = current.as<Copy>(); copy && is_staging(*copy)) {
-        source = as_matrix(copy->from);
+        sources_.insert_or_assign(copy->to.buffer, as_matrix(copy->from));
+        filled.insert(copy->to.buffer);
         continue;
       }
-      if (effects_of(current).writes.contains(tile_)) source.reset();
-      kept.push_back(current.is<Gemm>() && source
-                         ? redirect(current, *source)
-                         : map_fields(current, {.stmt = [&](const Stmt& inner) { return apply(inner, source); }}));
+      for (const Buffer& written : effects_of(current).writes) sources_.erase(written);
+      kept.push_back(current.is<Gemm>()
+                         ? redirect(current)
+                         : map_fields(current, {.stmt = [&](const Stmt& inner) { return apply(inner); }}));
     }
+    for (const Buffer& tile : filled) sources_.erase(tile);
     return block(kept);
   }
 
  private:
   bool is_staging(const Copy& copy) const {
     const Buffer& tensor = copy.from.buffer;
-    return copy.to.buffer == tile_ && copy.to.is_whole() && copy.to.squeezed() == copy.to.extents &&
-           !copy.asynchronous && !copy.layout && tensor->scope == Scope::Global && tensor->type == tile_->type &&
-           !effects_.clobbers(tensor) &&
+    return tiles_.contains(copy.to.buffer) && copy.to.is_whole() && copy.to.squeezed() == copy.to.extents &&
+           !copy.asynchronous && !copy.layout && tensor->scope == Scope::Global &&
+           tensor->type == copy.to.buffer->type && !effects_.clobbers(tensor) &&
            std::ranges::none_of(copy.from.starts, [](const Expr& start) { return start->reads_memory; });
   }
 
-  Stmt redirect(const Stmt& stmt, const Region& source) const {
+  Stmt redirect(const Stmt& stmt) const {
     Gemm gemm = *stmt.as<Gemm>();
     for (Region* operand : {&gemm.a, &gemm.b}) {
-      if (operand->buffer != tile_ || gemm.unit->opaque || !(needs_room_ || gemm.unit->prefers_global)) continue;
+      if (!sources_.contains(operand->buffer) || gemm.unit->opaque || !(needs_room_ || gemm.unit->prefers_global))
+        continue;
+      const Region& source = sources_.at(operand->buffer);
       Region part{source.buffer, source.at(operand->starts[0], operand->starts[1]).indices, source.extents};
       std::ranges::copy(operand->extents, part.extents.end() - 2);
       *operand = std::move(part);
@@ -74,9 +79,10 @@ class Bypass {
     return {std::move(gemm), stmt.where()};
   }
 
-  const Buffer& tile_;
+  const BufferSet& tiles_;
   const Effects& effects_;
   bool needs_room_;
+  std::map<Buffer, Region, BufferOrder> sources_;  ///< What tiles are known to hold.
 };
 
 }  // namespace
@@ -85,11 +91,14 @@ Launch read_operands_directly(Launch launch, const Context& context) {
   if (!context.target.global_operands || !contains<Gemm>(launch.body)) return launch;
   const Effects effects = effects_of(launch.body);
   const bool needs_room = context.most_scratch_bytes != INT64_MAX;
-  for (const Buffer& tile : effects.reads) {
-    if (tile->scope != Scope::Shared || tile->shape.size() != 2 || !effects.writes.contains(tile)) continue;
-    const Stmt body = Bypass(tile, effects, needs_room).apply(launch.body, std::nullopt);
-    if (buffers_in(body).contains(tile)) continue;
-    launch.body = body;
+  BufferSet tiles = effects.reads;
+  std::erase_if(tiles, [&](const Buffer& tile) {
+    return tile->scope != Scope::Shared || tile->shape.size() != 2 || !effects.writes.contains(tile);
+  });
+  // A tile that is still needed after a trial keeps all its copies.
+  for (const Buffer& needed : buffers_in(Bypass(tiles, effects, needs_room).apply(launch.body))) tiles.erase(needed);
+  launch.body = Bypass(tiles, effects, needs_room).apply(launch.body);
+  for (const Buffer& tile : tiles) {
     context.report.copies.push_back({tile->where, tile->name, "dropped",
                                      needs_room ? "shared memory is short, so the matrix unit reads global memory"
                                                 : "the matrix unit is faster on global memory"});

@@ -94,7 +94,8 @@ bool has_better_form(const MatrixUnit& unit, const Gemm& gemm, const Target& tar
 
 class Selector {
  public:
-  Selector(const Launch& launch, const Context& context) : launch_(launch), context_(context) {
+  Selector(const Launch& launch, const Context& context)
+      : launch_(launch), context_(context), punned_(punned_buffers(launch.body)) {
     // An accumulator can become a left operand without moving only if every warp holds whole rows.
     prefers_rows_ = any_of(launch.body, [](const Stmt& stmt) {
       return stmt.is<Gemm>() && stmt.as<Gemm>()->a.buffer->scope == Scope::Fragment;
@@ -173,7 +174,7 @@ class Selector {
       const auto readable = [&](const Placement& one) {
         return can_read_swizzled(gemm, role, one.swizzle_bytes, site.facts);
       };
-      if (std::ranges::none_of(possible_placements(root(buffer), launch_.body), readable)) {
+      if (std::ranges::none_of(possible_placements(root(buffer), punned_), readable)) {
         return text("it cannot read {} in its order, at its offset or with its layout",
                     to_string(OperandView(gemm, role).region));
       }
@@ -183,6 +184,7 @@ class Selector {
 
   const Launch& launch_;
   const Context& context_;
+  BufferSet punned_;
   bool prefers_rows_;
 };
 
