@@ -93,8 +93,6 @@ class CubinModule final : public Module {
   void launch(Gpu& gpu, const Artifact::Launch& launch, const Entry& entry, const Call& call) const {
     int64_t blocks = launch.blocks.evaluate(call.symbols);
     if (blocks <= 0) return;
-    if (blocks > INT32_MAX)
-      throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", name_, blocks, INT32_MAX);
     if (launch.persistent) blocks = std::min(blocks, entry.resident_blocks);
     if (launch.cooperative && blocks > entry.resident_blocks) {
       throw UnsupportedError({}, "{}(): its {} blocks wait for each other, but cuda:{} runs only {} at once", name_,
