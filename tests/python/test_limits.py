@@ -57,7 +57,7 @@ EXTREMES = [
     (128, "big = T.alloc_shared((2**15, 2**15), 'int8')", "`big`"),
     (128, "big = T.alloc_shared(2**20, 'int8')\nT.clear(big)", "1048576 bytes of shared memory, but cuda:sm_90a has"),
     (128, "own = T.alloc_local(2**20, 'int8')\nI[0] = own[I[1]]", "1048576 bytes for `own`, but the limit is 524288"),
-    (128, PRODUCT.format(side=512, stages=2), "needs 8192 bytes of registers for `c`, but the limit is 4096"),
+    (256, PRODUCT.format(side=1024, stages=2), "needs 16384 bytes of registers for `c`, but the limit is 4096"),
     (128, "for _ in itertools.count():\n    pass", "unrolled 100000 times"),
     (128, "for _ in [0] * 9999:\n    for _ in itertools.repeat(0, 9999):\n        pass", "1000000 times in all"),
     (128, "for _ in itertools.count():\n" + "    T.sync_warp()\n" * 9, "more than 100000 statements"),
@@ -84,6 +84,7 @@ def test_loops_too_long_to_unroll_stay_loops(rng):
     @T.prim_func
     def main(X: T.Tensor((256, 256)), Y: T.Tensor((256, 256))):
         with T.Kernel(1, threads=32):
+            T.assume(T.get_thread_binding() < 32)  # So that it gets no more threads.
             tile = T.alloc_fragment((256, 256), "float32")
             T.copy(X, tile)
             for i, j in T.Parallel(256, 256):

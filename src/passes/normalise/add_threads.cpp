@@ -20,17 +20,22 @@ bool fixes_threads(const Stmt& stmt) {
 }
 
 /// The most bytes of `fragments` that hold something still needed, just after one of them is written.
-int64_t most_live_bytes(const Stmt& body, const std::vector<Buffer>& fragments) {
+int64_t most_live_bytes(const Stmt& body, const BufferSet& fragments) {
   int64_t most = 0;
+  const Liveness liveness(body);
   BufferSet written;
   walk(body, [&](const Stmt& stmt) {
     if (!stmt.is<Parallel, Copy, Fill, Gemm>()) return;
-    const BufferSet writes = effects_of(stmt).writes;
-    written.insert(writes.begin(), writes.end());
-    if (std::ranges::none_of(fragments, [&](const Buffer& one) { return writes.contains(one); })) return;
+    BufferSet writes = effects_of(stmt).writes;
+    std::erase_if(writes, [&](const Buffer& one) { return !fragments.contains(one); });
+    if (writes.empty()) return;
+    written.merge(writes);
     int64_t live = 0;
-    for (const Buffer& one : fragments)
-      live += written.contains(one) && is_live_after(body, stmt, one) ? storage_bytes(one) : 0;
+    std::erase_if(written, [&](const Buffer& one) {
+      const bool is_live = liveness.is_live_after(stmt, one);
+      live += is_live ? storage_bytes(one) : 0;
+      return !is_live && !liveness.is_used_from(stmt, one);
+    });
     most = std::max(most, live);
   });
   return most;
@@ -48,12 +53,12 @@ Launch add_threads(Launch launch, const Context& context) {
   };
   // More warps may need more scratch to exchange their results.
   if (!gains(launch.threads) || context.most_scratch_bytes != INT64_MAX) return launch;
-  std::vector<Buffer> fragments;
+  BufferSet fragments;
   int64_t total = 0;
   for (const Buffer& buffer : buffers_in(launch.body)) {
     if (buffer->layout) return launch;
     if (buffer->scope != Scope::Fragment || storage_bytes(buffer) < room(launch.threads) / kNegligible) continue;
-    fragments.push_back(buffer);
+    fragments.insert(buffer);
     total += storage_bytes(buffer);
   }
   if (total <= room(launch.threads) || names_threads(launch) || any_of(launch.body, fixes_threads)) return launch;
