@@ -25,7 +25,6 @@ namespace {
 
 /// `wanted`, or what stands in for it on this device, with the reason in `obstacle`.
 Target usable_target(const Target& wanted, bool simulate, std::string& obstacle) {
-  if (wanted.dialect == Target::Dialect::Spirv && !simulate) return with_probed_units(wanted);
   const std::string reason = wanted.name == "metal4" ? metal4_obstacle(simulate) : "";
   if (reason.empty()) return wanted;
   obstacle = "not metal4, as " + reason;
@@ -135,9 +134,10 @@ Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int6
 
 Compiled Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
   std::string obstacle;
-  const Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
-  const Backend backend =
-      backend_for(engine_for(target_for(program_, target), settings_.simulate), gpu, settings_.flags);
+  Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
+  const Engine engine = engine_for(target_for(program_, target), settings_.simulate);
+  if (engine == Engine::Vulkan) target = with_probed_units(std::move(target), program_);
+  const Backend backend = backend_for(engine, gpu, settings_.flags);
   Compiled compiled;
   if (settings_.source && variant == Variant::Aligned) {
     compiled.lowered = lower(program_, target, variant);

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "analysis/effects.h"
 #include "emit/emit.h"
 #include "ir/loops.h"
 #include "runtime/vulkan/gpu.h"
@@ -45,7 +46,7 @@ Program probe_of(const std::vector<Buffer>& tiles, int lanes) {
   return program;
 }
 
-/// Throws if the device spreads one of the tiles unevenly over its lanes.
+/// Throws unless each tile has a layout of digits that holds every element once.
 std::vector<Layout> layouts_of(const std::vector<Buffer>& tiles, const Target& target) {
   std::string bytes;
   Binding binding{.device = {Device::Kind::Vulkan}};
@@ -73,6 +74,7 @@ std::vector<Layout> layouts_of(const std::vector<Buffer>& tiles, const Target& t
     }
     const MatrixTiles& facts = tile->tiles.value();
     layouts.push_back(Layout::fit({facts.rows(), facts.columns()}, std::ssize(table) / target.warp_size, table));
+    if (!layouts.back().has_digits() || layouts.back().is_replicated()) throw Error({}, "a matrix has no plain layout");
   }
   return layouts;
 }
@@ -95,23 +97,40 @@ std::map<const MatrixUnit*, MatrixUnit> probe(const Target& target, bool with_op
   }
   for (size_t index = 0; index < tiles.size(); ++index) {
     const Layout& layout = layouts[index];
-    if (!layout.has_digits() || layout.is_replicated()) continue;
     const MatrixTiles& facts = tiles[index]->tiles.value();
     MatrixUnit& unit = found.at(facts.unit);
     (facts.role == Role::Left ? unit.a.registers.emplace() : unit.c) = {layout.thread_digits(), layout.slot_digits()};
-    unit.probed = unit.probed || facts.role == Role::Accumulator;
+    unit.probed = true;
   }
   return found;
 }
 
+/// Whether threads hold a left operand, or do more with sums than fill them and copy them from and to memory.
+bool looks_into_matrices(const Launch& launch) {
+  BufferSet sums;
+  walk(launch.body, [&](const Stmt& stmt) {
+    if (const auto* gemm = stmt.as<Gemm>()) sums.insert(root(gemm->c.buffer));
+  });
+  const auto is_fragment = [](const Region& region) { return region.buffer->scope == Scope::Fragment; };
+  const auto is_sums = [&](const Access& access) {
+    return access.buffer->scope == Scope::Fragment && sums.contains(root(access.buffer));
+  };
+  return any_of(launch.body, [&](const Stmt& stmt) {
+    if (const auto* gemm = stmt.as<Gemm>()) return is_fragment(gemm->a);
+    if (const auto* copy = stmt.as<Copy>(); copy && is_fragment(copy->from) != is_fragment(copy->to)) return false;
+    return !stmt.is<Fill>() && std::ranges::any_of(own_accesses(stmt), is_sums);
+  });
+}
+
 }  // namespace
 
-Target with_probed_units(Target target) {
+Target with_probed_units(Target target, const Program& program) {
+  if (target.units.empty() || std::ranges::none_of(program.launches, looks_into_matrices)) return target;
   static std::mutex mutex;
   // They live for ever, since compiled programs point at them.
   static auto& known = *new std::map<const MatrixUnit*, MatrixUnit>;
   const std::scoped_lock lock(mutex);
-  if (!target.units.empty() && !known.contains(target.units.front())) known.merge(probe(target, true));
+  if (!known.contains(target.units.front())) known.merge(probe(target, true));
   for (const MatrixUnit*& unit : target.units) unit = &known.at(unit);
   return target;
 }

@@ -116,7 +116,7 @@ def test_an_exported_kernel_relies_on_no_probe(rng, tmp_path):
     tegula.compile(attention, out_idx=-1, target="vulkan").save(tmp_path / "attention")
     kernel = tegula.load(tmp_path / "attention")
     check_attention(kernel, rng)
-    assert "OpCooperativeMatrixStore" in kernel.get_kernel_source()
+    assert "OpCooperativeMatrixStore" in kernel.get_kernel_source() and "matrix unit -> scores" in str(kernel.report)
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -189,17 +189,19 @@ def test_arrays_stay_on_the_device_and_messages_come_back(capfd):
 
 
 @needs_vulkan
-def test_float16_is_rounded_to_nearest_even_on_a_round_trip(rng):
+@pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.parametrize("wide, narrow", [("float32", "float16"), ("float64", "float32")])
+def test_a_round_trip_through_a_narrow_type_rounds_to_nearest_even(wide, narrow, fast_math, rng):
     @T.prim_func
-    def main(X: T.Tensor((1024,), "float32"), Y: T.Tensor((1024,), "float32")):
+    def main(X: T.Tensor((1024,), wide), Y: T.Tensor((1024,), wide)):
         with T.Kernel(1, threads=128):
             for i in T.Parallel(1024):
-                Y[i] = T.cast(T.cast(X[i], "float16"), "float32") * 3
+                Y[i] = T.cast(T.cast(X[i], narrow), wide) * 3
 
-    x = (rng.standard_normal(1024) * 10.0 ** rng.integers(-7, 4, 1024)).astype("float32")
+    x = (rng.standard_normal(1024) * 10.0 ** rng.integers(-7, 4, 1024)).astype(wide)
     x[:3] = 2049, 2051, -2051
-    found = tegula.compile(main, out_idx=-1, target="vulkan")(x)
-    np.testing.assert_array_equal(found, x.astype("float16").astype("float32") * 3)
+    found = tegula.compile(main, out_idx=-1, target="vulkan", pass_configs={"tl.enable_fast_math": fast_math})(x)
+    np.testing.assert_array_equal(found, x.astype(narrow).astype(wide) * 3)
 
 
 @needs_vulkan

@@ -61,11 +61,20 @@ Writer::Unit Writer::Unit::of_bytes(int64_t bytes) {
                    : Unit{DType::UInt32, static_cast<uint32_t>(bytes / 4)};
 }
 
-Id Writer::pointer_at(const Expr& address, const Unit& unit) {
+Id Writer::pointer_at(const Expr& address, const Unit& unit, bool is_constant) {
+  constexpr auto kStorage = spv::StorageClass::PhysicalStorageBuffer;
   if (unit.bytes() == 1) out_.require(Capability::StorageBuffer8BitAccess);
   if (unit.bytes() == 2) out_.require(Capability::StorageBuffer16BitAccess);
-  return out_.define(OpConvertUToPtr, out_.pointer_type(spv::StorageClass::PhysicalStorageBuffer, type_of(unit)),
-                     {value(address)});
+  const Id type = type_of(unit);
+  if (!is_constant) return out_.define(OpConvertUToPtr, out_.pointer_type(kStorage, type), {value(address)});
+  // Only a member of a block can be declared constant.
+  Id& view = constant_views_[type.number];
+  if (!view) {
+    view = block_type({{type, 0}});
+    out_.write(OpMemberDecorate, {view, 0, spv::Decoration::NonWritable}, Assembler::Section::Decorations);
+  }
+  const Id whole = out_.define(OpConvertUToPtr, out_.pointer_type(kStorage, view), {value(address)});
+  return out_.define(OpAccessChain, out_.pointer_type(kStorage, type), {whole, out_.word(0)});
 }
 
 /// Terms that are constants once loops are unrolled are added after widening, where they fold into the instruction.
@@ -95,7 +104,7 @@ Id Writer::pointer(const Buffer& buffer, const Unit& unit, const Expr& index) {
   const int64_t bytes = unit.bytes();
   if (owner->scope == Scope::Global) {
     touched_written_ = touched_written_ || written_.contains(owner);
-    return pointer_at(address_of(owner, index, bytes), unit);
+    return pointer_at(address_of(owner, index, bytes), unit, loads_may_move_ && is_constant(owner));
   }
 
   constexpr auto kStorage = spv::StorageClass::Workgroup;
@@ -124,12 +133,14 @@ Expr Writer::index_in(const Element& element, int bits) {
   return own >= bits ? index * (own / bits) : Facts().simplify(index / (bits / own));
 }
 
+bool Writer::is_constant(const Buffer& tensor) const {
+  return !written_.contains(tensor) && !tensor->may_overlap && !tensor->at_address;
+}
+
 Operands Writer::access(const Buffer& buffer, uint32_t alignment) {
   using Mask = spv::MemoryAccessMask;
   if (buffer->scope == Scope::Shared) return {{Mask::NonPrivatePointer, "NonPrivatePointer"}};
-  if (!written_.contains(root(buffer)) && !root(buffer)->may_overlap && !root(buffer)->at_address) {
-    return {{Mask::Aligned, "Aligned"}, alignment};
-  }
+  if (is_constant(root(buffer))) return {{Mask::Aligned, "Aligned"}, alignment};
   touched_written_ = true;
   return {{Mask::Aligned | Mask::NonPrivatePointer, "Aligned|NonPrivatePointer"}, alignment};
 }

@@ -51,6 +51,7 @@ Id Writer::write_entry(const std::string& name) {
 }
 
 void Writer::survey() {
+  loads_may_move_ = !contains<MatrixLoad>(launch_.body);
   for (const Buffer& buffer : effects_of(launch_.body).writes) {
     if (buffer->scope == Scope::Global) written_.insert(buffer);
   }
@@ -114,6 +115,7 @@ void Writer::read_arguments() {
   const Var& block = launch_.blocks.front();
   variables_[block->integer] = value(cast(block->type, member(0, DType::Int32) + group));
   if (launch_.persistent) variables_[launch_.launched->integer] = value(member(1, DType::Int32));
+  hidden_zero_ = shift_right(member(1, DType::UInt32), 31);
   log_address_ = member(2, DType::UInt64);
 
   const Buffer table = make_buffer("arguments", DType::UInt64, Scope::Global, {std::ssize(arguments)});

@@ -228,14 +228,16 @@ Id Writer::instruction(const Expr& expr) {
 Id Writer::conversion(const Expr& expr) {
   const DType to = expr->type;
   const DType from = expr->operands[0]->type;
-  const Id given = value(expr->operands[0]);
-  if (type_of(to) == type_of(from)) return given;
+  Expr source = expr->operands[0];
+  if (type_of(to) == type_of(from)) return value(source);
+  // NVIDIA's driver drops a round trip through Float16, and its rounding, unless it loses sight of the value.
+  if (from == DType::Float16) source = from_bits(from, to_bits(source) ^ cast(DType::UInt16, hidden_zero_));
+  const Id given = value(source);
   const spv::Op op = is_float(from) ? for_type(to, OpFConvert, OpConvertFToS, OpConvertFToU)
                      : is_float(to) ? for_type(from, OpNop, OpConvertSToF, OpConvertUToF)
                                     : for_type(from, OpNop, OpSConvert, OpUConvert);
   const Id result = out_.define(op, type_of(to), {given});
-  // NVIDIA's driver drops a round trip through Float16 unless both halves are marked.
-  return op == OpFConvert ? precise(result) : result;
+  return op == OpFConvert ? precise(result, true) : result;
 }
 
 /// By zero it is 0, and the lowest value over -1 wraps.

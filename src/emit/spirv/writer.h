@@ -69,7 +69,9 @@ class Writer {
 
   /// Points at unit number `index` of a global or shared buffer.
   Id pointer(const Buffer& buffer, const Unit& unit, const Expr& index);
-  Id pointer_at(const Expr& address, const Unit& unit);
+  Id pointer_at(const Expr& address, const Unit& unit, bool is_constant = false);
+  /// Whether nothing can change a tensor while the launch runs.
+  bool is_constant(const Buffer& tensor) const;
   Expr address_of(const Buffer& tensor, const Expr& index, int64_t bytes) const;
   /// The number of the unit of `bits` bits that holds a placed element.
   Expr index_in(const Element& element, int bits);
@@ -138,13 +140,18 @@ class Writer {
   std::unordered_map<int64_t, Id> variables_;
   std::map<Buffer, Expr, BufferOrder> addresses_;
   std::map<Buffer, Registers, BufferOrder> registers_;
-  std::unordered_map<uint32_t, Id> shared_views_;  ///< By the type of their elements.
+  std::unordered_map<uint32_t, Id> shared_views_;    ///< By the type of their elements.
+  std::unordered_map<uint32_t, Id> constant_views_;  ///< Likewise.
   std::map<std::vector<int32_t>, Id> tables_;
   Expr log_address_;
+  Expr hidden_zero_;  ///< A UInt32 that the driver cannot know to be zero.
 
-  BufferSet written_;             ///< The global tensors that the launch may change.
-  BufferSet moved_in_words_;      ///< Local arrays that vector moves fill or drain.
-  BufferSet used_by_element_;     ///< Arrays of tiles that are also loaded or stored.
+  BufferSet written_;          ///< The global tensors that the launch may change.
+  BufferSet moved_in_words_;   ///< Local arrays that vector moves fill or drain.
+  BufferSet used_by_element_;  ///< Arrays of tiles that are also loaded or stored.
+  /// Whether the driver is told which tensors are constant. It then moves their loads past stores and barriers, which
+  /// helps, except where they were placed to overlap a matrix unit's work.
+  bool loads_may_move_ = true;
   bool touched_written_ = false;  ///< Whether an access to one of `written_` may have run by now.
 
   /// The nodes of the current expression that have been computed, newest last, so that a shared one is computed once.
