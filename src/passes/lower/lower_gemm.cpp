@@ -23,26 +23,27 @@ class Feed {
     registers_ = source;
     if (source->scope == Scope::Fragment) return;
     const Layout layout = operand_layout(gemm, role, gemm.unit->k, lowering.site.team.first);
-    registers_ = changed(make_buffer(source->name + "_operand", source->type, Scope::Fragment, layout.shape()),
-                         [&](BufferNode& node) { node.layout = layout; });
+    registers_ = make_buffer(source->name + "_operand", source->type, Scope::Local, {layout.slots()});
+    fetched_ = changed(make_buffer(registers_->name, source->type, Scope::Fragment, layout.shape()),
+                       [&](BufferNode& node) { node.layout = layout; });
   }
 
   /// Brings one step of K into registers, if the operand is not there and the unit does not read it in place.
   Stmt fetch(const Expr& step, const Expr& group, const Facts& facts, const SourceLocation& where) const {
     if (!is_fetched()) return {};
     if (registers_->tiles) return load_operand_tiles(gemm_, role_, registers_, group, step, where);
-    const Layout& layout = registers_->layout.value();
+    const Layout& layout = fetched_->layout.value();
     const auto body = [&](const Exprs& at) {
       const Element from = view_.at(at[view_.k_major ? 0 : 1], step * gemm_.unit->k + at[view_.k_major ? 1 : 0]);
-      return assign({registers_, at}, load(from), where);
+      return assign({fetched_, at}, load(from), where);
     };
     const Site site{facts, threads_of(layout)};
     std::vector<std::string> methods;
-    Stmt loads = lower_loop(parallel(layout.shape(), body, where).with(&Parallel::layout, layout),
-                            {lowering_.launch, lowering_.context, site}, methods);
+    const Stmt loads = lower_loop(parallel(layout.shape(), body, where).with(&Parallel::layout, layout),
+                                  {lowering_.launch, lowering_.context, site}, methods);
     lowering_.context.report.copies.push_back(
         {where, view_.region.buffer->name + " -> matrix unit", methods.empty() ? "scalar" : join(methods)});
-    return loads;
+    return block({{Allocate{registers_}, where}, replace_buffers(loads, {{fetched_, registers_}})});
   }
 
   /// The operand of the instruction at this step of K, and at this position along M or N of this group's share.
@@ -61,15 +62,15 @@ class Feed {
   }
 
   const Buffer& registers() const { return registers_; }
-
- private:
   bool is_fetched() const { return registers_ && registers_ != view_.region.buffer; }
 
+ private:
   const Gemm& gemm_;
   Role role_;
   OperandView view_;
   const Lowering& lowering_;
   Buffer registers_;
+  Buffer fetched_;  ///< `registers_` as a fragment, for the loop that fills them.
 };
 
 Stmt unrolled(const char* name, int64_t extent, const std::function<Stmt(const Expr&)>& body) {
@@ -112,10 +113,13 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   // K has no limit in global memory, and only a fragment's slots need the step to be a constant.
   const auto has = [&](Scope scope) { return gemm.a.buffer->scope == scope || gemm.b.buffer->scope == scope; };
   const bool is_long = has(Scope::Global) && !has(Scope::Fragment) && steps > kMostUnrolledSteps;
-  // An opaque unit's first and last steps stand alone, so that `sink_products` can overlap the two.
+  // The first and last steps stand alone where `sink_products` could overlap the two.
+  const Target& target = lowering.context.target;
+  const bool peels =
+      unit.opaque || (left.is_fetched() && right.is_fetched() && !is_long && target.has(CopyInstruction::Asynchronous));
   const auto inner_step = [&](const Expr& step) { return one_step(step + 1); };
   const Stmt products =
-      unit.opaque && steps > 1
+      peels && steps > 1
           ? block({duplicate(one_step(0)), steps > 2 ? duplicate(unrolled("step", steps - 2, inner_step)) : Stmt(),
                    one_step(steps - 1)})
           : repeat("step", steps, one_step, is_long ? 0 : For::kUnrollFully);

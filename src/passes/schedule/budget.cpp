@@ -7,6 +7,8 @@ namespace tegula {
 namespace {
 
 constexpr int kRegisterBytes = 4;
+/// Fragments this small, such as a number for each row, are mostly short-lived: about half are live at once.
+constexpr int kFewBytes = 8;
 
 int round_down(int registers) { return registers / RegisterBudget::kStep * RegisterBudget::kStep; }
 
@@ -19,7 +21,8 @@ int64_t array_registers(const Stmt& stmt) {
   });
   int64_t bytes = 0;
   for (const Buffer& buffer : buffers_in(stmt)) {
-    if (buffer->layout) bytes += buffer->layout->slots() * bytes_of(buffer->type);
+    const int64_t held = buffer->layout ? buffer->layout->slots() * bytes_of(buffer->type) : 0;
+    bytes += held > kFewBytes ? held : held / 2;
     if (buffer->scope == Scope::Local && !cursors.contains(buffer)) bytes += storage_bytes(buffer);
   }
   return bytes / kRegisterBytes;
