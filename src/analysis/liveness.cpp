@@ -35,8 +35,9 @@ Buffer overwritten_by(const Stmt& stmt) {
 }
 
 Buffer cleared_by(const Stmt& stmt) {
-  const auto* fill = stmt.as<Fill>();
-  const bool zero = fill && (fill->value.is(0) || (fill->value->op == Op::Real && fill->value->real == 0));
+  const auto* store = stmt.is<Parallel>() ? stmt.as<Parallel>()->body.as<Store>() : nullptr;
+  const Expr value = store ? store->value : stmt.is<Fill>() ? stmt.as<Fill>()->value : Expr();
+  const bool zero = value && (value.is(0) || (value->op == Op::Real && value->real == 0));
   return zero ? overwritten_by(stmt) : nullptr;
 }
 

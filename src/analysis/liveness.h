@@ -10,7 +10,7 @@ namespace tegula {
 
 /// The buffer that this Copy, Fill or Parallel sets every element of; else null.
 Buffer overwritten_by(const Stmt& stmt);
-/// The buffer that this Fill sets wholly to zero; else null.
+/// The buffer that this Fill or Parallel sets wholly to zero; else null.
 Buffer cleared_by(const Stmt& stmt);
 /// Whether `stmt` may read what `buffer` held before it.
 bool reads_old_contents(const Stmt& stmt, const Buffer& buffer);

@@ -52,6 +52,7 @@ const std::vector<Pass> kForThreads{
     PASS(infer_layouts),
     PASS(combine_partials),
     PASS(skip_masks),
+    PASS(fold_clears),
     PASS(order_issue),
     PASS(stage_stores),
     PASS(defer_stores),

@@ -105,6 +105,30 @@ def test_the_next_blocks_queries_load_while_this_one_runs(rng):
     assert {entry.subject: entry.choice for entry in kernel.report.schedule}["q"] == "ring of 2"
 
 
+def test_a_mask_before_a_product_costs_nothing_where_it_hides_nothing(rng):
+    @T.prim_func
+    def main(Q: T.Tensor((128, 64), "float16"), K: T.Tensor((128, 64), "float16"), Peak: T.Tensor(128, "float32")):
+        with T.Kernel(2) as x:
+            q, k = T.alloc_shared((64, 64), "float16"), T.alloc_shared((32, 64), "float16")
+            scores, peak = T.alloc_fragment((64, 32), "float32"), T.alloc_fragment(64, "float32")
+            T.copy(Q[x * 64, 0], q)
+            T.fill(peak, -T.infinity("float32"))
+            for t in T.Pipelined(2 * x + 2, num_stages=2):
+                T.copy(K[t * 32, 0], k)
+                for i, j in T.Parallel(64, 32):
+                    scores[i, j] = 0 if t * 32 + j <= x * 64 + i else -T.infinity("float32")
+                T.gemm(q, k, scores, transpose_B=True)
+                T.reduce_max(scores, peak, clear=False)
+            T.copy(peak, Peak[x * 64])
+
+    q, k = integers(rng, 128, 64), integers(rng, 128, 64)
+    expected = np.where(np.tri(128), q.astype("float32") @ k.T, -np.inf).max(axis=1)
+    kernel = hopper(main)
+    np.testing.assert_array_equal(kernel(q, k), expected)
+    assert "scores[slot] = 0.0f" not in kernel.kernel_source
+    np.testing.assert_array_equal(tegula.compile(main, -1, target="cuda:sm_80", simulate=True)(q, k), expected)
+
+
 def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):
     """ptxas 13.0 miscompiles a loop-invariant register operand of wgmma."""
 
