@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -98,6 +99,8 @@ def _do(options: argparse.Namespace) -> int:
 
 def _main() -> int:
     options = _parse()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names and paths need not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _do(options)
         sys.stdout.flush()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import sys
 import textwrap
 from collections.abc import Callable
 from pathlib import Path
@@ -79,7 +78,7 @@ def _summary(files: dict[Path, int]) -> str:
 
 
 def cache_size() -> None:
-    print(f"folder   {os.fsencode(_folder()).decode(sys.getfilesystemencoding(), 'replace')}")
+    print(f"folder   {_folder()}")
     print(f"kernels  {_summary(_files('kernels'))}, of at most {_amount(_core.cache_limit())}")
     print(f"tuning   {_summary(_files('tuning'))}")
 

@@ -13,6 +13,7 @@ from typing import Any
 from tegula.language._source import find_definition
 
 _MISSING = object()
+_MOST_WRAPPERS = 8
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TEGULA = os.path.dirname(__file__) + os.sep
 
@@ -39,11 +40,10 @@ def _is_installed(file: str) -> bool:
     return file.startswith((_STANDARD_LIBRARY, _TEGULA)) or "site-packages" in file or "dist-packages" in file
 
 
-def _bound_names(definition: ast.FunctionDef) -> set[str]:
-    nodes = list(ast.walk(definition))
+def _bound_names(nodes: list[ast.AST]) -> set[str]:
     names = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return names | {node.name for node in nodes[1:] if isinstance(node, ast.FunctionDef)}
+    return names | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
 class Surroundings:
@@ -72,13 +72,16 @@ class Surroundings:
         self._visited.add(function)
         if (definition := find_definition(function)) is None:
             return
-        own = _bound_names(definition)
-        for node in (node for part in (definition.args, *definition.body) for node in ast.walk(part)):
+        nodes = [node for part in (definition.args, *definition.body) for node in ast.walk(part)]
+        own = _bound_names(nodes)
+        for node in nodes:
             value = self._follow(node, function, own)
-            for _ in range(8):  # through macros, jit functions and decorators
+            for _ in range(_MOST_WRAPPERS):  # Macros, jit functions and decorators.
+                if value is _MISSING:
+                    break
                 if isinstance(value, FunctionType):
                     self._visit(value)
-                value = _attributes(value).get("__wrapped__")
+                value = _attributes(value).get("__wrapped__", _MISSING)
 
     def _follow(self, node: ast.AST, function: FunctionType, own: set[str]) -> object:
         """The value of an expression that only looks something up, which is watched from now on."""

@@ -46,7 +46,7 @@ def _key(name: str, value: Any) -> object:
         return kind, frozenset(_key(name, item) for item in value)
     if isinstance(value, Expr):
         return kind, value.dtype, str(value)
-    if is_dataclass(value) and not isinstance(value, type) and kind.__eq__ is not object.__eq__:
+    if is_dataclass(value) and not isinstance(value, type) and "__eq__" in vars(kind):
         return kind, *(_key(name, getattr(value, entry.name)) for entry in fields(value) if entry.compare)
     if not isinstance(value, Hashable):
         raise error(

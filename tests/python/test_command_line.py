@@ -196,6 +196,9 @@ def test_a_tilelang_module_is_shown_and_a_closed_pipe_is_quiet(tmp_path):
     (tmp_path / "theirs.py").write_text(KERNELS.replace("tegula", "tilelang").replace('print("imported")', ""))
     words = [sys.executable, "-m", "tegula", "show", "theirs:traced", "--source"]
     assert "wgmma" in subprocess.check_output(words, cwd=tmp_path, text=True)
+    (tmp_path / "accents.py").write_text(KERNELS.replace("product", "größe"), encoding="utf-8")
+    in_ascii = os.environ | {"PYTHONIOENCODING": "ascii"}
+    assert subprocess.check_output([*words[:4], "accents:traced"], cwd=tmp_path, env=in_ascii).startswith(b"gr\\xf6")
     reader, writer = os.pipe()
     os.close(reader)
     closed = subprocess.run(words, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, check=False)

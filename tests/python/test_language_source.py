@@ -1,11 +1,14 @@
 """Source as people save it."""
 
 import ctypes
+import importlib.util
 import linecache
 import os
 import runpy
 import textwrap
 import time
+import zipfile
+import zipimport
 
 import numpy as np
 import pytest
@@ -24,10 +27,16 @@ def logged(function):
         return function(*arguments)
     return wrapper
 
-class Library:
+class Base:
+    def one(self):
+        return 1
+
+class Library(Base):
+    __factor = 2
+
     @T.macro
     def twice(self, value):
-        return value * 2
+        return value * 2 if self.__factor * super().one() == 2 else None
 
     def build(self, size, dtype):
         if size:
@@ -105,6 +114,15 @@ def test_a_running_program_never_traces_an_edit_that_it_has_not_imported(edit, t
         unused(4)
     (tmp_path / "used.py").unlink()
     assert str(used(4)) == before
+
+
+def test_a_module_in_a_zip_file_has_source(tmp_path):
+    with zipfile.ZipFile(tmp_path / "kernels.zip", "w") as archive:
+        archive.writestr("zipped.py", KERNEL.replace("\n", "\r\n"))
+    spec = zipimport.zipimporter(str(tmp_path / "kernels.zip")).find_spec("zipped")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    assert str(module.main) == traced(tmp_path, KERNEL.encode())
 
 
 def test_a_notebook_cell_has_source_and_exec_has_none(monkeypatch):

@@ -135,10 +135,13 @@ def test_a_device_fault_is_an_exception_that_names_the_kernel(place):
 
 
 def is_running(process):
-    status = subprocess.run(["ps", "-o", "stat=", "-p", process], capture_output=True, text=True, check=False)
-    return status.stdout.strip()[:1] not in ("", "Z")
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
 
 
+@needs_linux
 @pytest.mark.parametrize(
     "work",
     [

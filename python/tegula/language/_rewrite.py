@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -289,19 +290,22 @@ def parameter_names(definition: ast.FunctionDef) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(definition: ast.FunctionDef, filename: str, free: tuple[str, ...]) -> CodeType:
+def _compiled(definition: ast.FunctionDef, filename: str, free: tuple[str, ...], owner: str) -> CodeType:
     parameters = parameter_names(definition)
     function = copy.deepcopy(definition)
+    for node in ast.walk(function) if "__class__" in free and parameters else ():
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super" and not node.args:
+            node.args = [_load("__class__"), _load(parameters[0])]  # `self` is about to lose its first place
     function.body = _Rewriter(filename, parameters).statements(function.body)
     function.name, function.decorator_list, function.returns = "_tegula_body", [], None
     function.args = _parameters([_SCOPE, *parameters])
     ast.fix_missing_locations(function)
-    # Compiling it inside a function with these parameters makes them its free variables.
-    module = ast.parse(f"def outer({', '.join(free)}): pass")
-    outer: Any = module.body[0]
-    outer.body = [function]
+    # Compiling it inside a function with these parameters makes them its free variables, and inside a class of its
+    # owner's name gives its `__private` names their meaning.
+    module: Any = ast.parse(f"class {owner}:\n def outer({', '.join(free)}): pass")
+    module.body[0].body[0].body = [function]
     code = compile(module, filename, "exec", dont_inherit=True)
-    for _ in range(2):
+    for _ in range(3):
         code = next(part for part in code.co_consts if isinstance(part, CodeType))
     return code.replace(co_name=definition.name)
 
@@ -310,5 +314,7 @@ def rewritten(function: FunctionType, extra: dict[str, Any]) -> FunctionType:
     """A function that takes a Scope and then each parameter of `function`. `extra` adds to its closure."""
     cells = {name: CellType(value) for name, value in extra.items()}
     cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    code = _compiled(definition_of(function), function.__code__.co_filename, tuple(sorted(cells)))
+    classes = re.findall(r"(\w+)\.(?!<locals>)", function.__qualname__)
+    owner = next((name for name in reversed(classes) if name.isidentifier()), "_")  # "_" leaves names as they are
+    code = _compiled(definition_of(function), function.__code__.co_filename, tuple(sorted(cells)), owner)
     return FunctionType(code, function.__globals__, function.__name__, None, tuple(cells[n] for n in code.co_freevars))
