@@ -101,7 +101,7 @@ class Comparison:
                     break
                 except PassedOver:
                     continue
-                except (tegula.Error, SyntaxError, NameError) as error:
+                except (tegula.Error, SyntaxError) as error:
                     return Failure(target, str(error))
         expected = results.pop("cpu", {})
         for target, found in results.items():

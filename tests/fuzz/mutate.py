@@ -3,6 +3,7 @@
 import random
 import re
 import traceback
+import warnings
 
 from compare import ROTATION, trace
 
@@ -82,6 +83,7 @@ def with_mistake(source, rng):
 
 def check_mutant(program, seed):
     """What became of a mutant, and a description if that is a failure."""
+    warnings.simplefilter("ignore", SyntaxWarning)
     rng = random.Random(seed)
     legal, target = program.source(), rng.choice(TARGETS)
     is_illegal = rng.random() < 0.2

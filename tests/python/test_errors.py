@@ -40,6 +40,7 @@ MISTAKES = [
     ("I[0] = [1, 2][block]", 1, "`block` is known only at run time"),
     ("T.copy(X, tile, quickly=True)", 1, "quickly"),
     ("T.cpoy(X, tile)", 1, "cpoy"),
+    ("T.copy(X, tlie)", 1, "tlie"),
     ("X[0] = 0", 1, "takes 2 indices, not 1"),
     ("X[0, 0.5] = 0", 1, "an index of `X` must be an integer"),
     ("X[0, :] = 0", 1, "T.fill"),

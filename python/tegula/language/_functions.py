@@ -64,6 +64,10 @@ class _WrongType(_core.Error, TypeError):
     """A TypeError in a traced function, such as a keyword that an operation does not take."""
 
 
+class _UnboundName(_core.Error, UnboundLocalError):
+    """A NameError in a traced function."""
+
+
 class _WrongName(_core.Error, AttributeError):
     """An AttributeError in a traced function, such as a name that the language does not have."""
 
@@ -87,7 +91,9 @@ def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
     except NameError as failure:
         name = next(iter(re.findall(r"'(\w+)'", str(failure))), "")
         if name not in trace.expired:
-            raise
+            if isinstance(failure, _core.Error):
+                raise
+            raise error(str(failure), where=_line_of(failure), kind=_UnboundName) from failure
         raise error(
             f"`{name}` was last bound inside a {trace.expired[name]} that has ended",
             "to carry a value out of a run-time loop or branch, use T.alloc_var or a buffer",
