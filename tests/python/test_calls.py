@@ -1,5 +1,6 @@
 """What a call accepts, and what it refuses before anything runs."""
 
+import ctypes
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -105,6 +106,21 @@ REFUSALS = [
 def test_a_wrong_argument_is_named_with_what_was_expected_and_what_came(dense, arguments, message):
     with pytest.raises(tegula.Error, match=re.escape(message)):
         dense(*arguments)
+
+
+def test_four_bit_elements_padded_to_bytes_are_refused(dense):
+    def export(**_):
+        capsule = np.zeros((4, 8), "uint8").__dlpack__(max_version=(1, 0))
+        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        header = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        ctypes.c_uint64.from_address(header + 24).value = 4  # The flags.
+        (ctypes.c_uint8 * 4).from_address(header + 52)[:] = [17, 4, 2, 0]  # float4_e2m1fn, in two lanes.
+        return capsule
+
+    padded = Foreign(matrix())
+    padded.__dlpack__ = export
+    with pytest.raises(tegula.Error, match="one element to a byte"):
+        dense(padded, matrix(), 1)
 
 
 def test_keywords_are_refused(dense):

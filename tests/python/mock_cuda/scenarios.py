@@ -211,6 +211,16 @@ def test_a_call_joins_cupys_stream(copy, in_cupy):
     assert (last["call"], last["stream"]) == ("launch", 64)
 
 
+def test_a_device_array_is_read_and_freed_only_after_the_work_of_other_streams(copy, in_cupy):
+    a, b = vectors()
+    result = tegula.to_device(b, "cuda")
+    copy(in_cupy(a), result, 1.0)
+    events()
+    result.numpy()
+    del result
+    assert [event["call"] for event in events()] == ["wait for all", "download", "wait", "wait for all", "free"]
+
+
 def test_jax_arrays_are_waited_for_and_never_written(copy, monkeypatch):
     class Array(OnDevice):
         pass
