@@ -13,7 +13,30 @@
 #include "runtime/simulator/fiber.h"
 #include "support/error.h"
 
+#ifdef __has_feature
+#if __has_feature(address_sanitizer)
+#define TEGULA_ADDRESS_SANITIZER 1
+#endif
+#endif
+#if defined(__SANITIZE_ADDRESS__) || defined(TEGULA_ADDRESS_SANITIZER)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace tegula::simulator {
+
+// AddressSanitizer must know which stack is in use, and that the frames of a fiber which never returned are gone. All
+// fibers share one fake stack, so it must run with detect_stack_use_after_return=0.
+#ifdef ASAN_UNPOISON_MEMORY_REGION
+static void announce_switch(Context& from, const Context& to) {
+  void* fake_stack = nullptr;
+  __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.bytes);
+  __sanitizer_finish_switch_fiber(fake_stack, &from.stack, &from.bytes);
+}
+static void forget_frames(char* stack, size_t bytes) { __asan_unpoison_memory_region(stack, bytes); }
+#else
+static void announce_switch(Context& /*from*/, const Context& /*to*/) {}
+static void forget_frames(char* /*stack*/, size_t /*bytes*/) {}
+#endif
 
 #ifdef TEGULA_OWN_SWITCH
 
@@ -85,10 +108,13 @@ Context make_context(void (*entry)(), char* stack, size_t bytes) {
   uintptr_t* frame = reinterpret_cast<uintptr_t*>(stack + bytes) - kFrameWords;
   std::fill_n(frame, kFrameWords, 0);
   frame[kResumeWord] = reinterpret_cast<uintptr_t>(entry);
-  return {frame};
+  return {frame, stack, bytes};
 }
 
-void switch_context(Context& from, Context to) { switch_stacks(&from.state, to.state); }
+void switch_context(Context& from, Context to) {
+  announce_switch(from, to);
+  switch_stacks(&from.state, to.state);
+}
 
 #else
 
@@ -99,19 +125,23 @@ Context make_context(void (*entry)(), char* stack, size_t bytes) {
   context->uc_stack.ss_size = bytes - sizeof(ucontext_t);
   context->uc_link = nullptr;
   makecontext(context, entry, 0);
-  return {context};
+  return {context, stack, bytes};
 }
 
 void switch_context(Context& from, Context to) {
   ucontext_t here;
   from.state = &here;
+  announce_switch(from, to);
   swapcontext(&here, static_cast<ucontext_t*>(to.state));
 }
 
 #endif
 
 Stacks::~Stacks() {
-  for (char* slab : slabs_) munmap(slab, kStacksInSlab * bytes_);
+  for (char* slab : slabs_) {
+    forget_frames(slab, kStacksInSlab * bytes_);
+    munmap(slab, kStacksInSlab * bytes_);
+  }
 }
 
 char* Stacks::take() {
@@ -130,6 +160,7 @@ char* Stacks::take() {
   }
   char* stack = free_.back();
   free_.pop_back();
+  forget_frames(stack, bytes_);
   return stack;
 }
 

@@ -8,6 +8,9 @@ namespace tegula::simulator {
 /// A suspended flow of control.
 struct Context {
   void* state = nullptr;
+  /// Its stack, for AddressSanitizer.
+  const void* stack = nullptr;
+  size_t bytes = 0;
 };
 
 /// A context that will call `entry`, which must never return, on the given stack.
