@@ -196,7 +196,7 @@ def long_program(length):
     @T.prim_func
     def chain(A: T.Tensor((1024,), "float32")):
         with T.Kernel(1):
-            for _ in T.unroll(length):
+            for _ in [0] * length:
                 for i in T.Parallel(1024):
                     A[i] = T.tan(T.pow(A[i], A[i]))
 

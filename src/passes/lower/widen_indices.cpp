@@ -8,6 +8,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "ir/visit.h"
 #include "passes/passes.h"
 
 namespace tegula {
