@@ -77,16 +77,20 @@ size_t Liveness::next_use(size_t position, const Buffer& buffer) const {
 
 // `may_jump` says whether control may have left before a statement, which then cannot be counted on to overwrite.
 Liveness::Fate Liveness::fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const {
-  size_t use = next_use(first, buffer);
-  for (size_t at = first; at < end && use != SIZE_MAX; at = nodes_[at].end) {
-    if (use < nodes_[at].end) {
-      const Fate found = fate(at, buffer);
-      if (found != Fate::Kept) return found == Fate::Lost && may_jump ? Fate::Kept : found;
-      use = next_use(nodes_[at].end, buffer);
+  if (first == end) return Fate::Kept;
+  Gap& gap = gaps_[{nodes_[first].parent, buffer->id}];
+  if (first < gap.first || first > gap.stop) gap = {first, first};
+  Fate found = Fate::Kept;
+  for (size_t use = next_use(gap.stop, buffer); gap.stop < end && use != SIZE_MAX; gap.stop = nodes_[gap.stop].end) {
+    if (use < nodes_[gap.stop].end) {
+      found = fate(gap.stop, buffer);
+      if (found != Fate::Kept) break;
+      use = next_use(nodes_[gap.stop].end, buffer);
     }
-    may_jump = may_jump || nodes_[at].jumps_out;
+    if (nodes_[gap.stop].jumps_out) gap.last_jump = gap.stop;
   }
-  return Fate::Kept;
+  may_jump = may_jump || gap.last_jump >= first;
+  return found == Fate::Lost && may_jump ? Fate::Kept : found;
 }
 
 Liveness::Fate Liveness::fate(size_t position, const Buffer& buffer) const {

@@ -41,6 +41,10 @@ class Liveness {
     size_t parent = 0, end = 0;
     bool jumps_out = false;
   };
+  /// Statements of one Block, from `first` up to `stop`, that are known to keep a buffer's contents.
+  struct Gap {
+    size_t first = 0, stop = 0, last_jump = 0;
+  };
 
   void add(const Stmt& stmt, size_t parent);
   /// The first node from `position` on that names `buffer` itself; SIZE_MAX if there is none.
@@ -51,6 +55,7 @@ class Liveness {
   std::vector<Node> nodes_;
   std::unordered_map<const void*, size_t> positions_;
   std::map<Buffer, std::vector<size_t>, BufferOrder> uses_;
+  mutable std::map<std::pair<size_t, int64_t>, Gap> gaps_;  ///< The latest for each Block and buffer.
 };
 
 }  // namespace tegula

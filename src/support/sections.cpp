@@ -11,13 +11,14 @@ namespace {
 
 using Words = std::set<std::string_view>;
 
-Words words_in(std::string_view code) {
+/// Those that follow `prefix`.
+Words words_in(std::string_view code, std::string_view prefix = "") {
   const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
   Words words;
   for (auto end = code.begin(); end != code.end();) {
     const auto start = std::find_if(end, code.end(), is_letter);
     end = std::find_if_not(start, code.end(), is_letter);
-    if (start != end) words.emplace(start, end);
+    if (start != end && std::string_view(code.begin(), start).ends_with(prefix)) words.emplace(start, end);
   }
   return words;
 }
@@ -49,8 +50,7 @@ std::string sections_of(std::string_view file, Words& needed) {
 
 std::string needed_sections(std::span<const std::string_view> files, std::string_view kernels,
                             std::string_view inside) {
-  Words needed = words_in(kernels);
-  std::erase_if(needed, [&](std::string_view word) { return kernels.find(text("tg::{}", word)) == kernels.npos; });
+  Words needed = words_in(kernels, "tg::");
   needed.merge(words_in(inside));
   std::string prelude;
   for (auto file = files.rbegin(); file != files.rend(); ++file) prelude.insert(0, sections_of(*file, needed) + "\n");
