@@ -1,5 +1,7 @@
 #include "runtime/metal/gpu.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -42,6 +44,7 @@ struct Gpu {
   SharedLibrary framework = open("/System/Library/Frameworks/Metal.framework/Metal");
   Object device = framework.get<Object (*)()>("MTLCreateSystemDefaultDevice")();
   Object queue = nullptr;
+  pid_t process = getpid();
 
   Gpu() {
     // A virtual machine's GPU is its host's, an M1 or later, but claims an older family.
@@ -57,7 +60,14 @@ struct Gpu {
   /// It lasts to the end of the process, as modules may.
   static const Gpu& get() {
     static const Gpu* const gpu = new Gpu;
+    gpu->check_process();
     return *gpu;
+  }
+
+  void check_process() const {
+    if (getpid() == process) return;
+    throw UnsupportedError({}, "Metal cannot be used after a fork from a process that had used it")
+        .hint("start workers with multiprocessing's \"spawn\" method, or use target=\"cpu\"");
   }
 
   std::string name() const {
@@ -107,6 +117,7 @@ class MetalModule final : public Module {
   }
 
   void run(const Call& call) override {
+    gpu_.check_process();
     const Owned pool = objc_.pool();
     const size_t first_workspace = call.words.size() - artifact_.workspaces.size();
     const auto range_of = [&](size_t slot) {

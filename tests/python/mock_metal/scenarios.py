@@ -1,6 +1,7 @@
 """The Metal runtime on a mock Mac. It remembers the device, so each scenario is a process: `scenarios.py NAME`."""
 
 import gc
+import os
 import sys
 import tempfile
 
@@ -65,6 +66,11 @@ def calls():
     np.testing.assert_array_equal(y, [0, 0.5, 1, *x[:96] * 2, 49.5])
     kernel(x[:0], y[:0], 1)
     assert len(mac.dispatches) == 4
+    if (child := os.fork()) == 0:
+        with pytest.raises(tegula.UnsupportedError, match="after a fork"):
+            kernel(y, y, 1)
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
 
     with pytest.raises(tegula.Error, match=r"scenarios\.py:\d+: assertion failed: no factor"):
         kernel(y, y, 0)
