@@ -187,7 +187,7 @@ struct Fault {
 TEST(Simulator, ReportsEachBrokenProtocol) {
   const Fault faults[] = {
       {2, "", {"deadlock", "other warpgroups to give up registers at kernel.py:1"}},
-      {10, "", {"kernel.py:1", "`barriers`"}},
+      {10, "", {"kernel.py:12", "race", "a bulk load", "`a_ring`"}},
       {20, "", {"race", "`a_ring`", "kernel.py:22", "kernel.py:12"}},
       {24, "", {"race", "a bulk load", "a matrix product of warpgroup", "kernel.py:22"}},
       {25, "", {"deadlock", "thread 256 of block 0: waiting for a phase of `barriers` (byte 16) at kernel.py:10"}},
