@@ -24,8 +24,14 @@ void validate(const Formula& formula, const Artifact& artifact) {
 
 void validate(const std::vector<Formula>& shape, const std::vector<Formula>& strides, const Artifact& artifact) {
   require(!shape.empty() && shape.size() == strides.size(), "a tensor's shape");
-  for (const Formula& extent : shape) validate(extent, artifact);
-  for (const Formula& stride : strides) validate(stride, artifact);
+  // Sizes are turned into bytes with no check for overflow.
+  const auto is_modest = [](const Formula::Step& step) { return step.operand / (int64_t{1} << 56) == 0; };
+  for (const std::vector<Formula>* sizes : {&shape, &strides}) {
+    for (const Formula& size : *sizes) {
+      validate(size, artifact);
+      require(std::ranges::all_of(size.steps, is_modest), "a tensor's shape");
+    }
+  }
 }
 
 void validate(const Artifact::Launch& launch, const Artifact& artifact) {
