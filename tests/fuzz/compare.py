@@ -94,8 +94,10 @@ class Comparison:
     def find_failure(self, program, targets):
         """The first target that refuses the program, finds a fault in it, or disagrees with `cpu`."""
         results = {}
-        for wanted in [*targets, "cpu"]:
-            for target in self.candidates(wanted) if results or wanted != "cpu" or not targets else []:
+        for wanted in dict.fromkeys([*targets, "cpu"]):
+            if wanted not in targets and not results:
+                return None
+            for target in self.candidates(wanted):
                 try:
                     results[target] = self.run(program, target)
                     break
@@ -116,7 +118,7 @@ class Comparison:
     def shrink(self, program, failure, seconds):
         """Cuts out statements for as long as the failure stays."""
         deadline = time.monotonic() + seconds
-        targets = [failure.target] if failure.target != "cpu" else []
+        targets = [failure.target]
         only_lower = Comparison(self.seed, only_lower=True).find_failure(program, targets) is not None
         trial = Comparison(self.seed, only_lower, self.plant)
         tried = 0

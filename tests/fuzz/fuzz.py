@@ -101,7 +101,9 @@ def parse(arguments):
     parser.add_argument("--most-failures", type=int, default=20, help="start no program after this many")
     parser.add_argument("--jobs", type=int, default=1, help="programs at a time")
     parser.add_argument("--target", action="append", help="NAME, NAME,simulate or, by default, simulated: one in turn")
-    parser.add_argument("--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but tall")
+    parser.add_argument(
+        "--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but tall and deep"
+    )
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")

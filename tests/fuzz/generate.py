@@ -18,6 +18,7 @@ SIZES = {
     "warpgroups": ([32, 64, 64, 64, 128], [128, 128, 256, 256, 384]),
     "large": ([64, 128, 128], [256, 256, 384]),
     "tall": ([64, 64, 128], [128, 256, 256]),  # More blocks than a real GPU runs at once, and too many to simulate.
+    "deep": ([64], [128]),  # Sums so long that several blocks share one.
 }
 GRIDS = [(1, 1), (1, 2), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (4, 1), (2, 2), (2, 2), (3, 2), (4, 2)]
 USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
@@ -33,7 +34,7 @@ class Generator(Tiles):
         if kind == "warpgroups":
             self.m = rng.choice([64, self.threads // 2])
             self.untidiness /= 2
-        elif kind in ("large", "tall"):  # Tidy enough for every step of scheduling to apply.
+        elif kind in ("large", "tall", "deep"):  # Tidy enough for every step of scheduling to apply.
             self.m, self.operand_type, self.depths = self.threads // 2, "float16", [2, 3, 4]
             self.untidiness = self.annotation_rate = 0
             self.oddity = 0.25
@@ -451,6 +452,14 @@ class Generator(Tiles):
 
         return self.loop(body)
 
+    def deep_loop(self):
+        name, trips = self.name("k"), self.rng.choice([41, 48, 64])
+        self.long_counters[name] = trips
+        with self.inside(in_loop=True, counters=[*self.counters, name]):
+            body = self.gemm() + self.statements(self.is_odd(0.5))
+        header = f"for {name} in T.Pipelined({trips}, num_stages={self.rng.choice(self.depths)}):"
+        return [Node(header, body, f"{name} = 0")]
+
     def condition_on_scalars(self):
         return f"{self.tensor('Mask', [8], 'int32')}[{self.counters[-1]}] >= 0"
 
@@ -514,7 +523,13 @@ def generate(seed, kinds=USUAL_KINDS):
     if generator.chance(0.3):
         generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y % 4)'))
         generator.counters.append("v")
-    if generator.chance({"odd": 0, "warps": 0.3}.get(kind, 1)):
+    if kind == "deep":
+        body = (
+            generator.statements(generator.chance(0.3))
+            + generator.deep_loop()
+            + generator.statements(rng.randint(0, 2))
+        )
+    elif generator.chance({"odd": 0, "warps": 0.3}.get(kind, 1)):
         main = rng.choice([generator.gemm_loop, generator.attention_loop])
         body = generator.statements(generator.chance(0.2))
         body += generator.loop(main) if generator.chance(0.15) else main()
@@ -529,5 +544,5 @@ def generate(seed, kinds=USUAL_KINDS):
         body.insert(0, Node(f'T.use_swizzle({rng.choice([2, 3, 8])}, order="{rng.choice(["row", "column"])}")'))
     grid = [f"count + {extent - COUNT}" if generator.chance(0.15) else extent for extent in generator.grid]
     return Program(
-        tuple(grid), generator.threads, generator.tensors, generator.declarations, body, hints, generator.is_tall
+        tuple(grid), generator.threads, generator.tensors, generator.declarations, body, hints, kind in ("tall", "deep")
     )

@@ -55,7 +55,7 @@ class Tiles:
         self.tensors, self.declarations = [], []
         self.lasting = []  # Given a value on entry.
         self.passing = []  # Given one by an earlier statement of an enclosing block.
-        self.counters = []  # Scalars from 0 to 7 that all threads agree on.
+        self.counters = []  # Scalars, most of them from 0 to 7, that all threads agree on.
         self.untidiness = rng.choice([0, 0, 0.15, 0.4])  # How often shapes and offsets are awkward.
         self.annotation_rate = rng.choice([0, 0, 0.1, 0.4])
         self.oddity = 1  # Scales the chance of what keeps a kernel off the fastest paths.
@@ -65,6 +65,7 @@ class Tiles:
         self.wide_types = WIDE_TYPES + [dtype for dtype in rare if dtype in RARE_WIDE_TYPES]
         self.is_aligned = self.chance(0.85)  # The call meets what a kernel's usual variant assumes.
         self.is_tall = grid[1] > 8
+        self.long_counters = {"y": grid[1]} if self.is_tall else {}  # Those that go far, and how far.
 
     def chance(self, probability):
         return self.rng.random() < probability
@@ -101,7 +102,7 @@ class Tiles:
 
     def input_corner(self, shape, dtype, counters):
         """The first element of a tile of a new input."""
-        starts, extents = [], []
+        starts, extents, long_counters = [], [], dict(self.long_counters)
         for extent in shape:
             counter = self.rng.choice([*counters, *counters[-1:] * 3, "x", "y", "0"])
             if self.chance(0.08):
@@ -110,9 +111,7 @@ class Tiles:
                 self.rng.choice([" + 1", " + 4", " + 8", " - count * 8"]) if self.chance(self.untidiness / 2) else ""
             )
             starts.append(f"{counter} * {extent}{shift}")
-            extents.append(
-                self.ragged(extent * {"0": 1, "y": max(self.grid[1], 4) if not starts[1:] else 4}.get(counter, 4))
-            )
+            extents.append(self.ragged(extent * (1 if counter == "0" else long_counters.pop(counter, 4))))
             if counter == "0" and shift:
                 extents[-1] += 16
         if len(shape) == 2 and self.chance(0.15):
