@@ -15,10 +15,12 @@ from tegula import _core
 from tegula._core import Error, Report
 from tegula._mps import Launcher
 from tegula._settings import logger
-from tegula._tuning_file import Trial
 from tegula.language import PrimFunc
 from tegula.pass_config import _options
 from tegula.profiler import Profiler, TensorSupplyType
+
+if TYPE_CHECKING:
+    from tegula._tuning_file import Trial
 
 __all__ = ["JITKernel", "LoweredKernel", "compile", "load", "lower"]
 
