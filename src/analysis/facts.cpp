@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "analysis/form.h"
+#include "analysis/spans.h"
 #include "ir/visit.h"
 
 namespace tegula {
@@ -76,8 +77,13 @@ const Entry* find_entry(const Entry* root, const Expr& atom) {
   return root;
 }
 
+Interval range_of_results(DType type, const Entry* root) {
+  return range_of(type == DType::Int32 && root && root->is_widened ? DType::Int64 : type);
+}
+
 Facts Facts::on_entry(const Program& program, const Launch& launch) {
   Facts facts;
+  facts.newest_ = std::make_shared<const Entry>(Entry{.atom = launch.thread, .is_widened = may_be_huge(program)});
   for (const Var& symbol : program.symbols) facts = facts.assuming(symbol >= 0);
   for (const Assumption& assumption : program.assumptions) {
     const Form form = Normaliser(facts, facts.newest_.get()).form(assumption.value);
@@ -130,8 +136,9 @@ Facts Facts::binding(const Expr& variable, const Expr& value) const {
   if (!is_linear(value->type)) return *this;
   // Arithmetic on data may wrap, so a range that leaves the type tells nothing, and only powers of two still divide.
   const Interval range = bounds(value);
-  const Interval room = range_of(value->type);
-  const bool fits = range.least >= room.least && range.most <= room.most;
+  const Interval own = range_of(value->type);
+  const Interval room = range_of_results(value->type, newest_.get());
+  const bool fits = range.least >= own.least && range.most <= own.most;
   const bool trusted = fits || !value->reads_memory;
   const int64_t step = std::max<int64_t>(divisor(value), 1);
   Facts facts = *this;

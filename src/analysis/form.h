@@ -40,7 +40,8 @@ Interval operator*(const Interval& a, const Interval& b);
 Interval intersection(const Interval& a, const Interval& b);
 Interval range_of(DType type);
 
-/// What is known of one atom. The entries make a search tree over the bits of their atoms' hashes, which versions share.
+/// What is known of one atom. The entries make a search tree over the bits of their atoms' hashes, which versions
+/// share.
 struct Facts::Entry {
   /// A sum of several terms, of which this atom is the first, lies in `range`.
   struct Sum {
@@ -53,8 +54,12 @@ struct Facts::Entry {
   int64_t divisor = 1;
   std::vector<std::shared_ptr<const Sum>> sums;
   std::array<std::shared_ptr<const Entry>, 2> below;
+  /// At the root: Int32 arithmetic will get 64 bits where it needs them, so its type does not bound it.
+  bool is_widened = false;
 };
 
+/// The values that arithmetic in `type` can give.
+Interval range_of_results(DType type, const Facts::Entry* root);
 /// Null if nothing is known of `atom`.
 const Facts::Entry* find_entry(const Facts::Entry* root, const Expr& atom);
 /// The least common multiple, or `known` alone where that could overflow.

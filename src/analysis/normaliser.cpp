@@ -90,7 +90,8 @@ Interval Normaliser::bounds(const Form& form) const {
 
 Form Normaliser::atom(const Expr& expr, Interval range, int64_t divisor, const Form* dividend) const {
   if (is_countable(expr)) return {expr->integer};
-  range = intersection(range, range_of(expr->type));
+  const bool keeps_type = expr->op == Op::Load || expr->op == Op::Cast;
+  range = intersection(range, keeps_type ? range_of(expr->type) : range_of_results(expr->type, root_));
   if (const Facts::Entry* known = expr->reads_memory ? nullptr : find_entry(root_, expr)) {
     range = intersection(range, known->range);
     divisor = joint_divisor(divisor, known->divisor);

@@ -117,6 +117,28 @@ def test_one_kernel_serves_small_and_huge_tensors_and_leaves_data_to_wrap(cache_
         assert (len(list(cache_folder.glob("kernels/*"))) > before) == is_new
 
 
+@pytest.mark.parametrize("options", [{"target": "cpu"}, {"target": "cuda:sm_80", "simulate": True}], ids=["cpu", "gpu"])
+def test_nothing_is_concluded_from_the_type_of_a_wide_index(options):
+    m, n = T.dynamic("m, n")
+
+    @T.prim_func
+    def compare(A: T.Tensor((m, n), "int8"), Out: T.Tensor((6,), "int64")):
+        with T.Kernel(1, threads=1):
+            moved = m * n + A[0, 0]
+            Out[0] = m * n > 2**31
+            Out[1] = m * n // TILE // 2**19
+            Out[2] = T.min(m * n, 2**31 + 5)
+            Out[3] = (m << 15 | 1) < 2**31 + 5
+            Out[4] = moved > 2**31
+            for tile in T.serial(T.ceildiv(m * n, TILE)):
+                if tile >= 2**19:
+                    Out[5] += 1
+
+    out = np.zeros(6, "int64")
+    tegula.compile(compare, **options)(np.zeros((ROWS, COLUMNS), "int8"), out)
+    assert out.tolist() == [1, 1, 2**31 + 5, 0, 1, -(-ROWS * COLUMNS // TILE) - 2**19]
+
+
 @pytest.mark.skipif(not _core.gpu_present(), reason="there is no GPU")
 @pytest.mark.parametrize("rows", [(1 << 19) + 100, T.dynamic("rows")], ids=["static", "dynamic"])
 def test_a_product_reads_and_writes_huge_matrices(rows):

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <unordered_map>
 
+#include "analysis/spans.h"
 #include "ir/visit.h"
 #include "passes/passes.h"
 

@@ -1,16 +1,13 @@
 // Records what the aligned variant takes for granted about its arguments, so that the passes can prove vector and bulk
 // copies legal and keep offsets in 32 bits. The runtime checks these at each call.
-#include <algorithm>
-
 #include "analysis/effects.h"
+#include "analysis/spans.h"
 #include "passes/passes.h"
 
 namespace tegula {
 namespace {
 
 constexpr int kWorkspaceAlignment = 256;
-/// Offsets are computed for elements a little outside a tensor too, before their guards are tested.
-constexpr int64_t kSmallSpan = int64_t{1} << 30;
 
 /// The tensors that tiles are moved from or to. A table of scalars gains nothing by being aligned.
 BufferSet tiled_tensors(const Program& program) {
@@ -32,17 +29,6 @@ BufferSet tiled_tensors(const Program& program) {
     });
   }
   return tiled;
-}
-
-/// One more than the largest offset.
-Expr span_of(const Buffer& tensor) {
-  const Exprs strides = strides_of(tensor);
-  Expr span = integer(1, DType::Int64);
-  for (size_t axis = 0; axis < strides.size(); ++axis) {
-    const Expr magnitude = maximum(strides[axis], integer(0, DType::Int64) - strides[axis]);
-    span = span + (cast(DType::Int64, tensor->shape[axis]) - 1) * magnitude;
-  }
-  return span;
 }
 
 void assume_strides(const Buffer& tensor, std::vector<Assumption>& assumptions) {
@@ -84,16 +70,6 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
   }
   for (const Buffer& workspace : program.workspaces) describe(workspace, kWorkspaceAlignment);
   return replace_buffers(std::move(program), replacements);
-}
-
-bool may_be_huge(const Program& program) {
-  const auto is_huge = [&](const Buffer& tensor) {
-    if (!tensor) return false;
-    const Expr span = span_of(tensor);
-    if (const auto known = span.constant()) return *known > kSmallSpan;
-    return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
-  };
-  return std::ranges::any_of(program.parameters, is_huge, &Parameter::tensor);
 }
 
 }  // namespace tegula

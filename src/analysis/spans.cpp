@@ -1,0 +1,27 @@
+#include "analysis/spans.h"
+
+#include <algorithm>
+
+namespace tegula {
+
+Expr span_of(const Buffer& tensor) {
+  const Exprs strides = strides_of(tensor);
+  Expr span = integer(1, DType::Int64);
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    const Expr magnitude = maximum(strides[axis], integer(0, DType::Int64) - strides[axis]);
+    span = span + (cast(DType::Int64, tensor->shape[axis]) - 1) * magnitude;
+  }
+  return span;
+}
+
+bool may_be_huge(const Program& program) {
+  const auto is_huge = [&](const Buffer& tensor) {
+    if (!tensor) return false;
+    const Expr span = span_of(tensor);
+    if (const auto known = span.constant()) return *known > kSmallSpan;
+    return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
+  };
+  return std::ranges::any_of(program.parameters, is_huge, &Parameter::tensor);
+}
+
+}  // namespace tegula
