@@ -28,11 +28,9 @@ GEMM_SHAPES = [
     (2900, 4608, 3072),
     (901, 6144, 2304),
     (5120, 3840, 13824),
-    (1500, 4096, 7168),
-    (2200, 2304, 8192),
-    (256, 4096, 14336),
-    (512, 512, 16384),
 ]
+# Shapes whose last or only wave most tiles leave part empty, so that its sums are split.
+SPLIT_SHAPES = [(1500, 4096, 7168), (2200, 2304, 8192), (256, 4096, 14336), (512, 512, 16384)]
 GEMM_TILES = [
     {"block_M": 128, "block_N": 256, "block_K": 64, "stages": 4, "threads": 256},
     {"block_M": 128, "block_N": 192, "block_K": 64, "stages": 5, "threads": 256},
@@ -182,8 +180,9 @@ def label(shape):
 
 CASES = [
     *(
-        Case(f"gemm {label(shape)}", "cuBLAS", partial(matmul, *shape), partial(gemm_problem, *shape), GEMM_TILES)
-        for shape in GEMM_SHAPES
+        Case(f"{name} {label(shape)}", "cuBLAS", partial(matmul, *shape), partial(gemm_problem, *shape), GEMM_TILES)
+        for name, shapes in [("gemm", GEMM_SHAPES), ("split gemm", SPLIT_SHAPES)]
+        for shape in shapes
     ),
     *(
         Case(
