@@ -355,11 +355,9 @@ void CallArguments::read_exported(nb::handle object, Argument& argument) try {
   if (device_of(kind, 0).kind == Device::Kind::Cuda)
     user = nb::int_(std::max<uintptr_t>(1, reinterpret_cast<uintptr_t>(stream())));
   argument = read_capsule(kept_.emplace_back(export_capsule(object, user)));
-  // JAX's arrays are immutable, though its capsules do not say so, and no work can be added to its streams.
-  if (belongs_to(object, "jax", "Array")) {
-    argument.read_only = true;
-    if (argument.device.kind == Device::Kind::Cuda) awaited_gpu_ = argument.device.index;
-  }
+  // No work can be added to JAX's streams.
+  if (argument.device.kind == Device::Kind::Cuda && belongs_to(object, "jax", "Array"))
+    awaited_gpu_ = argument.device.index;
 } catch (const nb::python_error& error) {
   if (!error.matches(PyExc_Exception)) throw;
   argument = unreadable(object, error);
