@@ -18,6 +18,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TEGULA = os.path.dirname(__file__) + os.sep
 
 _Reader = Callable[[], object]
+_Lookup = ast.Name | ast.Attribute | ast.Subscript
 
 
 def _contents(cell: CellType) -> object:
@@ -46,18 +47,24 @@ def _bound_names(nodes: list[ast.AST]) -> set[str]:
     return names | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
 
 
+def _outer_names(nodes: list[ast.AST]) -> set[str]:
+    return {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
+
+
 class Surroundings:
     """The globals and closure values that a function names, with those of the user's macros and functions among them.
 
-    It follows `name.attribute` and `name["key"]`. Other changes inside an object are not seen.
+    It follows `name.attribute` and `name["key"]`. Other changes inside an object are not seen. What those functions
+    assign themselves, such as a count of traces, is left out: each trace would outdate itself.
     """
 
     def __init__(self, function: FunctionType) -> None:
         self._file = function.__code__.co_filename
         self._watched: dict[tuple[int, object], tuple[_Reader, object]] = {}
+        self._assigned: set[tuple[int, object]] = set()
         self._visited: set[FunctionType] = set()
         self._visit(function)
-        self._readings = list(self._watched.values())
+        self._readings = [reading for place, reading in self._watched.items() if place not in self._assigned]
 
     def have_changed(self) -> bool:
         for read, value in self._readings:
@@ -73,7 +80,7 @@ class Surroundings:
         if (definition := find_definition(function)) is None:
             return
         nodes = [node for part in (definition.args, *definition.body) for node in ast.walk(part)]
-        own = _bound_names(nodes)
+        own = _bound_names(nodes) - _outer_names(nodes)
         for node in nodes:
             value = self._follow(node, function, own)
             for _ in range(_MOST_WRAPPERS):  # Macros, jit functions and decorators.
@@ -88,23 +95,25 @@ class Surroundings:
         if isinstance(node, ast.Name) and node.id not in own:
             if node.id in function.__code__.co_freevars and function.__closure__:
                 cell = function.__closure__[function.__code__.co_freevars.index(node.id)]
-                return self._watch(cell, None, partial(_contents, cell))
+                return self._watch(node, cell, None, partial(_contents, cell))
             if node.id in function.__globals__ or not hasattr(builtins, node.id):
-                return self._entry(function.__globals__, node.id)
+                return self._entry(node, function.__globals__, node.id)
         elif isinstance(node, ast.Attribute):
             owner = self._follow(node.value, function, own)
             if isinstance(owner, ModuleType) and _is_installed(vars(owner).get("__file__") or _STANDARD_LIBRARY):
                 return _MISSING
             if node.attr in _attributes(owner):
-                return self._entry(_attributes(owner), node.attr, owner)
+                return self._entry(node, _attributes(owner), node.attr, owner)
         elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
             owner = self._follow(node.value, function, own)
             if isinstance(owner, dict):
-                return self._entry(owner, node.slice.value)
+                return self._entry(node, owner, node.slice.value)
         return _MISSING
 
-    def _entry(self, entries: Mapping[Any, object], key: object, owner: object = None) -> object:
-        return self._watch(entries if owner is None else owner, key, partial(entries.get, key, _MISSING))
+    def _entry(self, node: _Lookup, entries: Mapping[Any, object], key: object, owner: object = None) -> object:
+        return self._watch(node, entries if owner is None else owner, key, partial(entries.get, key, _MISSING))
 
-    def _watch(self, owner: object, key: object, read: _Reader) -> object:
+    def _watch(self, node: _Lookup, owner: object, key: object, read: _Reader) -> object:
+        if not isinstance(node.ctx, ast.Load):
+            self._assigned.add((id(owner), key))
         return self._watched.setdefault((id(owner), key), (read, read()))[1]

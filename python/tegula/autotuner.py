@@ -198,7 +198,7 @@ class TunedFunction:
             for name, value in given.items()
         ]
         if (made := self._function._current()) is not self._made:
-            self._made, self._kernels = made, {}
+            self._made, self._kernels, self._winners = made, {}, {}
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
         if found := self._kernels.get(key):
             return found

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import runpy
+import types
 import weakref
 
 import numpy as np
@@ -187,6 +188,25 @@ def test_an_edited_closure_value_is_traced_and_tuned_again():
     for value in (3, 4):
         assert constant()().tolist() == tuned()().tolist() == [value] * 4
         assert constant() is constant() and tuned() is tuned()
+
+
+def test_what_a_trace_assigns_does_not_outdate_it():
+    counts, current, total = {"traces": 0}, types.SimpleNamespace(value=0), 0
+
+    def count():
+        nonlocal total
+        total += 1
+
+    @tegula.jit
+    def constant(value):
+        count()
+        counts["traces"] = counts["traces"] + 1
+        current.value = value
+        return filler(current.value + 0 * total)
+
+    programs = [constant.get_tir(value) for value in (1, 2, 1, 2)]
+    assert programs[0] is programs[2] and programs[1] is programs[3]
+    assert counts["traces"] == total == 2
 
 
 def test_one_as_an_integer_a_float_and_a_bool_differ_inside_other_arguments():
