@@ -13,9 +13,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tegula import _core, _tilelang
+from tegula import _core
 from tegula._core import Error
 from tegula._plot import plot_layout
+from tegula._startup.sitecustomize import redirect
 from tegula.autotuner import TunedFunction
 from tegula.jit import JITFunction
 from tegula.kernel import LoweredKernel, _request
@@ -25,15 +26,9 @@ from tegula.language._errors import shown
 _Request = tuple[_core.Program, _core.Options, str]
 
 
-class _TileLangFinder:
-    @staticmethod
-    def find_spec(name: str, *_: object) -> Any:
-        return _tilelang.find(name) if name.partition(".")[0] == "tilelang" else None
-
-
 def _names_in(source: str) -> dict[str, Any]:
     """Imports a file or a module. What is under `if __name__ == "__main__"` does not run."""
-    sys.meta_path.insert(0, _TileLangFinder)
+    redirect()
     sys.argv = [source]
     if Path(source).is_file():
         sys.path.insert(0, str(Path(source).resolve().parent))
@@ -137,6 +132,8 @@ def show_report(request: _Request, assemble: bool) -> None:
 
 
 def show_layouts(request: _Request, path: Path, buffers: Sequence[str] | None, corner: tuple[int, int] | None) -> None:
+    if not path.suffix:
+        raise Error(f"--layouts needs a file's name with an ending, such as {path}.png")
     lowered = LoweredKernel(_core.lower(*request))
     lowered._origin = request[:2]
     plot_layout(lowered, path.parent, path.stem, formats=path.suffix[1:], buffer=buffers, corner=corner)

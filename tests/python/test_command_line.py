@@ -183,6 +183,7 @@ def test_layouts_are_drawn(show):
         (["my kernels.py:traced", "--ir", "nothing"], "no pass is named `nothing`\n  hint: the passes are build, "),
         (["my kernels.py:traced", "--target", "tpu"], "unknown target `tpu`"),
         (["my kernels.py:traced", "--config", "fast"], "unknown key 'fast'"),
+        (["my kernels.py:traced", "--layouts", "picture"], "an ending, such as picture.png"),
         (["my kernels.py:lowered", "--registers"], "--registers is for CUDA"),
     ],
 )
@@ -193,7 +194,9 @@ def test_a_mistake_is_one_message_and_status_1(command, words, message):
 
 
 def test_a_tilelang_module_is_shown_and_a_closed_pipe_is_quiet(tmp_path):
-    (tmp_path / "theirs.py").write_text(KERNELS.replace("tegula", "tilelang").replace('print("imported")', ""))
+    (tmp_path / "theirs.py").write_text(
+        KERNELS.replace("tegula", "tilelang").replace('print("imported")', "import tvm")
+    )
     words = [sys.executable, "-m", "tegula", "show", "theirs:traced", "--source"]
     assert "wgmma" in subprocess.check_output(words, cwd=tmp_path, text=True)
     (tmp_path / "accents.py").write_text(KERNELS.replace("product", "größe"), encoding="utf-8")

@@ -47,7 +47,7 @@ def state():
     libraries = {line.split("/")[-1].strip() for line in open("/proc/self/maps") if ".so" in line}
     return len(os.listdir("/proc/self/task")), libraries
 threads, before = state()
-import tegula, tegula.language
+import tegula, tegula.language, tegula.__main__
 assert state()[0] == threads
 print(*state()[1] - before, *{"torch", "matplotlib", "jax", "cupy", "tqdm"} & set(sys.modules))
 """

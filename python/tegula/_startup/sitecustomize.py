@@ -31,8 +31,13 @@ def _run_the_hidden_one() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-try:
-    _run_the_hidden_one()
-finally:
+def redirect() -> None:
     sys.meta_path.insert(0, _Finder("tilelang"))  # First, to win over an installed TileLang.
     sys.meta_path.append(_Finder("tvm"))  # TileLang brings TVM along. Last, so that an installed one wins.
+
+
+if __name__ == "sitecustomize":
+    try:
+        _run_the_hidden_one()
+    finally:
+        redirect()

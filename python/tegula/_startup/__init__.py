@@ -1,0 +1,1 @@
+"""The folder that `tegula run` puts on PYTHONPATH."""
