@@ -1,4 +1,4 @@
-"""tegula.ops on NumPy's arrays. test_torch.py has PyTorch's, and their gradients."""
+"""tegula.ops on NumPy's arrays. test_torch_operators.py has PyTorch's, and their gradients."""
 
 import ml_dtypes
 import numpy as np
@@ -176,6 +176,8 @@ def ones(*shape, dtype="float16"):
         (lambda: ops.softmax([1.0]), "`x` must be an array, but got list"),
         (lambda: ops.softmax(ones(2, 0)), "a last axis that is not empty"),
         (lambda: ops.softmax(ones(2), target="tpu"), "unknown target `tpu`"),
+        (lambda: ops.softmax(ones(2), target=["cpu"]), "target must be a string"),
+        (lambda: ops.rms_norm(ones(2), ones(2), None), "`eps` must be a number"),
         (lambda: ops.rms_norm(ones(2, 3), ones(2)), "one weight for each element"),
         (lambda: ops.attention(ones(1, 3, 4, 8), *ones(2, 1, 2, 4, 8)), "equal groups"),
         (lambda: ops.attention(ones(1, 2, 4, 8), *ones(2, 1, 2, 0, 8)), "some keys"),

@@ -175,6 +175,19 @@ def test_matmuls_gradients_undo_broadcasting(left, right):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*torch.jit.script")
+def test_pytorchs_other_modes_work_or_are_refused():
+    a, b = torch.randn(3, 4), torch.randn(4, 4)
+    assert ops.matmul(a.to("meta"), b.to("meta")).shape == (3, 4)
+    torch.testing.assert_close(torch.vmap(lambda row: ops.matmul(row, b))(a), a @ b)
+    with pytest.raises(tegula.UnsupportedError, match="forward-mode"):
+        torch.func.jvp(lambda x: x + ops.matmul(x, b), (a,), (a,))
+    with torch.autograd.forward_ad.dual_level():
+        torch.testing.assert_close(ops.matmul(a, b), a @ b)
+        with pytest.raises(tegula.UnsupportedError, match="forward-mode"):
+            ops.matmul(torch.autograd.forward_ad.make_dual(a, a), b)
+
+
 def test_a_repeated_call_finds_its_own_tensors_elements():
     for start in (0, 8, 1):
         a, b = torch.randn(2, 40)[:, start : start + 32].unflatten(1, (2, 4, 4))

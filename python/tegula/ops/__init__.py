@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from tegula._core import Error, UnsupportedError
 from tegula.ops import _calls
 
 __all__ = ["attention", "matmul", "rms_norm", "softmax"]
@@ -16,7 +17,7 @@ __all__ = ["attention", "matmul", "rms_norm", "softmax"]
 
 def matmul(a: Any, b: Any, *, target: str | None = None) -> Any:
     """`a @ b`, with NumPy's rules for batches and vectors. A transposed operand, as in `x @ w.T`, is not copied."""
-    return _runner(a, b).matmul(a, b, target)
+    return _runner(target, a, b).matmul(a, b, target)
 
 
 def attention(
@@ -32,30 +33,48 @@ def attention(
         scale: A positive number. The default is `dim ** -0.5`.
         target: As for `tegula.compile`.
     """
-    return _runner(q, k, v).attention(q, k, v, bool(causal), None if scale is None else float(scale), target)
+    factor = None if scale is None else _number("scale", scale)
+    return _runner(target, q, k, v).attention(q, k, v, bool(causal), factor, target)
 
 
 def rms_norm(x: Any, weight: Any, eps: float = 1e-6, *, target: str | None = None) -> Any:
     """`x / sqrt(mean(x * x) + eps) * weight`, over the last axis. The result has the dtype of `x`."""
-    return _runner(x, weight).rms_norm(x, weight, float(eps), target)
+    return _runner(target, x, weight).rms_norm(x, weight, _number("eps", eps), target)
 
 
 def softmax(x: Any, *, target: str | None = None) -> Any:
     """`exp(x) / sum(exp(x))`, over the last axis."""
-    return _runner(x).softmax(x, target)
+    return _runner(target, x).softmax(x, target)
 
 
-def _runner(*arrays: Any) -> Any:
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError):
+        raise Error(f"`{name}` must be a number, but got {value!r}") from None
+
+
+def _runner(target: object, *arrays: Any) -> Any:
     """PyTorch's operators if it must see the call, else the kernels directly, which costs the host less."""
+    if target is not None and not isinstance(target, str):
+        raise Error(f"target must be a string such as 'cpu' or 'cuda', but got {target!r}")
     torch: Any = sys.modules.get("torch")
     if torch is None:
         return _calls
+    forward = torch.autograd.forward_ad
     for array in arrays:
-        if isinstance(array, torch.Tensor) and (
+        if not isinstance(array, torch.Tensor):
+            continue
+        # PyTorch would drop the tangent in silence.
+        if forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None:
+            raise UnsupportedError("tegula.ops has no forward-mode derivatives")
+        if (
             torch.compiler.is_compiling()
             or (array.requires_grad and torch.is_grad_enabled())
             or type(array) not in (torch.Tensor, torch.nn.Parameter)
+            or array.is_meta
             or torch.jit.is_tracing()
+            or torch._C._are_functorch_transforms_active()
         ):
             from tegula.ops import _operators  # noqa: F401 - torch.compile runs an import, and so the registration.
 

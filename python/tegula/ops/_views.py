@@ -30,8 +30,6 @@ def place_of(array: Any, target: str | None) -> Place:
     else:
         kind, index = array.__dlpack_device__()
         own = Place("cuda", index) if kind in _DLPACK_GPUS else Place("cpu", None)
-    if not isinstance(target, str | None):
-        raise Error(f"target must be a string such as 'cpu' or 'cuda', but got {target!r}")
     return Place(target or os.environ.get("TEGULA_TARGET") or own.target, own.gpu)
 
 
