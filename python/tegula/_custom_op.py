@@ -75,6 +75,9 @@ class _Operator:
         ]
 
     def _run(self, *given: Any) -> Any:
+        # PyTorch hides the tangents from an operator, and takes those of its results to be zero.
+        if self.torch.autograd.forward_ad._current_level >= 0:
+            raise UnsupportedError("a custom_op cannot run while forward-mode derivatives are taken")
         arguments = self._laid_out(given)
         results = self.kernel(*arguments)
         for parameter, original, used in zip(self.inputs, given, arguments, strict=True):

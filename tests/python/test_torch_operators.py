@@ -96,6 +96,13 @@ def test_a_gradient_that_the_kernel_does_not_give_is_an_error(scaled, device):
         y.sum().backward()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_mode_derivative_is_an_error_and_not_zero(scaled, device):
+    x, gain = torch.ones(2, 8, device=device), torch.ones(8, device=device)
+    with pytest.raises(tegula.UnsupportedError, match="forward-mode"):
+        torch.func.jvp(lambda x: scaled(x, gain, 1.0)[0], (x,), (x,))
+
+
 def test_an_operator_writes_in_place(device):
     operator = tegula.custom_op(f"{device}::accumulate", tegula.compile(accumulate, target=device))
     x = torch.randn(6, 8, device=device)

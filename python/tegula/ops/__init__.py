@@ -61,11 +61,10 @@ def _runner(target: object, *arrays: Any) -> Any:
     torch: Any = sys.modules.get("torch")
     if torch is None:
         return _calls
-    forward = torch.autograd.forward_ad
     for array in arrays:
         if not isinstance(array, torch.Tensor):
             continue
-        # PyTorch would drop the tangent in silence.
+        forward = torch.autograd.forward_ad  # PyTorch would drop a tangent in silence.
         if forward._current_level >= 0 and forward.unpack_dual(array).tangent is not None:
             raise UnsupportedError("tegula.ops has no forward-mode derivatives")
         if (
