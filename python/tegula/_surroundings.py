@@ -67,8 +67,9 @@ class Surroundings:
         self._readings = [reading for place, reading in self._watched.items() if place not in self._assigned]
 
     def have_changed(self) -> bool:
+        """A deleted name is no change, since the function could not be traced again."""
         for read, value in self._readings:
-            if read() is not value:
+            if (now := read()) is not value and now is not _MISSING:
                 return True
         return False
 

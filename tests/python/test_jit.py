@@ -175,7 +175,7 @@ def test_an_edited_global_or_macro_is_traced_again(tmp_path):
         assert str(eager.get_tir()) not in seen, edit
         seen.append(str(eager.get_tir()))
     program = eager.get_tir()
-    exec("X = i = SCALE = settings.unused = table['unused'] = 0", names)
+    exec("X = i = SCALE = settings.unused = table['unused'] = 0; del SIZE", names)
     assert eager.get_tir() is program
 
 
