@@ -21,15 +21,16 @@ uint64_t path_of(const Expr& atom) { return atom->hash * 0x9e3779b97f4a7c15; }
 
 bool is_about(const Entry& entry, const Expr& atom) { return entry.atom->hash == atom->hash && same(entry.atom, atom); }
 
-Tree with_fact(const Tree& tree, uint64_t path, const Form& form, Interval range, int64_t divisor) {
+Tree with_fact(const Tree& tree, uint64_t path, const Form& form, Interval range, int64_t divisor, bool is_data) {
   const Expr& atom = form.terms.front().atom;
   Entry entry = tree ? *tree : Entry{atom};
   if (!is_about(entry, atom)) {
     Tree& side = entry.below[path >> 63];
-    side = with_fact(side, path << 1, form, range, divisor);
+    side = with_fact(side, path << 1, form, range, divisor, is_data);
   } else if (form.terms.size() == 1) {
     entry.range = intersection(entry.range, range);
     entry.divisor = joint_divisor(entry.divisor, divisor);
+    entry.is_data = entry.is_data || is_data;
   } else {
     std::erase_if(entry.sums, [&](const auto& known) {
       const bool is_same = std::ranges::equal(known->terms.terms, form.terms, [](const Term& a, const Term& b) {
@@ -45,7 +46,7 @@ Tree with_fact(const Tree& tree, uint64_t path, const Form& form, Interval range
 }
 
 /// Adds that `form` lies in `range` and is a multiple of `divisor`.
-Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1) {
+Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1, bool is_data = false) {
   if (form.terms.empty()) return older;
   // Facts are kept about sums with no constant, no common factor and a positive first coefficient.
   int64_t factor = 0;
@@ -58,7 +59,7 @@ Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1) {
   for (Term& term : form.terms) term.coefficient /= sign * factor;
   form.constant = 0;
 
-  Tree tree = with_fact(older, path_of(form.terms.front().atom), form, range, divisor);
+  Tree tree = with_fact(older, path_of(form.terms.front().atom), form, range, divisor, is_data);
   // A bound on x // a is a bound on x. In k < x // a, the same gives a * k + a <= x.
   for (const Term& term : form.terms) {
     if (!term.dividend || term.atom->op != Op::FloorDivide || std::abs(term.coefficient) != 1) continue;
@@ -70,6 +71,19 @@ Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1) {
   return tree;
 }
 
+/// `value` with an unknown number in place of each step that may leave its type.
+Expr hide_wrapping(const Expr& value, const Facts& facts) {
+  constexpr int64_t kLargestChecked = 200;
+  return rewrite(value, [&](const Expr& node) -> Expr {
+    const bool grows =
+        node->op == Op::Add || node->op == Op::Subtract || node->op == Op::Multiply || node->op == Op::Negate;
+    if (!grows || !is_linear(node->type)) return node;
+    const Interval range = node->size < kLargestChecked ? facts.bounds(node) : Interval{};
+    const Interval room = range_of(node->type);
+    return range.least > room.least && range.most < room.most ? node : Var("wrapped", node->type);
+  });
+}
+
 }  // namespace
 
 const Entry* find_entry(const Entry* root, const Expr& atom) {
@@ -77,8 +91,14 @@ const Entry* find_entry(const Entry* root, const Expr& atom) {
   return root;
 }
 
-Interval range_of_results(DType type, const Entry* root) {
-  return range_of(type == DType::Int32 && root && root->is_widened ? DType::Int64 : type);
+bool depends_on_data(const Expr& expr, const Entry* root) {
+  if (expr->reads_memory) return true;
+  bool found = false;
+  walk(expr, [&](const Expr& node) {
+    const Entry* known = node->op == Op::Variable ? find_entry(root, node) : nullptr;
+    found = found || (known && known->is_data);
+  });
+  return found;
 }
 
 Facts Facts::on_entry(const Program& program, const Launch& launch) {
@@ -133,16 +153,16 @@ Facts Facts::assuming(const Expr& condition) const {
 }
 
 Facts Facts::binding(const Expr& variable, const Expr& value) const {
-  if (!is_linear(value->type)) return *this;
-  // Arithmetic on data may wrap, so a range that leaves the type tells nothing, and only powers of two still divide.
-  const Interval range = bounds(value);
-  const Interval own = range_of(value->type);
-  const Interval room = range_of_results(value->type, newest_.get());
-  const bool fits = range.least >= own.least && range.most <= own.most;
-  const bool trusted = fits || !value->reads_memory;
-  const int64_t step = std::max<int64_t>(divisor(value), 1);
+  const bool is_data = depends_on_data(value, newest_.get());
   Facts facts = *this;
-  facts.newest_ = learn(newest_, {0, {{variable, 1, room}}}, trusted ? range : room, trusted ? step : step & -step);
+  if (!is_linear(value->type)) {
+    if (is_data) facts.newest_ = learn(newest_, {0, {{variable}}}, {}, 1, true);
+    return facts;
+  }
+  const Expr exact = is_data ? hide_wrapping(value, *this) : value;
+  // Only powers of two still divide what has wrapped.
+  const int64_t step = std::max<int64_t>(divisor(value), 1);
+  facts.newest_ = learn(newest_, {0, {{variable}}}, bounds(exact), same(exact, value) ? step : step & -step, is_data);
   return facts;
 }
 

@@ -54,12 +54,13 @@ struct Facts::Entry {
   int64_t divisor = 1;
   std::vector<std::shared_ptr<const Sum>> sums;
   std::array<std::shared_ptr<const Entry>, 2> below;
+  bool is_data = false;  ///< A variable whose value comes from memory.
   /// At the root: Int32 arithmetic will get 64 bits where it needs them, so its type does not bound it.
   bool is_widened = false;
 };
 
-/// The values that arithmetic in `type` can give.
-Interval range_of_results(DType type, const Facts::Entry* root);
+/// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
+bool depends_on_data(const Expr& expr, const Facts::Entry* root);
 /// Null if nothing is known of `atom`.
 const Facts::Entry* find_entry(const Facts::Entry* root, const Expr& atom);
 /// The least common multiple, or `known` alone where that could overflow.

@@ -90,8 +90,11 @@ Interval Normaliser::bounds(const Form& form) const {
 
 Form Normaliser::atom(const Expr& expr, Interval range, int64_t divisor, const Form* dividend) const {
   if (is_countable(expr)) return {expr->integer};
-  const bool keeps_type = expr->op == Op::Load || expr->op == Op::Cast;
-  range = intersection(range, keeps_type ? range_of(expr->type) : range_of_results(expr->type, root_));
+  const bool is_widened =
+      root_ && root_->is_widened && expr->type == DType::Int32 && expr->op != Op::Load && expr->op != Op::Cast;
+  // Cutting the range of a product of data would hide that it may wrap.
+  const bool may_wrap = expr->op == Op::Multiply && is_linear(expr->type) && depends_on_data(expr, root_);
+  if (!is_widened && !may_wrap) range = intersection(range, range_of(expr->type));
   if (const Facts::Entry* known = expr->reads_memory ? nullptr : find_entry(root_, expr)) {
     range = intersection(range, known->range);
     divisor = joint_divisor(divisor, known->divisor);

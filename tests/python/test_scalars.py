@@ -288,3 +288,33 @@ def test_integers_of_known_range_convert_exactly_to_float16(offset, compile_for)
     x = np.arange(1023, dtype="int32")
     found = compile_for(main, out_idx=1)(x)
     np.testing.assert_array_equal(found.view("uint16"), (x - offset).astype("float16").view("uint16"))
+
+
+def test_data_that_cannot_be_negative_still_wraps(compile_for):
+    def formulas(read, as_type, maximum):
+        v = long = read()
+        for _ in range(16):  # So long that it stays a variable.
+            long = (long ^ 1) & 0xFFFF
+        return [
+            lambda: v * v % 7,
+            lambda: v * v < 0,
+            lambda: maximum(v * v, 0),
+            lambda: read() * read(),
+            lambda: read() * 100_003 >> 8,
+            lambda: as_type(read(), "int64") * 2**48 >> 40,
+            lambda: long * 100_003,
+            lambda: as_type((v & 255) * 2**28 >> 28, "float16"),
+        ]
+
+    @T.prim_func
+    def main(A: T.Tensor((64,), "uint16"), Out: T.Tensor((8, 2, 64), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                for row, formula in enumerate(formulas(lambda i=i: T.cast(A[i], "int32"), T.cast, T.max)):
+                    value = formula()
+                    Out[row, 0, i], Out[row, 1, i] = value, value < 0
+
+    a, out = np.arange(65_400, 65_464, dtype="uint16"), np.zeros((8, 2, 64), "int32")
+    compile_for(main)(a, out)
+    values = [formula() for formula in formulas(lambda: a.astype("int32"), np.ndarray.astype, np.maximum)]
+    np.testing.assert_array_equal(out, [[value, value < 0] for value in values])

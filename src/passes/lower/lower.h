@@ -24,4 +24,7 @@ Stmt lower_gemm(const Stmt& gemm, const Lowering& lowering);
 /// Rolls the loops that are too long to unroll, and refuses what then cannot work.
 Stmt limit_unrolling(const Stmt& body, const Target& target);
 
+/// Whether no step of an expression can leave 32 bits, so that what `facts` say of it holds even for data.
+bool cannot_wrap(const Expr& expr, const Facts& facts);
+
 }  // namespace tegula

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "analysis/effects.h"
+#include "passes/lower/lower.h"
 #include "passes/passes.h"
 
 namespace tegula {
@@ -21,15 +22,6 @@ Expr truncating(const Expr& expr, const Facts& facts) {
 }
 
 Expr simplify_index(const Expr& expr, const Facts& facts) { return truncating(facts.simplify(expr), facts); }
-
-/// Whether no step of an expression without loads can leave its type.
-bool cannot_wrap(const Expr& expr, const Facts& facts) {
-  if (expr->op == Op::Add || expr->op == Op::Subtract || expr->op == Op::Multiply || expr->op == Op::Negate) {
-    const Interval range = facts.bounds(expr);
-    if (is_float(expr->type) || range.least < INT32_MIN || range.most > INT32_MAX) return false;
-  }
-  return std::ranges::all_of(expr->operands, [&](const Expr& operand) { return cannot_wrap(operand, facts); });
-}
 
 Expr simplify_value(const Expr& expr, const Facts& facts) {
   if (expr->operands.empty()) return expr;
@@ -90,6 +82,15 @@ class Pruner {
 };
 
 }  // namespace
+
+bool cannot_wrap(const Expr& expr, const Facts& facts) {
+  if (expr->op == Op::Load) return true;
+  if (expr->op == Op::Add || expr->op == Op::Subtract || expr->op == Op::Multiply || expr->op == Op::Negate) {
+    const Interval range = facts.bounds(expr);
+    if (is_float(expr->type) || range.least < INT32_MIN || range.most > INT32_MAX) return false;
+  }
+  return std::ranges::all_of(expr->operands, [&](const Expr& operand) { return cannot_wrap(operand, facts); });
+}
 
 Launch simplify(Launch launch, const Context& context) {
   launch.body = Pruner().prune(rewrite(launch.body, context.facts(launch), simplify_statement));
