@@ -204,7 +204,9 @@ std::string CudaPrelude::text_for(std::string_view kernels) const {
   const std::string definitions = join({definitions_.begin(), definitions_.end()}, "\n");
   const std::string own =
       definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
-  return std::string(kHeading) + needed_sections(kFiles, kernels, definitions) + own;
+  // With the watchdog's trap in a wait, ptxas 13.0 puts temporaries in the accumulators of a running wgmma.
+  const char* const watchdog = kernels.find("tg::wgmma<") == std::string_view::npos ? "" : "#undef TG_WATCHDOG\n";
+  return std::string(kHeading) + watchdog + needed_sections(kFiles, kernels, definitions) + own;
 }
 
 }  // namespace tegula

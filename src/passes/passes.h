@@ -7,8 +7,6 @@
 namespace tegula {
 
 Program assume_alignment(Program program, const Target& target, Variant variant);
-/// Whether, after that, some tensor may have offsets beyond 32 bits.
-bool may_be_huge(const Program& program);
 
 Launch use_fast_math(Launch launch, const Context& context);
 Launch add_threads(Launch launch, const Context& context);

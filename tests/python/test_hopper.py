@@ -129,6 +129,19 @@ def test_a_mask_before_a_product_costs_nothing_where_it_hides_nothing(rng):
     np.testing.assert_array_equal(tegula.compile(main, -1, target="cuda:sm_80", simulate=True)(q, k), expected)
 
 
+@pytest.mark.parametrize("has_wgmma", [True, False])
+def test_the_watchdog_stays_out_of_kernels_with_wgmma(has_wgmma):
+    """ptxas 13.0 miscompiles them when a wait can trap."""
+    lowered = tegula.lower(
+        matmul(256, 256, 256, 64, 64), "cuda:sm_90a", pass_configs={"tl.disable_wgmma": not has_wgmma}
+    )
+    try:
+        plain, watched = (_debug.assemble(lowered, flags)[0] for flags in ([], ["-DTG_WATCHDOG"]))
+    except tegula.UnsupportedError as missing:
+        pytest.skip(str(missing))
+    assert (len(plain) == len(watched)) == has_wgmma
+
+
 def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):
     """ptxas 13.0 miscompiles a loop-invariant register operand of wgmma."""
 

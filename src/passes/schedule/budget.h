@@ -5,7 +5,7 @@
 
 namespace tegula {
 
-/// The registers that a thread needs if every large fragment and local array of `stmt` is live at once. Scalars come on top.
+/// The registers that a thread needs, besides scalars, if all large fragments and local arrays of `stmt` are live.
 int64_t array_registers(const Stmt& stmt);
 
 /// The registers that each thread has on entry, when a processor runs this many.
