@@ -139,7 +139,7 @@ def test_the_watchdog_stays_out_of_kernels_with_wgmma(has_wgmma):
         plain, watched = (_debug.assemble(lowered, flags)[0] for flags in ([], ["-DTG_WATCHDOG"]))
     except tegula.UnsupportedError as missing:
         pytest.skip(str(missing))
-    assert (len(plain) == len(watched)) == has_wgmma
+    assert (plain == watched) == has_wgmma
 
 
 def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):
