@@ -5,6 +5,7 @@ project(tegula VERSION ${version} LANGUAGES CXX)
 
 option(TEGULA_PYTHON "Build the Python extension" ON)
 option(TEGULA_TESTS "Build the C++ tests" OFF)
+option(TEGULA_UNITY "Compile each folder as one unit: a quicker first build, and slower ones after an edit" ON)
 option(TEGULA_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -43,12 +44,16 @@ find_path(FMT_INCLUDE_DIR fmt/format.h HINTS ${pip_include_folders} NO_CACHE REQ
 
 include(cmake/Embed.cmake)
 include(cmake/Khronos.cmake)
+include(cmake/Unity.cmake)
 
 # For a target whose sources include the internal headers, which no user of the libraries sees.
 function(tegula_use_internals target)
   target_include_directories(${target} PRIVATE src ${PROJECT_BINARY_DIR}/embedded)
   target_include_directories(${target} SYSTEM PRIVATE ${FMT_INCLUDE_DIR})
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
+  # g++ 12 sees overlap where std::string joins two texts.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-subobject-linkage>)
+  tegula_unite(${target})
 endfunction()
 
 # The runtime loads and launches kernels. The core is the compiler on top of it.
@@ -74,7 +79,7 @@ if(TEGULA_PYTHON)
   execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
   find_package(nanobind CONFIG REQUIRED)
-  file(GLOB binding_sources CONFIGURE_DEPENDS src/bindings/*.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE tegula_core)
   tegula_use_internals(_core)
@@ -93,7 +98,7 @@ if(TEGULA_TESTS)
   FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.14.0 GIT_SHALLOW ON
                        FIND_PACKAGE_ARGS NAMES GTest)
   FetchContent_MakeAvailable(googletest)
-  file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
+  file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} tests/cpp/*.cpp)
   add_executable(tegula_tests ${test_sources})
   target_link_libraries(tegula_tests PRIVATE tegula_core GTest::gtest_main)
   tegula_use_internals(tegula_tests)

@@ -18,7 +18,7 @@ function(tegula_use_khronos include_hints)
   # Both libraries need it, so it is a step of its own that comes before them.
   add_custom_target(tegula_vulkan_header DEPENDS ${folder}/include/glad/vulkan.h)
   add_dependencies(tegula_runtime tegula_vulkan_header)
-  file(GLOB users CONFIGURE_DEPENDS src/runtime/vulkan/*.cpp src/emit/spirv/*.cpp)
-  set_source_files_properties(${users} PROPERTIES COMPILE_OPTIONS "-isystem${SPIRV_INCLUDE_DIR};-isystem${folder}/include"
-                                                  OBJECT_DEPENDS ${folder}/include/glad/vulkan.h)
+  foreach(library tegula_runtime tegula_core)
+    target_include_directories(${library} SYSTEM PRIVATE ${SPIRV_INCLUDE_DIR} ${folder}/include)
+  endforeach()
 endfunction()

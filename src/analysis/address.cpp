@@ -18,7 +18,7 @@ Expr global_offset(const Element& element) {
   return offset;
 }
 
-Expr position_of(const Element& element) {
+Expr narrow_position(const Element& element) {
   Exprs indices;
   for (const Expr& index : element.indices) indices.push_back(cast(DType::Int32, index));
   return row_major(indices, constant_shape(element.buffer));
@@ -28,12 +28,12 @@ Expr placed_offset(const Element& element, bool swizzled) {
   const Buffer& owner = root(element.buffer);
   const auto [rows, columns] = tile_shape(owner);
   const int bytes = bytes_of(owner->type);
-  Expr row = position_of(element) / columns;
-  Expr column = position_of(element) % columns;
+  Expr row = narrow_position(element) / columns;
+  Expr column = narrow_position(element) % columns;
   if (element.buffer->shape.back().is(columns)) {
     Element start = element;
     start.indices.back() = 0;
-    row = position_of(start) / columns;
+    row = narrow_position(start) / columns;
     column = cast(DType::Int32, element.indices.back());
   }
   const int64_t width = owner->placement.panel_columns(columns, bytes);
@@ -51,7 +51,7 @@ Expr ordered_offset(const Element& element, const IndexMap& order) {
   const Buffer& owner = root(element.buffer);
   const int64_t view_bytes = bytes_of(element.buffer->type);
   const int64_t owner_bytes = bytes_of(owner->type);
-  const Expr byte = position_of(element) * view_bytes;
+  const Expr byte = narrow_position(element) * view_bytes;
   const Exprs indices = element.buffer->base ? unravel(byte / owner_bytes, constant_shape(owner)) : element.indices;
   Substitution values;
   for (size_t axis = 0; axis < indices.size(); ++axis) values.emplace_back(order.axes[axis], indices[axis]);
@@ -71,7 +71,7 @@ Expr offset_of(const Element& element) {
   if (element.placed) return element.indices[0];
   if (owner->scope == Scope::Global) return global_offset(element);
   if (owner->order) return ordered_offset(element, *owner->order);
-  return owner->placement == Placement{} ? position_of(element)
+  return owner->placement == Placement{} ? narrow_position(element)
                                          : placed_offset(element, owner->placement.swizzle_bytes != 0);
 }
 

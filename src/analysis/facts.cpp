@@ -73,14 +73,8 @@ Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1, bo
 
 /// `value` with an unknown number in place of each step that may leave its type.
 Expr hide_wrapping(const Expr& value, const Facts& facts) {
-  constexpr int64_t kLargestChecked = 200;
   return rewrite(value, [&](const Expr& node) -> Expr {
-    const bool grows =
-        node->op == Op::Add || node->op == Op::Subtract || node->op == Op::Multiply || node->op == Op::Negate;
-    if (!grows || !is_linear(node->type)) return node;
-    const Interval range = node->size < kLargestChecked ? facts.bounds(node) : Interval{};
-    const Interval room = range_of(node->type);
-    return range.least > room.least && range.most < room.most ? node : Var("wrapped", node->type);
+    return can_overflow(node->op) && is_linear(node->type) && !facts.fits(node) ? Var("wrapped", node->type) : node;
   });
 }
 
@@ -91,11 +85,19 @@ const Entry* find_entry(const Entry* root, const Expr& atom) {
   return root;
 }
 
-bool depends_on_data(const Expr& expr, const Entry* root) {
+bool Facts::fits(const Expr& expr) const {
+  constexpr int64_t kLargestChecked = 200;
+  // The ends do not count, since a range that was cut to the type has them.
+  const Interval range = expr->size < kLargestChecked ? bounds(expr) : Interval{};
+  const Interval room = range_of(expr->type);
+  return range.least > room.least && range.most < room.most;
+}
+
+bool Facts::is_data(const Expr& expr) const {
   if (expr->reads_memory) return true;
   bool found = false;
   walk(expr, [&](const Expr& node) {
-    const Entry* known = node->op == Op::Variable ? find_entry(root, node) : nullptr;
+    const Entry* known = node->op == Op::Variable ? find_entry(newest_.get(), node) : nullptr;
     found = found || (known && known->is_data);
   });
   return found;
@@ -153,7 +155,7 @@ Facts Facts::assuming(const Expr& condition) const {
 }
 
 Facts Facts::binding(const Expr& variable, const Expr& value) const {
-  const bool is_data = depends_on_data(value, newest_.get());
+  const bool is_data = this->is_data(value);
   Facts facts = *this;
   if (!is_linear(value->type)) {
     if (is_data) facts.newest_ = learn(newest_, {0, {{variable}}}, {}, 1, true);

@@ -41,6 +41,11 @@ class Facts {
   int64_t divisor(const Expr& expr) const;
   bool divisible(const Expr& expr, int64_t by) const { return divisor(expr) % by == 0; }
 
+  /// Whether the exact value of an Int32 or Int64 `expr` is proved to fit its type, if its operands' do.
+  bool fits(const Expr& expr) const;
+  /// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
+  bool is_data(const Expr& expr) const;
+
   struct Entry;
 
  private:

@@ -59,8 +59,6 @@ struct Facts::Entry {
   bool is_widened = false;
 };
 
-/// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
-bool depends_on_data(const Expr& expr, const Facts::Entry* root);
 /// Null if nothing is known of `atom`.
 const Facts::Entry* find_entry(const Facts::Entry* root, const Expr& atom);
 /// The least common multiple, or `known` alone where that could overflow.

@@ -53,12 +53,6 @@ bool uses_definitions_of(const Expr& expr, const Stmt& stmt) {
   });
 }
 
-bool jumps_out(const Stmt& stmt) {
-  bool found = stmt.is<Jump>();
-  if (!stmt.is<For, While>()) visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found |= jumps_out(inner); }});
-  return found;
-}
-
 void Liveness::add(const Stmt& stmt, size_t parent) {
   const size_t position = nodes_.size();
   nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>()});

@@ -16,8 +16,6 @@ Buffer cleared_by(const Stmt& stmt);
 bool reads_old_contents(const Stmt& stmt, const Buffer& buffer);
 /// Whether `expr` names a variable that `stmt`, or a statement in it, defines.
 bool uses_definitions_of(const Expr& expr, const Stmt& stmt);
-/// Whether `stmt` holds a break or continue of a loop around it.
-bool jumps_out(const Stmt& stmt);
 
 /// An index of one body, for many questions: each looks only at the statements that name its buffer.
 class Liveness {

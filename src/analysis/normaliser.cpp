@@ -93,7 +93,7 @@ Form Normaliser::atom(const Expr& expr, Interval range, int64_t divisor, const F
   const bool is_widened =
       root_ && root_->is_widened && expr->type == DType::Int32 && expr->op != Op::Load && expr->op != Op::Cast;
   // Cutting the range of a product of data would hide that it may wrap.
-  const bool may_wrap = expr->op == Op::Multiply && is_linear(expr->type) && depends_on_data(expr, root_);
+  const bool may_wrap = expr->op == Op::Multiply && is_linear(expr->type) && facts_.is_data(expr);
   if (!is_widened && !may_wrap) range = intersection(range, range_of(expr->type));
   if (const Facts::Entry* known = expr->reads_memory ? nullptr : find_entry(root_, expr)) {
     range = intersection(range, known->range);
@@ -189,11 +189,16 @@ Form Normaliser::division(const Expr& expr) const {
   const DType type = expr->type;
   const Form left = form(expr->operands[0]);
   const Form right = form(expr->operands[1]);
-  const Interval range = bounds(left);
-  const Interval by = bounds(right);
   const bool is_quotient = expr->op == Op::FloorDivide || expr->op == Op::TruncDivide;
+  // A hash takes the remainder of data that has wrapped, which only a power of two does not notice.
+  const Interval exact = bounds(left);
+  const Interval room = range_of(type);
+  const bool is_hash =
+      !is_quotient && (exact.least < room.least || exact.most > room.most) && facts_.is_data(expr->operands[0]);
+  const Interval range = is_hash ? room : exact;
+  const Interval by = bounds(right);
   const bool floors = expr->op == Op::FloorDivide || expr->op == Op::FloorModulo || (range.least >= 0 && by.least >= 0);
-  if (floors && right.terms.empty() && right.constant > 0) {
+  if (floors && right.terms.empty() && right.constant > 0 && (!is_hash || is_power_of_two(right.constant))) {
     return is_quotient ? quotient(left, right.constant, type) : remainder(left, right.constant, type);
   }
   const Op op = !floors ? expr->op : is_quotient ? Op::FloorDivide : Op::FloorModulo;
@@ -328,13 +333,9 @@ Expr Normaliser::rebuilt(const Expr& expr) const {
   if (expr->operands.empty()) return expr;
   Exprs operands;
   for (const Expr& operand : expr->operands) {
-    const bool lazy = !operands.empty() && (expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or);
-    if (!lazy || is_tangled(operands[0])) {
-      operands.push_back(simplify(operand));
-      continue;
-    }
-    const bool when_true = expr->op != Op::Or && operands.size() == 1;
-    operands.push_back(facts_.assuming(when_true ? operands[0] : negation(operands[0])).simplify(operand));
+    const Expr guard = operands.empty() ? Expr() : guard_of_operand(expr->op, operands[0], operands.size());
+    operands.push_back(guard && !is_tangled(operands[0]) ? facts_.assuming(guard).simplify(operand)
+                                                         : simplify(operand));
   }
   if (expr->op == Op::Select && same(operands[1], operands[2]) && is_float(expr->type)) return operands[1];
   return with_operands(expr, std::move(operands));

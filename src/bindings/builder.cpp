@@ -1,15 +1,12 @@
 // Binds the builder's values: expressions, operands, layouts and the Builder itself.
-#include "bindings/builder.h"
-
 #include <nanobind/stl/tuple.h>
 
 #include "bindings/builder_types.h"
+#include "bindings/module.h"
 #include "builder/buffers.h"
 #include "builder/layouts.h"
 #include "builder/scalars.h"
 #include "ir/print.h"
-
-namespace nb = nanobind;
 
 namespace tegula::builder {
 namespace {
@@ -35,7 +32,7 @@ std::vector<Var> as_variables(const Exprs& exprs) {
 }
 
 /// Element types cross as small integers, so that no other binding of DType can clash with this one.
-DType type_of(int code) { return static_cast<DType>(code); }
+DType type_with_code(int code) { return static_cast<DType>(code); }
 
 void bind_scalars(nb::module_& module) {
   nb::enum_<Op> operations(module, "Op");
@@ -65,20 +62,21 @@ void bind_scalars(nb::module_& module) {
     const auto type = dtype_named(name);
     return type ? std::optional(static_cast<int>(*type)) : std::nullopt;
   });
-  module.def("bits_of", [](int type) { return bits_of(type_of(type)); });
+  module.def("bits_of", [](int type) { return bits_of(type_with_code(type)); });
   module.def("integer", [](int64_t value) { return Expr(value); });
   module.def("unsigned", [](uint64_t value) { return integer(static_cast<int64_t>(value), DType::UInt64); });
-  module.def("real", [](double value, int type) { return real(value, type_of(type)); });
+  module.def("real", [](double value, int type) { return real(value, type_with_code(type)); });
   module.def("boolean", &boolean);
-  module.def("variable", [](const std::string& name, int type) -> Expr { return Var(name, type_of(type)); });
-  module.def("convert", [](const Expr& value, int type) { return convert(value, type_of(type)); });
+  module.def("variable", [](const std::string& name, int type) -> Expr { return Var(name, type_with_code(type)); });
+  module.def("convert", [](const Expr& value, int type) { return convert(value, type_with_code(type)); });
   module.def("choose", [](const Expr& test, const Expr& a, const Expr& b) { return choose(test, a, b, user_line()); });
-  module.def("same_bits", [](const Expr& value, int type) { return same_bits(value, type_of(type), user_line()); });
+  module.def("same_bits",
+             [](const Expr& value, int type) { return same_bits(value, type_with_code(type), user_line()); });
   module.def("unary", [](Op op, const Expr& value) { return apply_unary(op, value, user_line()); });
   module.def("binary", [](Op op, const Expr& a, const Expr& b) { return apply_binary(op, a, b, user_line()); });
   module.def("function",
              [](std::string_view name, const Exprs& operands) { return apply_function(name, operands, user_line()); });
-  module.def("limit", [](int type, Limit limit) { return limit_of(type_of(type), limit, user_line()); });
+  module.def("limit", [](int type, Limit limit) { return limit_of(type_with_code(type), limit, user_line()); });
 }
 
 void bind_operands(nb::module_& module) {
@@ -143,10 +141,10 @@ void bind_program(nb::module_& module) {
       .def_prop_ro("in_launch", &Builder::in_launch)
       .def("scalar",
            [](Builder& builder, const std::string& name, int type) -> Expr {
-             if (bits_of(type_of(type)) < 8) {
+             if (bits_of(type_with_code(type)) < 8) {
                throw UnsupportedError(builder.where, "the scalar `{}` cannot have a 4-bit type", name);
              }
-             const Var scalar(name, type_of(type));
+             const Var scalar(name, type_with_code(type));
              builder.add_parameter({.scalar = scalar});
              return scalar;
            })

@@ -1,24 +1,18 @@
-#include "bindings/inspection.h"
-
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <climits>
 #include <map>
 
 #include "analysis/address.h"
 #include "analysis/evaluate.h"
+#include "bindings/module.h"
 #include "builder/layouts.h"
-#include "driver/cache.h"
+#include "driver/destination.h"
+#include "driver/lower.h"
 #include "ir/visit.h"
-#include "runtime/cuda/gpu.h"
-#include "runtime/cuda/nvrtc.h"
-#include "runtime/host_compiler.h"
 
 namespace tegula {
 namespace {
-
-namespace nb = nanobind;
 
 /// A layout, enumerated. Elements are numbered in row-major order.
 struct LayoutTable {
@@ -106,8 +100,6 @@ std::vector<LayoutTable> inferred_layouts(Program program, const Options& option
   return tables;
 }
 
-nb::bytes as_bytes(const std::string& path) { return nb::bytes(path.data(), path.size()); }
-
 }  // namespace
 
 void bind_inspection(nb::module_& module) {
@@ -124,14 +116,7 @@ void bind_inspection(nb::module_& module) {
       .def_ro("first_byte", &LayoutTable::first_byte);
   module.def("layout_table", [](const builder::ThreadLayout& layout) { return table_of(layout); });
   module.def("layout_table", [](const builder::MemoryLayout& layout) { return table_of(layout); });
-  module.def("inferred_layouts", &inferred_layouts, nb::call_guard<nb::gil_scoped_release>());
-
-  module.def("cache_limit", &cache_limit);
-  module.def("gpu_count", &cuda::Gpu::count, nb::call_guard<nb::gil_scoped_release>());
-  module.def("host_compiler_name", [] { return as_bytes(host_compiler_name()); });
-  module.def("nvrtc_name", [] {
-    return as_bytes(cuda::nvrtc_name(cuda::Gpu::present() ? cuda::Gpu::get(0).cuda_version : INT_MAX));
-  });
+  module.def("inferred_layouts", &inferred_layouts, WithoutGil());
 }
 
 }  // namespace tegula

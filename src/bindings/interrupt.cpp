@@ -1,17 +1,14 @@
-#include "bindings/interrupt.h"
-
 #include <pthread.h>
 
 #include <atomic>
 #include <memory>
 
+#include "bindings/module.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 
 namespace tegula {
 namespace {
-
-namespace nb = nanobind;
 
 struct StopFlag {
   std::shared_ptr<std::atomic<bool>> is_set = std::make_shared<std::atomic<bool>>(false);

@@ -1,5 +1,3 @@
-#include "bindings/kernel.h"
-
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -8,33 +6,14 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "bindings/arguments.h"
+#include "bindings/module.h"
 #include "driver/kernel.h"
-#include "driver/program_key.h"
-#include "ir/print.h"
-#include "runtime/cuda/gpu.h"
-#include "runtime/cuda/launch.h"
-#include "runtime/cuda/nvrtc.h"
-#include "runtime/cuda/timer.h"
 #include "runtime/export/loaded_kernel.h"
-#include "runtime/metal/probe.h"
-#include "runtime/staging.h"
-#include "runtime/vulkan/gpu.h"
-#include "support/report_text.h"
 
 namespace tegula {
 namespace {
-
-namespace nb = nanobind;
-using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-Program with_options(Program program, const Options& options) {
-  program.options = options;
-  return program;
-}
 
 Shape element_strides(const Argument& tensor) {
   Shape strides = tensor.byte_strides;
@@ -86,9 +65,6 @@ nb::list describe_sizes(const Artifact& artifact) {
   }
   return all;
 }
-
-/// Paths, and so the messages that quote them, need not be UTF-8.
-nb::bytes as_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 /// A kernel that takes Python objects and allocates some of its outputs.
 class CallableKernel {
@@ -223,165 +199,9 @@ class CallableKernel {
   std::unique_ptr<Executable> kernel_;
 };
 
-template <class Value>
-auto largest(Value Report::Resources::*field) {
-  return [field](const Report& report) {
-    Value most = 0;
-    for (const Report::Resources& launch : report.launches) most = std::max(most, launch.*field);
-    return most;
-  };
-}
-
-void bind_report(nb::module_& module) {
-  using Entry = Report::Entry;
-  using Resources = Report::Resources;
-  nb::class_<Report> report(module, "Report", "What the compiler chose for a kernel, and why. Print it.");
-  nb::class_<Entry>(report, "Entry", "One choice, made for one line of the program.")
-      .def_prop_ro(
-          "file", [](const Entry& entry) { return entry.where ? *entry.where.file : ""; },
-          "The program's file; empty if no line made the choice.")
-      .def_prop_ro(
-          "line", [](const Entry& entry) { return entry.where.line; }, "The line in that file.")
-      .def_ro("subject", &Entry::subject, "What it is about, in the program's names.")
-      .def_ro("choice", &Entry::choice, "The instruction or method.")
-      .def_ro("reason", &Entry::reason, "Details, and why nothing better applied.")
-      .def_ro("bytes", &Entry::bytes, "The data moved each time, where that is its cost.")
-      .def("__repr__", [](const Entry& entry) { return text("<{}>", to_string(entry)); });
-  nb::class_<Resources>(report, "Launch", "What one launch uses.")
-      .def_ro("threads", &Resources::threads, "Threads in a block.")
-      .def_ro("shared_bytes", &Resources::shared_bytes, "Shared memory for a block.")
-      .def_ro("registers", &Resources::registers, "Registers for a thread; 0 if ptxas has not run.")
-      .def_ro("spilled_bytes", &Resources::spilled_bytes, "What ptxas spilled from registers.")
-      .def("__repr__", [](const Resources& launch) { return text("<{}>", to_string(launch)); });
-  report.def_ro("gemms", &Report::gemms, "The matrix instruction of each GEMM.")
-      .def_ro("copies", &Report::copies, "The instruction of each copy.")
-      .def_ro("conversions", &Report::conversions, "The fragments that move between threads.")
-      .def_ro("schedule", &Report::schedule, "Rings, teams and the tile loop.")
-      .def_ro("launches", &Report::launches, "What each launch uses.")
-      .def_ro("compiler_log", &Report::compiler_log, "What NVRTC and ptxas printed.")
-      .def_prop_ro("shared_bytes", largest(&Resources::shared_bytes), "The most of any launch.")
-      .def_prop_ro("registers", largest(&Resources::registers), "The most of any launch.")
-      .def_prop_ro("spilled_bytes", largest(&Resources::spilled_bytes), "The most of any launch.")
-      .def("__repr__", [](const Report& self) { return to_string(self); });
-}
-
-void bind_lowering(nb::module_& module) {
-  nb::class_<Options>(module, "Options")
-      .def(nb::init<>())
-      .def_rw("fast_math", &Options::fast_math)
-      .def_rw("allow_teams", &Options::allow_teams)
-      .def_rw("allow_bulk_copies", &Options::allow_bulk_copies)
-      .def_rw("allow_asynchronous_units", &Options::allow_asynchronous_units)
-      .def_rw("allow_split_sums", &Options::allow_split_sums);
-  nb::class_<Lowered>(module, "Lowered")
-      .def_prop_ro("name", [](const Lowered& lowered) { return lowered.artifact.name; })
-      .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })
-      .def_prop_ro("source", [](const Lowered& lowered) { return lowered.artifact.source; })
-      .def_prop_ro("binary",
-                   [](const Lowered& lowered) {
-                     return nb::bytes(lowered.artifact.binary.data(), lowered.artifact.binary.size());
-                   })
-      .def_ro("report", &Lowered::report);
-
-  const auto target_named = [](const std::string& name) {
-    return Destination(name, /*use_device=*/false).target(nullptr);
-  };
-  module.def(
-      "lower",
-      [=](const Program& program, const Options& options, const std::string& target, bool general) {
-        return lower(with_options(program, options), target_named(target),
-                     general ? Variant::General : Variant::Aligned);
-      },
-      "program"_a, "options"_a, "target"_a, "general"_a = false, WithoutGil());
-  module.def(
-      "passes",
-      [=](const Program& program, const Options& options, const std::string& target, const nb::callable& show) {
-        lower(with_options(program, options), target_named(target), Variant::Aligned,
-              [&](std::string_view pass, const Program& after) { show(pass, to_string(after)); });
-      },
-      "program"_a, "options"_a, "target"_a, "show"_a);
-  module.def("metal_probe_source", &metal_probe_source);
-  module.def(
-      "assemble",
-      [](const Lowered& lowered, const std::vector<std::string>& flags) {
-        Report report = lowered.report;
-        std::string cubin;
-        {
-          const nb::gil_scoped_release without_gil;
-          cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report);
-        }
-        return std::pair(as_bytes(cubin), report);
-      },
-      "lowered"_a, "flags"_a);
-}
-
-void bind_tuning(nb::module_& module) {
-  module.def("enable_cache", &enable_cache);
-  module.def("cache_folder", [] { return as_bytes(cache_folder()); });
-  module.def("program_key", [](const Program& program, const Options& options) {
-    return as_bytes(key_of(with_options(program, options), /*locations=*/false));
-  });
-  module.def(
-      "device_name",
-      [](const std::string& target, bool simulate, std::optional<int> index) {
-        return device_name({target, simulate}, index);
-      },
-      "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
-  module.def(
-      "device_facts",
-      [](const std::string& name, bool simulate, std::optional<int> index, const std::string& dtype) {
-        const nb::gil_scoped_release without_gil;
-        const auto [target, product, processors] = describe_device({name, simulate}, index);
-        const auto best = std::ranges::find_if(target.units, [&](const MatrixUnit* unit) {
-          return std::ranges::count(unit->types, dtype_named(dtype), &MatrixUnit::Types::a) != 0;
-        });
-        const std::string unit = target.blocks_are_tasks      ? "vectors"
-                                 : best == target.units.end() ? "fma"
-                                                              : (*best)->name;
-        return std::tuple(unit, processors, target.shared_bytes, target.max_threads);
-      },
-      "target"_a, "simulate"_a, "index"_a.none(), "dtype"_a);
-  module.def(
-      "time_on_gpu",
-      [](const nb::callable& run, int count, int device, uintptr_t stream) {
-        return cuda::time_runs(cuda::Gpu::get(device), std::bit_cast<void*>(stream), count, [&] {
-          const nb::gil_scoped_acquire with_gil;
-          run();
-        });
-      },
-      WithoutGil());
-}
-
-/// `host` is a dense array of bytes.
-uint64_t address_of(nb::handle host) { return CallArguments({host}).arguments().front().address; }
-
-void bind_device_memory(nb::module_& module) {
-  nb::class_<DeviceBlock>(module, "DeviceBlock")
-      .def_prop_ro("device", [](const DeviceBlock& block) { return to_string(block.device()); })
-      .def("read", [](const DeviceBlock& block, nb::handle host) {
-        void* to = host_pointer(address_of(host));
-        const nb::gil_scoped_release without_gil;
-        block.read(to);
-      });
-  module.def(
-      "make_block",
-      [](const std::string& target, size_t bytes, nb::handle host) -> DeviceBlock* {
-        const void* source = host.is_none() ? nullptr : host_pointer(address_of(host));
-        const nb::gil_scoped_release without_gil;
-        const Destination destination(target, /*use_device=*/true);
-        if (destination.is_vulkan()) return vulkan::make_block(bytes, source).release();
-        return destination.is_cuda() ? cuda::make_block(cuda::Gpu::current(), bytes, source).release() : nullptr;
-      },
-      "target"_a, "bytes"_a, "host"_a.none(), nb::rv_policy::take_ownership);
-}
-
 }  // namespace
 
 void bind_kernel(nb::module_& module) {
-  bind_report(module);
-  bind_lowering(module);
-  bind_device_memory(module);
-  bind_tuning(module);
   nb::class_<CallableKernel>(module, "Kernel")
       .def(
           "__init__",
@@ -426,8 +246,6 @@ void bind_kernel(nb::module_& module) {
       .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.cache().warning); })
       .def_prop_ro("lowered", &CallableKernel::lowered)
       .def_prop_ro("outputs", &CallableKernel::outputs);
-  module.def("gpu_present", &cuda::Gpu::present, WithoutGil());
-  module.def("set_package_folders", &cuda::set_package_folders);
 }
 
 }  // namespace tegula

@@ -1,17 +1,11 @@
-#include <nanobind/nanobind.h>
+#include "bindings/module.h"
 
 #include <cstring>
 
-#include "bindings/builder.h"
-#include "bindings/inspection.h"
-#include "bindings/interrupt.h"
-#include "bindings/kernel.h"
 #include "support/error.h"
 
 namespace tegula {
 namespace {
-
-namespace nb = nanobind;
 
 /// Makes a Python exception class, and has `Failure` raise it. Later classes are tried first.
 template <class Failure>
@@ -45,6 +39,9 @@ NB_MODULE(_core, module) {
   bind_error<UnsupportedError>(module, "UnsupportedError",
                                "A feature or resource that the target or the machine lacks.", error);
   bind_builder(module);
+  bind_report(module);
+  bind_lowering(module);
+  bind_devices(module);
   bind_kernel(module);
   bind_inspection(module);
   bind_interrupts(module);

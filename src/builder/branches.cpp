@@ -5,6 +5,7 @@
 #include "builder/control.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "ir/print.h"
 
@@ -105,13 +106,6 @@ bool needs_team(const Stmt& stmt) {
   if (!stmt.is<Block, If, For, While>()) return is_collective(stmt);
   bool found = false;
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || needs_team(inner); }});
-  return found;
-}
-
-bool jumps_out(const Stmt& stmt) {
-  if (!stmt || stmt.is<For, While>()) return false;
-  bool found = stmt.is<Jump>();
-  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || jumps_out(inner); }});
   return found;
 }
 

@@ -40,7 +40,5 @@ bool open_while(Builder& builder, const std::function<std::optional<Expr>()>& co
 void jump(Builder& builder, bool breaks);
 /// Whether `stmt` holds, outside any Team, something that the threads which run it must all reach.
 bool needs_team(const Stmt& stmt);
-/// Whether `stmt` holds a Jump of a loop outside it.
-bool jumps_out(const Stmt& stmt);
 
 }  // namespace tegula::builder

@@ -4,13 +4,14 @@
 
 #include "analysis/evaluate.h"
 #include "builder/control.h"
+#include "ir/jumps.h"
 #include "ir/print.h"
 
 namespace tegula::builder {
 namespace {
 
 /// Past this many points, a loop is followed only at its last value.
-constexpr size_t kMostPoints = 64;
+constexpr size_t kMostPointsFollowed = 64;
 
 /// Values of the variables with which a statement certainly runs.
 struct Points {
@@ -49,7 +50,7 @@ struct Points {
       const int64_t last = reaches_end ? extents[point] - 1 : 0;
       points.push_back(point);
       column.values.push_back(last);
-      if (last == 0 || count >= kMostPoints) continue;
+      if (last == 0 || count >= kMostPointsFollowed) continue;
       points.push_back(point);
       column.values.push_back(0);
     }

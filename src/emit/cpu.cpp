@@ -44,16 +44,6 @@ std::string_view order_name(const Atomic& atomic) {
   return releases ? "__ATOMIC_RELEASE" : "__ATOMIC_RELAXED";
 }
 
-Combiner combiner_of(Atomic::Kind kind) {
-  switch (kind) {
-    case Atomic::Kind::Max: return Combiner::Max;
-    case Atomic::Kind::Min: return Combiner::Min;
-    case Atomic::Kind::BitAnd: return Combiner::BitAnd;
-    case Atomic::Kind::BitOr: return Combiner::BitOr;
-    default: return Combiner::Add;
-  }
-}
-
 /// An offset with the arithmetic on `counter` done in 64 bits. Since int wraps, the host's compiler could not
 /// otherwise tell that the address moves in equal steps.
 Expr widen_offset(const Expr& offset, const Expr& counter) {

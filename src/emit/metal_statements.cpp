@@ -9,11 +9,6 @@ constexpr const char* kRelaxed = "metal::memory_order_relaxed";
 constexpr const char* kBothMemories = "metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device";
 constexpr int kWordBits = 32;
 
-Combiner combiner_of(Atomic::Kind kind) {
-  constexpr Combiner kCombiners[] = {Combiner::Add, Combiner::Max, Combiner::Min, Combiner::BitAnd, Combiner::BitOr};
-  return kCombiners[static_cast<int>(kind)];
-}
-
 }  // namespace
 
 void MetalPrinter::bind(const Var& variable, const std::string& value) {

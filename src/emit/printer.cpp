@@ -5,6 +5,16 @@
 
 namespace tegula {
 
+Combiner combiner_of(Atomic::Kind kind) {
+  switch (kind) {
+    case Atomic::Kind::Max: return Combiner::Max;
+    case Atomic::Kind::Min: return Combiner::Min;
+    case Atomic::Kind::BitAnd: return Combiner::BitAnd;
+    case Atomic::Kind::BitOr: return Combiner::BitOr;
+    default: return Combiner::Add;
+  }
+}
+
 void Printer::line(std::string_view content) {
   if (!content.empty()) text_.append(2 * static_cast<size_t>(depth_), ' ').append(content);
   text_ += '\n';

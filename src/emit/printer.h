@@ -25,6 +25,8 @@ namespace tegula {
 
 /// The name of a function in namespace tg: "exp2", "is_nan", "fast_exp2", "exact_add".
 std::string_view spelling_of(Function function);
+/// What an atomic that is neither a load nor a store does with the old value.
+Combiner combiner_of(Atomic::Kind kind);
 
 class Printer {
  public:

@@ -32,8 +32,6 @@ bool is_narrow(DType type) { return !is_float(type) && bits_of(type) < 32; }
 /// The type in which operations on `type` are done.
 DType working_type(DType type) { return small_float(type) ? DType::Float32 : type; }
 
-bool is_lazy(Op op) { return op == Op::Select || op == Op::And || op == Op::Or; }
-
 }  // namespace
 
 std::string_view spelling_of(Function function) {

@@ -172,6 +172,18 @@ inline Expr negation(const Expr& a) { return unary(Op::Not, a); }
 inline Expr minimum(const Expr& a, const Expr& b) { return binary(Op::Min, a, b); }
 inline Expr maximum(const Expr& a, const Expr& b) { return binary(Op::Max, a, b); }
 
+inline bool is_lazy(Op op) { return op == Op::Select || op == Op::And || op == Op::Or; }
+/// What holds whenever the operand at `index` is evaluated, given the first operand; null if it always is.
+inline Expr guard_of_operand(Op op, const Expr& first, size_t index) {
+  if (index == 0 || !is_lazy(op)) return {};
+  return op != Op::Or && index == 1 ? first : negation(first);
+}
+
+/// Whether the result can be too large for the operands' type.
+inline bool can_overflow(Op op) {
+  return op == Op::Add || op == Op::Subtract || op == Op::Multiply || op == Op::Negate;
+}
+
 /// The result of a binary operation on integers of `type`; empty where it is undefined, as for division by zero.
 std::optional<int64_t> fold(Op op, DType type, int64_t left, int64_t right);
 

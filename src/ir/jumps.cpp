@@ -31,6 +31,12 @@ Stmt guard_after_continue(const Stmt& stmt, const Element& running) {
 
 }  // namespace
 
+bool jumps_out(const Stmt& stmt) {
+  bool found = stmt.is<Jump>();
+  if (!stmt.is<For, While>()) visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found |= jumps_out(inner); }});
+  return found;
+}
+
 Stmt without_continue(const Stmt& body, const SourceLocation& where) {
   if (!body || !continues(body)) return body;
   const Element running{make_buffer("running", DType::Bool, Scope::Local, {1}, where), {0}};

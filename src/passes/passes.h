@@ -47,5 +47,6 @@ Launch prepare_inner_loops(Launch launch, const Context& context);
 Launch place_accesses(Launch launch, const Context& context);
 Launch simplify(Launch launch, const Context& context);
 Launch widen_indices(Launch launch, const Context& context);
+Launch wrap_integers(Launch launch, const Context& context);
 
 }  // namespace tegula

@@ -70,6 +70,7 @@ const std::vector<Pass> kForThreads{
     PASS(place_accesses),
     PASS(simplify),
     PASS(widen_indices),
+    PASS(wrap_integers),
 };
 // clang-format on
 

@@ -27,6 +27,8 @@ struct Formula {
 /// Every entry point takes, in order: each parameter (a tensor's address, or a scalar by value), each size symbol by
 /// value, each workspace's address, and then the launch's own tensor maps by value.
 struct Artifact {
+  static constexpr int kWorkspaceAlignment = 256;  ///< In bytes.
+
   /// A dynamic size, or the value of an integer scalar parameter.
   struct Symbol {
     std::string name;
@@ -87,7 +89,7 @@ struct Artifact {
   std::vector<Message> messages;
   std::vector<Symbol> symbols;
   std::vector<Parameter> parameters;
-  std::vector<Parameter> workspaces;  ///< Uninitialised scratch tensors, aligned to 256 bytes.
+  std::vector<Parameter> workspaces;  ///< Uninitialised scratch tensors.
   std::vector<Launch> launches;
   Assumptions assumptions;
 };

@@ -60,6 +60,8 @@ enum class CopyInstruction : uint8_t {
 
 /// The widest CopyInstruction::Vector or Asynchronous.
 constexpr int64_t kVectorBytes = 16;
+/// The unit in which a Target counts registers.
+constexpr int kRegisterBytes = 4;
 
 std::string_view name_of(CopyInstruction instruction);
 

@@ -168,6 +168,25 @@ def test_an_operand_that_never_changes_is_kept_out_of_registers(rng):
     assert "q -> q_tile" in [entry.subject for entry in kernel.report.copies]
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float8_e4m3fn"])
+def test_a_transposed_operand_that_never_changes_still_reaches_wgmma(dtype, compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((32, 64), dtype), B: T.Tensor((3, 64, 32), dtype), Out: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, b = T.alloc_fragment((32, 64), dtype), T.alloc_shared((64, 32), dtype)
+            out = T.alloc_fragment((64, 64), "float32")
+            T.copy(A, a)
+            for t in T.Pipelined(3, num_stages=2):
+                T.copy(B[t, :, :], b)
+                T.gemm(a, b, out, transpose_A=True, transpose_B=True, clear_accum=t == 0)
+            T.copy(out, Out)
+
+    a, b = (rng.integers(-3, 4, shape).astype("float32") for shape in [(32, 64), (3, 64, 32)])
+    found = compile_for(main, out_idx=-1)(a.astype(dtype), b.astype(dtype))
+    np.testing.assert_array_equal(found, a.T @ b.sum(axis=0).T)
+    assert tegula.lower(main, "cuda:sm_90a").report.gemms[0].choice.startswith("wgmma")
+
+
 def assemble(program):
     try:
         return _debug.assemble(tegula.lower(program, "cuda:sm_90a", pass_configs=FAST_MATH))

@@ -318,3 +318,25 @@ def test_data_that_cannot_be_negative_still_wraps(compile_for):
     compile_for(main)(a, out)
     values = [formula() for formula in formulas(lambda: a.astype("int32"), np.ndarray.astype, np.maximum)]
     np.testing.assert_array_equal(out, [[value, value < 0] for value in values])
+
+
+def test_hashes_wrap_in_values_conditions_and_indices(compile_for):
+    @T.prim_func
+    def main(Keys: T.Tensor((64,), "int32"), Table: T.Tensor((1000,), "int32"), Out: T.Tensor((5, 64), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                key = Keys[i] & 0xFFFFF
+                Out[0, i] = Table[(key * 1_103_515_245 + 12_345) % 1000]
+                Out[1, i] = Table[key * key % 999]
+                Out[2, i] = T.if_then_else((i + 1) * 1_103_515_245 < 0, 1, 0)
+                Out[3, i] = T.if_then_else(Keys[i] + 2_000_000_000 < Keys[i], 1, 0)
+                Out[4, i] = T.cast(Keys[i], "uint16") * T.cast(Keys[i], "uint16")
+
+    keys = np.random.default_rng(0).integers(0, 2**31, 64, dtype="int32")
+    key, i, out = keys & 0xFFFFF, np.arange(64, dtype="int32"), np.zeros((5, 64), "int32")
+    compile_for(main)(keys, np.arange(1000, dtype="int32"), out)
+    short = keys.astype("uint16")
+    hashes = [(key * 1_103_515_245 + 12_345) % 1000, key * key % 999]
+    np.testing.assert_array_equal(
+        out, [*hashes, (i + 1) * 1_103_515_245 < 0, keys + 2_000_000_000 < keys, short * short]
+    )

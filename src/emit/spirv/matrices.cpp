@@ -7,8 +7,6 @@
 namespace tegula::spirv {
 namespace {
 
-using enum spv::Op;
-
 const MatrixTiles& facts_of(const Buffer& array) {
   if (!array->tiles || array->tiles->unit == nullptr)
     internal_error(text("`{}` belongs to no matrix unit", array->name));

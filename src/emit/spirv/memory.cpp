@@ -7,7 +7,6 @@
 namespace tegula::spirv {
 namespace {
 
-using enum spv::Op;
 using spv::Capability;
 using Semantics = spv::MemorySemanticsMask;
 

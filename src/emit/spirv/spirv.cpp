@@ -11,7 +11,6 @@ namespace tegula {
 namespace spirv {
 namespace {
 
-using enum spv::Op;
 using Section = Assembler::Section;
 
 /// Without these a driver may round toward zero, flush Float16, and take every number to be finite. Some devices want

@@ -10,7 +10,6 @@
 namespace tegula::spirv {
 namespace {
 
-using enum spv::Op;
 using Control = spv::LoopControlMask;
 using Semantics = spv::MemorySemanticsMask;
 

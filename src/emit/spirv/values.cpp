@@ -10,8 +10,6 @@
 namespace tegula::spirv {
 namespace {
 
-using enum spv::Op;
-
 bool is_native_float(DType type) { return type == DType::Float16 || type == DType::Float32 || type == DType::Float64; }
 
 /// One operation's instruction for each kind of operand.

@@ -9,6 +9,8 @@
 
 namespace tegula::spirv {
 
+using enum spv::Op;
+
 /// Writes one launch as an entry point. Integers have no sign in their SPIR-V types; the instructions carry it.
 class Writer {
  public:

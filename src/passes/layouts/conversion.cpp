@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
 

@@ -1,4 +1,4 @@
-// The parts of `lower_tiles`.
+// What the passes that lower to thread level share, mostly the parts of `lower_tiles`.
 #pragma once
 
 #include "passes/context.h"
@@ -21,9 +21,14 @@ Stmt lower_loop(const Stmt& loop, const Lowering& lowering, std::vector<std::str
 Stmt lower_fragment_uses(const Stmt& stmt, const Site& site);
 /// A GEMM as its unit's instructions, with the loads of any operands that they take from registers.
 Stmt lower_gemm(const Stmt& gemm, const Lowering& lowering);
+/// Zeroes an accumulator or an operand of a matrix unit.
+Stmt clear_registers(const Buffer& registers, const SourceLocation& where);
 /// Rolls the loops that are too long to unroll, and refuses what then cannot work.
 Stmt limit_unrolling(const Stmt& body, const Target& target);
 
+inline bool has_only_addresses(const Stmt& stmt) {
+  return stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, Arrive, AwaitPhase>();
+}
 /// Whether no step of an expression can leave 32 bits, so that what `facts` say of it holds even for data.
 bool cannot_wrap(const Expr& expr, const Facts& facts);
 

@@ -79,6 +79,15 @@ Stmt unrolled(const char* name, int64_t extent, const std::function<Stmt(const E
 
 }  // namespace
 
+Stmt clear_registers(const Buffer& registers, const SourceLocation& where) {
+  const Expr zero = number(0, registers->type);
+  if (registers->tiles) return fill_tiles(registers, zero, where);
+  return unrolled("slot", registers->layout ? registers->layout->slots() : registers->shape[0]->integer,
+                  [&](const Expr& slot) {
+                    return assign({registers, {slot}, true}, zero, where);
+                  });
+}
+
 Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   const Gemm& gemm = *stmt.as<Gemm>();
   const MatrixUnit& unit = *gemm.unit;
@@ -129,11 +138,7 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
     if (left.registers()) registers.push_back(left.registers());
     return when(takes_part, block({{Fence{Fence::Kind::Matrix, registers}, where}, products}));
   }
-  const Stmt zero = unrolled("slot", sums->layout.value().slots(), [&](const Expr& slot) {
-    return assign({sums, {slot}, true}, number(0, sums->type), where);
-  });
-  return when(takes_part,
-              block({when(gemm.clear, unit.opaque ? fill_tiles(sums, number(0, sums->type), where) : zero), products}));
+  return when(takes_part, block({when(gemm.clear, clear_registers(sums, where)), products}));
 }
 
 }  // namespace tegula

@@ -14,7 +14,7 @@ namespace tegula {
 namespace {
 
 /// Registers can only be indexed by constants, so loops up to this long are unrolled if they index any.
-constexpr int64_t kMostUnrolled = 256;
+constexpr int64_t kLongestOverRegisters = 256;
 
 Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
   const int64_t slots = step.tiles.front()->shape[0]->integer;
@@ -106,7 +106,7 @@ bool indexes_registers(const For& loop) {
 Stmt lower_serial_loop(const Stmt& stmt, const Facts& facts, const Target& target) {
   const For& loop = *stmt.as<For>();
   const int64_t extent = loop.extent.constant().value_or(0);
-  if (extent < 1 || extent > kMostUnrolled || loop.unroll == For::kUnrollFully) return stmt;
+  if (extent < 1 || extent > kLongestOverRegisters || loop.unroll == For::kUnrollFully) return stmt;
   if (loop.kind == For::Kind::Vectorized && !contains<Jump>(loop.body) && loop.variable->type == DType::Int32) {
     std::vector<std::string> methods;
     return vectorise(

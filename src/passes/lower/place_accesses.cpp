@@ -12,10 +12,8 @@ Expr place_loads(const Expr& expr, const Facts& facts) {
   if (!expr->reads_memory) return expr;
   Exprs operands;
   for (const Expr& operand : expr->operands) {
-    const bool lazy = !operands.empty() && (expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or);
-    const bool when_true = expr->op != Op::Or && operands.size() == 1;
-    const Expr& first = expr->operands[0];
-    operands.push_back(place_loads(operand, lazy ? facts.assuming(when_true ? first : negation(first)) : facts));
+    const Expr guard = guard_of_operand(expr->op, expr->operands[0], operands.size());
+    operands.push_back(place_loads(operand, guard ? facts.assuming(guard) : facts));
   }
   Expr rebuilt = with_operands(expr, std::move(operands));
   if (expr->op != Op::Load) return rebuilt;

@@ -16,6 +16,7 @@ Expr truncating(const Expr& expr, const Facts& facts) {
     if (node->op != Op::FloorDivide && node->op != Op::FloorModulo) return node;
     const Exprs& sides = node->operands;
     if (is_power_of_two(sides[1].constant().value_or(0)) || sides[0]->reads_memory) return node;
+    if (facts.is_data(sides[0]) && !cannot_wrap(sides[0], facts)) return node;
     if (facts.bounds(sides[0]).least < 0 || facts.bounds(sides[1]).least < 0) return node;
     return binary(node->op == Op::FloorDivide ? Op::TruncDivide : Op::TruncModulo, sides[0], sides[1]);
   });
@@ -51,7 +52,7 @@ Stmt simplify_statement(const Stmt& stmt, const Facts& facts) {
     for (Expr& index : to.indices) index = simplify_index(index, facts);
     return {Store{to, simplify_value(store->value, facts)}, stmt.where()};
   }
-  const bool addresses_only = stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, Arrive, AwaitPhase>();
+  const bool addresses_only = has_only_addresses(stmt);
   return map_fields(stmt, {.expr = [&](const Expr& expr) {
                       return addresses_only ? simplify_index(expr, facts) : simplify_value(expr, facts);
                     }});
@@ -85,7 +86,7 @@ class Pruner {
 
 bool cannot_wrap(const Expr& expr, const Facts& facts) {
   if (expr->op == Op::Load) return true;
-  if (expr->op == Op::Add || expr->op == Op::Subtract || expr->op == Op::Multiply || expr->op == Op::Negate) {
+  if (can_overflow(expr->op)) {
     const Interval range = facts.bounds(expr);
     if (is_float(expr->type) || range.least < INT32_MIN || range.most > INT32_MAX) return false;
   }

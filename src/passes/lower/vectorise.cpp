@@ -58,9 +58,9 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
   std::vector<Element> left_in_place;
   // A read of a parameter has its own guard, so it is safe to make even where the program might not.
   const std::function<void(const Expr&, bool)> add_loads = [&](const Expr& expr, bool certain) {
-    const bool lazy = expr->op == Op::Select || expr->op == Op::And || expr->op == Op::Or;
     for (const Expr& operand : expr->operands) {
-      if (operand->reads_memory) add_loads(operand, certain && (!lazy || &operand == expr->operands.data()));
+      if (operand->reads_memory)
+        add_loads(operand, certain && (!is_lazy(expr->op) || &operand == expr->operands.data()));
     }
     if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
     if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address ||

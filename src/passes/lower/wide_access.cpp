@@ -10,7 +10,6 @@ namespace {
 // A matrix is eight rows of 16 bytes, and each of 32 lanes holds 4 bytes of it.
 constexpr int kMatrixRows = 8;
 constexpr int kLanesInRow = 4;
-constexpr int kRegisterBytes = 4;
 
 bool uses_only(const Expr& expr, const Expr& variable) {
   bool only = !expr->reads_memory;

@@ -2,8 +2,8 @@
 //
 //   k = block * 4096 + i; A[k / n, k % n]   =>   k = int64(block) * 4096 + i; A[int32(k / n), int32(k % n)]
 //
-// Runs last: every pass before it takes indices not to overflow, and this makes that true. So it cannot ask Facts for
-// bounds. Arithmetic on data alone is left as the user wrote it.
+// Runs after `simplify`: every pass before it takes indices not to overflow, and this makes that true. So it cannot ask
+// Facts for bounds. Arithmetic on data alone is left as the user wrote it.
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>

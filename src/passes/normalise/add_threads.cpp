@@ -10,7 +10,6 @@
 namespace tegula {
 namespace {
 
-constexpr int64_t kRegisterBytes = 4;
 /// Fragments smaller than this part of the registers are left out of the count.
 constexpr int64_t kNegligible = 16;
 
@@ -46,7 +45,7 @@ int64_t most_live_bytes(const Stmt& body, const BufferSet& fragments) {
 Launch add_threads(Launch launch, const Context& context) {
   const Target& target = context.target;
   const auto room = [&](int threads) {
-    return (target.max_registers - RegisterBudget::kConsumerScalars) * kRegisterBytes * threads;
+    return int64_t{target.max_registers - RegisterBudget::kConsumerScalars} * kRegisterBytes * threads;
   };
   const auto gains = [&](int threads) {
     return 2 * threads <= target.max_threads && registers_on_entry(2 * threads, target) == target.max_registers;

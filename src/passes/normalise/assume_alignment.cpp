@@ -3,11 +3,10 @@
 #include "analysis/effects.h"
 #include "analysis/spans.h"
 #include "passes/passes.h"
+#include "support/artifact.h"
 
 namespace tegula {
 namespace {
-
-constexpr int kWorkspaceAlignment = 256;
 
 /// The tensors that tiles are moved from or to. A table of scalars gains nothing by being aligned.
 BufferSet tiled_tensors(const Program& program) {
@@ -68,7 +67,7 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
     if (parameter.tensor)
       describe(parameter.tensor, assumes && tiled.contains(parameter.tensor) ? int{kVectorBytes} : 1);
   }
-  for (const Buffer& workspace : program.workspaces) describe(workspace, kWorkspaceAlignment);
+  for (const Buffer& workspace : program.workspaces) describe(workspace, Artifact::kWorkspaceAlignment);
   return replace_buffers(std::move(program), replacements);
 }
 

@@ -6,6 +6,7 @@
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "passes/passes.h"
 
 namespace tegula {

@@ -7,6 +7,7 @@
 #include "analysis/effects.h"
 #include "analysis/evaluate.h"
 #include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 
 namespace tegula {

@@ -6,7 +6,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kRegisterBytes = 4;
 /// Fragments this small, such as a number for each row, are mostly short-lived: about half are live at once.
 constexpr int kFewBytes = 8;
 
@@ -49,6 +48,10 @@ int64_t total_shared_bytes(const Stmt& stmt) {
   int64_t bytes = 0;
   for (const Buffer& buffer : buffers_in(stmt)) bytes += buffer->scope == Scope::Shared ? storage_bytes(buffer) : 0;
   return bytes;
+}
+
+int64_t blocks_in_shared_memory(int64_t bytes, const Target& target) {
+  return target.processor_shared_bytes / std::max<int64_t>(bytes + target.reserved_shared_bytes, 1);
 }
 
 std::optional<RegisterBudget> RegisterBudget::of(const Launch& launch, const Target& target) {

@@ -19,6 +19,8 @@ constexpr int64_t kStagingBytesForEachThread = 72;
 
 /// The shared memory that `stmt` needs if no buffer reuses another's.
 int64_t total_shared_bytes(const Stmt& stmt);
+/// How many blocks that each need `bytes` of it fit one processor.
+int64_t blocks_in_shared_memory(int64_t bytes, const Target& target);
 
 /// How a processor's registers divide between the two teams of `form_teams`.
 struct RegisterBudget {

@@ -5,6 +5,7 @@
 
 #include "analysis/liveness.h"
 #include "analysis/ownership.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/passes.h"
@@ -36,7 +37,7 @@ struct Deferred {
   For send;
 };
 
-Deferred cut(const Stmt& boxes, const Stmt& block_body) {
+Deferred cut_at_values(const Stmt& boxes, const Stmt& block_body) {
   const SourceLocation& where = boxes.where();
   For send = *boxes.as<For>();
   Stmts steps = statements_of(send.body);
@@ -88,7 +89,7 @@ Stmt defer(const Stmt& stmt, int64_t most_registers, Report& report) {
   const auto products = std::ranges::find_if(body, only_multiplies);
   if (products == body.end() || !stores_boxes(body.back()) || std::ranges::count_if(body, stores_boxes) > 1)
     return stmt;
-  const Deferred deferred = cut(body.back(), blocks.body);
+  const Deferred deferred = cut_at_values(body.back(), blocks.body);
   const auto send_those = [&](const std::function<Expr(const Expr&)>& is_due) {
     For send = deferred.send;
     send.body = when(is_due(send.variable), send.body);
@@ -120,7 +121,7 @@ Stmt defer(const Stmt& stmt, int64_t most_registers, Report& report) {
 Launch defer_stores(Launch launch, const Context& context) {
   const auto budget = RegisterBudget::of(launch, context.target);
   // Where two blocks can share a processor, one's products already cover the other's stores.
-  if (!budget || 2 * total_shared_bytes(launch.body) < context.target.shared_bytes) return launch;
+  if (!budget || blocks_in_shared_memory(total_shared_bytes(launch.body), context.target) > 1) return launch;
   launch.body = rewrite_each<For>(launch.body, [&](const For& loop, const Stmt& stmt) {
     return loop.kind == For::Kind::Blocks
                ? defer(stmt, budget->after_trade(1, RegisterBudget::kComfortable), context.report)

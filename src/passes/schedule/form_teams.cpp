@@ -184,7 +184,7 @@ bool can_load_next_block(const Launch& launch, const Slices& slices, int64_t byt
   const Target& target = context.target;
   const int64_t used =
       total_shared_bytes(block({slices.producer, slices.consumer})) + launch.threads * kStagingBytesForEachThread;
-  const bool alone = 2 * used > target.shared_bytes || launch.threads > 2 * target.register_group;
+  const bool alone = blocks_in_shared_memory(used, target) < 2 || launch.threads > 2 * target.register_group;
   return bytes > 0 && alone && used + bytes <= target.shared_bytes && context.most_stages == INT32_MAX &&
          block_count(launch).constant().value_or(INT32_MAX) > target.processors;
 }

@@ -9,6 +9,7 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
 #include "passes/schedule/rings.h"

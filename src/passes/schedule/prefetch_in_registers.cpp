@@ -8,7 +8,7 @@
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
-#include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/layouts/default_layout.h"
 #include "passes/passes.h"

@@ -4,6 +4,7 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/jumps.h"
 
 namespace tegula {
 

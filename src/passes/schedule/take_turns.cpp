@@ -30,7 +30,7 @@ int64_t work_in(const Stmt& stmt) {
 }
 
 /// Whether a group that holds the turn could wait here for one that needs it.
-bool waits_for_others(const Stmt& stmt) {
+bool may_wait_with_turn(const Stmt& stmt) {
   if (const auto* barrier = stmt.as<Barrier>()) return barrier->span != Barrier::Span::Warp;
   return stmt.is<Jump>() || (stmt.is<RingStep>() && slots_of(*stmt.as<RingStep>()) < 2);
 }
@@ -52,7 +52,7 @@ class Turns {
     const auto is_nested = [](const Stmt& inner) {
       return !inner.is<Gemm, RingStep>() && contains<Gemm, RingStep>(inner);
     };
-    if (any_of(stmt, waits_for_others) || std::ranges::any_of(body, is_nested)) return stmt;
+    if (any_of(stmt, may_wait_with_turn) || std::ranges::any_of(body, is_nested)) return stmt;
     std::vector<size_t> gemms;
     for (size_t index = 0; index < body.size(); ++index) {
       if (is_asynchronous_gemm(body[index])) gemms.push_back(index);

@@ -7,7 +7,7 @@
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/lower/block_order.h"
-#include "passes/schedule/last_wave.h"
+#include "passes/schedule/last_wave/split.h"
 
 namespace tegula {
 namespace {
@@ -124,11 +124,11 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& l
   const Var round("round");
   const Var rounds("rounds");
   const Var position("position");
-  const Deal in_turn{.launched_at_most = count,
-                     .rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1,
-                     .position = round * launch.launched + first};
-  const Deal deal =
-      uneven->empty() ? split_last_wave(launch, slices, loads, first, round, context).value_or(in_turn) : in_turn;
+  const last_wave::Deal in_turn{.launched_at_most = count,
+                                .rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1,
+                                .position = round * launch.launched + first};
+  const last_wave::Deal deal =
+      uneven->empty() ? last_wave::split(launch, slices, loads, first, round, context).value_or(in_turn) : in_turn;
   for (Stmt* slice : {&slices.producer, &slices.consumer}) {
     const Stmt body = block({deal.each_round,
                              {Let{position, deal.position}, launch.where},

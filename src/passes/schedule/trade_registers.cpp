@@ -33,7 +33,7 @@ Launch trade_registers(Launch launch, const Context& context) {
   const Stmts teams = statements_of(launch.body);
   const int64_t needed = registers_needed(teams.back());
   const auto suffices = [&](int blocks) { return budget->after_trade(blocks, RegisterBudget::kComfortable) >= needed; };
-  const int64_t room = target.processor_shared_bytes / (launch.shared_bytes + target.reserved_shared_bytes);
+  const int64_t room = blocks_in_shared_memory(launch.shared_bytes, target);
   auto blocks = static_cast<int>(std::min<int64_t>({kMostBlocks, room, target.max_processor_threads / launch.threads}));
   while (blocks > 1 && (!suffices(blocks) || budget->at_entry(blocks) < registers_to_issue(launch.body))) --blocks;
   launch.blocks_per_processor = blocks;

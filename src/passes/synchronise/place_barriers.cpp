@@ -10,6 +10,7 @@
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/normalise/teams.h"
 #include "passes/passes.h"

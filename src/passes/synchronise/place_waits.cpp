@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
-#include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "passes/passes.h"
 #include "passes/schedule/rings.h"
 

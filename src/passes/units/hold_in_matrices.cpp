@@ -12,6 +12,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "analysis/ownership.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
 #include "passes/units/opaque_tiles.h"

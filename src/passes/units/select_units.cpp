@@ -188,8 +188,22 @@ class Selector {
   bool prefers_rows_;
 };
 
+/// Gives a GEMM its left operand in a shared tile whose rows run along K, which every unit reads. Returns the copy.
+Stmt stage_along_k(Gemm& gemm, const SourceLocation& where) {
+  if (!gemm.transpose_a) return stage(gemm.a, Scope::Shared, where);
+  const Buffer& source = gemm.a.buffer;
+  const Buffer tile = make_buffer(source->name + "_tile", source->type, Scope::Shared, {gemm.m(), gemm.k()}, where);
+  const auto each = [&](const Exprs& at) {
+    return assign({tile, {at[1], at[0]}}, load(gemm.a.at(at[0], at[1])), where);
+  };
+  Stmt copy = parallel({gemm.k(), gemm.m()}, each, where);
+  gemm.a = Region::whole(tile);
+  gemm.transpose_a = false;
+  return copy;
+}
+
 /// Makes the GEMMs of a loop read their invariant operands from shared memory.
-Stmt share_invariant_operands(const Stmt& loop, const Site& site) {
+Stmt share_invariant_operands(const Stmt& loop) {
   const BufferSet varying = varying_fragments(loop);
   const Effects effects = effects_of(loop);
   Stmts before;
@@ -197,11 +211,7 @@ Stmt share_invariant_operands(const Stmt& loop, const Site& site) {
     const Buffer source = root(gemm.a.buffer);
     if (!is_invariant_operand(gemm, varying)) return stmt;
     const bool hoists = !effects.writes.contains(source) && gemm.a.is_whole() && !contains<Team>(loop);
-    Stmt copy = stage(gemm.a, Scope::Shared, stmt.where());
-    if (gemm.transpose_a && !can_read_swizzled(gemm, Role::A, 2 * Placement::kChunkBytes, site.facts)) {
-      throw UnsupportedError(stmt.where(), "`{}` is a transposed fragment that never changes in its loop", source->name)
-          .hint("store it as (M, K), or set TL_DISABLE_WGMMA");
-    }
+    Stmt copy = stage_along_k(gemm, stmt.where());
     if (hoists) before.push_back(std::exchange(copy, {}));
     return block({copy, {std::move(gemm), stmt.where()}});
   });
@@ -260,8 +270,8 @@ Launch select_units(Launch launch, const Context& context) {
   };
   const Selector selector(launch, context);
   on_gemms([&](const Stmt& stmt, const Site& site) { return selector.choose(stmt, site); });
-  launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& site) {
-    return stmt.is<For, While>() && contains<Gemm>(stmt) ? share_invariant_operands(stmt, site) : stmt;
+  launch.body = context.rewrite(launch, [](const Stmt& stmt, const Site& /*site*/) {
+    return stmt.is<For, While>() && contains<Gemm>(stmt) ? share_invariant_operands(stmt) : stmt;
   });
   LayoutClaims claims;
   on_gemms([&](const Stmt& stmt, const Site& site) { return claims.claim_accumulator(stmt, site); });

@@ -16,7 +16,6 @@ constexpr size_t kMostMapAxes = 5;
 
 /// The default stream does not wait for those that were made non-blocking, as PyTorch's are.
 std::atomic<bool> used_other_streams = false;
-constexpr int64_t kWorkspaceAlignment = 256;
 
 MapElement map_element(int bytes) {
   switch (bytes) {
@@ -242,7 +241,7 @@ void run_on_gpu(Module& module, const Artifact& artifact, Binding binding, std::
   size_t bytes = 0;
   for (const Artifact::Parameter& workspace : artifact.workspaces) {
     binding.words.push_back(bytes);
-    bytes += round_up(tensor_for(workspace, binding.symbols).span().last, kWorkspaceAlignment);
+    bytes += round_up(tensor_for(workspace, binding.symbols).span().last, Artifact::kWorkspaceAlignment);
   }
   if (const size_t count = artifact.workspaces.size(); count > 0) {
     const Address start = allocator ? allocator(bytes) : memory.allocate(bytes);

@@ -111,18 +111,19 @@ auto fields(Tag<Report>) {
 }
 
 template <class Enum>
-using Words = std::vector<std::pair<Enum, std::string_view>>;
+using Spellings = std::vector<std::pair<Enum, std::string_view>>;
 
-const Words<Formula::Op>& words(Tag<Formula::Op>) {
+const Spellings<Formula::Op>& words(Tag<Formula::Op>) {
   using enum Formula::Op;
-  static const Words<Formula::Op> table{{Constant, "constant"},    {Symbol, "symbol"},     {Add, "add"},
-                                        {Subtract, "subtract"},    {Multiply, "multiply"}, {FloorDivide, "floordiv"},
-                                        {FloorModulo, "floormod"}, {Min, "min"},           {Max, "max"}};
+  static const Spellings<Formula::Op> table{
+      {Constant, "constant"},    {Symbol, "symbol"},     {Add, "add"},
+      {Subtract, "subtract"},    {Multiply, "multiply"}, {FloorDivide, "floordiv"},
+      {FloorModulo, "floormod"}, {Min, "min"},           {Max, "max"}};
   return table;
 }
-const Words<Engine>& words(Tag<Engine>) {
+const Spellings<Engine>& words(Tag<Engine>) {
   using enum Engine;
-  static const Words<Engine> table{
+  static const Spellings<Engine> table{
       {Tasks, "tasks"}, {Fibers, "fibers"}, {Cuda, "cuda"}, {Vulkan, "vulkan"}, {Metal, "metal"}};
   return table;
 }
@@ -169,22 +170,22 @@ const Tree& find_field(const Tree& record, std::string_view name) {
   return found == record.items.end() ? blank : *found;
 }
 
-void require(bool condition, std::string_view name) {
+void require_field(bool condition, std::string_view name) {
   if (!condition) throw Error({}, "the field `{}` has a wrong value", name);
 }
 
 [[noreturn]] void refuse_word(std::string_view name, const std::string& word) {
-  require(!word.empty(), name);
+  require_field(!word.empty(), name);
   throw UnsupportedError({}, "the {} `{}`", name, word);
 }
 
 template <class Value>
 void read(const Tree& tree, std::string_view name, Value& value) {
-  const auto expect = [&](Kind kind) { require(tree.kind == kind || tree.is_blank(), name); };
+  const auto expect = [&](Kind kind) { require_field(tree.kind == kind || tree.is_blank(), name); };
   if constexpr (std::is_integral_v<Value>) {
     expect(Kind::Integer);
     value = static_cast<Value>(tree.integer);
-    require(static_cast<int64_t>(value) == tree.integer, name);
+    require_field(static_cast<int64_t>(value) == tree.integer, name);
   } else if constexpr (std::is_same_v<Value, std::string>) {
     expect(Kind::Bytes);
     value = tree.bytes;
@@ -196,8 +197,8 @@ void read(const Tree& tree, std::string_view name, Value& value) {
     if (!type) refuse_word(name, tree.bytes);
     value = *type;
   } else if constexpr (std::is_enum_v<Value>) {
-    const Words<Value>& known = words(Tag<Value>());
-    const auto found = std::ranges::find(known, tree.bytes, &Words<Value>::value_type::second);
+    const Spellings<Value>& known = words(Tag<Value>());
+    const auto found = std::ranges::find(known, tree.bytes, &Spellings<Value>::value_type::second);
     if (found == known.end()) refuse_word(name, tree.bytes);
     value = found->first;
   } else if constexpr (IsList<Value>) {

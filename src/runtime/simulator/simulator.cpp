@@ -118,8 +118,8 @@ std::string host_program(const Artifact& artifact, bool checked) {
 
 std::string compile(const Artifact& artifact, bool checked) {
   const std::string source = host_program(artifact, checked);
-  return compile_shared_library(source, {checked ? "-Og" : "-O2", "-w", "-fwrapv", "-fno-strict-aliasing",
-                                         "-fno-math-errno", "-ffp-contract=off", "-fno-semantic-interposition"});
+  return compile_shared_library(source, {checked ? "-Og" : "-O2", "-w", "-fno-strict-aliasing", "-fno-math-errno",
+                                         "-ffp-contract=off", "-fno-semantic-interposition"});
 }
 
 /// From the first element to the end of the last.

@@ -6,9 +6,8 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
-#include "ir/loops.h"
+#include "passes/lower/lower.h"
 #include "passes/passes.h"
-#include "passes/units/opaque_tiles.h"
 
 namespace tegula {
 namespace {
@@ -20,13 +19,6 @@ bool only_multiplies(const Stmt& stmt) {
              return (product->unit && product->unit->asynchronous) || product->addend;
            return !inner.is<For>() || !inner.as<For>()->extent.constant();
          });
-}
-
-Stmt clear(const Buffer& registers, const SourceLocation& where) {
-  const Expr zero = number(0, registers->type);
-  const auto clear_slot = [&](const Expr& slot) { return assign({registers, {slot}, true}, zero, where); };
-  return registers->tiles ? fill_tiles(registers, zero, where)
-                          : repeat("slot", registers->shape[0], clear_slot, For::kUnrollFully);
 }
 
 /// Copies into a ring's other slots take long to issue. Moves those that follow the range's last barrier to its end.
@@ -61,7 +53,7 @@ Stmt sink(const For& loop, const Stmt& stmt) {
   std::erase_if(body, [&](const Stmt& one) {
     const auto* allocate = one.as<Allocate>();
     if (!allocate || outlive.erase(allocate->buffer) == 0) return false;
-    before.insert(before.end(), {one, clear(allocate->buffer, one.where())});
+    before.insert(before.end(), {one, clear_registers(allocate->buffer, one.where())});
     return true;
   });
   const auto stop = std::ranges::find_if(

@@ -1,0 +1,89 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+
+#include "bindings/arguments.h"
+#include "bindings/module.h"
+#include "driver/kernel.h"
+#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/launch.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/cuda/timer.h"
+#include "runtime/host_compiler.h"
+#include "runtime/staging.h"
+#include "runtime/vulkan/gpu.h"
+
+namespace tegula {
+namespace {
+
+/// `host` is a dense array of bytes.
+uint64_t address_of(nb::handle host) { return CallArguments({host}).arguments().front().address; }
+
+void bind_device_memory(nb::module_& module) {
+  nb::class_<DeviceBlock>(module, "DeviceBlock")
+      .def_prop_ro("device", [](const DeviceBlock& block) { return to_string(block.device()); })
+      .def("read", [](const DeviceBlock& block, nb::handle host) {
+        void* to = host_pointer(address_of(host));
+        const nb::gil_scoped_release without_gil;
+        block.read(to);
+      });
+  module.def(
+      "make_block",
+      [](const std::string& target, size_t bytes, nb::handle host) -> DeviceBlock* {
+        const void* source = host.is_none() ? nullptr : host_pointer(address_of(host));
+        const nb::gil_scoped_release without_gil;
+        const Destination destination(target, /*use_device=*/true);
+        if (destination.is_vulkan()) return vulkan::make_block(bytes, source).release();
+        return destination.is_cuda() ? cuda::make_block(cuda::Gpu::current(), bytes, source).release() : nullptr;
+      },
+      "target"_a, "bytes"_a, "host"_a.none(), nb::rv_policy::take_ownership);
+}
+
+}  // namespace
+
+void bind_devices(nb::module_& module) {
+  bind_device_memory(module);
+  module.def("gpu_present", &cuda::Gpu::present, WithoutGil());
+  module.def("set_package_folders", &cuda::set_package_folders);
+  module.def("gpu_count", &cuda::Gpu::count, WithoutGil());
+  module.def("host_compiler_name", [] { return as_bytes(host_compiler_name()); });
+  module.def("nvrtc_name", [] {
+    return as_bytes(cuda::nvrtc_name(cuda::Gpu::present() ? cuda::Gpu::get(0).cuda_version : INT_MAX));
+  });
+  module.def(
+      "device_name",
+      [](const std::string& target, bool simulate, std::optional<int> index) {
+        return device_name({target, simulate}, index);
+      },
+      "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
+  module.def(
+      "device_facts",
+      [](const std::string& name, bool simulate, std::optional<int> index, const std::string& dtype) {
+        const nb::gil_scoped_release without_gil;
+        const auto [target, product, processors] = describe_device({name, simulate}, index);
+        const auto best = std::ranges::find_if(target.units, [&](const MatrixUnit* unit) {
+          return std::ranges::count(unit->types, dtype_named(dtype), &MatrixUnit::Types::a) != 0;
+        });
+        const std::string unit = target.blocks_are_tasks      ? "vectors"
+                                 : best == target.units.end() ? "fma"
+                                                              : (*best)->name;
+        return std::tuple(unit, processors, target.shared_bytes, target.max_threads);
+      },
+      "target"_a, "simulate"_a, "index"_a.none(), "dtype"_a);
+  module.def(
+      "time_on_gpu",
+      [](const nb::callable& run, int count, int device, uintptr_t stream) {
+        return cuda::time_runs(cuda::Gpu::get(device), std::bit_cast<void*>(stream), count, [&] {
+          const nb::gil_scoped_acquire with_gil;
+          run();
+        });
+      },
+      WithoutGil());
+}
+
+}  // namespace tegula

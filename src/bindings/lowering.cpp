@@ -1,0 +1,69 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/module.h"
+#include "driver/kernel.h"
+#include "driver/program_key.h"
+#include "ir/print.h"
+#include "runtime/cuda/nvrtc.h"
+#include "runtime/metal/probe.h"
+
+namespace tegula {
+
+void bind_lowering(nb::module_& module) {
+  nb::class_<Options>(module, "Options")
+      .def(nb::init<>())
+      .def_rw("fast_math", &Options::fast_math)
+      .def_rw("allow_teams", &Options::allow_teams)
+      .def_rw("allow_bulk_copies", &Options::allow_bulk_copies)
+      .def_rw("allow_asynchronous_units", &Options::allow_asynchronous_units)
+      .def_rw("allow_split_sums", &Options::allow_split_sums);
+  nb::class_<Lowered>(module, "Lowered")
+      .def_prop_ro("name", [](const Lowered& lowered) { return lowered.artifact.name; })
+      .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })
+      .def_prop_ro("source", [](const Lowered& lowered) { return lowered.artifact.source; })
+      .def_prop_ro("binary", [](const Lowered& lowered) { return as_bytes(lowered.artifact.binary); })
+      .def_ro("report", &Lowered::report);
+
+  const auto target_named = [](const std::string& name) {
+    return Destination(name, /*use_device=*/false).target(nullptr);
+  };
+  module.def(
+      "lower",
+      [=](const Program& program, const Options& options, const std::string& target, bool general) {
+        return lower(with_options(program, options), target_named(target),
+                     general ? Variant::General : Variant::Aligned);
+      },
+      "program"_a, "options"_a, "target"_a, "general"_a = false, WithoutGil());
+  module.def(
+      "passes",
+      [=](const Program& program, const Options& options, const std::string& target, const nb::callable& show) {
+        lower(with_options(program, options), target_named(target), Variant::Aligned,
+              [&](std::string_view pass, const Program& after) { show(pass, to_string(after)); });
+      },
+      "program"_a, "options"_a, "target"_a, "show"_a);
+  module.def("metal_probe_source", &metal_probe_source);
+  module.def(
+      "assemble",
+      [](const Lowered& lowered, const std::vector<std::string>& flags) {
+        Report report = lowered.report;
+        std::string cubin;
+        {
+          const nb::gil_scoped_release without_gil;
+          cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report);
+        }
+        return std::pair(as_bytes(cubin), report);
+      },
+      "lowered"_a, "flags"_a);
+
+  module.def("enable_cache", &enable_cache);
+  module.def("cache_folder", [] { return as_bytes(cache_folder()); });
+  module.def("program_key", [](const Program& program, const Options& options) {
+    return as_bytes(key_of(with_options(program, options), /*locations=*/false));
+  });
+  module.def("cache_limit", &cache_limit);
+}
+
+}  // namespace tegula
