@@ -102,6 +102,17 @@ def pipeline_body(steps: list[int], A: Any, B: Any, Index: Any) -> None:
     T.copy(sums, B[0, 0])
 
 
+@T.macro
+def teams(steps: list[int], A: Any, B: Any, Index: Any) -> None:
+    for step in steps:
+        held = T.alloc_fragment(64, "float32")
+        if T.get_thread_binding() < 64:
+            T.copy(A[step, 0], held)
+        T.sync_threads()
+        if T.get_thread_binding() >= 64:
+            T.copy(held, B[step, 0])
+
+
 KINDS: dict[str, Callable[..., Any]] = {
     "bindings": bindings,
     "stores": stores,
@@ -111,6 +122,7 @@ KINDS: dict[str, Callable[..., Any]] = {
     "reductions": reductions,
     "pipelines": pipelines,
     "pipeline_body": pipeline_body,
+    "teams": teams,
 }
 
 

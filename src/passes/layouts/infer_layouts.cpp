@@ -128,15 +128,22 @@ class Inference {
     }
   }
 
-  /// The body, changed for the first use that a copy around its loop cannot serve. Null if there is none.
-  Stmt mend_misfit(Report& report) const {
+  /// The body, changed for the uses that a copy around their loop cannot serve. Null if there are none.
+  Stmt mend_misfits(Report& report) const {
+    BufferMap mended;
     for (const Loop& loop : loops_) {
       for (const FragmentUse& use : loop.uses) {
-        const bool reachable = loop.team.contains(threads_of(layouts_.at(use.fragment())));
-        if ((!reachable || use.kind == Kind::Update) && !holds(loop, use)) return mend(loop, use, report);
+        const Buffer& fragment = use.fragment();
+        const bool reachable = loop.team.contains(threads_of(layouts_.at(fragment)));
+        if ((reachable && use.kind != Kind::Update) || mended.contains(fragment) || holds(loop, use)) continue;
+        if (const Buffer other = relocated(loop, use, report)) {
+          mended[fragment] = other;
+        } else if (mended.empty()) {
+          return lend(loop, fragment, report);
+        }
       }
     }
-    return {};
+    return mended.empty() ? Stmt() : replace_buffers(launch_.body, mended);
   }
 
   Stmt apply(const Context& context) const {
@@ -155,19 +162,20 @@ class Inference {
     return Layout::replicated(constant_shape(fragment), team.count).starting_at(team.first);
   }
 
-  Stmt mend(const Loop& loop, const FragmentUse& use, Report& report) const {
+  /// A fragment of which the loop reaches every element, to take the place of one with no layout of the user's.
+  static Buffer relocated(const Loop& loop, const FragmentUse& use, Report& report) {
     const Buffer& fragment = use.fragment();
-    const auto with = [&](const std::function<void(BufferNode&)>& change) {
-      return replace_buffers(launch_.body, {{fragment, changed(fragment, change)}});
-    };
-    if (use.kind == Kind::Update && !fragment->layout) {
-      return with([&](BufferNode& node) { node.layout = everywhere(fragment, loop.team); });
+    if (fragment->layout) return nullptr;
+    if (use.kind == Kind::Update) {
+      return changed(fragment, [&](BufferNode& node) { node.layout = everywhere(fragment, loop.team); });
     }
-    if (!fragment->layout && !fragment->partial) {
-      report.conversions.push_back(
-          {fragment->where, fragment->name, "kept in shared memory", "several teams use it", storage_bytes(fragment)});
-      return with([](BufferNode& node) { node.scope = Scope::Shared; });
-    }
+    if (fragment->partial) return nullptr;
+    report.conversions.push_back(
+        {fragment->where, fragment->name, "kept in shared memory", "several teams use it", storage_bytes(fragment)});
+    return changed(fragment, [](BufferNode& node) { node.scope = Scope::Shared; });
+  }
+
+  Stmt lend(const Loop& loop, const Buffer& fragment, Report& report) const {
     // Teams that order themselves by phase barriers could deadlock on the barrier that lending needs.
     const size_t known = report.conversions.size();
     if (!fragment->partial && !contains<AwaitPhase>(launch_.body)) {
@@ -309,7 +317,7 @@ Launch infer_layouts(Launch launch, const Context& context) {
   while (true) {
     Inference inference(launch);
     inference.solve();
-    const Stmt mended = inference.mend_misfit(context.report);
+    const Stmt mended = inference.mend_misfits(context.report);
     launch.body = mended ? mended : inference.apply(context);
     if (!mended) return launch;
   }
