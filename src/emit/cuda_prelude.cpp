@@ -103,10 +103,17 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
   if (unit.family == MatrixUnit::Family::MmaSync) {
     const std::string right = operands.add_registers("", "b", b, product.n * unit.k / unit.threads);
     const std::string function = text("mma<{}, {}, {}>", unit.m, product.n, unit.k);
-    definitions_.insert(operands.define(text("{}({})", function, parameters),
-                                        text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape, types,
-                                             ptx_type(c, true), sums, left, right),
-                                        false));
+    const std::string signature = text("{}({})", function, parameters);
+    const std::string native = operands.define(signature,
+                                               text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape,
+                                                    types, ptx_type(c, true), sums, left, right),
+                                               false);
+    constexpr std::string_view kWhereEmulated = "__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200";
+    definitions_.insert(
+        is_float(a) && bits_of(a) == 8
+            ? text("#if {}\ntemplate <>\nTG_FUNCTION void {} {{ mma_as_halves(c, a, b); }}\n#else\n{}#endif\n",
+                   kWhereEmulated, signature, native)
+            : native);
     return "tg::" + function;
   }
 

@@ -117,3 +117,26 @@ def test_mistakes_name_the_array_and_the_lines(body, message, tmp_path):
     path.write_text(PROGRAM + textwrap.indent(body, " " * 8) + "\ntegula.lower(main, 'cpu')\n")
     with pytest.raises(tegula.Error, match=rf"kernel\.py:{message}"):
         runpy.run_path(str(path))
+
+
+@pytest.mark.parametrize("dtypes", [("float8_e4m3fn",) * 2, ("float8_e5m2", "float8_e4m3fn"), ("float8_e5m2",) * 2])
+@pytest.mark.parametrize("constant", [None, 0, 1.5])
+def test_a_float8_operand_of_one_warp_may_be_a_constant(dtypes, constant, compile_for, rng):
+    """On Hopper, ptxas 13.0 miscompiles a float8 mma.sync whose operand it knows."""
+
+    @T.prim_func
+    def main(A: T.Tensor((16, 64), dtypes[0]), B: T.Tensor((8, 64), dtypes[1]), C: T.Tensor((16, 8), "float32")):
+        with T.Kernel(1, threads=32):
+            a, b = T.alloc_fragment((16, 64), dtypes[0]), T.alloc_shared((8, 64), dtypes[1])
+            c = T.alloc_fragment((16, 8), "float32")
+            if constant is None:
+                T.copy(A, a)
+            else:
+                T.fill(a, constant)
+            T.copy(B, b)
+            T.gemm(a, b, c, transpose_B=True, clear_accum=True)
+            T.copy(c, C)
+
+    a, b = (rng.integers(-4, 5, (rows, 64)).astype("float32") for rows in (16, 8))
+    found = compile_for(main, out_idx=-1)(a.astype(dtypes[0]), b.astype(dtypes[1]))
+    np.testing.assert_array_equal(found, (a if constant is None else np.full_like(a, constant)) @ b.T)

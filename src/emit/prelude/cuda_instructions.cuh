@@ -278,6 +278,28 @@ __device__ void bulk_store(const void* from, const TensorMap& map, Corner... cor
 template <int M, int N, int K, class C, class A, class B>
 __device__ void mma(C* c, A* a, B* b);
 
+// for: mma_as_halves
+// From Hopper on, ptxas turns a float8 mma.sync into two on float16, and version 13.0 then gets the upper half of a
+// constant operand wrong. This is the same product, written out.
+TG_FUNCTION u32 two_halves(const e4m3* pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(*(const u16*)pair));
+  return halves;
+}
+TG_FUNCTION u32 two_halves(const e5m2* pair) { return __byte_perm(*(const u16*)pair, 0, 0x1404); }
+template <class A, class B>
+TG_FUNCTION void mma_as_halves(float* c, A* a, B* b) {
+#pragma unroll
+  for (int step = 0; step < 2; step++, a += 8, b += 4) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(two_halves(a)), "r"(two_halves(a + 4)), "r"(two_halves(a + 2)), "r"(two_halves(a + 6)),
+          "r"(two_halves(b)), "r"(two_halves(b + 2)));
+  }
+}
+
 // for: wmma_load wmma_store wmma_multiply
 template <char Role, bool ColumnMajor, bool Shared, class T>
 __device__ void wmma_load(T* tile, const T* start, int stride);
