@@ -204,7 +204,7 @@ class Search:
                     candidate = running[job]
                     with candidate.attempt("does not compile"):
                         candidate.kernel = job.finish()
-                        candidate.runner = Runner(candidate.kernel)
+                        candidate.runner = Runner(candidate.kernel._kernel)
                     _Job.stop([job])
                     yield running.pop(job)
         finally:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tegula import _arrays
+from tegula import _arrays, _core
 from tegula._arrays import TensorSupplyType
 from tegula._core import Error
 from tegula._timing import Plan
 from tegula.language._dtype import DType
-
-if TYPE_CHECKING:
-    from tegula.kernel import JITKernel
 
 Results = dict[int, Any]  # By the parameter's position.
 
@@ -44,10 +41,10 @@ def _takes(function: Callable[..., Any], count: int) -> bool:
 class Runner:
     """A kernel's side of a trial. `inputs` are always the arguments of an ordinary call."""
 
-    def __init__(self, kernel: JITKernel) -> None:
-        self.kernel = kernel._kernel
+    def __init__(self, kernel: _core.Kernel) -> None:
+        self.kernel = kernel
         self.parameters = [Parameter(facts[0], DType(facts[1]), *facts[2:]) for facts in self.kernel.parameters]
-        self.outputs = kernel.out_idx
+        self.outputs = kernel.outputs
         self.passed = [index for index in range(len(self.parameters)) if index not in self.outputs]
 
     def make_inputs(self, kind: TensorSupplyType, way_out: str) -> list[Any]:

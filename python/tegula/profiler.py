@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tegula import _arrays
+from tegula import _arrays, _core
 from tegula._arrays import TensorSupplyType
 from tegula._core import Error
 from tegula._timing import Plan
 from tegula._trial import Runner
-
-if TYPE_CHECKING:
-    from tegula.kernel import JITKernel
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 
@@ -60,12 +57,15 @@ def do_bench(
 class Profiler:
     """Made by `kernel.get_profiler`. It makes inputs unless it is given some, and never changes those."""
 
-    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+    def __init__(self, kernel: Callable[..., Any], supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+        compiled = getattr(kernel, "_kernel", None)
+        if not isinstance(compiled, _core.Kernel):
+            raise Error(f"a Profiler takes a compiled kernel, but got {kernel!r}\n  hint: use tegula.compile")
         if not isinstance(supply_type, TensorSupplyType):
             raise Error(f"expected a tegula.TensorSupplyType, but got {supply_type!r}")
         self.func = kernel
         self._supply_type = supply_type
-        self._runner = Runner(kernel)
+        self._runner = Runner(compiled)
 
     def _get_inputs(self, given: Sequence[Any] | None = None) -> list[Any]:
         if given is None:

@@ -46,9 +46,7 @@ class Kernel(_Body):
     def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None) -> None:
         if prelude is not None:
             raise unsupported("T.Kernel(prelude=) is not supported", "write it with T.macro and T.reinterpret")
-        interface = current().interface
-        if interface is not None:
-            interface.reach_launch()
+        current().signature.reach_launch()
         self._grid = nodes(grid)
         self._threads = wholes(128 if threads is None else threads, "threads")
 

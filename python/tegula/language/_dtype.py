@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import importlib
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tegula.language._errors import core, error, shown, unsupported
-
-if TYPE_CHECKING:
-    from tegula.language._values import Expr
 
 _ALIASES = {
     "half": "float16",
@@ -49,6 +47,7 @@ class DType(str):
     """An element type, equal to its name. Calling it casts a value or makes a constant."""
 
     __slots__ = ()
+    _convert: ClassVar[Callable[[Any, DType], Any]]  # Given by _values, whose scalars are built on this class.
 
     def __new__(cls, value: Any) -> DType:
         name = _name_of(value)
@@ -80,7 +79,5 @@ class DType(str):
         names = {**_STORED_AS, "ptr": "int64", "int4": "int8", "float4_e2m1fn": "uint8"}
         return getattr(importlib.import_module("torch"), names.get(self, self))
 
-    def __call__(self, value: Any) -> Expr:
-        from tegula.language._values import converted  # it imports this module
-
-        return converted(value, self)
+    def __call__(self, value: Any) -> Any:
+        return DType._convert(value, self)

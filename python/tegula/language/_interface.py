@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, shown
 from tegula.language._memory import Tensor, TensorType, dynamic, split_names
-from tegula.language._trace import builder, current, next_name
+from tegula.language._trace import Signature, builder, current, next_name
 from tegula.language._values import Buffer, Expr
 
 __all__ = ["const", "empty"]
@@ -61,7 +61,7 @@ def as_parameter_type(annotation: Any) -> TensorType | DType | None:
     return DType(annotation) if isinstance(annotation, str) else None
 
 
-class Interface:
+class Interface(Signature):
     def __init__(self, names: list[str], sizes: Mapping[str, int] | None) -> None:
         """`sizes` has the T.const sizes that are known; it is None in a T.prim_func."""
         self.names = names
@@ -69,8 +69,12 @@ class Interface:
         self.used_sizes: set[str] = set()
         self.declared: list[str] = []
         self._added: list[str | Buffer] = []
-        self.unknown: dict[str, Expr] = {}
+        self._unknown: dict[str, Expr] = {}
         self._sources: dict[str, SizeSource] = {}
+
+    @property
+    def is_locating_sizes(self) -> bool:
+        return bool(self._unknown)
 
     def declare(self, value: Any, annotation: Any) -> Any:
         kind = DType(annotation) if annotation in (int, float, bool) else as_parameter_type(annotation)
@@ -89,21 +93,21 @@ class Interface:
         return tensor
 
     def _locate_sizes(self, parameter: str, kind: TensorType) -> None:
-        for name, symbol in self.unknown.items():
+        for name, symbol in self._unknown.items():
             for is_stride, sizes in enumerate([kind.shape, kind.strides]):
                 for axis, size in enumerate(sizes):
                     if size is symbol:
                         self._sources.setdefault(name, SizeSource(parameter, bool(is_stride), axis))
-        if self.unknown and len(self._sources) == len(self.unknown):
+        if self._unknown and len(self._sources) == len(self._unknown):
             raise SizesLocated(self._sources)
 
     def size(self, name: str) -> Any:
         assert self.sizes is not None
         self.used_sizes.add(name)
-        return self.sizes[name] if name in self.sizes else self.unknown.setdefault(name, dynamic(name))
+        return self.sizes[name] if name in self.sizes else self._unknown.setdefault(name, dynamic(name))
 
     def reach_launch(self) -> None:
-        for name in self.unknown.keys() - self._sources.keys():
+        for name in self._unknown.keys() - self._sources.keys():
             raise error(
                 f"the T.const size `{name}` cannot be read from the arguments",
                 "let it stand alone in the shape or strides of a tensor's annotation, before T.Kernel",
@@ -130,8 +134,8 @@ class Interface:
 
 
 def _eager_interface(operation: str) -> Interface:
-    interface = current().interface
-    if interface is None or interface.sizes is None:
+    interface = current().signature
+    if not isinstance(interface, Interface) or interface.sizes is None:
         raise error(f"{operation} belongs in a jit function that is itself the program, not in a T.prim_func")
     return interface
 

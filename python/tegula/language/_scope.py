@@ -34,7 +34,7 @@ class _Branch:
     def then(self) -> bool:
         if isinstance(self._condition, bool):
             return self._condition
-        if self._trace.is_locating_sizes:
+        if self._trace.signature.is_locating_sizes:
             raise error(
                 f"`if` tests {self._condition!r} before its T.const sizes are known", "annotate the tensors first"
             )
@@ -244,8 +244,7 @@ class Scope:
         return True
 
     def declare(self, name: str, value: Any, annotation: Any) -> Any:
-        interface = self._trace.interface
-        return value if interface is None else self.introduce(name, interface.declare(value, annotation))
+        return self.introduce(name, self._trace.signature.declare(value, annotation))
 
     # ---- Control flow.
 
@@ -273,7 +272,7 @@ class Scope:
     def check(self, text: str, condition: Any, message: Callable[[], Any] | None) -> None:
         condition = truth(condition)
         if isinstance(condition, Expr):
-            if not self._trace.is_locating_sizes:  # the next trace has them as numbers
+            if not self._trace.signature.is_locating_sizes:  # the next trace has them as numbers
                 core.require(builder(), condition._node(), plain_text(message() if message else text))
         elif not condition:
             raise error(f"assertion failed: {message() if message else text}", kind=_FailedAssertion)

@@ -6,12 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tegula.language._errors import core, error
-
-if TYPE_CHECKING:
-    from tegula.language._interface import Interface
 
 
 @dataclass(eq=False)
@@ -22,10 +19,26 @@ class Block:
     ended: bool = False
 
 
+class Signature:
+    """What the body of a trace tells and asks about its parameters. This one has none; a program's is an Interface."""
+
+    @property
+    def is_locating_sizes(self) -> bool:
+        """Whether some T.const size is still a symbol, until an annotation says where to read it."""
+        return False
+
+    def declare(self, value: Any, annotation: Any) -> Any:
+        """What a parameter's name stands for once it is annotated."""
+        return value
+
+    def reach_launch(self) -> None:
+        """From here on, every T.const size must be known."""
+
+
 @dataclass
 class Trace:
     builder: Any
-    interface: Interface | None = None
+    signature: Signature = field(default_factory=Signature)
     blocks: list[Block] = field(default_factory=lambda: [Block("function")])
     names: tuple[str, ...] = ()
     """What the user is about to call the next buffer or loop variables."""
@@ -35,11 +48,6 @@ class Trace:
     expired: dict[str, str] = field(default_factory=dict)
     """For each name that ended with its block, where it was bound."""
     pass_configs: dict[Any, object] = field(default_factory=dict)
-
-    @property
-    def is_locating_sizes(self) -> bool:
-        """Whether some T.const size is still a symbol, until an annotation says where to read it."""
-        return self.interface is not None and bool(self.interface.unknown)
 
     def open(self, kind: str) -> None:
         self.blocks.append(Block(kind))

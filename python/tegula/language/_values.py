@@ -60,6 +60,9 @@ def converted(value: Any, dtype: Any) -> Expr:
     return Expr(core.convert(node(value), target._code))
 
 
+DType._convert = converted
+
+
 def _now() -> Any:
     return current().builder.now() if is_tracing() else None
 
