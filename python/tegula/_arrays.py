@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tegula._core import Error
-from tegula._outputs import _numpy_array, _numpy_dtype, _torch_dtype
+from tegula._outputs import numpy_array, numpy_dtype, torch_dtype
 
 seed = 0
 normal_mean = 0
@@ -90,11 +90,11 @@ def make(kind: TensorSupplyType, shape: list[int], strides: list[int], dtype: st
     if torch is not None and (device == "cpu" or torch.cuda.is_available()):
         # An axis of stride 0 is filled once, and then repeated.
         distinct = [extent if stride else min(extent, 1) for extent, stride in zip(shape, strides, strict=True)]
-        array = torch.empty_strided(distinct, strides, dtype=_torch_dtype(torch, dtype), device=device)
+        array = torch.empty_strided(distinct, strides, dtype=torch_dtype(torch, dtype), device=device)
         count = array.numel()
         values = _assign(array.new_empty(min(count, _PERIOD)), _values(kind, [min(count, _PERIOD)], dtype, stream))
         return array.copy_(values.repeat(count // _PERIOD + 1)[:count].view(distinct)).expand(shape)
-    return _assign(_numpy_array(shape, strides, _numpy_dtype(dtype)), _values(kind, shape, dtype, stream))
+    return _assign(numpy_array(shape, strides, numpy_dtype(dtype)), _values(kind, shape, dtype, stream))
 
 
 def copy(value: Any) -> Any:

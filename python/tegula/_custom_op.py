@@ -6,7 +6,7 @@ import importlib
 from typing import Any
 
 from tegula._core import Error, UnsupportedError
-from tegula._outputs import _torch_dtype
+from tegula._outputs import torch_dtype
 from tegula._symbolic import Parameter, parameters_of, read_symbols
 from tegula.kernel import JITKernel
 
@@ -90,7 +90,7 @@ class _Operator:
         devices = (argument.device for argument, one in zip(given, self.inputs, strict=True) if one.shape)
         device = next(devices, self.kernel._kernel.device)
         results = tuple(
-            self.torch.empty_strided(*one.geometry(values), dtype=_torch_dtype(self.torch, one.dtype), device=device)
+            self.torch.empty_strided(*one.geometry(values), dtype=torch_dtype(self.torch, one.dtype), device=device)
             for one in self.outputs
         )
         return results[0] if len(results) == 1 else results or None

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tegula import _core
-from tegula.kernel import JITKernel, LoweredKernel, _compile, _request
+from tegula._request import request
+from tegula.kernel import JITKernel, LoweredKernel, _compile
 from tegula.language import PrimFunc
 
 _PassConfigs = Mapping[Any, object] | None
@@ -22,18 +23,18 @@ class Assembled(NamedTuple):
 def passes(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> list[tuple[str, str]]:
     """The name of each pass, with the IR after it."""
     seen: list[tuple[str, str]] = []
-    _core.passes(*_request(func, target, pass_configs), lambda name, ir: seen.append((name, ir)))
+    _core.passes(*request(func, target, pass_configs), lambda name, ir: seen.append((name, ir)))
     return seen
 
 
 def print_passes(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> None:
     """Prints the IR after each pass as it ends, which also shows how far a failing compile got."""
-    _core.passes(*_request(func, target, pass_configs), lambda name, ir: print(f"==== {name}\n{ir}", flush=True))
+    _core.passes(*request(func, target, pass_configs), lambda name, ir: print(f"==== {name}\n{ir}", flush=True))
 
 
 def lower_general(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> LoweredKernel:
     """The variant that runs when a call breaks the usual one's assumptions."""
-    return LoweredKernel(_core.lower(*_request(func, target, pass_configs), general=True))
+    return LoweredKernel(_core.lower(*request(func, target, pass_configs), general=True))
 
 
 def compile_edited(

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tegula import _core
-from tegula._outputs import _numpy_dtype, _torch_dtype
+from tegula._outputs import numpy_dtype, torch_dtype
 
 _STORAGE_SPACING = 1 << 40
 
@@ -33,7 +33,7 @@ def _stand_ins(torch: Any, arguments: list[Any]) -> tuple[object, ...]:
             "data": (number * _STORAGE_SPACING + tensor.storage_offset() * size, False),
         }
         name = str(tensor.dtype).removeprefix("torch.")
-        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(_numpy_dtype(name))
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(numpy_dtype(name))
 
     return tuple(stand_in(argument) if _is_on_mps(torch, argument) else argument for argument in arguments)
 
@@ -112,7 +112,7 @@ class Launcher:
             index: torch.empty_strided(
                 model.shape,
                 [stride // model.itemsize for stride in model.strides],
-                dtype=_torch_dtype(torch, model.dtype.name),
+                dtype=torch_dtype(torch, model.dtype.name),
                 device="mps",
             )
             for index, model in zip(indices, [models] if len(indices) == 1 else models or [], strict=True)

@@ -23,17 +23,17 @@ def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int
         raise Error(f"out_idx cannot allocate an output with the strides {tuple(strides)}")
     for tensor in inputs:
         if isinstance(tensor, DeviceArray):
-            return tensor._beside(shape, strides, _numpy_dtype(dtype))
+            return tensor._beside(shape, strides, numpy_dtype(dtype))
     torch: Any = sys.modules.get("torch")
     if torch is not None:
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
-                return torch.empty_strided(shape, strides, dtype=_torch_dtype(torch, dtype), device=tensor.device)
+                return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=tensor.device)
         if not inputs and device != "cpu" and torch.cuda.is_available():
-            return torch.empty_strided(shape, strides, dtype=_torch_dtype(torch, dtype), device=device)
+            return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=device)
     if inputs and device != "cpu":
-        return _beside_others(inputs, shape, strides, _numpy_dtype(dtype))
-    return _numpy_array(shape, strides, _numpy_dtype(dtype))
+        return _beside_others(inputs, shape, strides, numpy_dtype(dtype))
+    return numpy_array(shape, strides, numpy_dtype(dtype))
 
 
 def _beside_others(inputs: list[Any], shape: list[int], strides: list[int], dtype: np.dtype[Any]) -> object:
@@ -54,18 +54,18 @@ def _beside_others(inputs: list[Any], shape: list[int], strides: list[int], dtyp
     )
 
 
-def _torch_dtype(torch: Any, name: str) -> object:
+def torch_dtype(torch: Any, name: str) -> object:
     if not hasattr(torch, name):
         raise UnsupportedError(f"PyTorch {torch.__version__} has no dtype {name} for an output")
     return getattr(torch, name)
 
 
 @functools.cache
-def _numpy_dtype(name: str) -> np.dtype[Any]:
+def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def _numpy_array(shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> object:
+def numpy_array(shape: Sequence[int], strides: Sequence[int], dtype: np.dtype[Any]) -> object:
     dense = np.empty(shape, dtype)
     byte_strides = tuple(stride * dtype.itemsize for stride in strides)
     if dense.size == 0 or dense.strides == byte_strides:

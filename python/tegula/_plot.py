@@ -101,7 +101,7 @@ def _arranged(panel: _Panel, name: str, shape: Sequence[int], grid_shape: Any, c
 def _inferred(kernel: LoweredKernel, wanted: str | Sequence[str] | None) -> list[LayoutTable]:
     if kernel._origin is None:
         raise Error(f"{kernel!r} does not hold its program\n  hint: pass tegula.lower(program, target)")
-    tables = _core.inferred_layouts(*kernel._origin, kernel._lowered)
+    tables = _core.inferred_layouts(kernel._origin.program, kernel._origin.options, kernel._lowered)
     if not tables:
         hint = "\n  hint: pass tegula.lower(program, target) for a GPU's target" if kernel.target == "cpu" else ""
         raise Error(f"{kernel!r} has no fragment or shared buffer with a layout{hint}")

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 import sys
 import threading
-import time
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 from tegula import _arrays
 from tegula._arrays import TensorSupplyType, Tolerance
-from tegula._core import Error, StopFlag
+from tegula._core import Error
+from tegula._job import Job
 from tegula._progress import progress
 from tegula._settings import logger
 from tegula._timing import Plan
@@ -26,9 +25,6 @@ from tegula.kernel import JITKernel, compile
 from tegula.language import PrimFunc
 
 _MOST_FAILURES_SHOWN = 10
-_LONGEST_WAIT = 1e7  # Seconds. The system refuses to wait for ever.
-_SECONDS_TO_STOP = 3
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -94,42 +90,6 @@ class Candidate:
         return compile(self.program, **self.options)
 
 
-class _Job(Future[_Result]):
-    """Work in a thread of its own. A compile or a simulation can be stopped; a kernel can only be left behind."""
-
-    def __init__(self, work: Callable[[], _Result], timeout: float | None) -> None:
-        super().__init__()
-        self._timeout = min(timeout or math.inf, _LONGEST_WAIT)
-        self._start = time.monotonic()
-        self._stop = StopFlag()
-        self._thread = threading.Thread(target=self._do, args=[work], daemon=True)
-        self._thread.start()
-
-    def _do(self, work: Callable[[], _Result]) -> None:
-        self._stop.heed()
-        try:
-            self.set_result(work())
-        except Exception as failure:
-            self.set_exception(failure)
-
-    def seconds_left(self) -> float:
-        return max(0, self._start + self._timeout - time.monotonic())
-
-    def finish(self) -> _Result:
-        if not wait([self], self.seconds_left()).done:
-            raise Error(f"it took more than the timeout of {self._timeout} s")
-        return self.result()
-
-    @staticmethod
-    def stop(jobs: Collection[_Job[Any]]) -> None:
-        """Also waits a moment for them to end: a thread that is in a compiler when the process exits can crash it."""
-        for job in jobs:
-            job._stop.set()
-        deadline = time.monotonic() + _SECONDS_TO_STOP
-        for job in jobs:
-            job._thread.join(max(0, deadline - time.monotonic()))
-
-
 class _Timing:
     """Searches in several threads take turns to time, or each would slow the others."""
 
@@ -193,22 +153,22 @@ class Search:
         """Compiles one candidate on each processor at a time, and yields each when it is settled."""
         workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         waiting = self._left()[::-1]
-        running: dict[_Job[JITKernel], Candidate] = {}
+        running: dict[Job[JITKernel], Candidate] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < workers:
                     candidate = waiting.pop()
-                    running[_Job(candidate.compile, self._settings.timeout)] = candidate
+                    running[Job(candidate.compile, self._settings.timeout)] = candidate
                 wait(running, min(job.seconds_left() for job in running), FIRST_COMPLETED)
                 for job in [job for job in running if job.done() or job.seconds_left() == 0]:
                     candidate = running[job]
                     with candidate.attempt("does not compile"):
                         candidate.kernel = job.finish()
                         candidate.runner = Runner(candidate.kernel._kernel)
-                    _Job.stop([job])
+                    Job.stop([job])
                     yield running.pop(job)
         finally:
-            _Job.stop(running)
+            Job.stop(running)
 
     def _supply(self) -> None:
         """Candidates that take the same arguments share one list of them."""
@@ -320,12 +280,12 @@ class Search:
             return results
 
         finish_queued_work()  # The job's thread has another current stream.
-        job = _Job(work, self._settings.timeout)
+        job = Job(work, self._settings.timeout)
         try:
             return job.finish()
         finally:
             self.was_disturbed |= not job.done()
-            _Job.stop([job])
+            Job.stop([job])
 
     def _compare(self, candidate: Candidate, results: Results, expected: Results) -> None:
         manual = self._settings.manual_check_prog

@@ -16,14 +16,13 @@ from typing import Any
 from tegula import _core
 from tegula._core import Error
 from tegula._plot import plot_layout
+from tegula._request import Request, request
 from tegula._startup.sitecustomize import redirect
 from tegula.autotuner import TunedFunction
 from tegula.jit import JITFunction
-from tegula.kernel import LoweredKernel, _request
+from tegula.kernel import LoweredKernel, _lower
 from tegula.language import PrimFunc, Tensor
 from tegula.language._errors import shown
-
-_Request = tuple[_core.Program, _core.Options, str]
 
 
 def _names_in(source: str) -> dict[str, Any]:
@@ -85,7 +84,7 @@ def _parse(words: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     return positional, {part[1]: _value(part[2]) for part in parts if not isinstance(part, str)}
 
 
-def _traced(name: str, found: Any, words: Sequence[str], target: str | None, configs: dict[str, Any]) -> _Request:
+def _traced(name: str, found: Any, words: Sequence[str], target: str | None, configs: dict[str, Any]) -> Request:
     arguments, keywords = _parse(words)
     if isinstance(found, TunedFunction):
         # The first configuration stands in for the best, except where the arguments say otherwise.
@@ -98,15 +97,15 @@ def _traced(name: str, found: Any, words: Sequence[str], target: str | None, con
     if isinstance(found, JITFunction):
         own = found._options
         configs = {**(own["pass_configs"] or {}), **configs}
-        return _request(found.get_tir(*arguments, **keywords), target or own["target"], configs)
+        return request(found.get_tir(*arguments, **keywords), target or own["target"], configs)
     if isinstance(found, (PrimFunc, LoweredKernel)) and words:
         raise Error(f"`{name}` is already traced and takes no arguments, but got {' '.join(words)}")
     if isinstance(found, PrimFunc):
-        return _request(found, target, configs)
+        return request(found, target, configs)
     if isinstance(found, LoweredKernel) and found._origin is not None:
         if configs:
             raise Error(f"`{name}` is already compiled, so --config cannot change it")
-        return *found._origin, target or found.target
+        return found._origin._replace(target=target or found.target)
     if not callable(found):
         raise Error(f"`{name}` must be a T.prim_func, a jit function or a function that gives one, not {shown(found)}")
     try:
@@ -117,26 +116,24 @@ def _traced(name: str, found: Any, words: Sequence[str], target: str | None, con
     return _traced(f"{name}(...)", found(*arguments, **keywords), [], target, configs)
 
 
-def request_for(place: str, words: Sequence[str], target: str | None, configs: Sequence[str]) -> _Request:
+def request_for(place: str, words: Sequence[str], target: str | None, configs: Sequence[str]) -> Request:
     """Finds and traces the kernel. What its file prints goes to standard error."""
     flags, valued = _parse(configs)
     with contextlib.redirect_stdout(sys.stderr):
         return _traced(*_find(place), words, target, dict.fromkeys(map(str, flags), True) | valued)
 
 
-def show_report(request: _Request, assemble: bool) -> None:
-    lowered = _core.lower(*request)
+def show_report(origin: Request, assemble: bool) -> None:
+    lowered = _core.lower(*origin)
     if assemble and not lowered.target.startswith("cuda"):
         raise Error(f"--registers is for CUDA, but the target is {lowered.target}")
     print(f"{lowered.name} for {lowered.target}\n{_core.assemble(lowered, [])[1] if assemble else lowered.report}")
 
 
-def show_layouts(request: _Request, path: Path, buffers: Sequence[str] | None, corner: tuple[int, int] | None) -> None:
+def show_layouts(origin: Request, path: Path, buffers: Sequence[str] | None, corner: tuple[int, int] | None) -> None:
     if not path.suffix:
         raise Error(f"--layouts needs a file's name with an ending, such as {path}.png")
-    lowered = LoweredKernel(_core.lower(*request))
-    lowered._origin = request[:2]
-    plot_layout(lowered, path.parent, path.stem, formats=path.suffix[1:], buffer=buffers, corner=corner)
+    plot_layout(_lower(origin), path.parent, path.stem, formats=path.suffix[1:], buffer=buffers, corner=corner)
 
 
 def _without_retries(stages: list[tuple[str, str]]) -> list[tuple[str, str]]:
@@ -149,11 +146,11 @@ def _without_retries(stages: list[tuple[str, str]]) -> list[tuple[str, str]]:
     return kept
 
 
-def show_ir(request: _Request, wanted: str | None) -> None:
+def show_ir(origin: Request, wanted: str | None) -> None:
     """Prints the IR after one pass or "all", or with None the passes' names. A failing compile shows how far it got."""
     stages: list[tuple[str, str]] = []
     try:
-        _core.passes(*request, lambda name, ir: stages.append((name, ir)))
+        _core.passes(*origin, lambda name, ir: stages.append((name, ir)))
         stages = _without_retries(stages)
     finally:
         names = dict.fromkeys(name for name, _ in stages)

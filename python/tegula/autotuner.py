@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 from tegula import _arrays, _core, _tuning_file
 from tegula._core import Error
+from tegula._request import flag_words, output_indices, request
 from tegula._search import Candidate, Search, Settings
-from tegula._settings import logger
+from tegula._settings import logger, simulate_or_default, target_or_default
 from tegula._trial import gpu_of
 from tegula._tuning_file import Record, Trial
 from tegula.jit import JITFunction, _key, jit
-from tegula.kernel import JITKernel, _flags, _indices, _request, _simulates_by_default
+from tegula.kernel import JITKernel
 from tegula.language import PrimFunc
 
 __all__ = ["AutoTuner", "AutotuneResult", "Trial", "TunedFunction", "autotune", "set_autotune_inputs"]
@@ -85,9 +86,9 @@ def _digest(candidate: Candidate) -> object:
     if candidate.failure is not None:
         return None
     options = candidate.options
-    program, passes, _ = _request(candidate.program, options["target"], options["pass_configs"])
-    outputs = _indices(candidate.program.out_idx if options["out_idx"] is None else options["out_idx"])
-    return hashlib.sha256(_core.program_key(program, passes)).hexdigest(), outputs, _flags(options["compile_flags"])
+    program, passes, _ = request(candidate.program, options["target"], options["pass_configs"])
+    outputs = output_indices(candidate.program, options["out_idx"])
+    return hashlib.sha256(_core.program_key(program, passes)).hexdigest(), outputs, flag_words(options["compile_flags"])
 
 
 def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Sequence[Any] | None) -> JITKernel:
@@ -96,9 +97,8 @@ def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Se
     path = None
     if traced is not None:
         arrays = [_arrays.adopted(value) for value in inputs or ()]
-        target = _request(traced.program, traced.options["target"], None)[2]
-        simulate = traced.options["simulate"]
-        device = _core.device_name(target, _simulates_by_default() if simulate is None else simulate, gpu_of(arrays))
+        target, simulate = target_or_default(traced.options["target"]), simulate_or_default(traced.options["simulate"])
+        device = _core.device_name(target, simulate, gpu_of(arrays))
         about: dict[str, object] = {"device": device, "arguments": [_describe(value) for value in arrays]}
         checks = [_code_of(each) for each in (settings.ref_prog, settings.manual_check_prog, settings.supply_prog)]
         checks += [settings.skip_check, settings.supply_type.name, repr(settings.tolerance)]

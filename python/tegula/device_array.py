@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from tegula import _core
 from tegula._core import Error
+from tegula._settings import target_or_default
 
 __all__ = ["DeviceArray", "to_device"]
 
@@ -77,10 +77,7 @@ class DeviceArray:
 
 def to_device(array: ArrayLike, target: str | None = None) -> DeviceArray:
     """A dense copy of a host array on the device of `target`, whose default is that of `compile`."""
-    if target is None:
-        target = os.environ.get("TEGULA_TARGET") or "auto"
-    if not isinstance(target, str):
-        raise Error(f"target must be a string such as 'vulkan' or 'cuda', but got {target!r}")
+    target = target_or_default(target)
     dense = np.asarray(array, order="C")
     if dense.dtype.kind in "OSUMm":
         raise Error(f"to_device takes an array of numbers, but got {type(array).__name__} of {dense.dtype}")

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import inspect
 import math
 import os
-import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, is_dataclass
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -19,16 +17,15 @@ import numpy as np
 from tegula import _core
 from tegula._surroundings import Surroundings
 from tegula.kernel import JITKernel, compile
+from tegula.language._eager import is_eager, run_time_parameters
 from tegula.language._errors import error, shown, whole
-from tegula.language._functions import PrimFunc, Program, bare_annotations, own_nodes
-from tegula.language._interface import Interface, SizesLocated, SizeSource, as_parameter_type
+from tegula.language._functions import PrimFunc, Program
+from tegula.language._interface import Interface, SizesLocated, SizeSource
 from tegula.language._memory import TensorType
-from tegula.language._source import find_definition, plain_function
+from tegula.language._source import plain_function
 from tegula.language._values import Expr
 
 __all__ = ["JITFunction", "jit"]
-
-_PYTHON_TYPE = re.compile(r"int|float|bool|str|(\w+\.)*dtype")
 
 
 def _key(name: str, value: Any) -> object:
@@ -54,27 +51,6 @@ def _key(name: str, value: Any) -> object:
             "pass numbers, strings or tuples, or annotate it with T.Tensor(...) to pass it at run time",
         )
     return kind, value
-
-
-def _last_name(node: ast.AST) -> str | None:
-    node = node.func if isinstance(node, ast.Call) else node
-    return getattr(node, "attr", getattr(node, "id", None))
-
-
-def _is_eager(function: FunctionType) -> bool:
-    """Whether the function is itself the program, rather than one that makes a T.prim_func."""
-    definition = find_definition(function)
-    if definition is None:
-        return any(isinstance(annotation, TensorType) for annotation in function.__annotations__.values()) or (
-            "Kernel" in function.__code__.co_names
-        )
-    names = {_last_name(node) for node in own_nodes(definition)}
-    inner = (node for node in own_nodes(definition) if isinstance(node, ast.FunctionDef))
-    if "prim_func" in names or any(_last_name(mark) == "prim_func" for node in inner for mark in node.decorator_list):
-        return False
-    annotations = [argument.annotation for argument in own_nodes(definition.args) if isinstance(argument, ast.arg)]
-    has_tensor = any(re.search(r"(Tensor|Buffer)[(\[]", ast.unparse(node)) for node in annotations if node)
-    return has_tensor or "Kernel" in names or bool(bare_annotations(definition))
 
 
 def _read_size(name: str, source: SizeSource, tensor: Any) -> int:
@@ -134,25 +110,10 @@ class JITFunction:
         self._defaults = {entry.name: entry.default for entry in parameters if entry.default is not entry.empty}
         self._function = function
         self._made: _Made | None = None
-        self._program = Program(function) if _is_eager(function) else None
-        self._run_time = set() if self._program is None else self._run_time_parameters(self._program)
+        self._program = Program(function) if is_eager(function) else None
+        self._run_time = set() if self._program is None else run_time_parameters(self._program)
         if self._program is not None and options["out_idx"] is not None:
             raise error(f"`{function.__name__}` is itself the program, so it cannot have out_idx", "return a T.empty")
-
-    @staticmethod
-    def _run_time_parameters(program: Program) -> set[str]:
-        names = {name for name, node in program.bare.items() if not _PYTHON_TYPE.fullmatch(ast.unparse(node))}
-        for name in program.names:
-            text = program.function.__annotations__.get(name)
-            if type(text) is str and re.search(r"(Tensor|Buffer)[(\[]", text):
-                names.add(name)  # it may name compile-time arguments, so it is evaluated when they are known
-                continue
-            try:
-                if as_parameter_type(program.annotation(name, {})) is not None:
-                    names.add(name)
-            except _core.Error:  # an annotation for type checkers only
-                continue
-        return names
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)

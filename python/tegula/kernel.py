@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import operator
 import os
-import shlex
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tegula import _core
 from tegula._core import Error, Report
 from tegula._mps import Launcher
-from tegula._settings import logger
+from tegula._request import Request, flag_words, output_indices, request
+from tegula._settings import logger, simulate_or_default
 from tegula.language import PrimFunc
-from tegula.pass_config import _options
 from tegula.profiler import Profiler, TensorSupplyType
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ _core.set_package_folders([os.fsencode(path).decode(errors="replace") for path i
 class LoweredKernel:
     """A program as source text, made by `lower`."""
 
-    _origin: tuple[_core.Program, _core.Options] | None = None  # What it was made from, for tools that look inside.
+    _origin: Request | None = None  # What it was made from, for tools that look inside.
 
     def __init__(self, lowered: _core.Lowered) -> None:
         self._lowered = lowered
@@ -166,9 +165,12 @@ def lower(
     func: PrimFunc, target: str | None = None, *, pass_configs: Mapping[Any, object] | None = None
 ) -> LoweredKernel:
     """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
-    request = _request(func, target, pass_configs)
-    lowered = LoweredKernel(_core.lower(*request))
-    lowered._origin = request[:2]
+    return _lower(request(func, target, pass_configs))
+
+
+def _lower(origin: Request) -> LoweredKernel:
+    lowered = LoweredKernel(_core.lower(*origin))
+    lowered._origin = origin
     return lowered
 
 
@@ -196,13 +198,10 @@ def _compile(
     simulate: bool | None = None,
     source: str | None = None,
 ) -> JITKernel:
-    request = _request(func, target, pass_configs)
-    if out_idx is not None and func.out_idx is not None:
-        raise Error("out_idx cannot be given for a program that makes its outputs with T.empty")
-    outputs = _indices(func.out_idx if out_idx is None else out_idx)
-    simulated = _simulates_by_default() if simulate is None else bool(simulate)
-    kernel = JITKernel(_core.Kernel(*request, simulated, _flags(compile_flags), outputs, source))
-    kernel._origin = request[:2]
+    origin = request(func, target, pass_configs)
+    outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
+    kernel = JITKernel(_core.Kernel(*origin, simulated, flag_words(compile_flags), outputs, source))
+    kernel._origin = origin
     if kernel.target.startswith("metal") and not simulated:
         kernel._call = Launcher(
             kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, None, False)._kernel
@@ -212,46 +211,3 @@ def _compile(
         hint = "set TEGULA_CACHE_DIR to another folder, or call tegula.disable_cache()"
         warnings.warn(f"kernels are not cached: {reason}\n  hint: {hint}", RuntimeWarning, stacklevel=1)
     return kernel
-
-
-def _request(
-    func: PrimFunc, target: str | None, pass_configs: Mapping[Any, object] | None
-) -> tuple[_core.Program, _core.Options, str]:
-    if not isinstance(func, PrimFunc):
-        raise Error(f"expected a T.prim_func, but got {func!r}\n  hint: decorate the function with @T.prim_func")
-    if target is None:
-        target = os.environ.get("TEGULA_TARGET") or "auto"
-    if not isinstance(target, str):
-        raise Error(f"target must be a string such as 'cpu' or 'cuda:sm_90a', but got {target!r}")
-    return func.program, _options(func.pass_configs, pass_configs), target
-
-
-def _simulates_by_default() -> bool:
-    value = os.environ.get("TEGULA_SIMULATE", "").lower()
-    if value not in ("", "0", "false", "no", "off", "1", "true", "yes", "on"):
-        raise Error(f"TEGULA_SIMULATE must be 0 or 1, but is {value!r}")
-    return value in ("1", "true", "yes", "on")
-
-
-def _indices(out_idx: Any) -> list[int]:
-    if out_idx is None:
-        return []
-    try:
-        indices = [operator.index(index) for index in (out_idx if isinstance(out_idx, Iterable) else [out_idx])]
-    except TypeError:
-        indices = None
-    if indices is None or any(abs(index) > sys.maxsize for index in indices):
-        raise Error(f"out_idx must be a parameter's index or a list of them, but got {out_idx!r}")
-    return indices
-
-
-def _flags(compile_flags: Any) -> list[str]:
-    if compile_flags is None:
-        return []
-    parts = compile_flags if isinstance(compile_flags, list | tuple) else [compile_flags]
-    if not all(isinstance(part, str) for part in parts):
-        raise Error(f"compile_flags must be a string or a list of strings, but got {compile_flags!r}")
-    try:
-        return [flag for part in parts for flag in shlex.split(part)]
-    except ValueError as error:
-        raise Error(f"compile_flags {compile_flags!r} cannot be split into words: {error}") from None

@@ -15,7 +15,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from tegula import _core, kernel
+from tegula import _core, _request
 
 
 def scaling(factor, size=8):
@@ -84,7 +84,7 @@ def test_a_cached_kernel_does_all_that_a_fresh_one_does(options, rng, cache_fold
 
 
 def key(program, **pass_configs):
-    return _core.program_key(*kernel._request(program, "cpu", pass_configs)[:2])
+    return _core.program_key(*_request.request(program, "cpu", pass_configs)[:2])
 
 
 def test_every_difference_between_programs_is_in_the_key():

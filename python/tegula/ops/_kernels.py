@@ -15,7 +15,8 @@ from typing import Any
 import tegula.language as T
 from tegula import _core
 from tegula._example_files import example
-from tegula.kernel import JITKernel, _simulates_by_default, compile
+from tegula._settings import simulate_or_default
+from tegula.kernel import JITKernel, compile
 from tegula.ops import _tiles
 from tegula.ops._views import Place
 from tegula.pass_config import PassConfigKey
@@ -36,7 +37,7 @@ def _compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
 
     @functools.lru_cache(_REMEMBERED_SHAPES)
     def choose(_setting: str | None, place: Place, dtype: str, *sizes: Any) -> JITKernel:
-        simulate = _simulates_by_default()
+        simulate = simulate_or_default(None)
         device = _tiles.Device(*_core.device_facts(place.target, simulate, place.gpu, dtype))
         return build(place.target, simulate, *make(device, dtype, *sizes))
 
