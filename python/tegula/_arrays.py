@@ -12,6 +12,7 @@ import numpy as np
 
 from tegula._core import Error
 from tegula._outputs import numpy_array, numpy_dtype, torch_dtype
+from tegula.device_array import DeviceArray
 
 seed = 0
 normal_mean = 0
@@ -40,7 +41,7 @@ def is_torch(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "__dlpack__")
+    return hasattr(value, "__dlpack__") or isinstance(value, DeviceArray)
 
 
 def dtype_name(array: Any) -> str:
@@ -48,18 +49,18 @@ def dtype_name(array: Any) -> str:
 
 
 def adopted(value: Any) -> Any:
-    """Another library's array as PyTorch's if that is imported, else as NumPy's, on the host."""
+    """Another library's array as PyTorch's if that is imported; else, or if it is a DeviceArray, as NumPy's."""
     if is_torch(value):
         return value.detach()
+    if isinstance(value, DeviceArray):
+        return value.numpy()
     if not is_array(value) or isinstance(value, np.ndarray):
         return value
     if _torch() is not None:
         return _torch().from_dlpack(value)
-    return (
-        value.get()
-        if hasattr(value, "get")
-        else np.array(value if hasattr(value, "__array__") else np.from_dlpack(value))
-    )
+    if hasattr(value, "get"):
+        return value.get()
+    return np.array(value if hasattr(value, "__array__") else np.from_dlpack(value))
 
 
 def _values(kind: TensorSupplyType, shape: Sequence[int], dtype: str, stream: int) -> Any:

@@ -46,7 +46,7 @@ class Settings:
     backend: str = "event"
     early_stop: bool = False
     early_stop_factor: float = 2.0
-    do_not_specialize: Sequence[str] | None = None
+    do_not_specialize: str | Sequence[str] | None = None
     plan: Plan = field(init=False)
     tolerance: Tolerance = field(init=False)
 

@@ -143,7 +143,8 @@ class TunedFunction:
         self._kernels: dict[Hashable, tuple[JITKernel, list[str]]] = {}
         self._made: object = None  # Of the jit function, when those were chosen.
         self._winners: dict[Hashable, dict[str, Any] | None] = {}
-        self._unspecialised = set(settings.do_not_specialize or ())
+        names = settings.do_not_specialize or ()
+        self._unspecialised = {names} if isinstance(names, str) else set(names)
         for name in self._unspecialised - function._signature.parameters.keys():
             raise Error(f"do_not_specialize names `{name}`, but `{self._name}` has no such parameter")
 

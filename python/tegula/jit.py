@@ -16,6 +16,7 @@ import numpy as np
 
 from tegula import _core
 from tegula._surroundings import Surroundings
+from tegula.device_array import DeviceArray
 from tegula.kernel import JITKernel, compile
 from tegula.language._eager import is_eager, run_time_parameters
 from tegula.language._errors import error, shown, whole
@@ -59,9 +60,11 @@ def _read_size(name: str, source: SizeSource, tensor: Any) -> int:
             return int(tensor.shape[source.axis])
         if hasattr(tensor, "stride"):
             return int(tensor.stride(source.axis))
-        if isinstance(tensor, TensorType):
-            return int(tensor.strides[source.axis] if tensor.strides else math.prod(tensor.shape[source.axis + 1 :]))
-        return int(tensor.strides[source.axis] // tensor.itemsize)
+        if isinstance(tensor, DeviceArray):
+            tensor = tensor._host
+        if not getattr(tensor, "strides", None):  # It is dense, as JAX's arrays are.
+            return int(math.prod(tensor.shape[source.axis + 1 :]))
+        return int(tensor.strides[source.axis] // (1 if isinstance(tensor, TensorType) else tensor.itemsize))
     except (AttributeError, IndexError, TypeError):
         found = f"has the shape {tuple(tensor.shape)}" if hasattr(tensor, "shape") else f"is {shown(tensor)}"
         raise error(f"`{name}` is read from axis {source.axis} of `{source.parameter}`, which {found}") from None

@@ -90,6 +90,8 @@ def test_an_unspecialised_parameter_reuses_the_winner():
     assert len(function(size=32).trials) == 2
     with pytest.raises(tegula.Error, match="no such parameter"):
         tuned([FAST], do_not_specialize=["absent"])
+    with pytest.raises(tegula.Error, match="names `absent`"):
+        tuned([FAST], do_not_specialize="absent")
 
 
 def test_the_fastest_right_candidate_wins_and_the_others_say_why(caplog, capsys):
@@ -183,6 +185,24 @@ def test_an_eager_function_is_tuned_on_copies_for_each_shape(reference, timings)
     assert not c.any()
 
 
+def test_device_arrays_of_one_shape_share_a_search_on_their_values(timings):
+    seen = []
+
+    @tegula.autotune(configs=[WRONG, FAST], ref_prog=lambda a: seen.append(a.copy()) or a * 2, **QUICK)
+    @tegula.jit(target="cpu")
+    def into(A, B, detour=0, fault=None):
+        A: T.Tensor((64,), "float32")
+        B: T.Tensor((64,), "float32")
+        double(A, B, 64, 2, detour, fault)
+
+    a = np.arange(64, dtype="float32")
+    first, second = ([tegula.to_device(x, "cpu") for x in (a, a + 1)] for _ in range(2))
+    assert into.compile(*first) is into.compile(*second)
+    np.testing.assert_array_equal([seen[0], first[1].numpy()], [a, a + 1])
+    into(*first)
+    np.testing.assert_array_equal(first[1].numpy(), a * 2)
+
+
 def test_dynamic_sizes_are_tuned_for_the_inputs_that_are_set(timings):
     function = tuned([SLOW, FAST])
     size = T.dynamic("size")
@@ -211,6 +231,7 @@ def test_the_tuner_object():
         (lambda: tuned([FAST], reps=3), "no option `reps`"),
         (lambda: tuned([FAST], rtol="small"), "rtol must be"),
         (lambda: tuned([FAST])(1, size=1), "wrong call of `doubling`"),
+        (lambda: tuned([FAST])(np.zeros(2)), "^the compile-time argument `size` is a ndarray"),
         (lambda: tegula.autotune(configs=[FAST])(doubling), "above @jit"),
         (lambda: AutoTuner(doubling, [FAST]).set_compile_args(device=0), "no `device`"),
     ],

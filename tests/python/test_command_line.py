@@ -179,7 +179,7 @@ def test_layouts_are_drawn(show):
         (["my kernels.py:matmul", "64"], "missing a required argument: 'K'\n  hint: its parameters are (M, K, dtype="),
         (["my kernels.py:matmul", "64", "64", "half8"], "my kernels.py:12: "),
         (["my kernels.py:traced", "3"], "takes no arguments, but got 3"),
-        (["my kernels.py:eager"], "the size `n` is unknown"),
+        (["my kernels.py:eager"], "tegula show: the size `n` is unknown"),
         (["my kernels.py:traced", "--ir", "nothing"], "no pass is named `nothing`\n  hint: the passes are build, "),
         (["my kernels.py:traced", "--target", "tpu"], "unknown target `tpu`"),
         (["my kernels.py:traced", "--config", "fast"], "unknown key 'fast'"),

@@ -84,6 +84,23 @@ def test_sizes_come_from_strides_and_from_several_calls_of_const():
     assert seen == [(3, 5, 7)]
 
 
+def test_const_strides_are_read_from_arrays_that_have_no_strides_attribute():
+    pitches = []
+
+    @tegula.jit
+    def eager(A):
+        rows, pitch = T.const("rows, pitch")
+        A: T.StridedTensor((rows, 6), (pitch, 1), "float32")
+        pitches.append(pitch)
+        with T.Kernel(1):
+            T.clear(A)
+
+    eager.get_tir(tegula.to_device(np.zeros((2, 6), "float32"), "cpu"))
+    eager.get_tir(types.SimpleNamespace(shape=(3, 6)))  # As JAX's.
+    eager.get_tir(T.StridedTensor((4, 6), (8, 1)))
+    assert pitches == [6, 6, 8]
+
+
 def test_par_compile_keeps_the_order_and_may_skip_failures():
     good, bad = {"rows": 3, "columns": 10}, {"rows": 3, "columns": 9}
     assert affine.par_compile([bad, good], ignore_error=True) == [None, affine.compile(**good)]
@@ -107,6 +124,11 @@ def test_par_compile_keeps_the_order_and_may_skip_failures():
 def test_wrong_calls(call, words):
     with pytest.raises(tegula.Error, match=f"test_jit.py.*{words}"):
         call()
+
+
+def test_compiling_a_jit_function_says_where_its_program_is():
+    with pytest.raises(tegula.Error, match="get_tir"):
+        tegula.compile(affine)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,25 @@ def test_inputs_are_of_the_kind_asked_for(kernel, kind, holds):
     kernel.get_profiler(tensor_supply_type=kind).assert_allclose(reference, atol=0, rtol=0)
 
 
+def test_device_arrays_are_checked_and_timed_on_copies():
+    @T.prim_func
+    def program(X: T.Tensor(8)):
+        with T.Kernel(1):
+            for i in T.Parallel(8):
+                X[i] += 1
+
+    counts = tegula.to_device(np.arange(8, dtype="float32"), "cpu")
+    profiler = tegula.compile(program, target="cpu").get_profiler()
+    profiler.assert_allclose(lambda x: x + 1, [counts], max_mismatched_ratio=0)
+    assert profiler.do_bench(n_warmup=1, n_repeat=1, input_tensors=[counts]) > 0
+    np.testing.assert_array_equal(counts.numpy(), np.arange(8))
+
+
+def test_only_a_compiled_kernel_has_a_profiler():
+    with pytest.raises(tegula.Error, match="takes a compiled kernel"):
+        tegula.Profiler(tegula.lower(mixed))
+
+
 def test_a_mismatch_says_where_and_a_few_may_be_allowed(kernel):
     def off_by_one(a, count, total):
         expected = reference(a, count, total)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import operator
+import os
 import reprlib
 from typing import Any
 
 from tegula import _core
 
 core: Any = _core.builder
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def error(problem: str, hint: str = "", *, where: str = "", kind: type[Exception] = _core.Error) -> Exception:
-    return kind(f"{where or core.user_line()}: {problem}" + (f"\n  hint: {hint}" if hint else ""))
+    where = where or core.user_line()
+    is_own = os.path.dirname(where) == _PACKAGE  # The tuner or the command line made the call, for the user.
+    return kind((problem if is_own else f"{where}: {problem}") + (f"\n  hint: {hint}" if hint else ""))
 
 
 def unsupported(problem: str, hint: str = "") -> Exception:
