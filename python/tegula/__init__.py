@@ -3,10 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
-from tegula import _refused, language, layout, math, ops, profiler, testing
+from tegula import _refused, language, layout, math, profiler, testing
 from tegula._core import Error, Report, UnsupportedError
-from tegula._custom_op import custom_op
-from tegula._plot import plot_layout
 from tegula._settings import disable_cache, enable_cache, set_log_level
 from tegula.device_array import DeviceArray, to_device
 from tegula.jit import jit
@@ -15,17 +13,28 @@ from tegula.math import cdiv, next_power_of_2
 from tegula.pass_config import PassConfigKey
 from tegula.profiler import Profiler, TensorSupplyType
 
+# What compiling and calling do not need is imported at its first use. NumPy and ml_dtypes are not among these: programs
+# count on NumPy knowing names such as "bfloat16" once Tegula is imported.
+_HOMES = {
+    "autotune": "autotuner",
+    "autotuner": "autotuner",
+    "custom_op": "_custom_op",
+    "ops": "ops",
+    "plot_layout": "_plot",
+}
+
 if _typing.TYPE_CHECKING:
-    from tegula import autotuner
+    from tegula import autotuner, ops
+    from tegula._custom_op import custom_op
+    from tegula._plot import plot_layout
     from tegula.autotuner import autotune
 else:
 
     def __getattr__(name):
-        """Imports the autotuner on first use: the standard modules that it needs take a third of the import's time."""
-        if name not in ("autotune", "autotuner"):
+        if name not in _HOMES:
             raise AttributeError(f"module 'tegula' has no attribute {name!r}")
-        module = _importlib.import_module("tegula.autotuner")
-        return module.autotune if name == "autotune" else module
+        module = _importlib.import_module(f"tegula.{_HOMES[name]}")
+        return globals().setdefault(name, module if name == _HOMES[name] else getattr(module, name))
 
     def __dir__():
         return sorted({*globals(), *__all__})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import statistics
 import sys
 import time
 import warnings
@@ -19,9 +18,9 @@ from tegula._core import Error
 Clock = Callable[[int], list[float]]
 
 _BACKENDS = ("event", "cupti", "cudagraph")
-_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
-    "mean": statistics.fmean,
-    "median": statistics.median,
+_SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
+    "mean": np.mean,
+    "median": np.median,
     "min": min,
     "max": max,
 }
@@ -66,7 +65,7 @@ class Plan:
         run(int(self.n_warmup or min(self.warmup * 1e-3 / each, _MOST_RUNS)))
         times = run(max(1, int(self.n_repeat or min(self.rep * 1e-3 / each, _MOST_RUNS))))
         if self.quantiles is None:
-            return _SUMMARIES[self.return_mode](times)
+            return float(_SUMMARIES[self.return_mode](times))
         values = np.quantile(times, self.quantiles).tolist()
         return values[0] if len(values) == 1 else values
 

@@ -7,7 +7,6 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, is_dataclass
 from types import MethodType
 from typing import Any
@@ -233,6 +232,7 @@ class JITFunction:
         ignore_error: bool = False,
     ) -> list[Any]:
         """A kernel for each dict of keywords or tuple of arguments; with `ignore_error`, None for one that fails."""
+        from concurrent.futures import ThreadPoolExecutor  # Slow to import, and needed only here.
 
         def one(config: Mapping[str, Any] | tuple[Any, ...]) -> JITKernel | None:
             try:

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tegula import _core
@@ -73,9 +72,9 @@ class LoweredKernel:
             raise _core.UnsupportedError("no host code is generated\n  hint: give kernel_path alone")
         if kernel_path is None:
             raise Error("export_sources needs a kernel_path")
-        path = Path(kernel_path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(self.kernel_source, encoding="utf-8")
+        os.makedirs(os.path.dirname(kernel_path) or os.curdir, exist_ok=True)
+        with open(kernel_path, "w", encoding="utf-8") as file:
+            file.write(self.kernel_source)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._lowered.name} for {self.target}>"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import enum
 from collections.abc import Mapping
 from typing import Any
@@ -84,6 +83,8 @@ def _key(name: object) -> PassConfigKey:
     known = {spelling: key for key in PassConfigKey for spelling in (key.value, key.value.replace("tirx.", "tir."))}
     if isinstance(name, str) and name in known:
         return known[name]
+    import difflib  # Slow to import, and needed only for this mistake.
+
     close = difflib.get_close_matches(str(name).lower(), known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else "the keys are the members of tegula.PassConfigKey"
     raise _core.Error(f"pass_configs has the unknown key {name!r}\n  hint: {hint}")

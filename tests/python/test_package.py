@@ -56,6 +56,18 @@ print(*state()[1] - before, *{"torch", "matplotlib", "jax", "cupy", "tqdm"} & se
     assert [name for name in new if ".so" not in name or name.startswith(("libcuda", "libnv", "libvulkan"))] == []
 
 
+def test_import_teaches_numpy_the_narrow_floats_and_leaves_the_rest_for_later():
+    code = """
+import sys, tegula, numpy
+assert numpy.zeros(3, "bfloat16").itemsize == 2 and numpy.dtype("float8_e4m3fn").itemsize == 1
+print(*{"tegula.ops", "tegula.autotuner", "tegula._plot", "tegula._custom_op"} & set(sys.modules))
+assert set(tegula.__all__) <= set(dir(tegula))
+from tegula import *
+assert ops.matmul and autotune is autotuner.autotune and callable(plot_layout) and callable(custom_op)
+"""
+    assert run_python(code).split() == []
+
+
 # Says where it is, by refusing every program with its own folder as the log.
 NVRTC = """
 #include <string.h>
