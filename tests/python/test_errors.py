@@ -3,6 +3,7 @@
 import importlib
 import pickle
 import runpy
+import sys
 import textwrap
 
 import pytest
@@ -194,7 +195,8 @@ def test_refused_modules_can_be_imported(module, name):
         thing()
 
 
-def test_refused_modules_do_not_disturb_a_search_of_all_modules():
+def test_refused_modules_do_not_disturb_a_search_of_all_modules(monkeypatch):
+    monkeypatch.delitem(sys.modules, "torch.classes", raising=False)  # It does disturb one, if a test has imported it.
     assert pickle.whichmodule(object(), "some.dotted.name") == "__main__"
 
 
