@@ -30,6 +30,13 @@ def _names_in(source: str) -> dict[str, Any]:
     redirect()
     sys.argv = [source]
     if Path(source).is_file():
+        contents = Path(source).read_bytes()
+        if contents.startswith(b"tegula-kernel "):
+            raise Error(f"{source} is an exported kernel\n  hint: tegula.load(path) has its report and source")
+        if b"\0" in contents and not source.endswith(".pyc"):
+            raise Error(
+                f"{source} is not Python source, since it has null bytes\n  hint: if it is text, save it as UTF-8"
+            )
         sys.path.insert(0, str(Path(source).resolve().parent))
         return runpy.run_path(source)
     if not source.endswith(".py") and all(part.isidentifier() for part in source.split(".")):

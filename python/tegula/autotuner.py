@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import json
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -112,6 +113,8 @@ def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Se
             if best.failure is None:
                 logger.info("%s: using the tuning result in %s", name, path)
                 return _chosen(candidates, record)
+        elif path is not None and os.path.exists(path):
+            logger.warning("%s is damaged, another user's or a newer release's, so `%s` is tuned again", path, name)
 
     search = Search(name, candidates, settings, inputs)
     record = search.run()

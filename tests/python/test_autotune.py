@@ -277,7 +277,7 @@ def test_a_result_is_for_one_program_check_and_device(timings, monkeypatch):
     assert is_tuned_anew(skip_check=True)
 
 
-def test_a_file_of_version_1_is_still_read(cache_folder, timings):
+def test_a_file_of_version_1_is_still_read(cache_folder, timings, caplog):
     tuned([FAST, WRONG, SLOW], ref_prog=twice)()
     [path] = cache_folder.glob("tuning/*")
     sample = json.loads(SAMPLE.read_text())
@@ -289,6 +289,7 @@ def test_a_file_of_version_1_is_still_read(cache_folder, timings):
 
     path.write_text(SAMPLE.read_text()[:-20])
     assert tuned([FAST, WRONG, SLOW], ref_prog=twice)().config == FAST
+    assert f"{path} is damaged" in caplog.text
     assert json.loads(path.read_text()).keys() == sample.keys()
 
 

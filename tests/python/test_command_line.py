@@ -193,6 +193,17 @@ def test_a_mistake_is_one_message_and_status_1(command, words, message):
     assert message in errors and "Traceback" not in errors
 
 
+@pytest.mark.parametrize(
+    "contents, message",
+    [(b"tegula-kernel 1 2 3\nde", "is an exported kernel"), (KERNELS.encode("utf-16"), "save it as UTF-8")],
+    ids=["exported", "utf-16"],
+)
+def test_a_file_that_is_not_python_is_named_for_what_it_is(command, tmp_path, contents, message):
+    (tmp_path / "file").write_bytes(contents)
+    status, _, errors = command("show", str(tmp_path / "file"))
+    assert status == 1 and message in errors
+
+
 def test_a_tilelang_module_is_shown_and_a_closed_pipe_is_quiet(tmp_path):
     (tmp_path / "theirs.py").write_text(
         KERNELS.replace("tegula", "tilelang").replace('print("imported")', "import tvm")
