@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from machine_code import find_hazard
 from program import COUNT
 
 import tegula
@@ -50,6 +51,7 @@ def trace(source):
 class Comparison:
     seed: int
     only_lower: bool = False
+    inspects: bool = False  # With `only_lower`: reads the machine code too.
     plant: object = None  # A function that edits the generated text, or gives None.
     seen: set = dataclasses.field(default_factory=set)  # The compiler's choices,
     agreed: list = dataclasses.field(default_factory=list)  # and the targets that gave `cpu`'s answer.
@@ -75,6 +77,10 @@ class Comparison:
             report = kernel.report
             entries = [*report.gemms, *report.copies, *report.conversions, *report.schedule]
             self.seen |= {re.split(r"\.m\d|(?: of)? ?\d", entry.choice)[0] for entry in entries} - {""}
+            if self.inspects and "tg::wgmma" in kernel.kernel_source:
+                self.seen.add("machine code read")
+                if hazard := find_hazard(_debug.assemble(kernel).cubin):
+                    raise tegula.Error(f"ptxas touches a running accumulator: {hazard}")
             if self.only_lower:
                 return {}
             allocated = {tensor.name: tensor.allocate() for tensor in program.parameters()}
@@ -119,8 +125,8 @@ class Comparison:
         """Cuts out statements for as long as the failure stays."""
         deadline = time.monotonic() + seconds
         targets = [failure.target]
-        only_lower = Comparison(self.seed, only_lower=True).find_failure(program, targets) is not None
-        trial = Comparison(self.seed, only_lower, self.plant)
+        only_lower = self.only_lower or bool(Comparison(self.seed, only_lower=True).find_failure(program, targets))
+        trial = Comparison(self.seed, only_lower, self.inspects, self.plant)
         tried = 0
         while time.monotonic() < deadline and tried < len(candidates := program.smaller()):
             found = trial.find_failure(candidates[tried], targets)

@@ -41,7 +41,7 @@ def examine(seed, options):
     if options.plant:
         target, edit = FAULTS[options.plant]
         targets, plant = [f"{target},simulate"], lambda text: edit(text, random.Random(seed))
-    comparison = Comparison(seed, options.only_lower, plant)
+    comparison = Comparison(seed, options.only_lower, options.inspect, plant)
     if failure := comparison.find_failure(program, targets):
         program, failure = comparison.shrink(program, failure, options.shrink_seconds)
         failure = f"on {failure.target} {program.pass_configs or ''}\n{failure.message}\n{program.source()}"
@@ -107,11 +107,13 @@ def parse(arguments):
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")
+    mode.add_argument("--inspect", action="store_true", help="run nothing, and check what ptxas makes of each wgmma")
     mode.add_argument("--mutate", action="store_true", help="spoil each program, and expect tegula.Error")
     mode.add_argument("--plant", choices=FAULTS, help="put this fault in the generated text, to see it caught")
     options = parser.parse_args(arguments)
     options.seconds = options.seconds or (float("inf") if options.count else 60)
-    options.target = options.target or ["simulated"]
+    options.only_lower |= options.inspect
+    options.target = options.target or ["cuda:sm_90a" if options.inspect else "simulated"]
     options.kind = list(SIZES) if "all" in (options.kind or []) else options.kind or USUAL_KINDS
     return options
 

@@ -4,7 +4,6 @@ import itertools
 import re
 import runpy
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from tegula import _core, _debug
 EXAMPLES = Path(__file__).parents[2] / "examples"
 matmul = runpy.run_path(str(EXAMPLES / "gemm.py"))["matmul"]
 ATTENTION = runpy.run_path(str(EXAMPLES / "attention.py"))
+MACHINE_CODE = runpy.run_path(str(Path(__file__).parents[1] / "fuzz" / "machine_code.py"))
 FAST_MATH = {"tl.enable_fast_math": True}
 
 
@@ -194,6 +194,14 @@ def assemble(program):
         pytest.skip(str(error))
 
 
+def checked_machine_code(assembled):
+    if not shutil.which("cuobjdump"):
+        pytest.skip("reading the machine code needs cuobjdump")
+    sass = MACHINE_CODE["disassemble"](assembled.cubin)
+    assert MACHINE_CODE["first_hazard"](sass) is None
+    return sass
+
+
 @pytest.mark.parametrize("tile", [(64, 128, 32, 3, 128), (256, 192, 32, 2, 512), (256, 256, 16, 2, 512)])
 def test_threads_start_with_the_registers_that_an_instruction_names(tile):
     assert assemble(matmul(512, 768, 64, *tile)).cubin
@@ -209,17 +217,52 @@ BENCHMARKED = {
 
 
 @pytest.mark.parametrize("name", BENCHMARKED)
-def test_ptxas_neither_spills_nor_serialises(name, tmp_path):
+def test_ptxas_neither_spills_nor_serialises(name):
     assembled = assemble(BENCHMARKED[name]())
     assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", assembled.report.compiler_log)) == {"0"}
     assert not re.search(r"C75\d\d|serialized", assembled.report.compiler_log)
 
-    if not shutil.which("cuobjdump"):
-        pytest.skip("reading the machine code needs cuobjdump")
-    (tmp_path / "kernel.cubin").write_bytes(assembled.cubin)
-    sass = subprocess.check_output(["cuobjdump", "-sass", tmp_path / "kernel.cubin"], text=True)
+    sass = checked_machine_code(assembled)
     for instruction in ("HGMMA", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG"):
         assert instruction in sass
+
+
+CLEARS = {"first": lambda k: k == 0, "always": lambda k: True, "in turn": lambda k: k % 2 == 0}
+
+
+@pytest.mark.parametrize("clears", CLEARS)
+@pytest.mark.parametrize("columns", [64, 8])
+def test_sums_that_nothing_reads_keep_their_registers_while_the_unit_runs(clears, columns, rng):
+    """ptxas 13.0 reuses the registers of sums that the next wgmma clears."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((5, 128, 64), "float16"), B: T.Tensor((64, 64), "float16"), C: T.Tensor((128, columns), "float32")
+    ):
+        with T.Kernel(1, threads=256):
+            a, b = T.alloc_shared((128, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((128, 64), "float32")
+            T.copy(B, b)
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(A[k, :, :], a)
+                T.gemm(a, b, c, clear_accum=CLEARS[clears](k))
+            T.copy(c[:, :columns], C)
+
+    a, b = integers(rng, 5, 128, 64), integers(rng, 64, 64)
+    kernel = hopper(main)
+    kept = a.sum(axis=0) if clears == "first" else a[-1]
+    np.testing.assert_array_equal(kernel(a, b), kept.astype("float32") @ b[:, :columns])
+    assert ("wait_matrix<1>" in kernel.kernel_source) == (clears == "first")
+    assert "HGMMA" in checked_machine_code(assemble(main))
+
+
+def test_the_check_of_machine_code_follows_a_loop():
+    lines = ["IADD3 R55, R1, R2, RZ", "HGMMA.64x64x16.F32 R24, gdesc[UR12], RZ, !UPT, gsb0"]
+    lines += ["WARPGROUP.DEPBAR.LE gsb0, 0x1", "@P0 BRA 0x0", "EXIT"]
+    sass = "\n".join(f"/*{16 * index:04x}*/ {line} ;" for index, line in enumerate(lines))
+    assert "R55" in MACHINE_CODE["first_hazard"](sass)
+    assert MACHINE_CODE["first_hazard"](sass.replace("R55", "R56")) is None
+    assert MACHINE_CODE["first_hazard"](sass.replace("gsb0, 0x1", "gsb0, 0x0")) is None
 
 
 def test_bulk_copies_and_plain_accesses_see_each_others_writes_to_a_tensor(rng):

@@ -23,9 +23,11 @@ Effects lingering_effects(const Stmt& gemm) {
 bool must_follow(const Stmt& later, const Stmt& gemm) {
   if (is_step(later, RingStep::Kind::Await)) return false;  // It moves on to another slot.
   if (is_asynchronous_gemm(later)) {
-    // The unit orders products that add to one accumulator.
     const Effects earlier = lingering_effects(gemm);
     const Effects own = lingering_effects(later);
+    // The unit orders products that add to one accumulator. But ptxas 13.0 takes sums that are about to be cleared for
+    // dead, and puts temporaries in their registers while the unit still writes them.
+    if (!later.as<Gemm>()->clear.is(0)) return own.conflicts(earlier);
     return Effects{own.reads}.conflicts(earlier) || own.conflicts({earlier.reads});
   }
   // The user's waits count a product that finishes at once, and so take those before it to be finished too.
@@ -101,10 +103,18 @@ Stmt overlap_iterations(const Stmt& stmt) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   Stmts gemms, releases, rest;
+  Stmts followers;  // `rest` as it runs once products are in flight.
+  Facts later = Facts().assuming(loop.variable > 0);
   for (const Stmt& inner : statements_of(loop.body)) {
+    later = later.after(inner);
     const bool can_be_late = is_step(inner, RingStep::Kind::Release) && slots_of(*inner.as<RingStep>()) > 1;
     (can_be_late ? releases : rest).push_back(inner);
+    if (!can_be_late) followers.push_back(inner);
     if (is_asynchronous_gemm(inner)) {
+      const Gemm& gemm = *inner.as<Gemm>();
+      const auto shares_sums = [&](const Stmt& other) { return other.as<Gemm>()->c.buffer == gemm.c.buffer; };
+      if (std::ranges::none_of(gemms, shares_sums))
+        followers.back() = inner.with(&Gemm::clear, later.simplify(gemm.clear));
       gemms.push_back(inner);
       rest.emplace_back(Commit{Queue::Matrix}, inner.where());
     } else if (any_of(inner, is_asynchronous_gemm)) {
@@ -115,7 +125,7 @@ Stmt overlap_iterations(const Stmt& stmt) {
   InFlight in_flight;
   for (const Stmt& gemm : gemms) {
     if (gemm.as<Gemm>()->user_waits || gemm.as<Gemm>()->a.buffer->scope != Scope::Shared) return {};
-    if (std::ranges::any_of(rest, [&](const Stmt& other) { return must_follow(other, gemm); })) return {};
+    if (std::ranges::any_of(followers, [&](const Stmt& other) { return must_follow(other, gemm); })) return {};
     in_flight.issue(gemm);
   }
   const auto after_products =

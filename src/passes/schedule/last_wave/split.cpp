@@ -39,7 +39,8 @@ struct Cut {
     const Var step = part.variable;
     part.variable = Var("taken");
     part.extent = count;
-    part.body = block({{Let{step, cast(step->type, begin + part.variable)}, loop.where()},
+    part.body = block({{Assume{begin >= 0}, loop.where()},
+                       {Let{step, cast(step->type, begin + part.variable)}, loop.where()},
                        {Assume{both(step >= 0, step < steps)}, loop.where()},
                        part.body});
     return block({block(head), before, {part, loop.where()}, block(releases), after, block(tail)});
