@@ -78,6 +78,14 @@ Expr hide_wrapping(const Expr& value, const Facts& facts) {
   });
 }
 
+/// Whether a comparison tells of `gap`, the difference of its sides, although data in them may have wrapped. A bound on
+/// a whole sum does, since that is only ever applied to the same sum, which wraps alike.
+bool survives_wrapping(const Exprs& sides, const Form& gap, const Facts& facts) {
+  const auto may_wrap = [&](const Expr& side) { return facts.is_data(side) && !facts.cannot_wrap(side); };
+  if (!may_wrap(sides[0]) && !may_wrap(sides[1])) return true;
+  return gap.terms.size() > 1 && !(facts.is_data(sides[0]) && facts.is_data(sides[1]));
+}
+
 }  // namespace
 
 const Entry* find_entry(const Entry* root, const Expr& atom) {
@@ -91,6 +99,15 @@ bool Facts::fits(const Expr& expr) const {
   const Interval range = expr->size < kLargestChecked ? bounds(expr) : Interval{};
   const Interval room = range_of(expr->type);
   return range.least > room.least && range.most < room.most;
+}
+
+bool Facts::cannot_wrap(const Expr& expr) const {
+  if (expr->op == Op::Load) return true;
+  if (can_overflow(expr->op)) {
+    const Interval range = bounds(expr);
+    if (is_float(expr->type) || range.least < INT32_MIN || range.most > INT32_MAX) return false;
+  }
+  return std::ranges::all_of(expr->operands, [&](const Expr& operand) { return cannot_wrap(operand); });
 }
 
 bool Facts::is_data(const Expr& expr) const {
@@ -138,6 +155,7 @@ Facts Facts::assuming(const Expr& condition) const {
   const Normaliser normaliser(*this, newest_.get());
   try {
     const Form gap = sum(normaliser.form(sides[0]), normaliser.form(sides[1]), -1);
+    if (!survives_wrapping(sides, gap, *this)) return *this;
     if (test->op == Op::Less || test->op == Op::LessEqual) {
       const int64_t limit = test->op == Op::Less ? -1 : 0;
       facts.newest_ = learn(newest_, gap, negated ? Interval{limit + 1, INT64_MAX} : Interval{INT64_MIN, limit});

@@ -43,6 +43,8 @@ class Facts {
 
   /// Whether the exact value of an Int32 or Int64 `expr` is proved to fit its type, if its operands' do.
   bool fits(const Expr& expr) const;
+  /// Whether no step of `expr` can leave 32 bits, so that what is proved of it holds even for data.
+  bool cannot_wrap(const Expr& expr) const;
   /// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
   bool is_data(const Expr& expr) const;
 

@@ -21,7 +21,8 @@ bool may_be_huge(const Program& program) {
     if (const auto known = span.constant()) return *known > kSmallSpan;
     return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
   };
-  return std::ranges::any_of(program.parameters, is_huge, &Parameter::tensor);
+  return program.may_place_huge || std::ranges::any_of(program.workspaces, is_huge) ||
+         std::ranges::any_of(program.parameters, is_huge, &Parameter::tensor);
 }
 
 }  // namespace tegula

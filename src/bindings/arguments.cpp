@@ -180,8 +180,8 @@ Argument read_tensor(const dlpack::Tensor& from) {
                   .device = device_of(from.device_kind, from.device_index)};
   int64_t dense = 1;
   for (int axis = from.rank - 1; axis >= 0; --axis) {
-    tensor.byte_strides[axis] = (from.strides != nullptr ? from.strides[axis] : dense) * tensor.element_bytes;
-    dense *= from.shape[axis];
+    tensor.byte_strides[axis] = volume({from.strides != nullptr ? from.strides[axis] : dense, tensor.element_bytes});
+    dense = volume({dense, from.shape[axis]});
   }
   if (!tensor.type) {
     tensor.description =

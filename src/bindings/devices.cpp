@@ -58,7 +58,7 @@ void bind_devices(nb::module_& module) {
   module.def(
       "device_name",
       [](const std::string& target, bool simulate, std::optional<int> index) {
-        return device_name({target, simulate}, index);
+        return describe_device({target, simulate}, index).name;
       },
       "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
   module.def(

@@ -17,10 +17,4 @@ void use_swizzle(Builder& builder, int panel, std::string_view order, bool enabl
 /// Turns every access to a tensor that has a layout into one to a flat view.
 Stmt apply_global_layouts(const Stmt& body, const Notes::ByBuffer<IndexMap>& layouts);
 
-/// A view with one axis.
-Buffer flat_view(const Buffer& buffer, DType type, const Expr& count);
-Expr element_count(const Buffer& buffer);
-/// Whether each index is within its axis.
-Expr is_inside(const Element& element);
-
 }  // namespace tegula::builder

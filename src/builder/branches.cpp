@@ -43,7 +43,7 @@ std::vector<int> passing(const std::vector<int>& threads, const Var& thread, con
 
 void assume_in_top(Builder& builder, const Expr& condition) {
   Frame& frame = builder.top();
-  frame.reachable = frame.reachable && !frame.facts.prove(negation(condition));
+  frame.reachable = frame.reachable && !(frame.facts.prove(negation(condition)) && frame.facts.cannot_wrap(condition));
   frame.facts = frame.facts.assuming(condition);
   if (!builder.in_launch()) return;
   const Var& thread = builder.launch("a branch").thread;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analysis/spans.h"
 #include "builder/packed.h"
 #include "builder/reducers.h"
 #include "builder/scalars.h"
@@ -54,6 +55,26 @@ Expr bit_count(const Exprs& shape, DType type) {
 
 bool is_negative(const Expr& value) { return value.constant().value_or(0) < 0; }
 
+/// Products of dynamic sizes have no normal form, so they are compared in 64 bits with each symbol set to a number of
+/// its own. A product that wraps even then does so alike on both sides.
+bool is_zero_at_a_sample(const Expr& difference) {
+  constexpr int64_t kRoundNumber = 3072;
+  std::map<const ExprNode*, int64_t> samples;
+  const std::function<Expr(const Expr&)> at_sample = [&](const Expr& part) {
+    if (part->op == Op::Variable) {
+      const int64_t order = std::ssize(samples);
+      return integer(samples.try_emplace(part.get(), kRoundNumber * (order * order + order + 41)).first->second,
+                     DType::Int64);
+    }
+    if (part->op == Op::Integer && part->type != DType::Bool) return integer(part->integer, DType::Int64);
+    Exprs operands;
+    for (const Expr& operand : part->operands) operands.push_back(at_sample(operand));
+    return part->op == Op::Cast && is_integer(part->type) ? cast(DType::Int64, operands[0])
+                                                          : with_operands(part, operands);
+  };
+  return at_sample(difference).is(0);
+}
+
 }  // namespace
 
 Operand Operand::whole(const Buffer& buffer) { return {buffer, Exprs(buffer->shape.size(), 0), buffer->shape, true}; }
@@ -105,6 +126,10 @@ Buffer place_tensor(Builder& builder, const Buffer& tensor, const Expr& address)
   for (Expr& extent : node.shape) extent = builder.snapshot("extent", extent);
   for (Expr& stride : node.strides) stride = builder.snapshot("stride", stride);
   Buffer placed = make_buffer(std::move(node));
+  // No call can check a size that the kernel reads, so its type tells how large it may be.
+  const auto is_wide = [](const Expr& size) { return !size.constant() && bits_of(size->type) == 64; };
+  if (span_of(placed).constant() > kSmallSpan || std::ranges::any_of(placed->shape, is_wide))
+    builder.note_huge_tensor();
   builder.emit({Allocate{placed, cast(DType::UInt64, address)}, builder.where});
   return placed;
 }
@@ -155,12 +180,8 @@ Buffer make_view(Builder& builder, const std::string& name, const Operand& sourc
     node.shape.assign(constant.begin(), constant.end());
   }
   for (Expr& extent : node.shape) extent = builder.snapshot("extent", extent);
-  // Products of dynamic sizes have no normal form, so the two sizes are compared with each symbol set to a number.
   const Expr difference = bit_count(node.shape, type) - bit_count(viewed->shape, old_type);
-  const Expr sampled = rewrite(difference, [](const Expr& part) {
-    return part->op == Op::Variable ? integer(3072 * (1 + part->integer % 7), part->type) : part;
-  });
-  if (node.shape.empty() || !sampled.is(0)) {
+  if (node.shape.empty() || !is_zero_at_a_sample(difference)) {
     throw Error(builder.where, "a view of shape {} and type {} differs in size from `{}`, of shape {} and type {}",
                 describe(shape), name_of(type), viewed->name, describe(viewed->shape), name_of(old_type));
   }

@@ -19,7 +19,7 @@ Expr bound_of(Builder& builder, const Expr& value) {
   return builder.snapshot("bound", as_index(value, "a loop's bound", builder.where));
 }
 
-Expr ceiling_quotient(const Expr& a, const Expr& b) { return (a + b - 1) / b; }
+Expr ceiling_quotient(const Expr& a, const Expr& b) { return a.constant() ? (a - 1) / b + 1 : (a + b - 1) / b; }
 
 void enter(Frame& frame, const Var& variable, const Expr& extent) {
   frame.reachable = frame.reachable && !frame.facts.prove(extent <= 0);

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "builder/annotations.h"
 #include "builder/scalars.h"
 
 namespace tegula::builder {

@@ -202,8 +202,4 @@ DeviceDescription describe_device(const CompileSettings& settings, std::optional
   return described(target, text("{} ({} threads)", processor_name(), worker_count()), worker_count());
 }
 
-std::string device_name(const CompileSettings& settings, std::optional<int> index) {
-  return describe_device(settings, index).name;
-}
-
 }  // namespace tegula

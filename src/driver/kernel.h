@@ -48,7 +48,5 @@ struct DeviceDescription {
 
 /// The device that would run a kernel: the GPU of that index, or the current one, or the host.
 DeviceDescription describe_device(const CompileSettings& settings, std::optional<int> index);
-/// Its name.
-std::string device_name(const CompileSettings& settings, std::optional<int> index);
 
 }  // namespace tegula

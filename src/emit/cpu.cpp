@@ -10,20 +10,20 @@ namespace tegula {
 namespace {
 
 constexpr std::string_view kScalarPrelude =
-#include "emit/prelude/cpp_types.h.inc"
+#include "prelude/cpp_types.h.inc"
     ""
-#include "emit/prelude/scalar.h.inc"
+#include "prelude/scalar.h.inc"
     ""
-#include "emit/prelude/cpp_scalar.h.inc"
+#include "prelude/cpp_scalar.h.inc"
     ;
 constexpr std::string_view kHostPrelude =
-#include "emit/prelude/host.h.inc"
+#include "prelude/host.h.inc"
     ;
 constexpr std::string_view kTaskPrelude =
-#include "emit/prelude/task.h.inc"
+#include "prelude/task.h.inc"
     ;
 constexpr std::string_view kGemmPrelude =
-#include "emit/prelude/gemm.h.inc"
+#include "prelude/gemm.h.inc"
     ;
 
 constexpr int64_t kLargestOnStack = 1024;
@@ -157,18 +157,11 @@ class CpuPrinter : public Printer {
   }
   Code load_element(const Element& element) override { return Printer::load_element(widened(element)); }
   void store_element(const Element& element, const Expr& value) override {
-    if (bits_of(value->type) >= 8 || element.buffer->scope == Scope::Global) {
-      return Printer::store_element(widened(element), value);
-    }
-    const std::string stored = print(value);
-    line(text("tg::set_own_nibble({}, {}, int({}));", pointer(element.buffer), print(element.indices[0]), stored));
+    Printer::store_element(widened(element), value);
   }
 
   void loop_hints(const For& loop) override {
     if (loop.kind != For::Kind::Independent || contains<For, While, Print, Assert>(loop.body)) return;
-    const bool shares_bytes = any_of(
-        loop.body, [](const Stmt& stmt) { return stmt.is<Store>() && bits_of(stmt.as<Store>()->value->type) < 8; });
-    if (shares_bytes) return;
     // A thread's own array may carry a value from one iteration to the next; the compiler sees that in a variable.
     const bool carries = std::ranges::any_of(effects_of(loop.body).writes, [](const Buffer& buffer) {
       return buffer->scope == Scope::Local && !is_scalar(buffer);
@@ -191,10 +184,6 @@ class CpuPrinter : public Printer {
 
   void print_atomic(const Atomic& atomic, const SourceLocation& where) {
     const DType type = atomic.at.buffer->type;
-    if (bits_of(type) < 8) {
-      throw UnsupportedError(where, "`{}` holds {}, which has no atomic operations", atomic.at.buffer->name,
-                             name_of(type));
-    }
     const Var value("value", type);
     const Var seen = atomic.previous ? atomic.previous : Var("seen", type);
     if (atomic.value) statement({Let{value, atomic.value}, where});
@@ -208,8 +197,7 @@ class CpuPrinter : public Printer {
     line(text("{} {} = tg::atomic_load({}, {});", type_name(type), declare(seen), cell,
               only_loads ? order_name(atomic) : "__ATOMIC_RELAXED"));
     if (only_loads) return;
-    const Expr wanted =
-        atomic.kind == Atomic::Kind::Store ? Expr(value) : combine(combiner_of(atomic.kind), seen, value);
+    const Expr wanted = atomic.kind == Atomic::Kind::Store ? Expr(value) : updated(atomic.kind, seen, value);
     line(text("while (!tg::atomic_replace({}, {}, {}, {})) continue;", cell, name(seen), print(wanted),
               order_name(atomic)));
   }

@@ -53,15 +53,6 @@ Stmt branch_on_teams(const Stmt& stmt, const Launch& launch, int warp_size) {
   return block(result);
 }
 
-/// What ptxas gives each thread of a kernel that trades registers: all that the launch bounds allow.
-int registers_at_entry(const Launch& launch, const Target& target) {
-  constexpr int kPartitions = 4;  // Each has its share of the register file and of the warps.
-  constexpr int kGranule = 8;
-  const int64_t warps = ceil_divide(launch.threads, target.warp_size) * std::max(launch.blocks_per_processor, 1);
-  const int64_t share = target.processor_registers / (round_up(warps, kPartitions) * target.warp_size);
-  return static_cast<int>(std::min<int64_t>(share, target.max_registers)) / kGranule * kGranule;
-}
-
 int index_of(const Buffer& tensor, const Program& program) {
   const auto parameter = std::ranges::find(program.parameters, tensor, &Parameter::tensor);
   if (parameter != program.parameters.end()) return static_cast<int>(parameter - program.parameters.begin());
@@ -115,7 +106,9 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   body_ = branch_on_teams(launch.body, launch, target_.warp_size);
   handed_over_ = handed_over(body_);
   registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)),
-                    registers_at_entry(launch, target_));
+                    target_.registers_on_entry(round_up(launch.threads, target_.warp_size) *
+                                               std::max(launch.blocks_per_processor, 1)) /
+                        Target::kRegisterStep * Target::kRegisterStep);
   plan.entry = fresh(program_.name + "_kernel");
 
   line("");
@@ -214,13 +207,6 @@ std::string CudaPrinter::pointer(const Buffer& buffer) const {
   return storage == storage_name(root(buffer)->type) ? name(buffer) : text("tg::view<{}>({})", storage, name(buffer));
 }
 
-std::string CudaPrinter::place(const Element& element) {
-  if (!element.placed) internal_error(text("an element of `{}` has not been placed", element.buffer->name), location_);
-  const Expr& index = element.indices.front();
-  return text("{} + {}", pointer(element.buffer),
-              print(bits_of(element.buffer->type) < 8 ? index / 2 : index, Level::Product));
-}
-
 Printer::Code CudaPrinter::spell(const Expr& expr) {
   if (expr->op == Op::Divide && expr->type != DType::Float64) {
     const Expr dividend = cast(DType::Float32, expr->operands[0]);
@@ -240,18 +226,8 @@ Printer::Code CudaPrinter::spell(const Expr& expr) {
 }
 
 void CudaPrinter::store_element(const Element& element, const Expr& value) {
-  const Scope scope = element.buffer->scope;
-  if (bits_of(element.buffer->type) < 8 && scope == Scope::Local) {
-    return invoke("tg::set_own_nibble",
-                  {pointer(element.buffer), print(element.indices.front()), text("int({})", print(value))});
-  }
-  if (bits_of(element.buffer->type) < 8 || scope != Scope::Shared) return Printer::store_element(element, value);
+  if (element.buffer->scope != Scope::Shared) return Printer::store_element(element, value);
   invoke("tg::store", {place(element), print(value)});
-}
-
-void CudaPrinter::loop_hints(const For& loop) {
-  if (loop.unroll == For::kUnrollFully) line("#pragma unroll");
-  if (loop.unroll > 0) line(text("#pragma unroll {}", loop.unroll));
 }
 
 }  // namespace tegula

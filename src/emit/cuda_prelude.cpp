@@ -16,19 +16,19 @@ constexpr std::string_view kHeading = R"(#define TG_FUNCTION __device__ __forcei
 )";
 
 constexpr std::string_view kFiles[] = {
-#include "emit/prelude/cpp_types.h.inc"
+#include "prelude/cpp_types.h.inc"
     ""
-#include "emit/prelude/scalar.h.inc"
+#include "prelude/scalar.h.inc"
     ""
-#include "emit/prelude/cpp_scalar.h.inc"
+#include "prelude/cpp_scalar.h.inc"
     ,
-#include "emit/prelude/cuda_scalar.cuh.inc"
+#include "prelude/cuda_scalar.cuh.inc"
     ,
-#include "emit/prelude/cuda_common.h.inc"
+#include "prelude/cuda_common.h.inc"
     ,
-#include "emit/prelude/cuda_memory.cuh.inc"
+#include "prelude/cuda_memory.cuh.inc"
     ,
-#include "emit/prelude/cuda_instructions.cuh.inc"
+#include "prelude/cuda_instructions.cuh.inc"
 };
 
 /// The operands of one asm statement, which must list those that it writes first.

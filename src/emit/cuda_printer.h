@@ -28,11 +28,8 @@ class CudaPrinter : public Printer {
   std::vector<std::string> declare_parameters();
   void print_setup();
   std::string pointer(const Buffer& buffer) const override;
-  /// A pointer to a placed element.
-  std::string place(const Element& element);
   void store_element(const Element& element, const Expr& value) override;
   Code spell(const Expr& expr) override;
-  void loop_hints(const For& loop) override;
   std::string table_qualifiers() const override { return "static __device__ const"; }
 
   // ---- cuda_statements.cpp

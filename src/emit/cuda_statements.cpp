@@ -63,12 +63,6 @@ void CudaPrinter::print_node(const Allocate& allocate) {
 }
 
 void CudaPrinter::print_node(const Atomic& atomic) {
-  const Buffer& buffer = atomic.at.buffer;
-  if (bits_of(buffer->type) < 8) {
-    throw UnsupportedError(location_, "`{}` has {} elements, which have no atomics", buffer->name,
-                           name_of(buffer->type))
-        .hint("use a type of 8 bits or more");
-  }
   std::vector<std::string> options;
   if (atomic.order != MemoryOrder::Relaxed) options.push_back(spelling_of(atomic.order));
   std::vector<std::string> arguments{place(atomic.at)};
@@ -164,7 +158,7 @@ void CudaPrinter::print_node(const Fence& fence) {
 
 void CudaPrinter::print_node(const Move& move) {
   const DType type = move.to.buffer->type;
-  const int bytes = bits_of(type) == 4 ? move.count / 2 : move.count * bytes_of(type);
+  const int bytes = move.count * bytes_of(type);
   std::vector<std::string> arguments{place(move.to), place(move.from)};
   if (move.valid && !move.valid.is(1)) arguments.push_back(print(move.valid));
   switch (move.instruction) {

@@ -9,13 +9,11 @@
 namespace tegula {
 
 Artifact emit(const Program& program, const Target& target) {
-  Artifact artifact = plan_artifact(program);
-  artifact.target = target.name;
+  Artifact artifact = plan_artifact(program, target);
   switch (target.dialect) {
     case Target::Dialect::Cpp: emit_cpu(program, target, artifact); break;
     case Target::Dialect::Cuda: emit_cuda(program, target, artifact); break;
     case Target::Dialect::Metal: emit_metal(program, target, artifact); break;
-
     case Target::Dialect::Spirv: emit_spirv(program, target, artifact); break;
   }
   return artifact;

@@ -109,17 +109,8 @@ std::string MetalPrinter::pointer(const Buffer& buffer) const {
   return text("(({} {}*){}{})", space_of(buffer), storage, is_scalar(buffer) ? "&" : "", name(buffer));
 }
 
-std::string MetalPrinter::place(const Element& element) {
-  const Expr& index = element.indices.front();
-  return text("{} + {}", pointer(element.buffer),
-              print(bits_of(element.buffer->type) < 8 ? index / 2 : index, Level::Product));
-}
-
 void MetalPrinter::store_element(const Element& element, const Expr& value) {
-  const Scope scope = element.buffer->scope;
-  if (bits_of(value->type) < 8 && scope != Scope::Local)
-    return print_exchange_loop({Atomic::Kind::Store, element, value});
-  if (scope != Scope::Shared) return Printer::store_element(element, value);
+  if (element.buffer->scope != Scope::Shared) return Printer::store_element(element, value);
   const std::string stored = print(value);
   line(text("*({}) = {};", place(element), stored));
 }
@@ -151,11 +142,6 @@ Printer::Code MetalPrinter::spell(const Expr& expr) {
     }
   }
   return Printer::spell(expr);
-}
-
-void MetalPrinter::loop_hints(const For& loop) {
-  if (loop.unroll == For::kUnrollFully) line("#pragma unroll");
-  if (loop.unroll > 0) line(text("#pragma unroll {}", loop.unroll));
 }
 
 }  // namespace tegula

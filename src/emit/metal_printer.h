@@ -28,11 +28,8 @@ class MetalPrinter : public Printer {
   /// "device", "const device", "threadgroup" or "thread".
   std::string space_of(const Buffer& buffer) const;
   std::string pointer(const Buffer& buffer) const override;
-  /// A pointer to a placed element. Binds as Level::Sum.
-  std::string place(const Element& element);
   void store_element(const Element& element, const Expr& value) override;
   Code spell(const Expr& expr) override;
-  void loop_hints(const For& loop) override;
   std::string table_qualifiers() const override { return "constant"; }
   void require_type(DType type) const;
   [[noreturn]] void refuse(std::string_view feature, std::string_view instead) const;

@@ -1,4 +1,6 @@
 // The thread-level statements that Metal spells in its own way, or lacks.
+#include "analysis/facts.h"
+#include "analysis/shuffles.h"
 #include "emit/metal_printer.h"
 #include "target/apple.h"
 
@@ -48,7 +50,7 @@ void MetalPrinter::print_assert(const Assert& check) {
 void MetalPrinter::print_atomic(const Atomic& atomic) {
   const Buffer& buffer = atomic.at.buffer;
   const DType type = buffer->type;
-  if (bits_of(type) > kWordBits || bits_of(type) < 8) refuse(text("atomics on {}", name_of(type)), "use 32 bits");
+  if (bits_of(type) > kWordBits) refuse(text("atomics on {}", name_of(type)), "use 32 bits");
   if (atomic.order != MemoryOrder::Relaxed) refuse("atomics that order memory", "split the work into two T.Kernel");
   const bool adds_float = type == DType::Float32 && atomic.kind == Atomic::Kind::Add && buffer->scope == Scope::Global;
   if (type != DType::Int32 && type != DType::UInt32 && !adds_float) return print_exchange_loop(atomic);
@@ -85,7 +87,7 @@ void MetalPrinter::print_exchange_loop(const Atomic& atomic) {
   if (atomic.value) bind(value, print(atomic.value));
   line(text("tg::u32 {} = metal::atomic_load_explicit({}, {});", declare(seen), word, kRelaxed));
   if (atomic.value) {
-    const Expr next = atomic.kind == Atomic::Kind::Store ? Expr(value) : combine(combiner_of(atomic.kind), old, value);
+    const Expr next = atomic.kind == Atomic::Kind::Store ? Expr(value) : updated(atomic.kind, old, value);
     const Expr field = binary(Op::BitAnd, cast(DType::UInt32, reinterpret(carrier, next)), mask);
     const Expr others = binary(Op::BitAnd, seen, unary(Op::BitNot, binary(Op::ShiftLeft, mask, shift)));
     open(text("while (!metal::atomic_compare_exchange_weak_explicit({0}, &{1}, {2}, {3}, {3}))", word, name(seen),
@@ -101,16 +103,7 @@ void MetalPrinter::print_shuffle(const Shuffle& shuffle) {
     return bind(shuffle.result,
                 text("tg::u32(metal::simd_vote::vote_t(metal::simd_ballot({})))", print(shuffle.value)));
   }
-  // A lane whose source is outside its segment of `width` lanes keeps its own value.
-  const Expr own = launch_->lane;
-  const Expr first = shuffle.width == target_.warp_size ? Expr(0) : own - own % shuffle.width;
-  const Expr operand = cast(DType::Int32, shuffle.lane) % target_.warp_size;
-  Expr source = first + operand % shuffle.width;
-  if (shuffle.kind == Shuffle::Kind::Up) source = select(own - operand >= first, own - operand, own);
-  if (shuffle.kind == Shuffle::Kind::Down) source = select(own + operand < first + shuffle.width, own + operand, own);
-  if (shuffle.kind == Shuffle::Kind::Xor) {
-    source = first.is(0) ? own ^ operand : select((own ^ operand) < first + shuffle.width, own ^ operand, own);
-  }
+  const Expr source = Facts().within(launch_->lane, target_.warp_size).simplify(source_of(shuffle, launch_->lane));
   const std::string value = print(shuffle.value);
   bind(shuffle.result, text("tg::shuffle<{}>({}, {})", type_name(shuffle.value->type), value, print(source)));
 }
@@ -124,7 +117,7 @@ void MetalPrinter::print_barrier(const Barrier& barrier) {
 
 void MetalPrinter::print_move(const Move& move) {
   const DType type = move.to.buffer->type;
-  const int bytes = bits_of(type) == 4 ? move.count / 2 : move.count * bytes_of(type);
+  const int bytes = move.count * bytes_of(type);
   if (move.instruction != CopyInstruction::Vector || move.adds) internal_error("Metal has no such copy", location_);
   const auto vector_at = [&](const Element& element) {
     return text("*({} tg::{}*)({})", space_of(element.buffer), bytes == 1 ? "u8" : text("bytes{}", bytes),

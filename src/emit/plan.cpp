@@ -8,8 +8,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kAssumedAlignment = 16;
-
 /// A variable that formulas may use, and the scalar parameter that gives it, if any.
 struct Input {
   Expr variable;
@@ -126,6 +124,21 @@ Artifact::Parameter plan_tensor(const Buffer& tensor, const Program& program, co
   return planned;
 }
 
+void require_alignment_of_views(const Program& program, Artifact& artifact) {
+  const auto note = [&](const Buffer& view) {
+    if (!view->base || bytes_of(view->type) <= bytes_of(view->base->type)) return;
+    const auto parameter = std::ranges::find(program.parameters, root(view), &Parameter::tensor);
+    if (parameter == program.parameters.end()) return;
+    int& alignment = artifact.parameters[parameter - program.parameters.begin()].alignment;
+    alignment = std::max(alignment, bytes_of(view->type));
+  };
+  for (const Launch& launch : program.launches) {
+    walk(launch.body, [&](const Stmt& stmt) {
+      for (const Access& access : own_accesses(stmt)) note(access.buffer);
+    });
+  }
+}
+
 Artifact::Launch plan_launch(const Launch& launch, const Program& program) {
   if (launch.grid.size() != 1) internal_error("a grid with several axes reached an emitter", launch.where);
   const bool meets_other_blocks = any_of(launch.body, [](const Stmt& stmt) {
@@ -152,8 +165,8 @@ std::vector<Parameter> entry_arguments(const Program& program) {
   return arguments;
 }
 
-Artifact plan_artifact(const Program& program) {
-  Artifact artifact{.name = program.name};
+Artifact plan_artifact(const Program& program, const Target& target) {
+  Artifact artifact{.name = program.name, .target = target.name};
   for (const Input& input : inputs_of(program)) {
     artifact.symbols.push_back({input.variable->name, input.variable->type, input.parameter});
   }
@@ -165,13 +178,14 @@ Artifact plan_artifact(const Program& program) {
   }
 
   for (const Parameter& parameter : program.parameters) {
-    if (parameter.tensor && parameter.tensor->alignment >= kAssumedAlignment) {
+    if (parameter.tensor && parameter.tensor->alignment >= Artifact::kAssumedAlignment) {
       artifact.assumptions.aligned_parameters.push_back(static_cast<int>(artifact.parameters.size()));
     }
     artifact.parameters.push_back(
         parameter.tensor ? plan_tensor(parameter.tensor, program, effects)
                          : Artifact::Parameter{parameter.scalar->name, parameter.scalar->type, /*is_tensor=*/false});
   }
+  if (target.aligns_accesses) require_alignment_of_views(program, artifact);
   for (const Buffer& workspace : program.workspaces) {
     artifact.workspaces.push_back(plan_tensor(workspace, program, effects));
   }

@@ -2,12 +2,13 @@
 
 #include "ir/program.h"
 #include "support/artifact.h"
+#include "target/target.h"
 
 namespace tegula {
 
 /// All of a lowered program's artifact that does not depend on the dialect. An emitter adds `source`, and each
 /// launch's `entry` and `tensor_maps`.
-Artifact plan_artifact(const Program& program);
+Artifact plan_artifact(const Program& program, const Target& target);
 
 /// An integer expression of `program`'s symbols and scalar parameters, for the runtime to evaluate.
 Formula formula_of(const Expr& expr, const Program& program, const SourceLocation& where = {});

@@ -5,16 +5,6 @@
 
 namespace tegula {
 
-Combiner combiner_of(Atomic::Kind kind) {
-  switch (kind) {
-    case Atomic::Kind::Max: return Combiner::Max;
-    case Atomic::Kind::Min: return Combiner::Min;
-    case Atomic::Kind::BitAnd: return Combiner::BitAnd;
-    case Atomic::Kind::BitOr: return Combiner::BitOr;
-    default: return Combiner::Add;
-  }
-}
-
 void Printer::line(std::string_view content) {
   if (!content.empty()) text_.append(2 * static_cast<size_t>(depth_), ' ').append(content);
   text_ += '\n';
@@ -63,7 +53,7 @@ const std::string& Printer::name(const Buffer& buffer) const {
 
 bool Printer::is_scalar(const Buffer& buffer) {
   const Buffer& owner = root(buffer);
-  return owner->scope == Scope::Local && bits_of(owner->type) >= 8 && volume(constant_shape(owner)) == 1;
+  return owner->scope == Scope::Local && volume(constant_shape(owner)) == 1;
 }
 
 std::string Printer::pointer(const Buffer& buffer) const {
@@ -81,17 +71,21 @@ std::string Printer::lvalue(const Element& element) {
 
 std::string Printer::address(const Element& element) { return "&" + lvalue(element); }
 
-Printer::Code Printer::load_element(const Element& element) {
-  const DType type = element.buffer->type;
-  if (bits_of(type) >= 8) return {lvalue(element)};
-  return {text("{}(tg::nibble({}, {}))", type == DType::Int4 ? "tg::to_int4" : type_name(type), pointer(element.buffer),
-               print(element.indices.front()))};
+std::string Printer::place(const Element& element) {
+  if (!element.placed) internal_error(text("an element of `{}` has not been placed", element.buffer->name), where_);
+  return text("{} + {}", pointer(element.buffer), print(element.indices.front(), Level::Product));
 }
+
+Printer::Code Printer::load_element(const Element& element) { return {lvalue(element)}; }
 
 void Printer::store_element(const Element& element, const Expr& value) {
   const std::string stored = print(value);
-  if (bits_of(element.buffer->type) >= 8) return line(text("{} = {};", lvalue(element), stored));
-  line(text("tg::set_nibble({}, {}, int({}));", pointer(element.buffer), print(element.indices.front()), stored));
+  line(text("{} = {};", lvalue(element), stored));
+}
+
+void Printer::loop_hints(const For& loop) {
+  if (loop.unroll == For::kUnrollFully) line("#pragma unroll");
+  if (loop.unroll > 0) line(text("#pragma unroll {}", loop.unroll));
 }
 
 void Printer::print(const Stmt& stmt) {

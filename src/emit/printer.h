@@ -5,8 +5,7 @@
 //
 //   to_float(half | bfloat16), to_half(float), to_bfloat16(float)
 //   min, max                 of two floats or two doubles (integers are in scalar.h)
-//   set_nibble(u8*, i64 index, int value), which must not disturb a thread that sets the other half of the byte
-//   each Function, as `spelling_of` names it, on float and double; popcount and clz on u32 and u64
+//   each Function, as `name_of` names it, on float and double; popcount and clz on u32 and u64
 //
 // Floats narrower than 32 bits are enumerations that hold their bits. An operation on them is done in float and
 // rounded.
@@ -23,16 +22,11 @@
 
 namespace tegula {
 
-/// The name of a function in namespace tg: "exp2", "is_nan", "fast_exp2", "exact_add".
-std::string_view spelling_of(Function function);
-/// What an atomic that is neither a load nor a store does with the old value.
-Combiner combiner_of(Atomic::Kind kind);
-
 class Printer {
  public:
   virtual ~Printer() = default;
 
-  /// The type of a value. An Int4 is held in a tg::i8.
+  /// The type of a value.
   static std::string type_name(DType type);
 
  protected:
@@ -85,9 +79,11 @@ class Printer {
   static bool is_scalar(const Buffer& buffer);
   /// A pointer to the start of the storage, of `buffer`'s own type also in a view. Binds as Level::Primary.
   virtual std::string pointer(const Buffer& buffer) const;
-  /// A placed element as an lvalue, and its address. Both bind as Level::Prefix or better. Not for packed types.
+  /// A placed element as an lvalue, and its address. Both bind as Level::Prefix or better.
   std::string lvalue(const Element& element);
   std::string address(const Element& element);
+  /// A pointer to it, as a sum.
+  std::string place(const Element& element);
 
   // ---- Statements.
 
@@ -108,7 +104,7 @@ class Printer {
   /// Writes the line that stores `value`, which has the buffer's type, to a placed element.
   virtual void store_element(const Element& element, const Expr& value);
   /// Writes the pragmas that go just before a loop.
-  virtual void loop_hints(const For& /*loop*/) {}
+  virtual void loop_hints(const For& loop);
   /// What stands before `int name[] = {...};` in the definition of a constant table, outside any function.
   virtual std::string table_qualifiers() const { return "static const"; }
 

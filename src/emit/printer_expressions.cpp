@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "emit/printer.h"
-#include "emit/small_float.h"
+#include "support/small_float.h"
 
 namespace tegula {
 namespace {
@@ -34,65 +34,8 @@ DType working_type(DType type) { return small_float(type) ? DType::Float32 : typ
 
 }  // namespace
 
-std::string_view spelling_of(Function function) {
-  switch (function) {
-    case Function::Abs: return "abs";
-    case Function::Exp: return "exp";
-    case Function::Exp2: return "exp2";
-    case Function::Exp10: return "exp10";
-    case Function::Log: return "log";
-    case Function::Log2: return "log2";
-    case Function::Log10: return "log10";
-    case Function::Log1p: return "log1p";
-    case Function::Sqrt: return "sqrt";
-    case Function::Rsqrt: return "rsqrt";
-    case Function::Sin: return "sin";
-    case Function::Cos: return "cos";
-    case Function::Tan: return "tan";
-    case Function::Tanh: return "tanh";
-    case Function::Erf: return "erf";
-    case Function::Floor: return "floor";
-    case Function::Ceil: return "ceil";
-    case Function::Trunc: return "trunc";
-    case Function::Round: return "round";
-    case Function::Pow: return "pow";
-    case Function::Fmod: return "fmod";
-    case Function::CopySign: return "copysign";
-    case Function::IsNan: return "is_nan";
-    case Function::IsInf: return "is_inf";
-    case Function::IsFinite: return "is_finite";
-    case Function::Asin: return "asin";
-    case Function::Acos: return "acos";
-    case Function::Atan: return "atan";
-    case Function::Atan2: return "atan2";
-    case Function::Sinh: return "sinh";
-    case Function::Cosh: return "cosh";
-    case Function::Asinh: return "asinh";
-    case Function::Acosh: return "acosh";
-    case Function::Atanh: return "atanh";
-    case Function::Hypot: return "hypot";
-    case Function::Ldexp: return "ldexp";
-    case Function::PopCount: return "popcount";
-    case Function::CountLeadingZeros: return "clz";
-    case Function::ExactAdd: return "exact_add";
-    case Function::ExactSubtract: return "exact_subtract";
-    case Function::ExactMultiply: return "exact_multiply";
-    case Function::ExactDivide: return "exact_divide";
-    case Function::ExactFma: return "exact_fma";
-    case Function::ExactSqrt: return "exact_sqrt";
-    case Function::FastExp2: return "fast_exp2";
-    case Function::FastLog2: return "fast_log2";
-    case Function::FastReciprocal: return "fast_reciprocal";
-    case Function::FastSqrt: return "fast_sqrt";
-    case Function::FastRsqrt: return "fast_rsqrt";
-    case Function::FastSin: return "fast_sin";
-    case Function::FastCos: return "fast_cos";
-    case Function::Elect: return "elect";
-  }
-  internal_error("a function has no spelling");
-}
-
 std::string Printer::type_name(DType type) {
+  if (bits_of(type) < 8) internal_error("a 4-bit value reached an emitter");
   if (const auto format = small_float(type)) return text("tg::{}", format->name);
   switch (type) {
     case DType::Bool: return "bool";
@@ -214,14 +157,11 @@ Printer::Code Printer::convert(DType to, DType from, Code value) {
     }
     return {text("tg::to_{}({})", format->name, value.text)};
   }
-  if (to == DType::Int4) return {text("tg::to_int4({})", value.text)};
   return {text("{}({})", type_name(to), value.text)};
 }
 
 Printer::Code Printer::reinterpretation(const Expr& expr) {
   const std::string value = print(expr->operands[0]);
-  if (expr->type == DType::Int4) return {text("tg::to_int4(int({}))", value)};
-  if (expr->type == DType::Float4E2M1) return {text("tg::e2m1(int({}) & 15)", value)};
   if (expr->type == DType::Bool) return {text("bool({})", value)};
   return {text("tg::bit_cast<{}>({})", type_name(expr->type), value)};
 }
@@ -286,7 +226,7 @@ Printer::Code Printer::function_call(const Expr& expr) {
   const Function function = expr->function;
   const DType type = expr->operands.empty() ? DType::Bool : expr->operands[0]->type;
   const auto invoke = [&](const std::vector<std::string>& arguments) {
-    return Code{text("tg::{}({})", spelling_of(function), join(arguments))};
+    return Code{text("tg::{}({})", name_of(function), join(arguments))};
   };
 
   if (function == Function::PopCount || function == Function::CountLeadingZeros) {

@@ -95,4 +95,27 @@ Exprs unravel(Expr position, const Shape& shape) {
   return indices;
 }
 
+Buffer flat_view(const Buffer& buffer, DType type, const Expr& count) {
+  return make_buffer({.name = buffer->name,
+                      .type = type,
+                      .scope = buffer->scope,
+                      .shape = {count.constant() ? Expr(*count.constant()) : count},
+                      .where = buffer->where,
+                      .base = root(buffer)});
+}
+
+Expr element_count(const Buffer& buffer) {
+  Expr count = integer(1, DType::Int64);
+  for (const Expr& extent : buffer->shape) count = count * cast(DType::Int64, extent);
+  return count;
+}
+
+Expr is_inside(const Element& element) {
+  Expr inside = boolean(true);
+  for (size_t axis = 0; axis < element.indices.size(); ++axis) {
+    inside = both(inside, both(element.indices[axis] >= 0, element.indices[axis] < element.buffer->shape[axis]));
+  }
+  return inside;
+}
+
 }  // namespace tegula

@@ -122,4 +122,10 @@ struct Region {
 Expr row_major(const Exprs& indices, const Shape& shape);
 Exprs unravel(Expr position, const Shape& shape);
 
+/// A view with one axis.
+Buffer flat_view(const Buffer& buffer, DType type, const Expr& count);
+Expr element_count(const Buffer& buffer);
+/// Whether each index is within its axis.
+Expr is_inside(const Element& element);
+
 }  // namespace tegula

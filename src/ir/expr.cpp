@@ -73,9 +73,7 @@ std::optional<int64_t> fold_division(Op op, bool is_signed_type, int64_t left, i
   }
   if (op == Op::TruncDivide) return left / right;
   if (op == Op::TruncModulo) return left % right;
-  if (quotient) return floor_divide(left, right);
-  const int64_t remainder = left % right;
-  return remainder != 0 && (remainder < 0) != (right < 0) ? remainder + right : remainder;
+  return quotient ? floor_divide(left, right) : floor_modulo(left, right);
 }
 
 template <class Value>

@@ -57,8 +57,7 @@ std::optional<Shape> constant_extents(const Parallel& loop) {
 bool is_collective(const Stmt& stmt) {
   return any_of(stmt, [](const Stmt& inner) {
     if (const auto* barrier = inner.as<Barrier>()) return barrier->span != Barrier::Span::Warp;
-    if (const auto* reduce = inner.as<Reduce>()) return reduce->from->scope != Scope::Local;
-    return inner.is<Parallel, Copy, Fill, Gemm, Scan, Combine, Team, RingStep>();
+    return inner.is<Parallel, Copy, Fill, Gemm, Reduce, Scan, Combine, Team, RingStep>();
   });
 }
 

@@ -65,6 +65,7 @@ struct Program {
   std::vector<Var> symbols;  ///< Dynamic sizes and strides, never negative. Each stands alone in some parameter's type.
   std::vector<Buffer> workspaces;
   std::vector<Launch> launches;
+  bool may_place_huge = false;  ///< A tensor that it puts at an address may have offsets beyond 32 bits.
   Options options;
   std::vector<Assumption> assumptions;  ///< Set by the passes, as is each tensor's `alignment`.
 };

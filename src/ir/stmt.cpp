@@ -7,6 +7,7 @@ namespace {
 
 /// The value that no other of the type is above, or below.
 Expr extreme(DType type, bool highest) {
+  if (type == DType::Float8E8M0 && !highest) return real(0x1p-127, type);  // It has no sign.
   if (is_float(type)) return real((highest ? 1 : -1) * std::numeric_limits<double>::infinity(), type);
   if (!is_signed(type)) return integer(highest ? -1 : 0, type);
   const int64_t most = INT64_MAX >> (64 - bits_of(type));
@@ -41,6 +42,18 @@ Expr identity(Combiner combiner, DType type) {
     case Combiner::MinNan: return extreme(type, true);
     case Combiner::BitAnd: return integer(-1, type);
     default: return number(0, type);
+  }
+}
+
+Expr updated(Atomic::Kind kind, const Expr& old, const Expr& operand) {
+  switch (kind) {
+    case Atomic::Kind::Add: return combine(Combiner::Add, old, operand);
+    case Atomic::Kind::Max: return maximum(old, operand);
+    case Atomic::Kind::Min: return minimum(old, operand);
+    case Atomic::Kind::BitAnd: return binary(Op::BitAnd, old, operand);
+    case Atomic::Kind::BitOr: return binary(Op::BitOr, old, operand);
+    case Atomic::Kind::Load: return old;
+    default: return operand;
   }
 }
 

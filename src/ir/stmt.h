@@ -142,6 +142,8 @@ struct Atomic {
   MemoryOrder order = MemoryOrder::Relaxed;
   TEGULA_FIELDS(Atomic, kind, at, value, previous, order)
 };
+/// What an atomic leaves in an element that held `old`.
+Expr updated(Atomic::Kind kind, const Expr& old, const Expr& operand);
 
 /// Binds `result`, as by Let, to the `value` of another lane. Every lane of the warp runs it.
 struct Shuffle {
@@ -237,7 +239,7 @@ struct Gemm {
 };
 
 /// Folds `axis` of `from` into `to`, in `to`'s type. `to` has the other elements of `from`, in row-major order.
-/// Both are fragments or shared, or both Local, which makes it a loop in each thread.
+/// Both are fragments or shared.
 struct Reduce {
   Buffer from;
   Buffer to;

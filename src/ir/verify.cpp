@@ -53,6 +53,7 @@ class Verifier {
 
   void check(const Expr& node) const {
     const Exprs& operands = node->operands;
+    require(bits_of(node->type) >= 8 || node->type == DType::Bool, "a value has a 4-bit type");
     if (node->op == Op::Variable) {
       require(is_visible(node.get()), text("`{}` is not in scope", node->name));
     } else if (node->op == Op::Load) {

@@ -1,8 +1,7 @@
 #include "runtime/argument.h"
 
 #include <algorithm>
-#include <bit>
-#include <cmath>
+#include <cstdlib>
 #include <map>
 #include <numeric>
 #include <span>
@@ -52,29 +51,6 @@ class SumSearch {
   int budget_ = 1 << 20;
 };
 
-/// A floating-point type's codes, without the sign.
-struct FloatFormat {
-  int fraction_bits;
-  int bias;
-  uint64_t largest;
-  std::optional<uint64_t> infinity;
-  std::optional<uint64_t> not_a_number;
-  bool has_sign = true;
-};
-
-FloatFormat format_of(DType type) {
-  switch (type) {
-    case DType::Float4E2M1: return {1, 1, 0x7, {}, {}};
-    case DType::Float8E4M3: return {3, 7, 0x7e, {}, 0x7f};
-    case DType::Float8E5M2: return {2, 15, 0x7b, 0x7c, 0x7e};
-    case DType::Float8E8M0: return {0, 127, 0xfe, {}, 0xff, false};
-    case DType::Float16: return {10, 15, 0x7bff, 0x7c00, 0x7e00};
-    case DType::BFloat16: return {7, 127, 0x7f7f, 0x7f80, 0x7fc0};
-    case DType::Float32: return {23, 127, 0x7f7fffff, 0x7f800000, 0x7fc00000};
-    default: internal_error(text("{} is not a narrow floating-point type", name_of(type)));
-  }
-}
-
 }  // namespace
 
 std::string to_string(const Device& device) {
@@ -113,22 +89,6 @@ bool share_memory(const Argument& a, const Argument& b) {
     }
   }
   return search.may_reach(static_cast<int64_t>(other.last - 1 - one.first));
-}
-
-std::optional<uint64_t> encode_float(double value, DType type) {
-  if (type == DType::Float64) return std::bit_cast<uint64_t>(value);
-  const FloatFormat format = format_of(type);
-  if (std::isnan(value)) return format.not_a_number;
-  if (!format.has_sign && value <= 0) return std::nullopt;
-  const uint64_t sign = std::signbit(value) ? uint64_t{1} << (bits_of(type) - 1) : 0;
-  if (std::isinf(value)) return format.infinity ? std::optional(sign | *format.infinity) : std::nullopt;
-
-  // The significand's leading one carries into the exponent's field, which also rounds up across a power of two.
-  const int exponent = std::max(std::ilogb(value), 1 - format.bias);
-  const double significand = std::nearbyint(std::ldexp(std::abs(value), format.fraction_bits - exponent));
-  const uint64_t code =
-      (static_cast<uint64_t>(exponent + format.bias - 1) << format.fraction_bits) + static_cast<uint64_t>(significand);
-  return code <= format.largest ? std::optional(sign | code) : std::nullopt;
 }
 
 }  // namespace tegula

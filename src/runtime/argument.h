@@ -64,7 +64,4 @@ bool same_elements(const Argument& a, const Argument& b);
 /// too tangled to decide quickly count as sharing.
 bool share_memory(const Argument& a, const Argument& b);
 
-/// `value` rounded to a floating-point type, as that type's bits. Empty if the type's range lacks it.
-std::optional<uint64_t> encode_float(double value, DType type);
-
 }  // namespace tegula

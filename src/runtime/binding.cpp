@@ -1,16 +1,16 @@
 #include "runtime/binding.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "support/error.h"
+#include "support/small_float.h"
 
 namespace tegula {
 namespace {
 
 using Kind = Argument::Kind;
 using Parameter = Artifact::Parameter;
-
-constexpr uint64_t kAssumedAlignment = 16;
 
 std::string tuple_of(const std::vector<std::string>& parts) {
   return text("({}{})", join(parts), parts.size() == 1 ? "," : "");
@@ -174,6 +174,11 @@ class Binder {
                     tensor.element_bytes, tensor.address, tuple_of(tensor.byte_strides))
           .hint("pass a copy");
     }
+    if (const int alignment = parameter(index).alignment; alignment > 0 && tensor.address % alignment != 0) {
+      throw refusal(index, "is accessed {} bytes at a time and must be aligned to that, but got the address {:#x}",
+                    alignment, tensor.address)
+          .hint("pass a copy");
+    }
   }
 
   /// Calls `visit(index, formula, value, steps)` for each extent given, and then each stride: a size that is both is
@@ -284,7 +289,8 @@ class Binder {
     const Elements given(arguments_[index], declared.type);
     for (size_t axis = 0; axis < given.rank(); ++axis) {
       const int64_t extent = declared.shape[axis].evaluate(binding_.symbols);
-      if (given.extent(axis) == (given.is_paired(axis) ? round_up(extent, 2) : extent)) continue;
+      if (given.is_paired(axis) ? given.extent(axis) / 2 == ceil_divide(extent, 2) : given.extent(axis) == extent)
+        continue;
       throw refusal(index, "must have shape {}{}{}, but got {}", tuple_of(tensor_for(declared, binding_.symbols).shape),
                     is_packed(declared.type) ? ", with two elements to a byte" : "", origins_of(declared.shape[axis]),
                     tuple_of(arguments_[index].shape));
@@ -339,7 +345,7 @@ Binding bind_arguments(const Artifact& artifact, std::span<const Argument> argum
 }
 
 bool meets(const Binding& binding, const Artifact::Assumptions& assumptions) {
-  const auto is_aligned = [&](int parameter) { return binding.words[parameter] % kAssumedAlignment == 0; };
+  const auto is_aligned = [&](int parameter) { return binding.words[parameter] % Artifact::kAssumedAlignment == 0; };
   const auto holds = [&](const Artifact::Assumptions::Range& range) {
     const int64_t value = range.value.evaluate(binding.symbols);
     return value >= range.least && value <= range.most && value % range.multiple_of == 0;
@@ -352,14 +358,17 @@ Argument tensor_for(const Parameter& parameter, std::span<const int64_t> symbols
   const bool packed = is_packed(parameter.type);
   Argument tensor{
       .kind = Kind::Tensor, .type = packed ? DType::UInt8 : parameter.type, .element_bytes = bytes_of(parameter.type)};
+  double reach = 1;  // In elements.
   for (size_t axis = 0; axis < parameter.shape.size(); ++axis) {
     const int64_t extent = parameter.shape[axis].evaluate(symbols);
     const int64_t stride = parameter.strides[axis].evaluate(symbols);
     if (extent < 0) throw Error({}, "axis {} of `{}` would have the negative extent {}", axis, parameter.name, extent);
     tensor.shape.push_back(packed && axis + 1 == parameter.shape.size() ? ceil_divide(extent, 2) : extent);
-    tensor.byte_strides.push_back(packed ? ceil_divide(stride, 2) : stride * tensor.element_bytes);
+    tensor.byte_strides.push_back(packed ? ceil_divide(stride, 2) : volume({stride, tensor.element_bytes}));
+    reach += std::abs(static_cast<double>(stride)) * static_cast<double>(extent - 1);
   }
-  if (volume(tensor.shape) >= INT64_MAX / tensor.element_bytes) {
+  if (!tensor.is_empty() &&
+      std::max(reach, static_cast<double>(volume(tensor.shape))) * tensor.element_bytes > 0x1p62) {
     throw Error({}, "`{}` would have shape {}, which no memory holds", parameter.name, tuple_of(tensor.shape));
   }
   return tensor;

@@ -18,10 +18,7 @@ int64_t apply(Formula::Op op, int64_t a, int64_t b) {
       return !__builtin_mul_overflow(a, b, &result) ? result : (a < 0) != (b < 0) ? INT64_MIN : INT64_MAX;
     case Formula::Op::FloorDivide:
       return b == 0 ? 0 : b == -1 ? apply(Formula::Op::Subtract, 0, a) : floor_divide(a, b);
-    case Formula::Op::FloorModulo:
-      if (b == 0 || b == -1) return 0;
-      result = a % b;
-      return result != 0 && (result < 0) != (b < 0) ? result + b : result;
+    case Formula::Op::FloorModulo: return b == 0 || b == -1 ? 0 : floor_modulo(a, b);
     case Formula::Op::Min: return std::min(a, b);
     case Formula::Op::Max: return std::max(a, b);
     default: internal_error("a formula has an unknown step");

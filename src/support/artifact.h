@@ -28,6 +28,7 @@ struct Formula {
 /// value, each workspace's address, and then the launch's own tensor maps by value.
 struct Artifact {
   static constexpr int kWorkspaceAlignment = 256;  ///< In bytes.
+  static constexpr int kAssumedAlignment = 16;     ///< Of `Assumptions::aligned_parameters`.
 
   /// A dynamic size, or the value of an integer scalar parameter.
   struct Symbol {
@@ -43,6 +44,7 @@ struct Artifact {
     bool may_overlap = false;  ///< It may share memory with other such tensors.
     std::vector<Formula> shape;
     std::vector<Formula> strides;  ///< In elements.
+    int alignment = 0;             ///< What the address must be a multiple of, if the code views it as a wider type.
   };
   /// A TMA descriptor, encoded at each call. Axes run outermost first, and the last has stride 1.
   struct TensorMap {
@@ -71,7 +73,7 @@ struct Artifact {
       int64_t most = INT64_MAX;
       int64_t multiple_of = 1;
     };
-    std::vector<int> aligned_parameters;  ///< Tensors whose address is a multiple of 16 bytes.
+    std::vector<int> aligned_parameters;
     std::vector<Range> ranges;
   };
 

@@ -33,7 +33,6 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
   target.copies = {Vector, Asynchronous, MatrixLoad, MatrixLoadTransposed};
   if (capability >= 90) {
     target.copies.insert(target.copies.end(), {MatrixStore, MatrixStoreTransposed, Bulk});
-    target.phase_barriers = true;
     target.atomic_vector_bytes = 16;
   }
   if (hopper_only) target.register_group = 128;
@@ -50,8 +49,15 @@ std::string_view name_of(CopyInstruction instruction) {
 
 bool Target::has(CopyInstruction instruction) const { return std::ranges::find(copies, instruction) != copies.end(); }
 
+int Target::registers_on_entry(int64_t threads) const {
+  // Warps are dealt out to the four quarters of a processor, each with its own registers.
+  const auto share = static_cast<int>(processor_registers / round_up(threads, int64_t{4} * warp_size));
+  return std::min(max_registers, share / kRegisterStep * kRegisterStep);
+}
+
 Target Target::named(std::string_view name) {
-  if (name == "cpu") return {.name = "cpu", .blocks_are_tasks = true, .shared_bytes = kHostSharedBytes};
+  if (name == "cpu")
+    return {.name = "cpu", .blocks_are_tasks = true, .shared_bytes = kHostSharedBytes, .aligns_accesses = false};
   if (name == "metal" || name == "metal4") return apple_target(name == "metal4");
 
   if (name.starts_with("vulkan")) return vulkan_target(name);
@@ -67,7 +73,8 @@ Target Target::named(std::string_view name) {
       return nvidia(name, name.substr(name.find(':') + 1), capability);
     }
   }
-  throw Error({}, "unknown target `{}`", name).hint("use auto, cpu, cuda, cuda:sm_80 or cuda:sm_90a");
+  throw Error({}, "unknown target `{}`", name)
+      .hint("use auto, cpu, cuda, cuda:sm_80, cuda:sm_90a, vulkan, metal or metal4");
 }
 
 Target Target::host_fibers() {
@@ -77,7 +84,7 @@ Target Target::host_fibers() {
           .shared_bytes = kHostSharedBytes,
           .processor_shared_bytes = kHostSharedBytes,
           .copies = {CopyInstruction::Vector},
-          .phase_barriers = true};
+          .aligns_accesses = false};
 }
 
 }  // namespace tegula

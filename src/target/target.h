@@ -97,6 +97,7 @@ struct Target {
   int64_t reserved_shared_bytes = 0;
   int processor_registers = 65536;
   int max_registers = 255;
+  static constexpr int kRegisterStep = 8;
   int named_barriers = 16;  ///< The whole block's included.
 
   std::vector<const MatrixUnit*> units;  ///< Best first. Plain FMA comes after them on every target.
@@ -105,12 +106,14 @@ struct Target {
   bool global_operands = false;
   BulkLimits bulk;
   Shaders shaders;
-  bool phase_barriers = false;  ///< mbarriers.
+  bool aligns_accesses = true;  ///< An element must lie at a multiple of its size.
   /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
   int register_group = 0;
   int atomic_vector_bytes = 0;  ///< The widest atomic addition of floats to global memory; 0 for scalars only.
 
   bool has(CopyInstruction instruction) const;
+  /// The registers that each thread starts with, when a processor runs this many.
+  int registers_on_entry(int64_t threads) const;
 
   /// Parses a target's full name. Throws Error for an unknown one.
   static Target named(std::string_view name);

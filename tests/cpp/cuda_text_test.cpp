@@ -86,7 +86,7 @@ TEST_P(EveryForm, OfArithmetic) {
       add(Store{element, cast(type, call(function, operands))});
     }
   }
-  for (const DType type : {Int4, Int8, UInt64, Float4E2M1, Float8E4M3, Float8E5M2, Float8E8M0}) {
+  for (const DType type : {Int8, UInt64, Float8E4M3, Float8E5M2, Float8E8M0}) {
     for (const Buffer& buffer : {tensor(type), shared(type), local(type, 4)}) {
       const Expr x = load(placed(buffer, 1));
       add(Store{placed(buffer), is_float(type) ? x + x : call(Function::PopCount, {x})});

@@ -340,3 +340,37 @@ def test_many_threads_may_call_while_the_general_variant_compiles():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint8"])
+def test_bytes_that_a_gpu_accesses_as_words_must_be_aligned(dtype, compile_for):
+    @T.prim_func
+    def main(Out: T.Tensor((32,), dtype)):
+        with T.Kernel(1):
+            words = Out if dtype == "int4" else T.view(Out, (8,), "int32")
+            for i in T.Parallel(words.shape[0]):
+                words[i] = -1
+
+    kernel, count = compile_for(main), 16 if dtype == "int4" else 32
+    memory = np.zeros(16, "int32").view("uint8")
+    kernel(memory[4 : 4 + count])
+    assert memory.sum() == 255 * count
+    if compile_for.keywords["target"] != "cpu":
+        with pytest.raises(tegula.Error, match="`Out` is accessed 4 bytes at a time and must be aligned"):
+            kernel(memory[1 : 1 + count])
+
+
+def test_an_output_too_large_to_count_is_refused():
+    @tegula.jit(target="cpu", out_idx=-1)
+    def make():
+        n = T.dynamic("n")
+
+        @T.prim_func
+        def main(A: T.StridedTensor((n,), (0,), "uint8"), Out: T.Tensor((n, n, n), "float32")):
+            with T.Kernel(1):
+                Out[0, 0, 0] = A[0]
+
+        return main
+
+    with pytest.raises(tegula.Error, match="which no memory holds"):
+        make()(np.broadcast_to(np.uint8(1), 2**31 - 1))

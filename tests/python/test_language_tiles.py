@@ -254,3 +254,24 @@ def test_layouts_on_shared_buffers_and_global_tensors(compile_for):
     assert starts == [[180], [180], [160], [180], [88], [44], 5]
     x = numbers(8, 32)
     np.testing.assert_array_equal(compile_for(main, out_idx=1)(x).reshape(32, 8).T, np.roll(x[:, ::-1], 4, 0) + 7)
+
+
+def test_views_of_dynamic_sizes_are_compared_as_products():
+    def program(shape_of):
+        sizes = T.dynamic("a, b, c, other")
+
+        @T.prim_func
+        def main(A: T.Tensor((*sizes[:3], 8)), B: T.Tensor((sizes[3],))):
+            with T.Kernel(1):
+                view = T.reshape(A, shape_of(*sizes))
+                B[0] = view[(5,) * len(view.shape)]
+
+        return main
+
+    a, b = np.arange(240, dtype="float32").reshape(2, 3, 5, 8), np.zeros(1, "float32")
+    tegula.compile(program(lambda a, b, c, other: (a * b * c * 8,)), target="cpu")(a, b)
+    assert b[0] == 5
+    for _ in range(8):  # The answer must not depend on how many variables were made before.
+        program(lambda a, b, c, other: (c * a, 8 * b))
+        with pytest.raises(tegula.Error, match="differs in size"):
+            program(lambda a, b, c, other: (a * b * other, 8))

@@ -165,3 +165,20 @@ def test_a_product_reads_and_writes_huge_matrices(rows):
     c = tegula.compile(gemm, out_idx=-1, target="cuda")(a, b)
     for start in range(0, len(a), 1 << 16):  # Small integers: exact.
         assert torch.equal(c[start : start + (1 << 16)], a[start : start + (1 << 16)] @ b)
+
+
+@pytest.mark.parametrize("source", ["workspace", "address"])
+def test_a_huge_tensor_that_is_no_parameter_gets_wide_indices(source):
+    size = 2**31 + TILE
+
+    @T.prim_func
+    def main(address: T.ptr, Out: T.Tensor((TILE,), "int8")):
+        W = T.alloc_global((size,), "int8") if source == "workspace" else None
+        with T.Kernel(2) as block:
+            big = T.make_tensor(address, (size,), "int8") if W is None else W
+            for i in T.Parallel(TILE):
+                big[block * 2**30 * 2 + i] = 7
+                if block == 1:
+                    Out[i] = big[block * 2**30 * 2 + i]
+
+    assert (tegula.compile(main, target="cpu", out_idx=-1)(np.zeros(size, "int8")) == 7).all()

@@ -340,3 +340,48 @@ def test_hashes_wrap_in_values_conditions_and_indices(compile_for):
     np.testing.assert_array_equal(
         out, [*hashes, (i + 1) * 1_103_515_245 < 0, keys + 2_000_000_000 < keys, short * short]
     )
+
+
+def test_a_test_for_overflow_is_not_decided_in_advance(compile_for):
+    @T.prim_func
+    def main(A: T.Tensor((4,), "int32"), B: T.Tensor((4,), "int32"), Out: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                a, b = A[i], B[i]
+                if a + b < a:
+                    Out[0, i] = T.if_then_else(b > 0, 1, 2)
+                if a * 2 < 0:
+                    Out[1, i] = T.if_then_else(a < 0, 1, 2)
+            first = A[0]
+            if first + 1 < first:
+                for i in T.Parallel(4):
+                    Out[2, i] = 1
+
+    a, b, out = np.int32([2**31 - 1, 5, -5, 2**30]), np.int32([1, -1, 1, 2**30]), np.zeros((3, 4), "int32")
+    compile_for(main)(a, b, out)
+    np.testing.assert_array_equal(out, [[1, 2, 0, 1], [2, 0, 1, 2], [1, 1, 1, 1]])
+
+
+def test_a_loop_may_end_near_the_largest_integer(compile_for):
+    @T.prim_func
+    def main(Out: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            for value in T.serial(0, 2_000_000_000, 2**28):
+                Out[0] = value
+
+    assert compile_for(main, out_idx=0)()[0] == 7 * 2**28
+
+
+def test_the_largest_of_some_bare_exponents(compile_for):
+    @T.prim_func
+    def main(A: T.Tensor((4, 32), "float8_e8m0fnu"), Out: T.Tensor((4,), "float8_e8m0fnu")):
+        with T.Kernel(1, threads=32):
+            a, peak = T.alloc_fragment((4, 32), "float8_e8m0fnu"), T.alloc_fragment(4, "float8_e8m0fnu")
+            T.copy(A, a)
+            T.reduce_max(a, peak, dim=1)
+            T.copy(peak, Out)
+
+    a = 2.0 ** np.random.default_rng(0).integers(-40, 0, (4, 32))
+    out = np.ones(4, "float8_e8m0fnu")
+    compile_for(main)(a.astype("float8_e8m0fnu"), out)
+    np.testing.assert_array_equal(out.astype("float64"), a.max(axis=1))

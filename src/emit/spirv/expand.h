@@ -7,8 +7,7 @@
 namespace tegula::spirv {
 
 /// An expression equal to `expr`, whose operands are variables or constants, in simpler operations. Null if `expr` is
-/// an instruction as it stands. In SPIR-V an Int4 is a sign-extended byte, and a narrow float other than Float16 is the
-/// integer of its code.
+/// an instruction as it stands. In SPIR-V a narrow float other than Float16 is the integer of its code.
 Expr expand_types(const Expr& expr);
 /// Likewise, for a call on Float32, Float64 or integers. Throws UnsupportedError if there is no way to compute it.
 Expr expand_function(const Expr& expr, const SourceLocation& where);

@@ -2,9 +2,9 @@
 #include <bit>
 #include <cmath>
 
-#include "emit/small_float.h"
 #include "emit/spirv/expand.h"
 #include "support/integers.h"
+#include "support/small_float.h"
 
 namespace tegula::spirv {
 namespace {
@@ -80,10 +80,8 @@ Expr to_odd(const Expr& value) {
 Expr expand_cast(DType to, const Expr& value) {
   const DType from = value->type;
   if (from == Bool) return select(value, number(1, to), number(0, to));
-  if (from == Int4) return cast(to, reinterpret(Int8, value));
   if (const auto format = small_float(from); format && from != Float16) return cast(to, decode(value, *format));
   if (to == Bool) return binary(Op::NotEqual, value, like(value, 0));
-  if (to == Int4) return reinterpret(Int4, cast(Int8, shift_right(shift_left(cast(Int32, value), 28), 28)));
   if (const auto format = small_float(to); format && to != Float16) return encode(to_odd(value), to, *format);
   if (to == Float16 && from != Float32) return cast(to, from == Float64 ? to_odd(value) : cast(Float32, value));
   if (from == Float16 && to != Float32) return cast(to, cast(Float32, value));
@@ -125,15 +123,9 @@ Expr expand_division(const Expr& expr) {
 
 DType unsigned_of(int bits) { return bits <= 8 ? UInt8 : bits == 16 ? UInt16 : bits == 32 ? UInt32 : UInt64; }
 
-Expr to_bits(const Expr& value) {
-  const Expr bits = reinterpret(unsigned_of(bits_of(value->type)), value);
-  return value->type == Int4 ? masked(bits, 15) : bits;
-}
+Expr to_bits(const Expr& value) { return reinterpret(unsigned_of(bits_of(value->type)), value); }
 
-Expr from_bits(DType type, const Expr& bits) {
-  if (type == Int4) return cast(type, bits);
-  return reinterpret(type, cast(unsigned_of(bits_of(type)), type == Float4E2M1 ? masked(bits, 15) : bits));
-}
+Expr from_bits(DType type, const Expr& bits) { return reinterpret(type, cast(unsigned_of(bits_of(type)), bits)); }
 
 Expr expand_types(const Expr& expr) {
   const Expr& first = expr->operands[0];
@@ -143,7 +135,7 @@ Expr expand_types(const Expr& expr) {
     case Op::Reinterpret:
       if (expr->type == Bool) return cast(Bool, to_bits(first));
       if (type == Bool) return reinterpret(expr->type, cast(UInt8, first));
-      return bits_of(type) == 4 && bits_of(expr->type) == 4 ? from_bits(expr->type, to_bits(first)) : Expr();
+      return {};
     case Op::And:
     case Op::Or:
     case Op::Not:
@@ -157,7 +149,7 @@ Expr expand_types(const Expr& expr) {
   const bool is_call = expr->op == Op::Call;
   const bool is_shift = expr->op == Op::ShiftLeft || expr->op == Op::ShiftRight;
   if (is_call && (expr->function == Function::PopCount || expr->function == Function::CountLeadingZeros)) return {};
-  if (type == Bool || type == Int4 || (is_shift && bits_of(type) < 32)) return by_way_of(Int32, expr);
+  if (type == Bool || (is_shift && bits_of(type) < 32)) return by_way_of(Int32, expr);
   if (is_coded(type) || (type == Float16 && (is_call || expr->op == Op::Divide))) {
     return by_way_of(is_call && expr->function == Function::ExactFma ? Float64 : Float32, expr);
   }

@@ -41,18 +41,6 @@ spv::Op native_atomic(Atomic::Kind kind, DType type, const Target& target) {
   }
 }
 
-Expr updated(const Atomic::Kind kind, const Expr& old, const Expr& operand) {
-  switch (kind) {
-    case Atomic::Kind::Add: return old + operand;
-    case Atomic::Kind::Max: return maximum(old, operand);
-    case Atomic::Kind::Min: return minimum(old, operand);
-    case Atomic::Kind::BitAnd: return binary(Op::BitAnd, old, operand);
-    case Atomic::Kind::BitOr: return joined(old, operand);
-    case Atomic::Kind::Load: return old;
-    default: return operand;
-  }
-}
-
 }  // namespace
 
 Writer::Unit Writer::Unit::of_bytes(int64_t bytes) {
@@ -215,9 +203,7 @@ Expr Writer::load_element(const Element& element) {
   }
   if (buffer->scope == Scope::Local) return load_local(buffer, type, index);
   const DType kept = stored_as(type);
-  if (bits_of(type) >= 8) return reinterpret(type, held(load_memory(buffer, {kept}, index), kept));
-  const Expr at = held(index);
-  return from_bits(type, shift_right(held(load_memory(buffer, {kept}, at / 2), kept), at % 2 * 4));
+  return reinterpret(type, held(load_memory(buffer, {kept}, index), kept));
 }
 
 void Writer::write(const Store& store) {
@@ -231,8 +217,6 @@ void Writer::write(const Store& store) {
     out_.write(OpStore, {own_element(store.to), component});
   } else if (buffer->scope == Scope::Local) {
     store_local(buffer, index, stored);
-  } else if (bits_of(type) < 8) {
-    exchange(store.to, MemoryOrder::Relaxed, [&](const Expr&) -> const Expr& { return stored; });
   } else {
     store_memory(buffer, {stored_as(type)}, index, value(reinterpret(stored_as(type), stored)));
   }
@@ -247,7 +231,7 @@ void Writer::write(const Allocate& allocate) {
   if (buffer->tiles) return allocate_tiles(buffer);
   // Narrow elements that arrive in words stay in words, so that a copy through registers never unpacks them.
   const bool packs = bits_of(buffer->type) < kWordBits && moved_in_words_.contains(buffer);
-  const DType type = packs ? DType::UInt32 : bits_of(buffer->type) < 8 ? DType::UInt8 : buffer->type;
+  const DType type = packs ? DType::UInt32 : buffer->type;
   const int64_t cells = ceil_divide(storage_bytes(buffer), bytes_of(type));
   const Id whole = cells > 1 ? out_.intern(OpTypeArray, {}, {type_of(type), out_.word(cells)}) : type_of(type);
   const Id variable = out_.local_variable(whole);
@@ -336,10 +320,6 @@ Expr Writer::exchange(const Element& element, MemoryOrder order, const std::func
 void Writer::write(const Atomic& atomic) {
   const Buffer& buffer = atomic.at.buffer;
   const DType type = buffer->type;
-  if (bits_of(type) < 8) {
-    throw UnsupportedError(where_, "`{}` has {} elements, which have no atomics", buffer->name, name_of(type))
-        .hint("use a type of 8 bits or more");
-  }
   const Expr operand = atomic.value ? held(atomic.value) : Expr();
   const spv::Op op = native_atomic(atomic.kind, type, target_);
   Expr old;

@@ -3,9 +3,9 @@
 #include <bit>
 #include <cmath>
 
-#include "emit/small_float.h"
 #include "emit/spirv/expand.h"
 #include "emit/spirv/writer.h"
+#include "support/small_float.h"
 
 namespace tegula::spirv {
 namespace {

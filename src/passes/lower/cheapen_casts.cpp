@@ -2,7 +2,6 @@
 // unpacking quantised weights is little else. From 1024 to 2047, float16 values are one apart, and their low bits count
 // them.
 #include "ir/visit.h"
-#include "passes/lower/lower.h"
 #include "passes/passes.h"
 
 namespace tegula {
@@ -15,7 +14,7 @@ Expr cheapen(const Expr& node, const Facts& facts) {
   if (node->op != Op::Cast || node->type != DType::Float16 || node->operands[0]->type != DType::Int32) return node;
   const Interval range = facts.bounds(node->operands[0]);
   if (range.least < -kStart || range.least > kStart || range.most >= range.least + kStart) return node;
-  if (!cannot_wrap(node->operands[0], facts)) return node;
+  if (!facts.cannot_wrap(node->operands[0])) return node;
   // Counted from the least value, the bits join the constant's by an OR, which merges with the mask that made them.
   const Expr bits = facts.simplify(node->operands[0] - range.least) + kBitsOfStart;
   return reinterpret(DType::Float16, cast(DType::UInt16, bits)) -

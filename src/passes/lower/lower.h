@@ -29,7 +29,5 @@ Stmt limit_unrolling(const Stmt& body, const Target& target);
 inline bool has_only_addresses(const Stmt& stmt) {
   return stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, Arrive, AwaitPhase>();
 }
-/// Whether no step of an expression can leave 32 bits, so that what `facts` say of it holds even for data.
-bool cannot_wrap(const Expr& expr, const Facts& facts);
 
 }  // namespace tegula

@@ -4,7 +4,7 @@
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/lower/lower.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 #include "passes/units/opaque_tiles.h"
 
 namespace tegula {

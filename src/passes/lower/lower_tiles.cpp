@@ -7,7 +7,7 @@
 #include "passes/lower/lower.h"
 #include "passes/lower/vectorise.h"
 #include "passes/passes.h"
-#include "passes/schedule/bulk_copies.h"
+#include "passes/shared/bulk_copies.h"
 #include "passes/units/opaque_tiles.h"
 
 namespace tegula {

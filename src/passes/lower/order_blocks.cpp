@@ -1,60 +1,9 @@
 // Leaves the grid with one axis, from which the user's block indices are computed in the order that they asked for.
 // So no axis meets a device's limit on y or z.
-#include "passes/lower/block_order.h"
 #include "passes/passes.h"
+#include "passes/shared/block_order.h"
 
 namespace tegula {
-
-Expr block_count(const Launch& launch) {
-  Expr count = integer(1, DType::Int64);
-  for (const Expr& extent : launch.grid) count = count * maximum(cast(DType::Int64, extent), 0);
-  if (count.constant() > INT32_MAX) {
-    throw UnsupportedError(launch.where, "the grid has {} blocks, but the limit is {}", count->integer, INT32_MAX);
-  }
-  return count;
-}
-
-Stmt locate_block(const Launch& launch, const Launch::Order& order, const Expr& position) {
-  const size_t rank = launch.grid.size();
-  Exprs extents;
-  for (const Expr& extent : launch.grid) extents.push_back(cast(DType::Int32, extent));
-  Exprs indices(rank);
-  Stmts bindings;
-  const auto bind = [&](const char* name, const Expr& value) {
-    const Var variable(name);
-    bindings.emplace_back(Let{variable, value}, launch.where);
-    return variable;
-  };
-
-  Expr rest = position;
-  size_t axis = 0;
-  if (order.panel > 1 && rank > 1) {
-    // Blocks walk down a panel, then step across it. Every other panel runs backwards, to start on data still cached.
-    const size_t across = order.by_columns ? 1 : 0;
-    const size_t down = 1 - across;
-    const Expr plane = extents[0] * extents[1];
-    const Expr place = rank > 2 ? position % plane : position;
-    const Expr tallest = minimum(extents[down], order.panel);
-    const Expr panel = bind("panel", place / (extents[across] * tallest));
-    const Expr within = bind("within", place % (extents[across] * tallest));
-    const Expr height = (extents[down] % tallest).is(0) ? tallest : minimum(extents[down] - panel * tallest, tallest);
-    const Expr step = bind("step", within / height);
-    indices[down] = panel * tallest + within % height;
-    indices[across] = select(equal(panel % 2, 0), step, extents[across] - 1 - step);
-    rest = position / plane;
-    axis = 2;
-  }
-  for (; axis < rank; ++axis) {
-    indices[axis] = axis + 1 == rank ? rest : rest % extents[axis];
-    rest = rest / extents[axis];
-  }
-  for (axis = 0; axis < rank; ++axis) {
-    const Var& index = launch.blocks[axis];
-    bindings.emplace_back(Let{index, cast(index->type, indices[axis])}, launch.where);
-    bindings.emplace_back(Assume{both(index >= 0, index < launch.grid[axis])}, launch.where);
-  }
-  return block(bindings);
-}
 
 Launch order_blocks(Launch launch, const Context& /*context*/) {
   if (launch.persistent) return launch;

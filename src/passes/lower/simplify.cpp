@@ -16,7 +16,7 @@ Expr truncating(const Expr& expr, const Facts& facts) {
     if (node->op != Op::FloorDivide && node->op != Op::FloorModulo) return node;
     const Exprs& sides = node->operands;
     if (is_power_of_two(sides[1].constant().value_or(0)) || sides[0]->reads_memory) return node;
-    if (facts.is_data(sides[0]) && !cannot_wrap(sides[0], facts)) return node;
+    if (facts.is_data(sides[0]) && !facts.cannot_wrap(sides[0])) return node;
     if (facts.bounds(sides[0]).least < 0 || facts.bounds(sides[1]).least < 0) return node;
     return binary(node->op == Op::FloorDivide ? Op::TruncDivide : Op::TruncModulo, sides[0], sides[1]);
   });
@@ -27,7 +27,7 @@ Expr simplify_index(const Expr& expr, const Facts& facts) { return truncating(fa
 Expr simplify_value(const Expr& expr, const Facts& facts) {
   if (expr->operands.empty()) return expr;
   constexpr int64_t kLargestChecked = 200;
-  if (!expr->reads_memory && !is_float(expr->type) && expr->size < kLargestChecked && cannot_wrap(expr, facts)) {
+  if (!expr->reads_memory && !is_float(expr->type) && expr->size < kLargestChecked && facts.cannot_wrap(expr)) {
     return simplify_index(expr, facts);
   }
   Exprs operands;
@@ -83,15 +83,6 @@ class Pruner {
 };
 
 }  // namespace
-
-bool cannot_wrap(const Expr& expr, const Facts& facts) {
-  if (expr->op == Op::Load) return true;
-  if (can_overflow(expr->op)) {
-    const Interval range = facts.bounds(expr);
-    if (is_float(expr->type) || range.least < INT32_MIN || range.most > INT32_MAX) return false;
-  }
-  return std::ranges::all_of(expr->operands, [&](const Expr& operand) { return cannot_wrap(operand, facts); });
-}
 
 Launch simplify(Launch launch, const Context& context) {
   launch.body = Pruner().prune(rewrite(launch.body, context.facts(launch), simplify_statement));

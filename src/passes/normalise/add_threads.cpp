@@ -5,7 +5,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
+#include "passes/shared/budget.h"
 
 namespace tegula {
 namespace {
@@ -48,7 +48,7 @@ Launch add_threads(Launch launch, const Context& context) {
     return int64_t{target.max_registers - RegisterBudget::kConsumerScalars} * kRegisterBytes * threads;
   };
   const auto gains = [&](int threads) {
-    return 2 * threads <= target.max_threads && registers_on_entry(2 * threads, target) == target.max_registers;
+    return 2 * threads <= target.max_threads && target.registers_on_entry(2 * threads) == target.max_registers;
   };
   // More warps may need more scratch to exchange their results.
   if (!gains(launch.threads) || context.most_scratch_bytes != INT64_MAX) return launch;

@@ -33,18 +33,6 @@ Stmt expand(const Reduce& reduce, const SourceLocation& where) {
     return Region::whole(reduce.to).at(coordinates);
   };
 
-  if (reduce.from->scope == Scope::Local) {
-    const Stmt fold = repeat("i", volume(shape), [&](const Expr& position) {
-      const Exprs at = unravel(position, shape);
-      const Element to = in_result(without(at, reduce.axis));
-      return assign(to, combine(reduce.combiner, load(to), term(at)), where);
-    });
-    const Stmt clear = repeat("i", volume(kept), [&](const Expr& position) {
-      return assign({reduce.to, unravel(position, result_shape)}, identity(reduce.combiner, type), where);
-    });
-    return block({reduce.clear ? clear : Stmt(), fold});
-  }
-
   const Buffer partial = changed(make_buffer(reduce.to->name + "_partial", type, Scope::Fragment, result_shape, where),
                                  [](BufferNode& node) { node.partial = true; });
   const auto update = [&](const Exprs& at) -> Stmt {

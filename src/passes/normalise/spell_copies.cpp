@@ -2,7 +2,7 @@
 // instruction moves an element is decided access by access, in `vectorise`, whatever loop the access is in.
 #include "ir/loops.h"
 #include "passes/passes.h"
-#include "passes/schedule/bulk_copies.h"
+#include "passes/shared/bulk_copies.h"
 
 namespace tegula {
 

@@ -5,7 +5,7 @@
 #include "analysis/liveness.h"
 #include "ir/visit.h"
 #include "passes/passes.h"
-#include "passes/schedule/bulk_copies.h"
+#include "passes/shared/bulk_copies.h"
 
 namespace tegula {
 namespace {

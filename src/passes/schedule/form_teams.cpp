@@ -7,12 +7,12 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
-#include "passes/lower/block_order.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
-#include "passes/schedule/bulk_copies.h"
 #include "passes/schedule/rings.h"
 #include "passes/schedule/tile_loop.h"
+#include "passes/shared/block_order.h"
+#include "passes/shared/budget.h"
+#include "passes/shared/bulk_copies.h"
 
 namespace tegula {
 namespace {
@@ -198,7 +198,7 @@ Launch form_teams(Launch launch, const Context& context) {
   const int producers = trades ? target.register_group : target.warp_size;
   if (!target.has(CopyInstruction::Bulk) || !context.program.options.allow_teams || consumers % target.warp_size != 0 ||
       consumers + producers > target.max_threads ||
-      registers_on_entry(consumers + producers, target) < registers_to_issue(launch.body) ||
+      target.registers_on_entry(consumers + producers) < registers_to_issue(launch.body) ||
       any_of(launch.body, is_scheduled_by_hand)) {
     return launch;
   }

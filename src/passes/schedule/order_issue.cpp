@@ -9,8 +9,8 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
 #include "passes/schedule/rings.h"
+#include "passes/shared/budget.h"
 
 namespace tegula {
 namespace {

@@ -8,8 +8,8 @@
 #include "analysis/ownership.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
-#include "passes/schedule/bulk_copies.h"
+#include "passes/shared/budget.h"
+#include "passes/shared/bulk_copies.h"
 
 namespace tegula {
 namespace {

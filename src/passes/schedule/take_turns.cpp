@@ -8,8 +8,8 @@
 
 #include "ir/visit.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
 #include "passes/schedule/rings.h"
+#include "passes/shared/budget.h"
 
 namespace tegula {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/lower/block_order.h"
 #include "passes/schedule/last_wave/split.h"
+#include "passes/shared/block_order.h"
 
 namespace tegula {
 namespace {

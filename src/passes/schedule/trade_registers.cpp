@@ -4,7 +4,7 @@
 
 #include "ir/visit.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
+#include "passes/shared/budget.h"
 
 namespace tegula {
 namespace {

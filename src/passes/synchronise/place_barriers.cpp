@@ -14,8 +14,8 @@
 #include "ir/loops.h"
 #include "passes/normalise/teams.h"
 #include "passes/passes.h"
+#include "passes/shared/gemm_layouts.h"
 #include "passes/synchronise/open_branch.h"
-#include "passes/units/gemm_layouts.h"
 
 namespace tegula {
 namespace {

@@ -19,13 +19,7 @@ constexpr int64_t kStagedDepth = 256;
 /// Narrow floats are summed in float32 and rounded once.
 DType accumulator_type(DType type) { return is_float(type) && bits_of(type) < 32 ? DType::Float32 : type; }
 
-Buffer flat_view(const Buffer& buffer) {
-  return make_buffer({.name = buffer->name,
-                      .type = buffer->type,
-                      .scope = buffer->scope,
-                      .shape = {volume(constant_shape(buffer))},
-                      .base = root(buffer)});
-}
+Buffer flattened(const Buffer& buffer) { return flat_view(buffer, buffer->type, element_count(buffer)); }
 
 int64_t volume_after(const Shape& shape, int axis) { return volume(Shape(shape.begin() + axis + 1, shape.end())); }
 
@@ -54,8 +48,8 @@ Stmt lower_reduce(const Reduce& reduce, const Stmt& stmt) {
   int64_t width = results;
   while (2 * width <= std::min(kMostPartials, row_length)) width *= 2;
 
-  const Buffer from = flat_view(reduce.from);
-  const Buffer to = flat_view(reduce.to);
+  const Buffer from = flattened(reduce.from);
+  const Buffer to = flattened(reduce.to);
   const DType type = accumulator_type(to->type);
   const Buffer partials = make_buffer("partials", type, Scope::Local, {width}, where);
   const auto partial = [&](const Expr& lane) { return load({partials, {lane}}); };

@@ -14,7 +14,7 @@
 #include "ir/visit.h"
 #include "passes/layouts/fragment_uses.h"
 #include "passes/passes.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 namespace {

@@ -1,7 +1,7 @@
 // What the passes for units with opaque layouts have in common.
 #pragma once
 
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 

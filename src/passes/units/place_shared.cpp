@@ -2,7 +2,7 @@
 // accepts. A user's layout that equals a placement becomes that placement, so that the same instructions apply.
 #include "ir/visit.h"
 #include "passes/passes.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 

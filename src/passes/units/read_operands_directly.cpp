@@ -8,7 +8,7 @@
 
 #include "analysis/effects.h"
 #include "passes/passes.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 namespace {

@@ -7,8 +7,8 @@
 #include "ir/loops.h"
 #include "ir/print.h"
 #include "passes/passes.h"
-#include "passes/schedule/budget.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/budget.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 namespace {
@@ -162,7 +162,7 @@ class Selector {
       return text("`{}` never changes, and there is no room for it in shared memory", gemm.a.buffer->name);
     }
     if (unit.opaque) return "";  // `feed_opaque_units` brings it any operand.
-    if (registers_to_issue({gemm, {}}) > registers_on_entry(launch_.threads, context_.target)) {
+    if (registers_to_issue({gemm, {}}) > context_.target.registers_on_entry(launch_.threads)) {
       return text("{} threads have too few registers each", launch_.threads);
     }
     for (const Role role : {Role::A, Role::B}) {

@@ -6,7 +6,7 @@
 #include "analysis/effects.h"
 #include "ir/loops.h"
 #include "passes/passes.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 namespace {

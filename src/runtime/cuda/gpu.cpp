@@ -122,8 +122,6 @@ bool Gpu::present() { return count() > 0; }
 
 int Gpu::count() { return static_cast<int>(Driver::get().gpus.size()); }
 
-bool Gpu::lost_to_fork() { return forked; }
-
 Gpu& Gpu::get(int index) {
   if (forked) {
     throw UnsupportedError({}, "CUDA cannot be used after a fork from a process that had used it")

@@ -19,8 +19,6 @@ class Gpu {
   /// The device of this thread's current context, else the first.
   static Gpu& current();
   static int count();
-  /// Whether this process was forked from one that had opened the driver, which leaves it unusable.
-  static bool lost_to_fork();
 
   Gpu(const DriverApi& api, int index);
 

@@ -58,7 +58,10 @@ uint64_t take_number(std::string_view& rest, char ending) {
   uint64_t number = 0;
   const auto [end, failure] = std::from_chars(rest.data(), rest.data() + rest.size(), number);
   rest.remove_prefix(end - rest.data());
-  if (failure != std::errc() || !rest.starts_with(ending)) throw Error({}, "its first line is malformed");
+  if (failure != std::errc() || !rest.starts_with(ending)) {
+    throw Error({}, "its first line is malformed{}",
+                rest.substr(0, rest.find('\n')).ends_with('\r') ? ", as if its line ends had been converted" : "");
+  }
   rest.remove_prefix(1);
   return number;
 }

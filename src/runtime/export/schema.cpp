@@ -47,7 +47,7 @@ auto fields(Tag<Artifact::Parameter>) {
   using Self = Artifact::Parameter;
   return all(field("name", &Self::name), field("type", &Self::type), field("is_tensor", &Self::is_tensor),
              field("written", &Self::written), field("may_overlap", &Self::may_overlap), field("shape", &Self::shape),
-             field("strides", &Self::strides));
+             field("strides", &Self::strides), field("alignment", &Self::alignment));
 }
 auto fields(Tag<Artifact::TensorMap>) {
   using Self = Artifact::TensorMap;

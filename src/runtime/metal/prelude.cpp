@@ -6,11 +6,11 @@ namespace tegula::metal {
 namespace {
 
 constexpr std::string_view kFiles[] = {
-#include "emit/prelude/metal_types.h.inc"
+#include "prelude/metal_types.h.inc"
     ,
-#include "emit/prelude/scalar.h.inc"
+#include "prelude/scalar.h.inc"
     ,
-#include "emit/prelude/metal.h.inc"
+#include "prelude/metal.h.inc"
 };
 
 }  // namespace

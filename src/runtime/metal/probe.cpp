@@ -16,7 +16,7 @@ namespace tegula {
 namespace {
 
 constexpr std::string_view kProbe =
-#include "emit/prelude/metal_probe.h.inc"
+#include "prelude/metal_probe.h.inc"
     ;
 
 // As in that text.

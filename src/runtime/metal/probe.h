@@ -10,7 +10,7 @@ namespace tegula {
 /// asking the system, this runs a kernel that checks the layout and one product of each form. It runs once a process.
 std::string metal4_obstacle(bool simulate);
 
-/// The text of that kernel, which emit/prelude/metal_probe.h describes.
+/// The text of that kernel, which prelude/metal_probe.h describes.
 std::string metal_probe_source();
 
 }  // namespace tegula

@@ -34,6 +34,7 @@ std::string Listing::name(const Span& buffer) const {
   // A declaration ends in `name;` or `name = ...;`.
   const std::string& content = lines_.at(buffer.origin - 1);
   const size_t end = std::min(content.find(" = "), content.find(';'));
+  if (end == std::string::npos) return "a view";
   const size_t start = content.rfind(' ', end - 1) + 1;
   // The emitter adds an underscore to a name that C++ might have taken.
   return content.substr(start, end - start - (content[end - 1] == '_' ? 1 : 0));

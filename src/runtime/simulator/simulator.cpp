@@ -16,15 +16,15 @@ namespace simulator {
 namespace {
 
 constexpr std::string_view kPrelude[] = {
-#include "emit/prelude/cpp_types.h.inc"
+#include "prelude/cpp_types.h.inc"
     ""
-#include "emit/prelude/scalar.h.inc"
+#include "prelude/scalar.h.inc"
     ""
-#include "emit/prelude/cpp_scalar.h.inc"
+#include "prelude/cpp_scalar.h.inc"
     ,
-#include "emit/prelude/host.h.inc"
+#include "prelude/host.h.inc"
     ,
-#include "emit/prelude/cuda_common.h.inc"
+#include "prelude/cuda_common.h.inc"
     ,
 #include "runtime/simulator/prelude/interface.h.inc"
     ,
@@ -208,8 +208,9 @@ std::string compile_simulated(const Artifact& artifact, bool check_faults) {
 }
 
 std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults, std::string_view library) {
-  return metal::with_assertions(artifact,
-                                std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library));
+  auto module = std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library);
+  if (!simulator::is_metal(artifact)) return module;
+  return metal::with_assertions(artifact, std::move(module));
 }
 
 }  // namespace tegula

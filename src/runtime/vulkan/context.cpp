@@ -138,6 +138,8 @@ class Features {
   Features(const Features&) = delete;
   Features& operator=(const Features&) = delete;
 
+  bool adds_floats() const { return atomics.shaderBufferFloat32AtomicAdd && atomics.shaderSharedFloat32AtomicAdd; }
+
   std::map<uint32_t, std::string> missing(VkSubgroupFeatureFlags subgroups) const {
     using enum spv::Capability;
     std::map<uint32_t, std::string> names;
@@ -150,6 +152,7 @@ class Features {
     needs(Int16, core.features.shaderInt16, "shaderInt16");
     needs(Int64, core.features.shaderInt64, "shaderInt64");
     needs(Int64Atomics, v12.shaderBufferInt64Atomics && v12.shaderSharedInt64Atomics, "64-bit atomics");
+    needs(AtomicFloat32AddEXT, adds_floats(), "VK_EXT_shader_atomic_float");
     needs(StorageBuffer8BitAccess, v12.storageBuffer8BitAccess, "storageBuffer8BitAccess");
     needs(StorageBuffer16BitAccess, v11.storageBuffer16BitAccess, "storageBuffer16BitAccess");
     needs(WorkgroupMemoryExplicitLayoutKHR, shared.workgroupMemoryExplicitLayout,
@@ -257,10 +260,9 @@ void describe(Context& context, VkPhysicalDevice device, const Features& feature
                          most_subgroups * limits.subgroup_size}));
   limits.shared_bytes = core.limits.maxComputeSharedMemorySize;
   limits.shapes = matrix_shapes(context.api, device, features);
-  limits.shaders = {
-      .float_atomics = features.atomics.shaderBufferFloat32AtomicAdd && features.atomics.shaderSharedFloat32AtomicAdd,
-      .exact_division = description.is_software,
-      .unrolls = !description.is_software};
+  limits.shaders = {.float_atomics = features.adds_floats(),
+                    .exact_division = description.is_software,
+                    .unrolls = !description.is_software};
   context.float_modes = float_modes(v12);
 }
 

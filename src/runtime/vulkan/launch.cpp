@@ -35,11 +35,13 @@ bool is_unoffered_mode(const Context& context, const uint32_t* words) {
 /// do. A software driver's lanes are one vector and cannot drift apart, so there such a barrier only orders memory.
 std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact) {
   constexpr size_t kHeaderWords = 5;
-  std::vector<uint32_t> given(artifact.binary.size() / sizeof(uint32_t));
-  std::memcpy(given.data(), artifact.binary.data(), given.size() * sizeof(uint32_t));
+  constexpr size_t kOperandsRead = 3;  // A damaged instruction may have fewer.
+  const size_t words = artifact.binary.size() / sizeof(uint32_t);
+  std::vector<uint32_t> given(words + kOperandsRead);
+  std::memcpy(given.data(), artifact.binary.data(), words * sizeof(uint32_t));
   std::vector<uint32_t> kept(given.begin(), given.begin() + kHeaderWords);
   std::set<uint32_t> subgroup_scopes;
-  for (auto at = given.begin() + kHeaderWords; at != given.end(); at += *at >> spv::WordCountShift) {
+  for (auto at = given.begin() + kHeaderWords; at != given.end() - kOperandsRead; at += *at >> spv::WordCountShift) {
     const auto op = static_cast<spv::Op>(*at & spv::OpCodeMask);
     if (op == spv::Op::OpCapability && context.missing.contains(at[1])) {
       throw UnsupportedError({}, "{}() needs {}, which {} lacks", artifact.name, context.missing.at(at[1]),

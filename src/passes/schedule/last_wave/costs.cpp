@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "ir/loops.h"
-#include "passes/schedule/budget.h"
+#include "passes/shared/budget.h"
 
 namespace tegula::last_wave {
 namespace {

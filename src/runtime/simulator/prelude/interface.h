@@ -23,7 +23,7 @@ struct Place {
 
 /// AtomicStore and the atomic kinds after it do not race with each other.
 enum class Use : int { Read, Write, AtomicStore, AtomicLoad, AtomicUpdate };
-/// Which 4-bit halves of each byte an access touches.
+/// Which 4-bit halves of each byte an access touches. Code in an exported file may name just one.
 enum Halves : int { kLowHalf = 1, kHighHalf = 2, kWholeByte = 3 };
 enum class Exchange : int { Xor, Up, Down, Index, Ballot };
 enum class Queue : int { Loads, Matrix, Stores };

@@ -30,11 +30,10 @@ TG_FUNCTION char* locate(const Place& place, int bytes, int alignment) {
 #define TG_ACCESS TG_FUNCTION
 #endif
 
-TG_ACCESS char* reach(const Span& span, i64 offset, int line, int bytes, Use use, const void* value = nullptr,
-                      int halves = kWholeByte) {
+TG_ACCESS char* reach(const Span& span, i64 offset, int line, int bytes, Use use, const void* value = nullptr) {
   const Place place = {span, offset, line};
   char* address = locate(place, bytes, bytes);
-  if (TG_CHECKED && span.space == Space::Shared) host->access(place, bytes, use, value, halves);
+  if (TG_CHECKED && span.space == Space::Shared) host->access(place, bytes, use, value, kWholeByte);
   return address;
 }
 
@@ -101,18 +100,6 @@ template <class T>
 TG_FUNCTION void store(Pointer<T> to, typename Plain<T>::Type value) {
   *(T*)to.reach(sizeof(T), Use::Write, &value) = value;
 }
-
-template <class T>
-TG_FUNCTION u8 nibble(const Array<T>& bytes, Index index) {
-  const int high = index.value & 1;
-  return nibble((u8*)reach(bytes.span, index.value >> 1, index.line, 1, Use::Read, nullptr, 1 << high), high);
-}
-TG_FUNCTION void set_nibble(const Array<u8>& bytes, Index index, int value) {
-  const int high = index.value & 1;
-  set_nibble((u8*)reach(bytes.span, index.value >> 1, index.line, 1, Use::AtomicStore, nullptr, 1 << high), high,
-             value);
-}
-TG_FUNCTION void set_own_nibble(const Array<u8>& bytes, Index index, int value) { set_nibble(bytes, index, value); }
 
 template <int Bytes, class To, class From>
 TG_FUNCTION void move(Pointer<To> to, Pointer<From> from) {

@@ -49,20 +49,6 @@ TG_FUNCTION void move(void* to, const void* from) {
   if constexpr (Bytes == 1) *(u8*)to = *(const u8*)from;
 }
 
-// for: set_own_nibble
-TG_FUNCTION void set_own_nibble(u8* bytes, int index, int value) {
-  const int shift = (index & 1) * 4;
-  bytes[index >> 1] = u8((bytes[index >> 1] & 0xf0 >> shift) | (value & 15) << shift);
-}
-
-// for: set_nibble
-TG_FUNCTION void set_nibble(u8* bytes, i64 index, int value) {
-  u8* byte = bytes + (index >> 1);
-  const int place = u64(byte) & 3, shift = place * 8 + (index & 1) * 4;
-  atomicAnd((u32*)(byte - place), ~(15u << shift));
-  atomicOr((u32*)(byte - place), (value & 15u) << shift);
-}
-
 // for: fence_before fence_after
 // An ordered atomic is a relaxed one between these two.
 template <Order Ordering>

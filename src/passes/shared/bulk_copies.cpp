@@ -1,4 +1,4 @@
-#include "passes/schedule/bulk_copies.h"
+#include "passes/shared/bulk_copies.h"
 
 #include "analysis/address.h"
 #include "ir/loops.h"

@@ -99,17 +99,17 @@ TG_BINARY(hypot)
 TG_FUNCTION float ldexp(float x, int n) { return ::ldexpf(x, n); }
 TG_FUNCTION double ldexp(double x, int n) { return ::ldexp(x, n); }
 
-// for: is_nan is_inf is_finite
+// for: isnan isinf isfinite
 template <class T>
-TG_FUNCTION bool is_nan(T x) {
+TG_FUNCTION bool isnan(T x) {
   return x != x;
 }
 template <class T>
-TG_FUNCTION bool is_inf(T x) {
+TG_FUNCTION bool isinf(T x) {
   return ::fabs(x) == T(bit_cast<float>(0x7f800000));
 }
 template <class T>
-TG_FUNCTION bool is_finite(T x) {
+TG_FUNCTION bool isfinite(T x) {
   return ::fabs(x) < T(bit_cast<float>(0x7f800000));
 }
 

@@ -1,8 +1,6 @@
 // What follows scalar.h in C++ and CUDA, which have `double` and pointers with no address space.
 namespace tg {
 
-TG_FUNCTION u8 nibble(const u8* bytes, i64 index) { return bytes[index >> 1] >> (index & 1) * 4 & 15; }
-
 // An inexact result gets an odd last bit, so that rounding it again to a narrower type equals rounding once.
 TG_FUNCTION float to_odd(double x) {
   const float nearest = float(x);

@@ -8,8 +8,6 @@ namespace tegula {
 /// The registers that a thread needs, besides scalars, if all large fragments and local arrays of `stmt` are live.
 int64_t array_registers(const Stmt& stmt);
 
-/// The registers that each thread has on entry, when a processor runs this many.
-int registers_on_entry(int threads, const Target& target);
 /// The fewest on entry with which the device's compiler accepts the GEMMs of `stmt`: it counts an instruction's
 /// operands against those, whatever a team trades later.
 int registers_to_issue(const Stmt& stmt);
@@ -24,7 +22,7 @@ int64_t blocks_in_shared_memory(int64_t bytes, const Target& target);
 
 /// How a processor's registers divide between the two teams of `form_teams`.
 struct RegisterBudget {
-  static constexpr int kStep = 8;
+  static constexpr int kStep = Target::kRegisterStep;
   static constexpr int kFewest = 24;
   static constexpr int kComfortable = 40;      ///< For a producer.
   static constexpr int kConsumerScalars = 32;  ///< For addresses, counters and values in flight.

@@ -1,7 +1,7 @@
-#include "passes/schedule/budget.h"
+#include "passes/shared/budget.h"
 
 #include "ir/visit.h"
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 namespace {
@@ -25,12 +25,6 @@ int64_t array_registers(const Stmt& stmt) {
     if (buffer->scope == Scope::Local && !cursors.contains(buffer)) bytes += storage_bytes(buffer);
   }
   return bytes / kRegisterBytes;
-}
-
-int registers_on_entry(int threads, const Target& target) {
-  // Warps are dealt out to the four quarters of a processor, each with its own registers.
-  const auto padded = static_cast<int>(round_up(threads, int64_t{4} * target.warp_size));
-  return std::min(target.max_registers, round_down(target.processor_registers / padded));
 }
 
 int registers_to_issue(const Stmt& stmt) {
@@ -62,7 +56,7 @@ std::optional<RegisterBudget> RegisterBudget::of(const Launch& launch, const Tar
 }
 
 int RegisterBudget::at_entry(int blocks) const {
-  return round_down(registers_on_entry(blocks * (consumers + producers), target));
+  return round_down(target.registers_on_entry(blocks * (consumers + producers)));
 }
 
 int RegisterBudget::after_trade(int blocks, int kept) const {

@@ -29,12 +29,6 @@ TG_FUNCTION bfloat16 to_bfloat16(float x) {
   return bfloat16((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-TG_FUNCTION void set_nibble(u8* bytes, i64 index, int value) {
-  const int shift = (index & 1) * 4;
-  __atomic_fetch_and(bytes + (index >> 1), u8(0xf0 >> shift), __ATOMIC_RELAXED);
-  __atomic_fetch_or(bytes + (index >> 1), u8((value & 15) << shift), __ATOMIC_RELAXED);
-}
-
 TG_FUNCTION int popcount(u32 x) { return __builtin_popcount(x); }
 TG_FUNCTION int popcount(u64 x) { return __builtin_popcountll(x); }
 TG_FUNCTION int clz(u32 x) { return x ? __builtin_clz(x) : 32; }
@@ -73,15 +67,15 @@ TG_FUNCTION T rsqrt(T x) {
   return 1 / sqrt(x);
 }
 template <class T>
-TG_FUNCTION bool is_nan(T x) {
+TG_FUNCTION bool isnan(T x) {
   return x != x;
 }
 template <class T>
-TG_FUNCTION bool is_inf(T x) {
+TG_FUNCTION bool isinf(T x) {
   return abs(x) == T(__builtin_inf());
 }
 template <class T>
-TG_FUNCTION bool is_finite(T x) {
+TG_FUNCTION bool isfinite(T x) {
   return abs(x) < T(__builtin_inf());
 }
 

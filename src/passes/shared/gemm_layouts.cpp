@@ -1,4 +1,4 @@
-#include "passes/units/gemm_layouts.h"
+#include "passes/shared/gemm_layouts.h"
 
 #include <algorithm>
 #include <utility>

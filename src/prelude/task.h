@@ -19,12 +19,6 @@ TG_FUNCTION T argument(u64 word) {
   return bit_cast<T>(word);
 }
 
-// As set_nibble, for memory that no other thread touches.
-TG_FUNCTION void set_own_nibble(u8* bytes, i64 index, int value) {
-  const int shift = (index & 1) * 4;
-  bytes[index >> 1] = u8((bytes[index >> 1] & 0xf0 >> shift) | (value & 15) << shift);
-}
-
 template <class T>
 TG_FUNCTION T atomic_load(T* cell, int order) {
   T value;

@@ -40,21 +40,21 @@ TG_FUNCTION float atan2(float y, float x) { return metal::precise::atan2(y, x); 
 TG_FUNCTION float copysign(float x, float y) { return metal::copysign(x, y); }
 TG_FUNCTION float ldexp(float x, int n) { return metal::ldexp(x, n); }
 
-// for: is_nan is_inf is_finite
-TG_FUNCTION bool is_nan(float x) { return metal::isnan(x); }
-TG_FUNCTION bool is_inf(float x) { return metal::isinf(x); }
-TG_FUNCTION bool is_finite(float x) { return metal::isfinite(x); }
+// for: isnan isinf isfinite
+TG_FUNCTION bool isnan(float x) { return metal::isnan(x); }
+TG_FUNCTION bool isinf(float x) { return metal::isinf(x); }
+TG_FUNCTION bool isfinite(float x) { return metal::isfinite(x); }
 
 // for: log1p
 // The quotient makes up for the rounding of 1 + x.
 TG_FUNCTION float log1p(float x) {
   const float sum = 1.0f + x;
-  return sum == 1.0f || (x > 0.0f && is_inf(x)) ? x : log(sum) * (x / (sum - 1.0f));
+  return sum == 1.0f || (x > 0.0f && isinf(x)) ? x : log(sum) * (x / (sum - 1.0f));
 }
 
 // for: hypot
 TG_FUNCTION float hypot(float x, float y) {
-  if (is_inf(x) || is_inf(y)) return as_type<float>(0x7f800000u);
+  if (isinf(x) || isinf(y)) return as_type<float>(0x7f800000u);
   const float scale = max(abs(x), abs(y));
   return scale == 0.0f ? abs(x + y) : scale * sqrt((x / scale) * (x / scale) + (y / scale) * (y / scale));
 }
@@ -99,18 +99,6 @@ TG_FUNCTION int popcount(T x) {
 template <class T>
 TG_FUNCTION int clz(T x) {
   return int(metal::clz(x));
-}
-
-// for: nibble
-template <class Bytes>
-TG_FUNCTION u8 nibble(Bytes bytes, i64 index) {
-  return u8(bytes[index >> 1] >> (index & 1) * 4 & 15);
-}
-
-// for: set_nibble
-TG_FUNCTION void set_nibble(thread u8* bytes, i64 index, int value) {
-  const int shift = int(index & 1) * 4;
-  bytes[index >> 1] = u8((bytes[index >> 1] & ~(15 << shift)) | (value & 15) << shift);
 }
 
 // for: tile

@@ -13,7 +13,6 @@ enum class bfloat16 : u16 {};
 enum class e4m3 : u8 {};
 enum class e5m2 : u8 {};
 enum class e8m0 : u8 {};
-enum class e2m1 : u8 {};
 
 template <class To, class From>
 TG_FUNCTION To bit_cast(From from) {
@@ -57,8 +56,6 @@ TG_FUNCTION T floor_mod(T a, T b) {
   return T(rest != 0 && (rest ^ b) < 0 ? rest + b : rest);
 }
 
-TG_FUNCTION i8 to_int4(i64 value) { return i8(((value & 15) ^ 8) - 8); }
-
 // The bits of a finite magnitude in a format with this many fraction bits and this exponent bias, to nearest even.
 template <int Fraction, int Bias>
 TG_FUNCTION u32 encode(u32 magnitude) {
@@ -98,14 +95,12 @@ TG_FUNCTION float to_float(e5m2 x) {
 }
 #endif
 
-TG_FUNCTION e2m1 to_e2m1(float x) { return e2m1(saturate<1, 1, 3>(x, 6.0f, 7)); }
 // A bare exponent: the nearest power of two to the magnitude, halves going up.
 TG_FUNCTION e8m0 to_e8m0(float x) {
   const int magnitude = bit_cast<int>(x) & 0x7fffffff;
   return e8m0(magnitude > 0x7f800000 ? 255 : magnitude < 0x600000 ? 0 : min((magnitude + 0x400000) >> 23, 254));
 }
 
-TG_FUNCTION float to_float(e2m1 x) { return bit_cast<float>(decode<1, 1>(u32(x) & 7) | u32(x) >> 3 << 31); }
 TG_FUNCTION float to_float(e8m0 x) {
   return bit_cast<float>(u32(x) == 255 ? 0x7fc00000 : u32(x) == 0 ? 0x400000 : u32(x) << 23);
 }
