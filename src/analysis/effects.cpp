@@ -109,6 +109,16 @@ bool Effects::clobbers(const Buffer& buffer) const {
   return loose(owner) && std::ranges::any_of(writes, loose);
 }
 
+bool Effects::clobbers_in_place(const Buffer& buffer) const {
+  const Buffer& owner = root(buffer);
+  const auto may_equal = [](const Expr& a, const Expr& b) { return !a.constant() || !b.constant() || same(a, b); };
+  return clobbers(owner) || std::ranges::any_of(writes, [&](const Buffer& other) {
+           return owner->scope == Scope::Global && other->scope == Scope::Global &&
+                  bytes_of(owner->type) == bytes_of(other->type) &&
+                  std::ranges::equal(owner->shape, other->shape, may_equal);
+         });
+}
+
 bool Effects::conflicts(const Effects& other) const {
   const auto hits = [](const Effects& writer, const BufferSet& buffers) {
     return std::ranges::any_of(buffers, [&](const Buffer& buffer) { return writer.clobbers(buffer); });

@@ -14,6 +14,8 @@ struct Effects {
   bool touches(const Buffer& buffer) const { return reads.contains(buffer) || writes.contains(buffer); }
   /// Whether a write here may change what `buffer` holds, through overlapping tensors too.
   bool clobbers(const Buffer& buffer) const;
+  /// Whether it may if a call passes one tensor for two parameters, as it can to an elementwise kernel.
+  bool clobbers_in_place(const Buffer& buffer) const;
   /// Whether the order of the two matters.
   bool conflicts(const Effects& other) const;
   void add(const Effects& other);

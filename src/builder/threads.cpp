@@ -1,6 +1,7 @@
 #include "builder/threads.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "analysis/evaluate.h"
 #include "builder/copies.h"
@@ -16,6 +17,18 @@ constexpr int kMostArrivals = (1 << 20) - 1;
 
 std::string with_label(const std::string& message, const std::string& label) {
   return message.empty() || label.empty() ? message + label : text("{} {}", message, label);
+}
+
+/// Whether the thread index alone decides it, as it does a warp's role. A branch on it can then pick a team.
+bool is_same_in_each_warp(const Expr& value, const Launch& launch) {
+  std::vector<int64_t> threads(launch.threads);
+  std::iota(threads.begin(), threads.end(), 0);
+  const auto values = is_float(value->type) || !uses(value, launch.thread)
+                          ? std::nullopt
+                          : evaluate(value, {{launch.thread, threads}}, threads.size());
+  return values && std::ranges::all_of(threads, [&](int64_t thread) {
+           return (*values)[thread] == (*values)[thread / kLanes * kLanes];
+         });
 }
 
 }  // namespace
@@ -53,6 +66,7 @@ Expr shuffle(Builder& builder, Shuffle::Kind kind, const Expr& value, const Expr
     throw Error(builder.where, "a shuffle's width must be a power of two up to {}, not {}", kLanes, width);
   }
   const bool ballot = kind == Shuffle::Kind::Ballot;
+  if (!ballot && is_same_in_each_warp(value, builder.launch("a warp operation"))) return value;
   const Var result("shuffled", ballot ? DType::UInt32 : value->type);
   const Expr source = cast(DType::Int32, as_index(lane, "a shuffle's lane", builder.where));
   builder.emit({Shuffle{kind, result, ballot ? truth(value) : value, source, width}, builder.where});

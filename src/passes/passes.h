@@ -15,6 +15,7 @@ Launch lower_matrix_operations(Launch launch, const Context& context);
 Launch read_operands_directly(Launch launch, const Context& context);
 Launch fold_clears(Launch launch, const Context& context);
 Launch expand_reductions(Launch launch, const Context& context);
+Launch split_variables(Launch launch, const Context& context);
 Launch normalise_loops(Launch launch, const Context& context);
 Launch stage_operands(Launch launch, const Context& context);
 Launch select_units(Launch launch, const Context& context);

@@ -38,6 +38,7 @@ const std::vector<Pass> kForThreads{
     PASS(lower_matrix_operations),
     PASS(fold_clears),
     PASS(expand_reductions),
+    PASS(split_variables),
     PASS(normalise_loops),
     PASS(stage_operands),
     PASS(select_units),

@@ -374,3 +374,21 @@ def test_an_output_too_large_to_count_is_refused():
 
     with pytest.raises(tegula.Error, match="which no memory holds"):
         make()(np.broadcast_to(np.uint8(1), 2**31 - 1))
+
+
+def test_in_place_is_right_where_many_threads_compute_one_element(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((12,), "int32"), Y: T.Tensor((12,), "int32"), Z: T.Tensor((8, 64), "int32")):
+        with T.Kernel(4) as block:
+            Y[8 + block] = X[8 + block] + 1
+        with T.Kernel(1):
+            row = T.alloc_fragment(8, "int32")
+            for i in T.Parallel(8):
+                row[i] = X[i] + 1
+                Y[i] = row[i]
+            for i, j in T.Parallel(8, 64):
+                Z[i, j] = row[i]
+
+    both, z = np.zeros(12, "int32"), np.zeros((8, 64), "int32")
+    compile_for(main)(both, both, z)
+    assert (both == 1).all() and (z == 1).all()

@@ -188,3 +188,55 @@ def test_random_numbers_are_philox():
     assert bits[1, :2].tolist() == bits[0, 2:].tolist()
     assert reals[:2].min() > 0 and reals[:2].max() <= 1 and len(set(reals[1])) == 4096
     np.testing.assert_allclose([reals.mean(1), reals.var(1)], [[0.5, 0.5, 0], [1 / 12, 1 / 12, 1]], 0.1, 0.04)
+
+
+def test_a_variable_that_a_parallel_loop_used_may_then_hold_what_all_threads_agree_on(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((64,), "int32"), Sum: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=64):
+            value = T.alloc_var("int32")
+            for j in T.Parallel(64):
+                value = X[j] * 2
+                X[j] = value
+            value = 5
+            for k in range(3):
+                value += k
+            Sum[0] += value
+
+    x, total = np.ones(64, "int32"), np.ones(1, "int32")
+    compile_for(main)(x, total)
+    assert (x == 2).all() and total[0] == 9
+
+
+@pytest.mark.parametrize("counts", ["in an array", "by a flag"])
+def test_copies_of_an_iteration_leave_no_trace_in_variables(counts, compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((8,), "int32"), Out: T.Tensor((8, 64), "int32"), Count: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=128):
+            own, row = T.alloc_local(2, "int32"), T.alloc_fragment(8, "int32")
+            own[1] = 0
+            for i in T.Parallel(8):
+                own[0] = X[i]
+                row[i] = own[0]
+                if counts == "in an array":
+                    own[1] += own[0]
+                elif i == 3:
+                    own[1] = 8
+            for i, j in T.Parallel(8, 64):
+                Out[i, j] = row[i]
+            T.atomic_add(Count[0], own[1])
+
+    out, count = np.zeros((8, 64), "int32"), np.zeros(1, "int32")
+    compile_for(main)(np.ones(8, "int32"), out, count)
+    assert (out == 1).all() and count[0] == 8
+
+
+def test_a_role_that_went_through_a_shuffle_picks_a_team(compile_for):
+    @T.prim_func
+    def main(Out: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=256):
+            if T.shfl_sync(T.get_thread_binding() // 128, 0) == 1:
+                for i in T.Parallel(256):
+                    Out[i] = i
+
+    np.testing.assert_array_equal(compile_for(main, out_idx=0)(), np.arange(256))

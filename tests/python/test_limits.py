@@ -136,3 +136,18 @@ def test_long_kernels_agree_with_cpu(kind, rng):
     tegula.compile(func, target="cuda:sm_90a", simulate=True)(a, found, index)
     assert expected.any()
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_chain_of_gathers_grows_in_step_with_its_length(compile_for, rng):
+    def hop(Next, node, count):
+        return hop(Next, Next[node], count - 1) if count else node
+
+    @T.prim_func
+    def main(Next: T.Tensor((256,), "int32"), Out: T.Tensor((256,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                Out[i] = hop(Next, i, 24)
+
+    kernel, table = compile_for(main, out_idx=-1), rng.permutation(256).astype("int32")
+    np.testing.assert_array_equal(kernel(table), hop(table, np.arange(256), 24))
+    assert len(kernel.kernel_source) < 100_000

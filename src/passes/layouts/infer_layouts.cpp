@@ -76,14 +76,16 @@ bool carries_variables(const Parallel& loop) {
       return read->scope == Scope::Local && whole.writes.contains(read) && !fresh.contains(read);
     };
     if (std::ranges::any_of(effects_of(stmt).reads, is_carried)) return true;
-    if (stmt.is<Store>()) fresh.insert(stmt.as<Store>()->to.buffer);
+    if (const Buffer to = stmt.is<Store>() ? stmt.as<Store>()->to.buffer : nullptr; to && same(to->shape, Exprs{1}))
+      fresh.insert(to);
   }
   return false;
 }
 
 class Inference {
  public:
-  explicit Inference(const Launch& launch) : launch_(launch), on_thread_(Dependence::on_thread(launch)) {
+  explicit Inference(const Launch& launch)
+      : launch_(launch), on_thread_(Dependence::on_thread(launch)), liveness_(launch.body) {
     map_loops(launch.body, {0, launch.threads}, {}, [&](const Stmt& stmt, const Threads& team, const Stmts& enclosing) {
       loops_.push_back(describe(stmt, team, enclosing));
       return stmt;
@@ -264,11 +266,16 @@ class Inference {
     const Effects effects = effects_of(loop.stmt);
     const bool feeds_back = std::ranges::any_of(effects.reads, [&](const Buffer& read) {
       const bool in_memory = read->scope == Scope::Global || read->scope == Scope::Shared || moved.contains(read);
-      return in_memory && effects.clobbers(read);
+      return in_memory && effects.clobbers_in_place(read);
     });
     // Nor may copies that the user did not ask for count an iteration again in a variable.
     const Parallel& parallel = *loop.stmt.as<Parallel>();
-    const bool must_run_once = feeds_back || (!parallel.annotated && carries_variables(parallel));
+    const auto outlives_loop = [&](const Buffer& written) {
+      return written->scope == Scope::Local && liveness_.is_live_after(loop.stmt, written);
+    };
+    const bool must_run_once =
+        feeds_back ||
+        (!parallel.annotated && (carries_variables(parallel) || std::ranges::any_of(effects.writes, outlives_loop)));
     for (const FragmentUse& use : loop.uses) {
       if (must_run_once && use.kind == Kind::Write) moved.insert(use.fragment());
     }
@@ -303,6 +310,7 @@ class Inference {
 
   const Launch& launch_;
   Dependence on_thread_;
+  Liveness liveness_;
   std::vector<Loop> loops_;
   std::map<Buffer, Layout, BufferOrder> layouts_;
   std::set<const FragmentUse*> tried_;

@@ -82,14 +82,21 @@ Stmt rejoin_threads(const Stmt& stmt, const Dependence& on_thread) {
   return map_fields(stmt, {.stmt = [&](const Stmt& body) { return without_continue(body, stmt.where()); }});
 }
 
-/// Makes one iteration of a Parallel from each store that all threads agree on, if it goes to a fragment or updates
-/// memory in place. Threads that each did it would race.
-Stmt store_once(const Stmt& stmt, const Dependence& on_thread) {
+/// Makes one iteration of a Parallel from each store that all threads agree on, if it goes to a fragment or may update
+/// memory in place. Threads that each did it would race. `tensors` are those that the launch reads.
+Stmt store_once(const Stmt& stmt, const Dependence& on_thread, const Dependence& on_tensors, const BufferSet& tensors) {
   if (stmt.is<Parallel>() || on_thread.steers(stmt)) return stmt;
   const auto* store = stmt.as<Store>();
-  if (!store) return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return store_once(inner, on_thread); }});
+  if (!store)
+    return map_fields(stmt,
+                      {.stmt = [&](const Stmt& inner) { return store_once(inner, on_thread, on_tensors, tensors); }});
   const Buffer& to = root(store->to.buffer);
-  const bool in_place = to->scope != Scope::Local && effects_of(stmt).reads.contains(to);
+  const auto is_overwritten = [written = Effects{.writes = {to}}](const Buffer& read) {
+    return written.clobbers_in_place(read);
+  };
+  const bool in_place = to->scope == Scope::Global
+                            ? on_tensors.within(stmt) && std::ranges::any_of(tensors, is_overwritten)
+                            : to->scope != Scope::Local && effects_of(stmt).reads.contains(to);
   if ((to->scope != Scope::Fragment && !in_place) || on_thread.within(stmt)) return stmt;
   return parallel(
       {}, [&](const Exprs&) { return stmt; }, stmt.where());
@@ -126,7 +133,11 @@ Stmt bind_condition(const Stmt& stmt) {
 Launch normalise_loops(Launch launch, const Context& context) {
   const Dependence on_thread = Dependence::on_thread(launch);
   launch.body = rewrite(launch.body, [&](const Stmt& stmt) { return rejoin_threads(stmt, on_thread); });
-  launch.body = store_once(launch.body, Dependence::on_thread(launch));
+  BufferSet tensors = effects_of(launch.body).reads;
+  std::erase_if(tensors, [](const Buffer& buffer) { return buffer->scope != Scope::Global; });
+  const Dependence on_tensors(
+      launch.body, [](const Expr& node) { return node->op == Op::Load && node->buffer->scope == Scope::Global; });
+  launch.body = store_once(launch.body, Dependence::on_thread(launch), on_tensors, tensors);
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     if (const auto* copy = stmt.as<Copy>(); copy && volume(copy->to.extents) == 0) return Stmt();
     if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
