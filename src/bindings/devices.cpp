@@ -9,7 +9,7 @@
 
 #include "bindings/arguments.h"
 #include "bindings/module.h"
-#include "driver/kernel.h"
+#include "driver/device.h"
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
