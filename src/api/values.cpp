@@ -191,7 +191,8 @@ Operand Buffer::subscript(const std::vector<Exprs>& axes, Location where) const 
       bounds.resize(2);
       subscripts.push_back({bounds[0], bounds[1], axis.size() != 1});
     }
-    return Access::make<Operand>(Node{builder::subscript(internal(*this), subscripts, builder.where), now()}, where);
+    return Access::make<Operand>(Node{builder::subscript(internal(*this), subscripts, &builder, builder.where), now()},
+                                 where);
   });
 }
 

@@ -91,13 +91,16 @@ void bind_operands(nb::module_& module) {
       .def_prop_ro("is_point", &Operand::is_point)
       .def_prop_ro("shape", &Operand::shape)
       .def_prop_ro("strides", [](const Operand& operand) { return strides_of(operand.buffer); })
-      .def("subscript", [](const Operand& operand, const std::vector<Part>& parts) {
-        std::vector<Subscript> subscripts;
-        for (const auto& [start, stop, is_slice] : parts) {
-          subscripts.push_back({start.value_or(Expr()), stop.value_or(Expr()), is_slice});
-        }
-        return subscript(operand, subscripts, user_line());
-      });
+      .def(
+          "subscript",
+          [](const Operand& operand, const std::vector<Part>& parts, const Builder* builder) {
+            std::vector<Subscript> subscripts;
+            for (const auto& [start, stop, is_slice] : parts) {
+              subscripts.push_back({start.value_or(Expr()), stop.value_or(Expr()), is_slice});
+            }
+            return subscript(operand, subscripts, builder, user_line());
+          },
+          nb::arg("parts"), nb::arg("builder").none());
 }
 
 void bind_layouts(nb::module_& module) {

@@ -3,6 +3,7 @@
 #include "analysis/evaluate.h"
 #include "builder/buffers.h"
 #include "builder/control.h"
+#include "builder/reducers.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
 #include "ir/jumps.h"
@@ -127,6 +128,7 @@ void open_else(Builder& builder) {
   frame.where = first.where;
   frame.condition = first.condition;
   frame.then = block(first.body);
+  resume_reducers(builder, first);
   assume_in_top(builder, negation(frame.condition));
 }
 

@@ -7,6 +7,7 @@
 #include "builder/reducers.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
+#include "builder/views.h"
 #include "ir/print.h"
 
 namespace tegula::builder {
@@ -47,32 +48,27 @@ Shape tile_shape(Builder& builder, const std::string& name, Scope scope, const E
   return shape.empty() ? Shape{1} : shape;
 }
 
-Expr bit_count(const Exprs& shape, DType type) {
-  Expr bits = integer(bits_of(type), DType::Int64);
-  for (const Expr& extent : shape) bits = bits * cast(DType::Int64, extent);
-  return bits;
+/// Whether `position` is negative for certain.
+bool is_negative(const Builder* builder, const Expr& position) {
+  return builder ? builder->facts().bounds(position).most < 0 : position.constant().value_or(0) < 0;
 }
 
-bool is_negative(const Expr& value) { return value.constant().value_or(0) < 0; }
+/// Whether it would be so on a grid of any size, so that a block's box is the same however many blocks there are.
+bool is_negative_on_any_grid(const Builder* builder, const Expr& position) {
+  if (!is_negative(builder, position)) return false;
+  if (!builder || !builder->in_launch()) return true;
+  Facts facts = builder->facts();
+  Substitution unbounded;
+  for (const Var& block : builder->blocks()) {
+    unbounded.emplace_back(block, Var(block->name));
+    facts = facts.assuming(unbounded.back().second >= 0);
+  }
+  return facts.bounds(substitute(position, unbounded)).most < 0;
+}
 
-/// Products of dynamic sizes have no normal form, so they are compared in 64 bits with each symbol set to a number of
-/// its own. A product that wraps even then does so alike on both sides.
-bool is_zero_at_a_sample(const Expr& difference) {
-  constexpr int64_t kRoundNumber = 3072;
-  std::map<const ExprNode*, int64_t> samples;
-  const std::function<Expr(const Expr&)> at_sample = [&](const Expr& part) {
-    if (part->op == Op::Variable) {
-      const int64_t order = std::ssize(samples);
-      return integer(samples.try_emplace(part.get(), kRoundNumber * (order * order + order + 41)).first->second,
-                     DType::Int64);
-    }
-    if (part->op == Op::Integer && part->type != DType::Bool) return integer(part->integer, DType::Int64);
-    Exprs operands;
-    for (const Expr& operand : part->operands) operands.push_back(at_sample(operand));
-    return part->op == Op::Cast && is_integer(part->type) ? cast(DType::Int64, operands[0])
-                                                          : with_operands(part, operands);
-  };
-  return at_sample(difference).is(0);
+void note_use(Builder& builder, const Buffer& buffer) {
+  const auto view = builder.notes.views.find(buffer);
+  if (view != builder.notes.views.end()) builder.emit(builder.require(view->second));
 }
 
 }  // namespace
@@ -180,15 +176,23 @@ Buffer make_view(Builder& builder, const std::string& name, const Operand& sourc
     node.shape.assign(constant.begin(), constant.end());
   }
   for (Expr& extent : node.shape) extent = builder.snapshot("extent", extent);
-  const Expr difference = bit_count(node.shape, type) - bit_count(viewed->shape, old_type);
-  if (node.shape.empty() || !is_zero_at_a_sample(difference)) {
-    throw Error(builder.where, "a view of shape {} and type {} differs in size from `{}`, of shape {} and type {}",
-                describe(shape), name_of(type), viewed->name, describe(viewed->shape), name_of(old_type));
+  const Buffer view = make_buffer(std::move(node));
+  const Expr fits = shape.empty() && base->scope == Scope::Global ? boolean(false) : fits_base(view);
+  if (fits.is(1)) return view;
+  const std::string problem =
+      text("the view `{}` of shape {} and type {} differs in size from `{}`, of shape {} and type {}", name,
+           describe(shape), name_of(type), viewed->name, describe(viewed->shape), name_of(old_type));
+  if (fits.is(0)) throw Error(builder.where, "{}", problem);
+  if (builder.is_known_at_call(fits)) {
+    builder.notes.views[view] = {fits, text("at {}, {}", builder.where.brief(), problem)};
+  } else {
+    builder.emit(builder.require({fits, problem}));
   }
-  return make_buffer(std::move(node));
+  return view;
 }
 
-Operand subscript(const Operand& operand, const std::vector<Subscript>& subscripts, const SourceLocation& where) {
+Operand subscript(const Operand& operand, const std::vector<Subscript>& subscripts, const Builder* builder,
+                  const SourceLocation& where) {
   const size_t rank = operand.shape().size();
   if (subscripts.size() != rank) {
     throw Error(where, "`{}` has the shape {}, so it takes {} {}, not {}", operand.name(), describe(operand.shape()),
@@ -204,17 +208,20 @@ Operand subscript(const Operand& operand, const std::vector<Subscript>& subscrip
     if (!length) continue;
     const Subscript& part = *next++;
     Expr start = part.start ? index(part.start) : Expr(0);
+    const auto from_end = [&](const Expr& position) {
+      return part.is_slice ? is_negative_on_any_grid(builder, position) : is_negative(builder, position);
+    };
     Expr extent;
     if (part.is_slice) {
       Expr stop = part.stop ? index(part.stop) : length;
-      if (is_negative(start) && !part.stop) start = start + length;
-      if (is_negative(stop) && !is_negative(start)) stop = stop + length;
+      if (!part.stop && from_end(start)) start = start + length;
+      if (from_end(stop) && !from_end(start)) stop = stop + length;
       extent = Facts().simplify(stop - start);
-      if (is_negative(extent)) {
+      if (extent.constant().value_or(0) < 0) {
         throw Error(where, "the slice {}:{} of `{}` runs backwards", to_string(start), to_string(stop), operand.name());
       }
     }
-    if (!operand.is_whole && is_negative(start)) start = start + length;
+    if (!operand.is_whole && from_end(start)) start = start + length;
     result.starts[axis] = operand.starts[axis] + start;
     result.extents[axis] = extent;
   }
@@ -231,11 +238,15 @@ Operand pinned(Builder& builder, Operand operand) {
 }
 
 Exprs resolve_starts(Builder& builder, const Buffer& buffer, Exprs starts, const Exprs& extents) {
+  note_use(builder, buffer);
   const Facts& facts = builder.facts();
   for (size_t axis = 0; axis < starts.size(); ++axis) {
     const Expr written = starts[axis];
     const Expr& length = buffer->shape[axis];
-    if (facts.bounds(written + maximum(extents[axis], 1)).most <= 0) starts[axis] = written + length;
+    const bool from_end = extents[axis].is(1)
+                              ? is_negative(&builder, written)
+                              : is_negative_on_any_grid(&builder, written + maximum(extents[axis], 1) - 1);
+    if (from_end) starts[axis] = written + length;
     if (buffer->scope == Scope::Global || !builder.top().reachable) continue;
     if (facts.bounds(starts[axis]).most >= 0 && facts.bounds(starts[axis] + extents[axis]).least <= length.constant()) {
       continue;
@@ -291,6 +302,7 @@ Region region_of(Builder& builder, const Operand& operand, std::string_view oper
 Buffer whole_buffer(Builder& builder, const Operand& operand, std::string_view operation) {
   const Operand all = Operand::whole(operand.buffer);
   if (!operand.is_point() && same(operand.starts, all.starts) && same(operand.box(), all.extents)) {
+    note_use(builder, operand.buffer);
     return operand.buffer;
   }
   throw Error(builder.where, "{} takes a whole buffer, but was given a part of `{}`", operation, operand.name());

@@ -41,8 +41,9 @@ Buffer make_view(Builder& builder, const std::string& name, const Operand& sourc
 /// The element type that the user declared.
 DType declared_type(const Builder& builder, const Buffer& buffer);
 
-/// Indexes all axes of a buffer, or the sliced ones of a region.
-Operand subscript(const Operand& operand, const std::vector<Subscript>& subscripts, const SourceLocation& where);
+/// Indexes all axes of a buffer, or the sliced ones of a region. `builder` is null outside a trace.
+Operand subscript(const Operand& operand, const std::vector<Subscript>& subscripts, const Builder* builder,
+                  const SourceLocation& where);
 /// `operand` with the bounds that it has now, whatever happens later to the memory that they read.
 Operand pinned(Builder& builder, Operand operand);
 /// Counts from the end on each axis where the box with these extents provably lies before 0, and refuses one that

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "builder/annotations.h"
 #include "builder/scalars.h"
@@ -28,6 +29,19 @@ bool stands_alone(const Var& symbol, const std::vector<Parameter>& parameters) {
     return parameter.tensor &&
            std::ranges::any_of(sizes_of(parameter.tensor), [&](const Expr& size) { return same(size, symbol); });
   });
+}
+
+/// Whether every path through `stmt` ends in a break or continue of a loop around it.
+bool always_jumps(const Stmt& stmt, const Facts& facts) {
+  if (!stmt) return false;
+  if (const auto* sequence = stmt.as<Block>()) {
+    return std::ranges::any_of(sequence->body, [&](const Stmt& inner) { return always_jumps(inner, facts); });
+  }
+  const auto* branch = stmt.as<If>();
+  if (!branch) return stmt.is<Jump>();
+  const bool then = always_jumps(branch->then, facts);
+  if (then == always_jumps(branch->otherwise, facts)) return then;
+  return facts.prove(then ? branch->condition : negation(branch->condition)) && facts.cannot_wrap(branch->condition);
 }
 
 size_t checked_axis(int64_t axis, const SourceLocation& where) {
@@ -124,6 +138,11 @@ Exprs Builder::open_launch(const Exprs& grid, const Shape& threads, const std::v
   Frame& frame = open(Frame::Kind::Launch, [this](const Frame& finished) {
     program_.launches.back().body = apply_global_layouts(block(finished.body), notes.global_layouts);
     refuse_witnessed_overruns(program_.launches.back());
+    // With no line, which tells the driver that they are for the call to check.
+    Stmts checked;
+    for (const Assert& check : std::exchange(notes.requirements, {})) checked.emplace_back(check, SourceLocation());
+    checked.push_back(program_.launches.back().body);
+    program_.launches.back().body = block(checked);
     notes.global_layouts.clear();
     notes.generator = nullptr;
     return Stmt();
@@ -187,6 +206,9 @@ Frame& Builder::open(Frame::Kind kind, std::function<Stmt(const Frame&)> wrap) {
               .threads = top().threads,
               .axes = top().axes,
               .wrap = std::move(wrap)};
+  for (const auto& [buffer, reducer] : notes.reducers) {
+    if (reducer.gathering) frame.gathering.insert(buffer);
+  }
   return frames_.emplace_back(std::move(frame));
 }
 
@@ -200,6 +222,7 @@ Frame Builder::take() {
 void Builder::close() {
   const Frame frame = take();
   append(frame.wrap(frame));
+  for (auto& [buffer, reducer] : notes.reducers) reducer.gathering &= reducer.until_loop != frame.id;
 }
 
 void Builder::add(const Stmt& stmt) {
@@ -208,6 +231,7 @@ void Builder::add(const Stmt& stmt) {
         .hint("a loop over a Python list is unrolled; one over range() is not");
   }
   top().body.push_back(stmt);
+  top().reachable = top().reachable && !always_jumps(stmt, facts());
   for (const Stmt& part : statements_of(stmt)) top().facts = facts().after(part);
 }
 
@@ -236,6 +260,32 @@ void Builder::emit(const Stmt& stmt) {
   });
   top().variables.merge(defined);
   append(stmt);
+}
+
+bool Builder::is_known_at_call(const Expr& value) const {
+  bool known = !value->reads_memory;
+  walk(value,
+       [&](const Expr& part) { known &= part->op != Op::Variable || frames_[0].variables.contains(part->integer); });
+  return known;
+}
+
+Stmt Builder::require(Assert check) {
+  if (!top().reachable || facts().prove(check.condition)) return {};
+  if (!in_launch() || !is_known_at_call(check.condition)) return {check, where};
+  const auto only_if = [&](const Expr& reached) {
+    if (is_known_at_call(reached)) check.condition = either(negation(reached), check.condition);
+  };
+  const std::function<void(const Expr&)> only_if_all = [&](const Expr& reached) {
+    if (reached->op != Op::And) return only_if(reached);
+    for (const Expr& part : reached->operands) only_if_all(part);
+  };
+  for (const Expr& extent : program_.launches.back().grid) only_if(extent > 0);
+  for (const Frame& frame : frames_) {
+    if (frame.condition) only_if_all(frame.then ? negation(frame.condition) : frame.condition);
+  }
+  const auto is_same = [&](const Assert& other) { return same(other.condition, check.condition); };
+  if (std::ranges::none_of(notes.requirements, is_same)) notes.requirements.push_back(std::move(check));
+  return {};
 }
 
 bool Builder::is_defined(const Expr& variable) const {

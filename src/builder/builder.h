@@ -44,6 +44,7 @@ struct Frame {
   BufferSet buffers;
   Expr condition;            ///< Of a Branch.
   std::optional<Stmt> then;  ///< Set in a Branch's second side.
+  BufferSet gathering;       ///< The reducers that were gathering when it began.
   /// Makes the statement that the finished block stands for.
   std::function<Stmt(const Frame&)> wrap;
 };
@@ -53,6 +54,8 @@ struct Reducer {
   Buffer partial;
   Combiner combiner = Combiner::Add;
   bool gathering = false;  ///< Between its initialisation and its finalisation.
+  /// Set if only one side of a branch finalised it: the loop round that branch, by whose end that side may have run.
+  int64_t until_loop = 0;
 };
 
 /// What the uses of an array of matrix tiles have said of it so far, and where.
@@ -76,8 +79,10 @@ struct Notes {
   ByBuffer<IndexMap> global_layouts;  ///< In this launch.
   ByBuffer<Reducer> reducers;
   ByBuffer<TileClaims> tiles;
-  ByBuffer<DType> widened;  ///< Tiles of a 4-bit type, which keep each element in its carrier.
-  Buffer generator;         ///< This launch's random number state.
+  ByBuffer<DType> widened;           ///< Tiles of a 4-bit type, which keep each element in its carrier.
+  ByBuffer<Assert> views;            ///< What must hold where a view is used, if that depends on the call's arguments.
+  std::vector<Assert> requirements;  ///< What this launch needs of the call's arguments.
+  Buffer generator;                  ///< This launch's random number state.
 
   BufferNode& change(const Buffer& buffer) { return changed.try_emplace(buffer, *buffer).first->second; }
 };
@@ -112,6 +117,7 @@ class Builder {
   Expr thread_index(int64_t axis);
   Expr block_extent(int64_t axis);
   Expr block_index(int64_t axis);
+  const std::vector<Var>& blocks() const { return program_.launches.back().blocks; }
 
   // ---- Blocks and statements.
 
@@ -127,6 +133,11 @@ class Builder {
   void emit(const Stmt& stmt);
   /// Adds a statement whose parts were emitted, and so checked, before.
   void append(const Stmt& stmt);
+  /// Whether `value` depends only on dynamic sizes and scalar parameters.
+  bool is_known_at_call(const Expr& value) const;
+  /// Fails a call that gets here unless `check` holds: before its launch if that can be known by then, and otherwise by
+  /// the statement that this gives.
+  Stmt require(Assert check);
   /// Refuses an expression that names a variable or a buffer whose block has ended.
   void check(const Expr& expr) const;
 

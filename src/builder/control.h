@@ -33,6 +33,8 @@ Expr open_serial(Builder& builder, const std::string& name, const Bounds& bounds
 Expr open_pipelined(Builder& builder, const std::string& name, const Bounds& bounds, const Schedule& schedule);
 Exprs open_parallel(Builder& builder, const std::vector<std::string>& names, const Exprs& extents,
                     const std::optional<ThreadLayout>& layout, int coalesced_width);
+/// `loop`, after a check that each extent which was cast from 64 bits fits its axis.
+Stmt with_checked_extents(Builder& builder, Parallel loop, const SourceLocation& where);
 Exprs open_persistent(Builder& builder, const Exprs& domain, const Expr& wave_size, const Expr& index,
                       const Expr& group_size);
 /// Statements that making the condition emits run before each test. If `condition` gives nothing, no loop is opened.

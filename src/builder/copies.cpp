@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "builder/control.h"
 #include "builder/reducers.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
@@ -169,7 +170,110 @@ Stmt loop_over(Builder& builder, const Transfer& transfer, const CopyOptions& op
     return parallel(
         {}, [&](const Exprs&) { return loop.body; }, builder.where);
   if (options.layout) apply_loop_layout(builder, loop, *options.layout, builder.where);
-  return {loop, builder.where};
+  return with_checked_extents(builder, loop, builder.where);
+}
+
+/// The first bit of a side's box in its storage, and one past its last.
+std::pair<Expr, Expr> bits_spanned(const Side& side, const Exprs& extents) {
+  const Exprs box = side.box(extents);
+  Expr first = integer(0, DType::Int64);
+  Expr last = first;
+  for (size_t axis = 0; axis < box.size(); ++axis) {
+    first = first * side.buffer->shape[axis] + side.starts[axis];
+    last = last * side.buffer->shape[axis] + side.starts[axis] + box[axis] - 1;
+  }
+  const int bits = bits_of(side.buffer->type);
+  return {first * bits, (last + 1) * bits};
+}
+
+/// Whether equal indices of the two sides name the same bits.
+bool lie_alike(const Transfer& transfer) {
+  const auto& [from, to, extents] = transfer;
+  return same(from.buffer->shape, to.buffer->shape) && bits_of(from.buffer->type) == bits_of(to.buffer->type);
+}
+
+/// A condition under which no point of a transfer within one buffer writes what another reads.
+Expr points_are_independent(const Transfer& transfer, const Facts& facts) {
+  const auto& [from, to, extents] = transfer;
+  if (!lie_alike(transfer)) {
+    const auto [read_first, read_end] = bits_spanned(from, extents);
+    const auto [written_first, written_end] = bits_spanned(to, extents);
+    return either(read_end <= written_first, written_end <= read_first);
+  }
+  const Exprs read = from.box(extents);
+  const Exprs written = to.box(extents);
+  Expr apart = boolean(false);
+  Expr in_place = boolean(from.axes == to.axes);
+  Expr drift = 0;
+  for (size_t axis = 0; axis < read.size(); ++axis) {
+    const Expr shift = to.starts[axis] - from.starts[axis];
+    apart = either(apart, either(shift >= read[axis], shift + written[axis] <= 0));
+    // Boxes a multiple of their extent apart either coincide on this axis or do not meet.
+    const int64_t extent = read[axis].constant().value_or(0);
+    if (extent < 1 || !facts.divisible(shift, extent)) in_place = both(in_place, equal(shift, 0));
+    drift = drift + shift;
+  }
+  // A row and a column that start on one antidiagonal cross at the same point of each.
+  return either(either(apart, in_place), extents.size() == 1 ? equal(drift, 0) : boolean(extents.empty()));
+}
+
+using Deliver = std::function<Stmt(const Element&, const Expr&)>;
+
+Stmt each_point(Builder& builder, const Transfer& transfer, const CopyOptions& options, const Deliver& deliver) {
+  return loop_over(builder, transfer, options, [&](const Exprs& point) {
+    return deliver(transfer.to.at(point), read(transfer.from.at(point), builder.where));
+  });
+}
+
+/// Moves a box along itself in one thread, starting from the end that it moves toward.
+Stmt slide(Builder& builder, const Transfer& transfer, const Deliver& deliver) {
+  Expr backward = boolean(false);
+  for (size_t axis = transfer.from.starts.size(); axis-- > 0;) {
+    const Expr shift = transfer.to.starts[axis] - transfer.from.starts[axis];
+    backward = either(shift > 0, both(equal(shift, 0), backward));
+  }
+  const auto move = [&](Exprs point) {
+    for (size_t axis = 0; axis < point.size(); ++axis) {
+      point[axis] = select(backward, transfer.extents[axis] - 1 - point[axis], point[axis]);
+    }
+    return deliver(transfer.to.at(point), read(transfer.from.at(point), builder.where));
+  };
+  return parallel(
+      {}, [&](const Exprs&) { return serial_nest(transfer.extents, move, builder.where); }, builder.where);
+}
+
+/// Gives `direct`, which runs the points of `transfer` in any order, if that is safe. Otherwise gives what delivers the
+/// elements that the source had before any was written.
+Stmt despite_overlap(Builder& builder, const Transfer& transfer, const CopyOptions& options, const Deliver& deliver,
+                     const Stmt& direct) {
+  constexpr int64_t kMostKeptElements = 16384;
+  const Buffer& source = transfer.from.buffer;
+  if (!direct || root(source) != root(transfer.to.buffer)) return direct;
+  const Expr independent = builder.facts().simplify(points_are_independent(transfer, builder.facts()));
+  if (independent.is(1)) return direct;
+
+  const bool is_global = source->scope == Scope::Global;
+  Shape shape;
+  for (size_t axis = 0; axis < transfer.extents.size(); ++axis) {
+    const int64_t length = is_global ? INT32_MAX : *source->shape[transfer.from.axes[axis]].constant();
+    shape.push_back(std::clamp<int64_t>(builder.facts().bounds(transfer.extents[axis]).most, 1, length));
+  }
+  if (is_global && volume(shape) > kMostKeptElements) {
+    const Assert check{independent, text("the two parts of `{}` overlap", source->name)};
+    const bool slides = lie_alike(transfer) && transfer.from.axes == transfer.to.axes;
+    if (!slides) return block({builder.require(check), direct});
+    return {If{independent, direct, slide(builder, transfer, deliver)}, builder.where};
+  }
+  const Scope scope = transfer.is_per_thread() ? Scope::Local : Scope::Fragment;
+  Side kept{make_buffer(source->name + "_copy", carrier(source->type), scope, shape.empty() ? Shape{1} : shape,
+                        builder.where)};
+  kept.starts.assign(kept.buffer->shape.size(), 0);
+  for (size_t axis = 0; axis < shape.size(); ++axis) kept.axes.push_back(axis);
+  builder.top().buffers.insert(kept.buffer);
+  const auto keep = [&](const Element& to, const Expr& value) { return assign(to, value, builder.where); };
+  return block({scope == Scope::Local ? Stmt(Allocate{kept.buffer}, builder.where) : Stmt(),
+                each_point(builder, {transfer.from, kept, transfer.extents}, options, keep),
+                each_point(builder, {kept, transfer.to, transfer.extents}, options, deliver)});
 }
 
 /// Whether a Copy statement can express the transfer.
@@ -223,10 +327,10 @@ void copy(Builder& builder, const Operand& from, const Operand& to, const CopyOp
     return store(builder, to, read(element_at(builder, from, "T.copy"), builder.where));
   }
   const Transfer transfer = pair_up(builder, from, to, "T.copy");
-  if (is_plain(builder, transfer)) return builder.emit({as_copy(builder, transfer, options), builder.where});
-  builder.emit(loop_over(builder, transfer, options, [&](const Exprs& point) {
-    return write(builder, transfer.to.at(point), read(transfer.from.at(point), builder.where));
-  }));
+  const auto deliver = [&](const Element& element, const Expr& value) { return write(builder, element, value); };
+  const Stmt direct = is_plain(builder, transfer) ? Stmt(as_copy(builder, transfer, options), builder.where)
+                                                  : each_point(builder, transfer, options, deliver);
+  builder.emit(despite_overlap(builder, transfer, options, deliver, direct));
 }
 
 void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
@@ -281,13 +385,14 @@ void transpose(Builder& builder, const Operand& source, const Operand& target) {
     throw Error(builder.where, "T.transpose cannot work in place on `{}`", source.name());
   }
   const bool swaps = from.extents.end()[-1] > 1 && from.extents.end()[-2] > 1;
-  const auto move = [&](Exprs point) {
-    point.resize(turned.size());
-    const Element element = to.at(point);
-    if (swaps) std::swap(point.end()[-1], point.end()[-2]);
-    return write(builder, element, load(from.at(point)));
+  const auto side_of = [](const Region& region) {
+    return squeeze({region.buffer, region.starts}, {region.extents.begin(), region.extents.end()}).first;
   };
-  builder.emit(parallel(turned, move, builder.where));
+  Transfer transfer{side_of(from), side_of(to), {turned.begin(), turned.end()}};
+  if (swaps) std::swap(transfer.from.axes.end()[-1], transfer.from.axes.end()[-2]);
+  const auto deliver = [&](const Element& element, const Expr& value) { return write(builder, element, value); };
+  const auto move = [&](const Exprs& point) { return deliver(transfer.to.at(point), load(transfer.from.at(point))); };
+  builder.emit(despite_overlap(builder, transfer, {}, deliver, parallel(turned, move, builder.where)));
 }
 
 void im2col(Builder& builder, const Operand& image, const Operand& columns, const Expr& row_step,
@@ -341,10 +446,13 @@ void atomic_tile(Builder& builder, Atomic::Kind kind, const Operand& to, const s
   const char* operation = "an atomic on a tile";
   const Transfer transfer = from ? pair_up(builder, *from, to, operation) : spread_over(builder, to, operation);
   const Expr scalar = from ? Expr() : agreed(builder, builder.snapshot("value", value), "its value", builder.where);
-  builder.emit(loop_over(builder, transfer, options, [&](const Exprs& point) {
-    const Expr each = from ? read(transfer.from.at(point), builder.where) : scalar;
-    return atomic_at(builder, kind, transfer.to.at(point), each, order);
-  }));
+  const auto deliver = [&](const Element& element, const Expr& each) {
+    return atomic_at(builder, kind, element, each, order);
+  };
+  const Stmt direct = loop_over(builder, transfer, options, [&](const Exprs& point) {
+    return deliver(transfer.to.at(point), from ? read(transfer.from.at(point), builder.where) : scalar);
+  });
+  builder.emit(despite_overlap(builder, transfer, options, deliver, direct));
 }
 
 Element element_in_run(Builder& builder, const Operand& operand, int distance, int count) {

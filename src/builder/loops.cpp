@@ -19,7 +19,14 @@ Expr bound_of(Builder& builder, const Expr& value) {
   return builder.snapshot("bound", as_index(value, "a loop's bound", builder.where));
 }
 
-Expr ceiling_quotient(const Expr& a, const Expr& b) { return a.constant() ? (a - 1) / b + 1 : (a + b - 1) / b; }
+/// With a step up to this, rounding a length up overflows only if that is all but too long anyway.
+constexpr int64_t kLargestSmallStep = int64_t{1} << 16;
+
+Expr ceiling_quotient(const Expr& a, const Expr& b) {
+  if (a.constant() || !b.constant()) return (a - 1) / b + 1;
+  if (b.constant() <= kLargestSmallStep) return (a + b - 1) / b;
+  return a / b + minimum(a % b, 1);  // The normal form of either of the others adds the step to `a`.
+}
 
 void enter(Frame& frame, const Var& variable, const Expr& extent) {
   frame.reachable = frame.reachable && !frame.facts.prove(extent <= 0);
@@ -169,19 +176,36 @@ Exprs open_parallel(Builder& builder, const std::vector<std::string>& names, con
     loop.extents.push_back(cast(DType::Int32, agreed(builder, extent, "an extent of T.Parallel", builder.where)));
     loop.axes.emplace_back(names.size() == extents.size() ? names[axis] : text("i{}", axis));
   }
+  const bool is_outermost = builder.top().axes.empty();
+  const bool runs = builder.top().reachable && std::ranges::none_of(loop.extents, [&](const Expr& extent) {
+                      return builder.facts().prove(extent <= 0);
+                    });
   Frame& frame = builder.open(Frame::Kind::Parallel, [=, &builder](const Frame& finished) -> Stmt {
     Parallel whole = loop;
     whole.body = without_continue(block(finished.body), finished.where);
-    if (!whole.body || !finished.reachable) return {};
+    if (!whole.body || !runs) return {};
     merge_nest(whole, finished.where);
     if (layout) apply_loop_layout(builder, whole, *layout, finished.where);
-    return {whole, finished.where};
+    return is_outermost ? with_checked_extents(builder, whole, finished.where) : Stmt(whole, finished.where);
   });
   for (size_t axis = 0; axis < extents.size(); ++axis) {
     enter(frame, loop.axes[axis], loop.extents[axis]);
     frame.axes.push_back(loop.axes[axis]);
   }
   return {loop.axes.begin(), loop.axes.end()};
+}
+
+Stmt with_checked_extents(Builder& builder, Parallel loop, const SourceLocation& where) {
+  Stmts steps;
+  for (Expr& extent : loop.extents) {
+    if (extent->op != Op::Cast || extent->operands[0]->type != DType::Int64) continue;
+    const Expr wide = extent->operands[0];
+    steps.push_back(builder.require({wide <= INT32_MAX, text("at {}, the extent `{}` is over the limit of {}",
+                                                             where.brief(), to_string(wide), INT32_MAX)}));
+    if (builder.facts().bounds(wide).least < INT32_MIN) extent = cast(DType::Int32, maximum(wide, 0));
+  }
+  steps.emplace_back(std::move(loop), where);
+  return block(steps);
 }
 
 Exprs open_persistent(Builder& builder, const Exprs& domain, const Expr& wave_size, const Expr& index,

@@ -71,6 +71,7 @@ void start_reducer(Builder& builder, const Operand& operand, const Expr& value) 
   builder.emit(block({{Fill{Region::whole(visible), start}, builder.where},
                       {Fill{Region::whole(reducer.partial), neutral}, builder.where}}));
   reducer.gathering = true;
+  reducer.until_loop = 0;
 }
 
 void update_reducer(Builder& builder, const Operand& point, const Expr& value) {
@@ -92,6 +93,24 @@ void finalize_reducer(Builder& builder, const Operand& operand) {
       block({{Combine{reducer.partial, reducer.combiner}, builder.where},
              parallel(constant_shape(visible), fold, builder.where),
              {Fill{Region::whole(reducer.partial), identity(reducer.combiner, visible->type)}, builder.where}}));
+}
+
+void resume_reducers(Builder& builder, const Frame& first_side) {
+  int64_t loop = 0;
+  for (const Frame& frame : builder.frames()) loop = frame.kind == Frame::Kind::Loop ? frame.id : loop;
+  BufferSet unfinished;
+  for (auto& [buffer, reducer] : builder.notes.reducers) {
+    if (reducer.gathering) unfinished.insert(buffer);
+    reducer.gathering |= first_side.gathering.contains(buffer);
+  }
+  builder.top().wrap = [=, &builder, before = first_side.gathering, wrap = first_side.wrap](const Frame& finished) {
+    for (auto& [buffer, reducer] : builder.notes.reducers) {
+      if (reducer.gathering == unfinished.contains(buffer)) continue;
+      reducer.until_loop = before.contains(buffer) || !reducer.gathering ? loop : 0;
+      reducer.gathering = true;
+    }
+    return wrap(finished);
+  };
 }
 
 bool store_to_reducer(Builder& builder, const Element& element, const Expr& value) {

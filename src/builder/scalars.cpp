@@ -42,10 +42,25 @@ Expr on_bools(Op op, const Expr& a, const Expr& b) {
   }
 }
 
+/// Python's `//` or `%`. They start from the remainder toward zero, which is exact.
+Expr divide_down(Op op, const Expr& a, const Expr& b) {
+  const auto signed_as = [](const Expr& size, const Expr& sign) { return call(Function::CopySign, {size, sign}); };
+  const Expr zero = real(0, a->type);
+  const Expr one = real(1, a->type);
+  const Expr rest = call(Function::Fmod, {a, b});
+  const Expr overshot = rest * signed_as(one, b) < zero;
+  if (op == Op::FloorModulo) return signed_as(rest + select(overshot, b, zero), b);
+  const Expr whole = call(Function::Round, {(a - rest) / b}) - select(overshot, one, zero);
+  return select(call(Function::IsFinite, {a / b}), signed_as(whole, a / b), a / b);
+}
+
 Expr on_floats(Op op, const Expr& a, const Expr& b) {
   switch (op) {
-    case Op::FloorDivide: return call(Function::Floor, {a / b});
-    case Op::FloorModulo: return a - call(Function::Floor, {a / b}) * b;
+    case Op::FloorDivide:
+    case Op::FloorModulo: {
+      const DType wide = promoted(a->type, DType::Float32);
+      return cast(a->type, divide_down(op, cast(wide, a), cast(wide, b)));
+    }
     case Op::TruncDivide: return call(Function::Trunc, {a / b});
     case Op::TruncModulo: return call(Function::Fmod, {a, b});
     default: return binary(op, a, b);

@@ -172,7 +172,11 @@ void scan(Builder& builder, const Operand& source, const Operand& target, int ax
   }
   const Shape& extents = from.extents;
   axis = axis_of(axis, extents.size(), source, builder.where);
-  if (extents[axis] == 1) return builder.emit({Copy{from, to}, builder.where});
+  if (!source.extents[axis]) {
+    throw Error(builder.where, "this scan runs along axis {} of `{}`, which has a single index", axis, source.name())
+        .hint("dim counts all the axes of the buffer; dim=-1 is the last");
+  }
+  if (extents[axis] == 1) return copy(builder, source, target);
   axis -= static_cast<int>(std::count(extents.begin(), extents.begin() + axis, 1));
   builder.emit({Scan{from, to, axis, combiner, reverse}, builder.where});
 }

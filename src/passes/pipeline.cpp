@@ -6,6 +6,7 @@
 
 #include "ir/verify.h"
 #include "ir/visit.h"
+#include "passes/lower/widen_indices.h"
 #include "passes/passes.h"
 #include "support/interrupt.h"
 
@@ -22,6 +23,7 @@ struct Pass {
 
 // clang-format off
 const std::vector<Pass> kForTasks{
+    PASS(widen_gathers),
     PASS(use_fast_math),
     PASS(order_blocks),
     PASS(lower_tasks),
@@ -32,6 +34,7 @@ const std::vector<Pass> kForTasks{
 };
 
 const std::vector<Pass> kForThreads{
+    PASS(widen_gathers),
     PASS(use_fast_math),
     PASS(add_threads),
     PASS(fit_warps),

@@ -80,6 +80,10 @@ class Binder {
     for (size_t index = 0; index < arguments_.size(); ++index) {
       if (is_given_tensor(index) && parameter(index).written) check_output(index);
     }
+    for (const Artifact::Requirement& requirement : artifact_.requirements) {
+      if (requirement.condition.evaluate(binding_.symbols) != 0) continue;
+      throw Error({}, "{}(): {}{}", artifact_.name, requirement.message, origins_of(requirement.condition));
+    }
     for (const Artifact::Launch& launch : artifact_.launches) {
       if (const int64_t blocks = launch.blocks.evaluate(binding_.symbols); blocks > INT32_MAX) {
         throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", artifact_.name, blocks,
@@ -278,8 +282,9 @@ class Binder {
     std::vector<std::string> parts;
     for (const Formula::Step& step : formula.steps) {
       if (step.op != Formula::Op::Symbol) continue;
-      parts.push_back(text("{} = {}, from `{}`", artifact_.symbols[step.operand].name, binding_.symbols[step.operand],
-                           parameter(givers_[step.operand]).name));
+      const std::string part = text("{} = {}, from `{}`", artifact_.symbols[step.operand].name,
+                                    binding_.symbols[step.operand], parameter(givers_[step.operand]).name);
+      if (std::ranges::count(parts, part) == 0) parts.push_back(part);
     }
     return parts.empty() ? "" : text(" ({})", join(parts, "; "));
   }

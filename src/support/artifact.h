@@ -77,6 +77,12 @@ struct Artifact {
     std::vector<Range> ranges;
   };
 
+  /// A call for which `condition` is 0 is refused.
+  struct Requirement {
+    Formula condition;
+    std::string message;
+  };
+
   /// A line that code with no printf of its own asks the runtime to print, or to raise.
   struct Message {
     std::vector<std::string> pieces;  ///< One more than the values, which stand between them.
@@ -94,6 +100,7 @@ struct Artifact {
   std::vector<Parameter> workspaces;  ///< Uninitialised scratch tensors.
   std::vector<Launch> launches;
   Assumptions assumptions;
+  std::vector<Requirement> requirements;
 };
 
 }  // namespace tegula

@@ -82,6 +82,7 @@ MISTAKES = [
     ("scratch = T.alloc_global(4, 'int8')", 1, "`scratch` must be made outside"),
     ("huge = T.alloc_local((2**20, 2**20), 'int8')", 1, "`huge`"),
     ("sized = T.alloc_fragment(n, 'int8')", 1, "`sized` needs a constant shape, but `n`"),
+    ("T.cumsum(tile[0, :])", 1, "axis 0 of `tile`, which has a single index"),
     ("T.view(tile, (16, 32), 'float16')", 1, "differs in size from `tile`"),
     ("T.copy(X, held)", 1, "(16, 32) of `X` with (16, 16) of `held`"),
     ("T.copy(X[:, :], held)", 1, "longer than the tile"),

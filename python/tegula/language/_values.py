@@ -268,7 +268,9 @@ class Buffer:
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, (tuple, list)) else (index,)
-        operand = self._operand.subscript([self._part(part) for part in parts])
+        operand = self._operand.subscript(
+            [self._part(part) for part in parts], current().builder if is_tracing() else None
+        )
         return (Point if operand.is_point else Buffer)(operand, self.dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:

@@ -214,16 +214,23 @@ Expr power(const Expr& x, const Expr& y) {
   return select(is_one, like(x, 1), nan_if(is_complex, select(both(has_sign(x), is_odd), negated(size), size)));
 }
 
-/// Float32, by long division in Float64, where each step is exact.
+/// By long division of the significands, as many bits at a time as fit in 64.
 Expr remainder(const Expr& x, const Expr& y) {
-  constexpr int kDigits = 28;
-  Expr rest = cast(Float64, abs(x));
-  for (int shift = 9 * kDigits; shift >= 0; shift -= kDigits) {
-    const Expr divisor = cast(Float64, abs(y)) * std::ldexp(1, shift);
-    rest = rest - apply(Round, rest / divisor) * divisor;
+  const Format format = format_of(x);
+  const auto split = [&](const Expr& value) {
+    const Expr bits = cast(Int64, reinterpret(format.bits, abs(value)));
+    const Expr exponent = maximum(shift_right(bits, format.fraction), 1);
+    return std::pair(cast(UInt64, bits - shift_left(exponent - Expr(1), format.fraction)), exponent);
+  };
+  auto [rest, high] = split(x);
+  const auto [divisor, low] = split(y);
+  const int digits = 63 - format.fraction;
+  for (int done = 0; done < 2 * format.bias; done += digits) {
+    rest = shift_left(rest, minimum(maximum(high - low - Expr(done), 0), digits)) % divisor;
   }
-  rest = select(rest < 0, rest + cast(Float64, abs(y)), rest);
-  return select(both(apply(IsInf, y), apply(IsFinite, x)), x, with_sign(cast(Float32, rest), x));
+  const Expr scale = reinterpret(x->type, cast(format.bits, shift_left(low, format.fraction)));
+  const Expr size = call(ExactMultiply, {cast(x->type, rest) * std::ldexp(1, -format.fraction), scale, 0});
+  return nan_if(negation(both(apply(IsFinite, x), abs(y) > 0)), select(abs(x) < abs(y), x, with_sign(size, x)));
 }
 
 /// Float32. The product is exact in Float64, and the sum is rounded to odd there, so the last rounding decides alone.
@@ -263,7 +270,6 @@ Expr expand_on_single(const Expr& expr) {
     }
     case Erf: return error_function(x);
     case Pow: return power(x, operands[1]);
-    case Fmod: return remainder(x, operands[1]);
     case ExactDivide: return cast(Float32, cast(Float64, x) / cast(Float64, operands[1]));
     case ExactSqrt: return cast(Float32, apply(Sqrt, cast(Float64, x)));
     case ExactFma: return fused(x, operands[1], operands[2]);
@@ -280,6 +286,7 @@ Expr expand_function(const Expr& expr, const SourceLocation& where) {
   if (expr->function >= ExactAdd && expr->function <= ExactSqrt && !operands.back().is(0)) {
     throw UnsupportedError(where, "Vulkan rounds only to nearest").hint("leave out rounding_mode, or use cuda or cpu");
   }
+  if (expr->function == Fmod) return remainder(x, operands[1]);
   constexpr long double kLn2 = std::numbers::ln2_v<long double>;
   constexpr long double kLn10 = std::numbers::ln10_v<long double>;
   const Expr size = abs(x);

@@ -3,6 +3,7 @@
 // A block is a task and every tile is a row-major array. No layout takes part, which makes this path an independent
 // check of the one for threads. Gemms stay, on operands that the emitter's vector kernel can take as they lie.
 #include <algorithm>
+#include <cmath>
 
 #include "ir/loops.h"
 #include "ir/visit.h"
@@ -88,10 +89,20 @@ Stmt lower_scan(const Scan& scan, const Stmt& stmt) {
   const SourceLocation& where = stmt.where();
   const Shape shape = scan.to.squeezed();
   if (shape.empty()) return {Copy{.from = scan.from, .to = scan.to}, where};
+  if (root(scan.from.buffer) == root(scan.to.buffer) &&
+      (scan.from.buffer != scan.to.buffer || scan.from.extents != scan.to.extents ||
+       !same(scan.from.starts, scan.to.starts))) {
+    const Buffer& source = scan.from.buffer;
+    const Region kept = Region::whole(make_buffer(source->name + "_copy", source->type, Scope::Fragment, shape, where));
+    const Stmt apart = stmt.with(&Scan::from, kept);
+    return block({{Copy{.from = scan.from, .to = kept}, where}, lower_scan(*apart.as<Scan>(), apart)});
+  }
   const Shape outer(shape.begin(), shape.begin() + scan.axis);
   const Shape inner(shape.begin() + scan.axis + 1, shape.end());
   const DType type = accumulator_type(scan.to.buffer->type);
   const Buffer running = make_buffer("running", type, Scope::Local, {volume(inner)}, where);
+  // A maximum skips NaN, so starting from that leaves the first element as it is, even if that is NaN.
+  const Expr start = is_float(type) && scan.combiner == Combiner::Max ? real(NAN, type) : identity(scan.combiner, type);
 
   return repeat("row", volume(outer), [&](const Expr& row) {
     const auto advance = [&](const Expr& step) {
@@ -107,7 +118,7 @@ Stmt lower_scan(const Scan& scan, const Stmt& stmt) {
       return parallel(inner, body, where);
     };
     return block({{Allocate{running}, where},
-                  {Fill{Region::whole(running), identity(scan.combiner, type)}, where},
+                  {Fill{Region::whole(running), start}, where},
                   repeat("step", shape[scan.axis], advance)});
   });
 }

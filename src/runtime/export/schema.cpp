@@ -69,6 +69,9 @@ auto fields(Tag<Artifact::Assumptions>) {
   using Self = Artifact::Assumptions;
   return all(field("aligned_parameters", &Self::aligned_parameters), field("ranges", &Self::ranges));
 }
+auto fields(Tag<Artifact::Requirement>) {
+  return all(field("condition", &Artifact::Requirement::condition), field("message", &Artifact::Requirement::message));
+}
 auto fields(Tag<Artifact::Message>) {
   using Self = Artifact::Message;
   return all(field("pieces", &Self::pieces), field("values", &Self::values), field("fails", &Self::fails));
@@ -78,7 +81,8 @@ auto fields(Tag<Artifact>) {
   return all(field("name", &Self::name), field("target", &Self::target), field("source", &Self::source),
              field("spirv", &Self::binary), field("messages", &Self::messages), field("symbols", &Self::symbols),
              field("parameters", &Self::parameters), field("workspaces", &Self::workspaces),
-             field("launches", &Self::launches), field("assumptions", &Self::assumptions));
+             field("launches", &Self::launches), field("assumptions", &Self::assumptions),
+             field("requirements", &Self::requirements));
 }
 auto fields(Tag<Bundle::Code>) {
   return all(field("plan", &Bundle::Code::artifact), field("binary", &Bundle::Code::binary));

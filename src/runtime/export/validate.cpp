@@ -77,6 +77,7 @@ void validate(const Bundle::Code& code, Engine engine) {
     validate(range.value, artifact);
     require(range.multiple_of > 0, "an assumption");
   }
+  for (const Artifact::Requirement& requirement : artifact.requirements) validate(requirement.condition, artifact);
   for (const Artifact::Message& message : artifact.messages) {
     require(message.pieces.size() == message.values.size() + 1, "a message");
   }
