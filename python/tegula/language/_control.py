@@ -198,6 +198,7 @@ def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: An
 def loop_break() -> None:
     """`break`, out of the innermost run-time loop."""
     core.jump(builder(), True)
+    current().state.jump()
 
 
 class ThreadIndex(Expr):

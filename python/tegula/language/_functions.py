@@ -14,6 +14,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tegula import _core
+from tegula._immutable import Immutable
 from tegula.language._dtype import is_dtype_name
 from tegula.language._errors import core, error, shown
 from tegula.language._interface import Interface, Undeclared, as_parameter_type
@@ -27,7 +28,7 @@ from tegula.language._values import Point, Variable
 __all__ = ["PrimFunc", "macro", "prim_func"]
 
 
-class PrimFunc:
+class PrimFunc(Immutable):
     """A traced program, ready for `tegula.compile`."""
 
     def __init__(self, program: _core.Program, pass_configs: dict[Any, object], out_idx: list[int] | None) -> None:
@@ -47,10 +48,11 @@ class PrimFunc:
 
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """The nodes in a function, down to the definitions inside it but not into them."""
-    for child in ast.iter_child_nodes(node):
-        yield child
+    waiting = list(ast.iter_child_nodes(node))[::-1]
+    while waiting:
+        yield (child := waiting.pop())
         if not isinstance(child, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            yield from own_nodes(child)
+            waiting += list(ast.iter_child_nodes(child))[::-1]
 
 
 def bare_annotations(definition: ast.FunctionDef) -> dict[str, ast.expr]:
@@ -162,7 +164,7 @@ def prim_func(func: Callable[..., Any]) -> PrimFunc:
     return program.trace({}, Interface(program.names, None))
 
 
-class Macro:
+class Macro(Immutable):
     """A function that is inlined at each call."""
 
     def __init__(self, function: FunctionType) -> None:
@@ -179,7 +181,10 @@ class Macro:
             return scope.snapshot(name, value)
         if not isinstance(value, Point):
             raise error(f"the T.Ref parameter `{name}` takes a T.alloc_var or an element, not {shown(value)}")
-        return Variable(core.pinned(builder(), value._operand), value.dtype, named=True)
+        reference = Variable(core.pinned(builder(), value._operand), value.dtype, named=True)
+        if isinstance(value, Variable):
+            reference._watchers = value._watchers
+        return reference
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not is_tracing():

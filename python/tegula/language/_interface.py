@@ -86,7 +86,9 @@ class Interface(Signature):
         self.declared.append(name)
         self._added.append(name)
         if isinstance(kind, DType):
-            return Expr(builder().scalar(name, kind._code))
+            scalar = Expr(builder().scalar(name, kind._code))
+            scalar._is_parameter = True
+            return scalar
         self._locate_sizes(name, kind)
         tensor = kind.make(name)
         core.add_parameter(builder(), tensor._operand)

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import copy
 import functools
 import itertools
 import re
+import sys
+import threading
 from collections.abc import Iterable, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tegula.language._errors import error
-from tegula.language._source import definition_of
+from tegula.language._source import DEEPEST_SYNTAX, definition_of, too_deep
 
 _SCOPE = "_tegula_scope"
+_FRAMES_FOR_A_LEVEL = 8
+_ITERATING = {"len", "sum", "min", "max", "any", "all", "zip", "enumerate", "reversed", "sorted", "list", "tuple"}
+_recursion_limit = threading.Lock()
 
 
 def _load(name: str) -> ast.expr:
@@ -25,7 +31,7 @@ def _assign(name: str, value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store())], value)
 
 
-def _call(method: str, *arguments: ast.expr | str | bool, on: str = _SCOPE) -> ast.expr:
+def _call(method: str, *arguments: ast.expr | str | int, on: str = _SCOPE) -> ast.expr:
     values = [value if isinstance(value, ast.expr) else ast.Constant(value) for value in arguments]
     return ast.Call(ast.Attribute(_load(on), method, ast.Load()), values, [])
 
@@ -58,6 +64,14 @@ def _index(index: ast.expr) -> ast.expr:
     return ast.Subscript(ast.Attribute(_load(_SCOPE), "index", ast.Load()), index, ast.Load())
 
 
+def _comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
+    if not isinstance(op, (ast.In, ast.NotIn)):
+        return ast.Compare(left, [op], [right])
+    members = ast.Tuple(right.elts, ast.Load()) if isinstance(right, ast.Set) else right
+    found = _call("contains", left, members, members is not right)
+    return found if isinstance(op, ast.In) else _call("negate", found)
+
+
 def _at_line(nodes: Sequence[ast.AST], source: Any) -> None:
     """Puts the new nodes among `nodes` on the first line of `source`."""
     for node in nodes:
@@ -71,10 +85,35 @@ def _at_line(nodes: Sequence[ast.AST], source: Any) -> None:
         _at_line(list(ast.iter_child_nodes(node)), source)
 
 
+def _tested(nodes: Iterable[ast.AST]) -> set[ast.AST]:
+    """The expressions of which only the truth counts. `nodes` has each parent before its children."""
+    found: set[ast.AST] = set()
+    for node in nodes:
+        if isinstance(node, (ast.If, ast.IfExp, ast.While, ast.Assert)):
+            found.add(node.test)
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            found.add(node.operand)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "if_then_else":
+            found.update(node.args[:1])
+        elif isinstance(node, ast.BoolOp) and node in found:
+            found.update(node.values)
+    return found
+
+
+def _has_call(value: ast.expr) -> bool:
+    return not isinstance(value, (ast.Starred, ast.Slice)) and any(isinstance(n, ast.Call) for n in ast.walk(value))
+
+
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str, parameters: Sequence[str]) -> None:
+    def __init__(self, filename: str, function: ast.FunctionDef) -> None:
         self._filename = filename
-        self._parameters = parameters
+        self._parameters = parameter_names(function)
+        nodes = list(ast.walk(function))
+        self._shared = {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
+        own = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+        own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+        self._private = (own | vars(builtins).keys()) - self._shared  # names that no other function assigns
+        self._tested = _tested(nodes)
         self._numbers = itertools.count()
         self._loops: list[str] = []
         self._bound: list[str] = []  # every binding so far, in source order
@@ -104,15 +143,17 @@ class _Rewriter(ast.NodeTransformer):
             for name in dict.fromkeys(self._bound[since:])
         ]
 
-    def _binding(self, name: str, value: ast.expr, method: str = "assign") -> ast.expr:
+    def _binding(self, name: str, value: ast.expr, method: str = "assign", updates: bool = False) -> ast.expr:
         if name in self._outer:
-            return _call("assign_outer", name, value, _delayed(_load(name)))
+            return _call("assign_outer", name, value, _delayed(_load(name)), updates)
+        if name in self._shared:
+            value = _call("renew", value, _delayed(_load(name)))
         self._bound.append(name)
         return _call(method, name, value)
 
-    def _bind(self, target: ast.expr, value: ast.expr, method: str = "assign") -> list[ast.stmt]:
+    def _bind(self, target: ast.expr, value: ast.expr, method: str = "assign", updates: bool = False) -> list[ast.stmt]:
         if isinstance(target, ast.Name):
-            return [_assign(target.id, self._binding(target.id, value, method))]
+            return [_assign(target.id, self._binding(target.id, value, method, updates))]
         if isinstance(target, (ast.Tuple, ast.List)):
             names = [self._temporary() for _ in target.elts]
             places: list[ast.expr] = []
@@ -125,7 +166,13 @@ class _Rewriter(ast.NodeTransformer):
             values = _call("unpack", value, method == "assign", starred, *_target_names(target))
             return [ast.Assign([ast.Tuple(places, ast.Store())], values), *rest]
         if isinstance(target, ast.Subscript):
-            return [ast.Expr(_call("store", value, self.visit(target.value), _index(self.visit(target.slice))))]
+            holds = _has_call(target.slice)
+            owner, index = self.visit(target.value), _index(self.visit(target.slice))
+            if holds:
+                value, index = _call("hold", value), _call("release", index, 1)
+            return [ast.Expr(_call("store", value, owner, index, updates))]
+        if isinstance(target, ast.Attribute) and not target.attr.startswith("__"):
+            return [ast.Expr(_call("store_attribute", value, self.visit(target.value), target.attr, updates))]
         return [ast.Assign([self.visit(target)], _call("snapshot", "value", value))]
 
     # ---- Assignments.
@@ -160,8 +207,12 @@ class _Rewriter(ast.NodeTransformer):
         old = copy.copy(target)
         old.ctx = ast.Load()
         result = self._temporary()
-        update = ast.AugAssign(ast.Name(result, ast.Store()), node.op, self.visit(node.value))
-        return [*setup, _assign(result, old), update, *self._bind(target, _load(result))]
+        holds = _has_call(node.value)
+        first, second = self._read(old, True), self.visit(node.value)
+        if holds:
+            first, second = _call("hold", first), _call("release", second, 1)
+        update = ast.AugAssign(ast.Name(result, ast.Store()), node.op, second)
+        return [*setup, _assign(result, first), update, *self._bind(target, _load(result), updates=True)]
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         return ast.NamedExpr(node.target, self._binding(node.target.id, self.visit(node.value)))
@@ -171,6 +222,59 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     visit_Nonlocal = visit_Global
+
+    # ---- Reads.
+
+    def _read(self, node: ast.Name | ast.Attribute | ast.Subscript, updates: bool = False) -> Any:
+        if not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        if isinstance(node, ast.Subscript):
+            return _call("item", self.visit(node.value), _index(self.visit(node.slice)), updates)
+        if isinstance(node, ast.Attribute):  # Only Python can spell a `__private` name.
+            is_private = node.attr.startswith("__")
+            return (
+                self.generic_visit(node)
+                if is_private
+                else _call("attribute", self.visit(node.value), node.attr, updates)
+            )
+        if node.id in self._private or node.id.startswith("_tegula_"):
+            return node
+        return _call("outer", node.id, node, _delayed(_load(node.id)), updates)
+
+    visit_Name = visit_Attribute = visit_Subscript = _read
+
+    def _in_order(self, operands: Sequence[ast.expr]) -> list[ast.expr]:
+        """Visits operands. A variable among them is read where it stands, though a later call may store to it."""
+        last = max((place for place, operand in enumerate(operands) if place and _has_call(operand)), default=0)
+        held = [place for place in range(last) if isinstance(operands[place], (ast.Name, ast.Attribute, ast.Subscript))]
+        results = [self.visit(operand) for operand in operands]
+        for place in held:
+            results[place] = _call("hold", results[place])
+        if held:
+            results[last] = _call("release", results[last], len(held))
+        return results
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        node.left, node.right = self._in_order([node.left, node.right])
+        return node
+
+    def visit_Tuple(self, node: ast.Tuple | ast.List) -> ast.AST:
+        if not isinstance(node.ctx, ast.Load):
+            return self.generic_visit(node)
+        node.elts = self._in_order(node.elts)
+        return node
+
+    visit_List = visit_Tuple
+
+    def visit_MatchValue(self, node: ast.AST) -> ast.AST:
+        return node  # a pattern cannot hold a call
+
+    visit_MatchClass = visit_MatchMapping = visit_MatchValue
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = _call("whole", node.iter)
+        return node
 
     # ---- Control flow.
 
@@ -256,7 +360,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *rest = node.values
-        return _call("chain", isinstance(node.op, ast.And), self.visit(first), *map(self._lazily, rest))
+        conjunction = isinstance(node.op, ast.And)
+        return _call("chain", conjunction, node in self._tested, self.visit(first), *map(self._lazily, rest))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):
@@ -267,18 +372,27 @@ class _Rewriter(ast.NodeTransformer):
         return _call("choose", self.visit(node.test), self._lazily(node.body), self._lazily(node.orelse))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        if len(node.ops) == 1:
+        if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             return self.generic_visit(node)
+        if len(node.ops) == 1:
+            left, right = self._in_order([node.left, *node.comparators])
+            return _comparison(left, node.ops[0], right)
         links: list[ast.expr] = []
         for op, right in zip(node.ops, node.comparators, strict=True):
-            links += [ast.Lambda(_parameters("ab"), ast.Compare(_load("a"), [op], [_load("b")])), self._lazily(right)]
+            links += [ast.Lambda(_parameters("ab"), _comparison(_load("a"), op, _load("b"))), self._lazily(right)]
         return _call("compare", self.visit(node.left), *links)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = getattr(node.func, "attr", getattr(node.func, "id", None))
         plain = not node.keywords and not any(isinstance(value, ast.Starred) for value in node.args)
         if name != "if_then_else" or not plain or len(node.args) != 3:
-            return self.generic_visit(node)
+            iterates = plain and isinstance(node.func, ast.Name) and name in _ITERATING
+            node.func = self.visit(node.func)
+            values = self._in_order([*node.args, *(keyword.value for keyword in node.keywords)])
+            for keyword in reversed(node.keywords):
+                keyword.value = values.pop()
+            node.args = [_call("whole", value, name == "len") for value in values] if iterates else values
+            return node
         condition, *sides = node.args
         return _call("call_lazily", self.visit(node.func), self.visit(condition), *map(self._lazily, sides))
 
@@ -291,12 +405,31 @@ def parameter_names(definition: ast.FunctionDef) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(definition: ast.FunctionDef, filename: str, free: tuple[str, ...], owner: str) -> CodeType:
+    """Python's tools for syntax trees recurse, so a long sum or chain of `elif`s needs more room than it gives them."""
+    level: list[ast.AST] = [definition]
+    depth = 0
+    while level := [child for node in level for child in ast.iter_child_nodes(node)]:
+        depth += 1
+        if depth > DEEPEST_SYNTAX:
+            raise too_deep(f"{filename}:{getattr(level[0], 'lineno', definition.lineno)}")
+    with _recursion_limit:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(limit + depth * _FRAMES_FOR_A_LEVEL)
+        try:
+            return _compile(definition, filename, free, owner)
+        except RecursionError:
+            raise too_deep(f"{filename}:{definition.lineno}") from None
+        finally:
+            sys.setrecursionlimit(limit)
+
+
+def _compile(definition: ast.FunctionDef, filename: str, free: tuple[str, ...], owner: str) -> CodeType:
     parameters = parameter_names(definition)
     function = copy.deepcopy(definition)
     for node in ast.walk(function) if "__class__" in free and parameters else ():
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super" and not node.args:
             node.args = [_load("__class__"), _load(parameters[0])]  # `self` is about to lose its first place
-    function.body = _Rewriter(filename, parameters).statements(function.body)
+    function.body = _Rewriter(filename, function).statements(function.body)
     function.name, function.decorator_list, function.returns = "_tegula_body", [], None
     function.args = _parameters([_SCOPE, *parameters])
     ast.fix_missing_locations(function)

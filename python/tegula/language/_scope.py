@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import builtins
+import copy
+import inspect
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 from tegula import _core
+from tegula.language._containers import SCALARS, change, check_key, contains, entry_key, method
 from tegula.language._control import Loop, ThreadIndex, serial
 from tegula.language._errors import core, error, plain_text
 from tegula.language._math import if_then_else
@@ -26,6 +31,11 @@ class _Index:
         return index
 
 
+def _home(read: Any) -> object:
+    """The cell or the globals where `read`, which is `lambda: name`, finds it."""
+    return read.__closure__[0] if read.__closure__ else read.__globals__
+
+
 class _Branch:
     def __init__(self, trace: Trace, condition: Any) -> None:
         self._trace = trace
@@ -39,15 +49,15 @@ class _Branch:
                 f"`if` tests {self._condition!r} before its T.const sizes are known", "annotate the tensors first"
             )
         core.open_if(builder(), self._condition._node())
-        self._trace.open("branch")
+        self._trace.open("branch", None)
         return True
 
     def otherwise(self) -> bool:
         if isinstance(self._condition, bool):
             return not self._condition
         core.open_else(builder())
-        self._trace.blocks.pop().ended = True
-        self._trace.open("branch")
+        self._trace.end()
+        self._trace.open("branch", None)
         return True
 
     def close(self) -> None:
@@ -66,10 +76,10 @@ class _Iteration:
         self._opened = 0
         self._rounds = 0
 
-    def _open(self, count: int) -> None:
+    def _open(self, count: int, rounds: range | None = None) -> None:
         self._opened = count
         for _ in range(count):
-            self._trace.open("loop")
+            self._trace.open("loop", rounds)
 
     def _count_round(self) -> None:
         self._rounds += 1
@@ -90,7 +100,7 @@ class _Iteration:
             source = serial(source.start, source.stop, source.step)
         if isinstance(source, Loop) and (source.constant is None or self._trace.builder.in_launch):
             values = source.open(builder(), list(self._names))
-            self._open(source.depth)
+            self._open(source.depth, source.constant)
             return iter([values[0] if len(values) == 1 else tuple(values)])
         if isinstance(source, ThreadIndex):
             return iter([source])
@@ -128,6 +138,7 @@ class _Iteration:
             if breaks and self._opened > 1:
                 raise error("`break` would leave only the last axis of T.grid", "write the loops one inside another")
             core.jump(builder(), breaks)
+            self._trace.state.jump()
         elif guarded:
             raise error("an unrolled loop cannot be left under a run-time condition", "loop over range() instead")
         return not guarded
@@ -145,11 +156,14 @@ class Scope:
     """The names of one call of a traced function."""
 
     index = _Index()
+    contains = staticmethod(contains)
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._depth = len(trace.blocks)
         self._names: dict[str, tuple[Any, Block]] = {}
+        self._state = trace.state
+        self._held: list[Callable[[], None]] = []
 
     # ---- Names.
 
@@ -167,6 +181,7 @@ class Scope:
             return value if type(value) is Expr and bound.same(expression) else Expr(bound)
         if isinstance(value, Buffer) and not value._operand.is_whole:
             return Buffer(core.pinned(builder(), value._operand), value.dtype)
+        self._state.meet(value)
         if type(value) in (tuple, list, dict):
             return self._snapshot_items(name, value)
         return value
@@ -187,6 +202,8 @@ class Scope:
     def introduce(self, name: str, value: Any) -> Any:
         """Binds a name without storing to what it was. A variable stays one."""
         self._names[name] = (value, self._trace.blocks[-1])
+        if not isinstance(value, SCALARS):
+            self._state.meet(value)
         self._trace.expired.pop(name, None)
         self._trace.names = ()
         return value
@@ -204,23 +221,47 @@ class Scope:
         old = self._names.get(name, (None,))[0]
         return old if self._stored(old, value) else self.introduce(name, self.snapshot(name, value))
 
-    def assign_outer(self, name: str, value: Any, read: Callable[[], Any]) -> Any:
+    def assign_outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
         try:
             old = read()
         except NameError:
             old = None
-        return old if self._stored(old, value) else self.snapshot(name, value)
+        if self._stored(old, value):
+            return old
+        value = self.snapshot(name, value)
+        self._state.write(_home(read), name, old, value, updates)
+        return value
 
-    def store(self, value: Any, owner: Any, index: Any) -> None:
+    def renew(self, value: Any, read: Callable[[], Any]) -> Any:
+        """Comes before a function binds a name of its own that an inner one declares nonlocal."""
+        self._state.renew(_home(read))
+        return value
+
+    def store(self, value: Any, owner: Any, index: Any, updates: bool) -> None:
         if isinstance(owner, (Buffer, Expr)):
             owner[index] = value
             return
+        if isinstance(owner, list) and isinstance(index, slice):
+            change(self._state, owner, "__setitem__", index, self.snapshot("value", value))
+            return
         present = index in owner if isinstance(owner, dict) else isinstance(owner, (list, tuple))
-        if not (present and self._stored(owner[index], value)):
-            owner[index] = self.snapshot("value", value)
+        old = owner[index] if present else None
+        if not self._stored(old, value):
+            owner[index] = value = self.snapshot("value", value)
+            if (key := entry_key(owner, index)) is not None:
+                self._state.write(owner, key, old, value, updates)
+
+    def store_attribute(self, value: Any, owner: Any, name: str, updates: bool) -> None:
+        old, value = inspect.getattr_static(owner, name, None), self.snapshot("value", value)
+        if inspect.ismemberdescriptor(old):
+            old = getattr(owner, name, None)
+        setattr(owner, name, value)
+        self._state.write(owner, name, None if isinstance(old, property) else old, value, updates)
 
     def unpack(self, value: Any, snapshots: bool, starred: bool, *names: str) -> list[Any]:
         values = [value] if isinstance(value, Expr) else list(value)
+        for place in builtins.range(len(value)) if isinstance(value, list) else ():
+            self._state.read(value, place)
         if len(values) != len(names) and not starred:
             raise error(f"{len(names)} names are bound to {len(values)} {'value' if len(values) == 1 else 'values'}")
         if not snapshots:
@@ -246,6 +287,49 @@ class Scope:
     def declare(self, name: str, value: Any, annotation: Any) -> Any:
         return self.introduce(name, self._trace.signature.declare(value, annotation))
 
+    # ---- Reads. With `updates`, the value goes only into an augmented assignment to the same place.
+
+    def _found(self, value: Any, owner: Any, key: Any, updates: bool) -> Any:
+        if key is not None and not isinstance(value, ModuleType):
+            self._state.read(owner, key, updates)
+            self._state.meet(value, owner)
+        return value
+
+    def outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
+        return self._found(value, _home(read), name, updates)
+
+    def item(self, owner: Any, index: Any, updates: bool) -> Any:
+        if isinstance(owner, (Buffer, Expr)):
+            return owner[index]
+        check_key(index, owner)
+        return self._found(owner[index], owner, entry_key(owner, index), updates)
+
+    def attribute(self, owner: Any, name: str, updates: bool) -> Any:
+        if type(owner) in (list, dict, OrderedDict, defaultdict):
+            return method(self._state, owner, name)
+        return self._found(getattr(owner, name), owner, name, updates)
+
+    def whole(self, value: Any, only_length: bool = False) -> Any:
+        """A value that is about to be gone through."""
+        if isinstance(value, list):
+            self._state.check(value, *([len] if only_length else []))
+        return value
+
+    def hold(self, value: Any) -> Any:
+        """An operand. If a later one stores to it before `release`, it keeps the value that it has now."""
+        if not isinstance(value, Variable) or not value._named:
+            self._held.append(lambda: None)
+            return value
+        held, on_store = copy.copy(value), {"_moment": self._trace.builder.now(), "_listed": False}
+        value._watchers.append(lambda: vars(held).update(on_store))
+        self._held.append(on_store.clear)
+        return held
+
+    def release(self, last: Any, count: int) -> Any:
+        for _ in builtins.range(count):
+            self._held.pop()()
+        return last
+
     # ---- Control flow.
 
     def branch(self, condition: Any) -> _Branch:
@@ -255,6 +339,7 @@ class Scope:
         return serial if function is builtins.range else function
 
     def loop(self, source: Iterable[Any] | Loop, *names: str) -> _Iteration:
+        self.whole(source)
         return _Iteration(
             self._trace, self.snapshot("item", source) if type(source) in (tuple, list) else source, names
         )
@@ -292,19 +377,23 @@ class Scope:
             return then() if condition else otherwise()
         return self._either(condition, then, otherwise)
 
-    def chain(self, conjunction: bool, first: Any, *rest: Callable[[], Any]) -> Any:
-        """`first and ...`, or `first or ...`."""
+    def chain(self, conjunction: bool, tested: bool, first: Any, *rest: Callable[[], Any]) -> Any:
+        """`first and ...`, or `first or ...`. Where it is only `tested`, a bool does as well as Python's value."""
         if not rest:
             return first
         condition = truth(first)
         if isinstance(condition, bool):
-            return self.chain(conjunction, rest[0](), *rest[1:]) if condition == conjunction else first
+            return self.chain(conjunction, tested, rest[0](), *rest[1:]) if condition == conjunction else first
 
         def remainder() -> Any:
-            value = truth(self.chain(conjunction, rest[0](), *rest[1:]))
+            value = self.chain(conjunction, tested, rest[0](), *rest[1:])
+            if not tested and isinstance(value, SCALARS) and not (type(value) is int and value in (0, 1)):
+                return value
+            value = truth(value)
             return value.astype("bool") if isinstance(value, Expr) else value
 
-        sides = (remainder, lambda: False) if conjunction else (lambda: True, remainder)
+        decided = not conjunction if tested or condition.dtype == "bool" else condition
+        sides = (remainder, lambda: decided) if conjunction else (lambda: decided, remainder)
         return self._either(condition, *sides)
 
     def negate(self, value: Any) -> Any:
@@ -312,9 +401,9 @@ class Scope:
         return Expr(core.unary(Op.Not, condition._node())) if isinstance(condition, Expr) else not condition
 
     def compare(self, left: Any, test: Callable[[Any, Any], Any], make: Callable[[], Any], *links: Any) -> Any:
-        right = make()
+        left, right = self.hold(left), self.release(make(), 1)
         rest = [lambda: self.compare(right, *links)] if links else []
-        return self.chain(True, test(left, right), *rest)
+        return self.chain(True, False, test(left, right), *rest)
 
     def call_lazily(self, function: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """A call of T.if_then_else, where an atomic or a macro in the side not taken must not run."""

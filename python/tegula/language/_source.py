@@ -21,6 +21,7 @@ from tegula.language._errors import error, shown
 _STARTED = time.time()
 _POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
 _MOST_TEXTS = 8
+DEEPEST_SYNTAX = 500
 _texts: dict[str, tuple[str, ...]] = {}
 """What each file has been seen to hold, latest first."""
 
@@ -37,16 +38,31 @@ def place_of(function: FunctionType) -> str:
     return f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
 
 
+def too_deep(where: str = "") -> Exception:
+    return error(
+        f"the source nests deeper than the limit of {DEEPEST_SYNTAX} levels",
+        "each operator of a chain and each `elif` is a level: use several statements, or loop over a list",
+        where=where,
+    )
+
+
 @functools.lru_cache(maxsize=32)
-def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
-    """The functions of a file, by name and first line."""
+def _functions(text: str) -> list[ast.FunctionDef | ast.Lambda]:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python gave them when it first read the file
             tree = ast.parse(text.removeprefix("\ufeff"))
     except (SyntaxError, ValueError):
-        return {}
-    found = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+        return []
+    except RecursionError:
+        raise too_deep() from None
+    return [node for node in ast.walk(tree) if isinstance(node, (ast.FunctionDef, ast.Lambda))]
+
+
+@functools.lru_cache(maxsize=32)
+def _definitions(text: str) -> dict[tuple[str, int], ast.FunctionDef]:
+    """The functions of a file, by name and first line."""
+    found = (node for node in _functions(text) if isinstance(node, ast.FunctionDef))
     return {(node.name, (node.decorator_list[0] if node.decorator_list else node).lineno): node for node in found}
 
 
@@ -95,6 +111,13 @@ def find_definition(function: FunctionType) -> ast.FunctionDef | None:
             if _meaning(_codes(text, code.co_flags & _POSTPONED_ANNOTATIONS)[place]) == _meaning(code):
                 return _definitions(text).get(place)
     return None
+
+
+def find_lambdas(function: FunctionType) -> list[ast.Lambda]:
+    """Those on the line where a lambda starts."""
+    code = function.__code__
+    found = _functions("".join(linecache.getlines(code.co_filename, function.__globals__)))
+    return [node for node in found if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
 
 
 def definition_of(function: FunctionType) -> ast.FunctionDef:

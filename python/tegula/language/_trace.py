@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tegula.language._errors import core, error
+from tegula.language._state import State
 
 
 @dataclass(eq=False)
@@ -48,12 +49,19 @@ class Trace:
     expired: dict[str, str] = field(default_factory=dict)
     """For each name that ended with its block, where it was bound."""
     pass_configs: dict[Any, object] = field(default_factory=dict)
+    state: State = field(default_factory=State)
 
-    def open(self, kind: str) -> None:
+    def open(self, kind: str, rounds: range | None = range(1)) -> None:
+        """`rounds` has one value for each time that the block runs, if that is known."""
         self.blocks.append(Block(kind))
+        self.state.open(rounds, kind == "loop")
+
+    def end(self) -> None:
+        self.blocks.pop().ended = True
+        self.state.close()
 
     def close(self) -> None:
-        self.blocks.pop().ended = True
+        self.end()
         self.builder.close()
 
 

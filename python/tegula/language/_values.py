@@ -83,6 +83,7 @@ class Expr:
     """A scalar that is computed when the kernel runs."""
 
     __array_ufunc__ = None  # NumPy's scalars leave the operation to this class
+    _is_parameter = False
 
     def __init__(self, expression: Any) -> None:
         self._expression = expression
@@ -218,6 +219,7 @@ class Variable(Point):
         self._moment = None  # naming it loads it
         self._named = named  # from then on, binding it to a name takes a snapshot
         self._listed = False  # it lives in a list, which goes on holding the variable itself
+        self._watchers: list[Callable[[], None]] = []  # called once, at the next store to it
 
     def __getitem__(self, index: Any) -> Expr:
         if isinstance(index, (tuple, slice)) or node(index).constant != 0:
@@ -225,7 +227,8 @@ class Variable(Point):
         return Point(self._operand, self._dtype)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        store(self[index], value)
+        self[index]  # checks it
+        store(self, value)
 
     def __iter__(self) -> NoReturn:
         raise error(f"the variable {self!r} is not a sequence")
@@ -279,6 +282,12 @@ class Buffer:
     def _is_no_scalar(self, *_: object) -> NoReturn:
         raise error(f"{self!r} is not a scalar or a Python sequence", "work on its elements in a T.Parallel loop")
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (int, float, np.number, Expr)):
+            self._is_no_scalar()
+        return self is other
+
+    __hash__ = object.__hash__
     __array_ufunc__ = None
     __bool__ = __iter__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = __matmul__ = _is_no_scalar
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _is_no_scalar
@@ -324,6 +333,8 @@ def operand(value: Any, operation: str) -> Any:
 
 def store(target: Any, value: Any) -> None:
     core.store(builder(), target._operand, node(value))
+    while isinstance(target, Variable) and target._watchers:
+        target._watchers.pop()()
 
 
 def truth(value: Any) -> bool | Expr:

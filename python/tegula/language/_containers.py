@@ -1,0 +1,141 @@
+"""Python's lists, dicts and sets, where they meet run-time values."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from tegula.language._errors import error
+from tegula.language._math import if_then_else
+from tegula.language._state import State
+from tegula.language._trace import current
+from tegula.language._values import Expr, Variable, truth
+
+SCALARS = (Expr, int, float, np.number, np.bool_)
+_CHANGING_METHODS = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear", "update", "setdefault"}
+
+
+def entry_key(owner: Any, index: Any) -> Any:
+    """The key under which a list or a dict keeps `owner[index]`, or None if that is no single entry."""
+    if isinstance(owner, list):
+        return None if isinstance(index, slice) or not owner else operator.index(index) % len(owner)
+    return index if isinstance(owner, dict) else None
+
+
+# ---- Looking for a run-time value.
+
+
+def _is_run_time(key: Any) -> bool:
+    """Outside a launch, a symbolic size is a key like any other object."""
+    if isinstance(key, tuple):
+        return any(map(_is_run_time, key))
+    return isinstance(key, Expr) and (key._is_parameter or current().builder.in_launch)
+
+
+def _equal(first: Any, second: Any) -> Any:
+    if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+        parts = list(map(_equal, first, second))
+        unknown = [part for part in parts if isinstance(part, Expr)]
+        return all(part is not False for part in parts) and (not unknown or functools.reduce(operator.and_, unknown))
+    if first is second:
+        return True
+    if isinstance(first, Expr) or isinstance(second, Expr):
+        if not (isinstance(first, SCALARS) and isinstance(second, SCALARS)):
+            return False
+        equal: Any = first == second
+        return equal if (known := equal._known()) is None else bool(known)
+    return bool(first == second)
+
+
+def _matches(key: Any, members: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """The members that may equal `key`, each after the condition that it does."""
+    return [(equal, member) for member in members if (equal := _equal(key, member)) is not False]
+
+
+def _hidden_matches(key: Any, owner: Any) -> list[tuple[Any, Any]]:
+    """Those that a hash cannot find. A run-time value that is itself a member, as in a cache, is only itself."""
+    if not isinstance(owner, (Mapping, Set)) or not _is_run_time(key) or key in owner:
+        return []
+    return _matches(key, [member for member in owner if not _is_run_time(member)])
+
+
+def check_key(key: Any, owner: Any) -> None:
+    if _hidden_matches(key, owner):
+        raise error(f"a dict cannot be indexed by the run-time value {key!r}", "use .get(key, default)")
+
+
+def contains(item: Any, owner: Any, is_set_display: bool = False) -> Any:
+    """`item in owner`. A set that is written out there comes as a tuple, which keeps its order."""
+    if type(owner) in (tuple, list) and _is_run_time((item, *owner)):
+        matches = _matches(item, owner)
+    elif not (matches := _hidden_matches(item, owner)):
+        return item in (set(owner) if is_set_display else owner)
+    conditions = [equal for equal, _ in matches]
+    if not conditions or any(equal is True for equal in conditions):
+        return bool(conditions)
+    return truth(functools.reduce(operator.or_, conditions))
+
+
+def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
+    result = owner.get(key, default)
+    state.read(owner, key)
+    for equal, member in _hidden_matches(key, owner):
+        state.read(owner, member)
+        result = owner[member] if equal is True else if_then_else(equal, owner[member], result)
+    return result
+
+
+# ---- Methods that change them.
+
+
+def _entries(owner: Any, start: int) -> dict[Any, Any]:
+    return dict(enumerate(owner[start:], start) if isinstance(owner, list) else owner)
+
+
+def _lend(state: State, variable: Variable, owner: Any, key: Any) -> None:
+    """Lets an entry stand for a variable that has a name, until a store shows which of the two is the variable."""
+    value = +variable
+    owner[key] = entry = Variable(variable._operand, variable.dtype, named=True)
+    is_stored: list[bool] = []
+
+    def keep_value() -> None:
+        for place, item in _entries(owner, 0).items():
+            if item is entry and not is_stored:
+                owner[place] = value
+                state.outdate(owner, place)
+
+    entry._watchers.append(lambda: is_stored.append(True))
+    variable._watchers.append(keep_value)
+
+
+def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls a method of a list or a dict, and notes the entries that it assigns."""
+    if name in ("pop", "setdefault") and arguments:
+        check_key(arguments[0], owner)
+    length = len(owner)
+    start = length if name in ("append", "extend") else 0
+    before = _entries(owner, start)
+    result = getattr(owner, name)(*arguments, **keywords)
+    after, known = _entries(owner, start), set(map(id, before.values()))
+    for key, new in after.items():
+        if isinstance(new, Variable) and new._named and not new._listed and id(new) not in known:
+            _lend(state, new, owner, key)
+        if new is not before.get(key):
+            state.write(owner, key, before.get(key), owner[key])
+    if isinstance(owner, list):
+        if name != "clear":
+            state.read(owner, len, updates=name != "pop")
+        state.write(owner, len, length, len(owner), updates=name != "clear")
+    return result
+
+
+def method(state: State, owner: Any, name: str) -> Any:
+    """`owner.name`, for a list or a dict."""
+    found = getattr(owner, name)
+    if name in _CHANGING_METHODS:
+        return functools.partial(change, state, owner, name)
+    return functools.partial(_get, state, owner) if name == "get" else found

@@ -1,0 +1,148 @@
+"""Python's own state, containers and operators, where they meet run-time values."""
+
+import runpy
+import textwrap
+
+import numpy as np
+import pytest
+
+import tegula
+
+PROGRAM = """\
+import types
+import tegula.language as T
+n, count = T.dynamic("n"), 0
+shared = types.SimpleNamespace(items=[1, 2])
+@T.macro
+def add_ten(v: T.Ref):
+    v += 10
+    return 1
+@T.macro
+def tick():
+    global count
+    count += 1
+@T.macro
+def turn(holder):
+    assert holder.items[0]
+    holder.items.reverse()
+@T.prim_func
+def main(X: T.Tensor(n, "int32"), mode: T.int32, Y: T.Tensor(64, "int32")):
+    scale, block = {1: 5}.get(mode, 0), {16: 8}.get(n, 4)
+    assert n not in {16, 32}
+    with T.Kernel(1, threads=1):
+        table, pair, own, out = {"a": 1}, [1, 2], types.SimpleNamespace(a=1), []
+"""
+
+
+def traced(folder, body):
+    (folder / "program.py").write_text(PROGRAM + textwrap.indent(body, " " * 8))
+    return runpy.run_path(str(folder / "program.py"))
+
+
+BUMP = "k = 0\n@T.macro\ndef bump():\n  nonlocal k\n  k += 1\n"
+CHANGED, CARRIED = "a run-time loop or branch changes at", "cannot carry"
+# The body of a kernel, the line of it that is refused, and words of the message.
+MISTAKES = [
+    ("for i in range(3):\n  Y[i] = pair[0]\n  pair[0], pair[-1] = pair[1], pair[0]", 3, CARRIED),
+    ("for i in range(3):\n  a, b = pair\n  pair[:] = b, a", 3, CARRIED),
+    ("for i in range(3):\n  table['a'] += 4\n  Y[i] = table['a']", 2, CARRIED),
+    ("for i in range(3):\n  Y[i] = own.a\n  if X[i]:\n    own.a = 2", 4, CARRIED),
+    ("for i in range(2):\n  Y[i] = pair.pop()", 2, CARRIED),
+    ("for i in range(3):\n  turn(shared)", -6, CARRIED),
+    ("if X[0]:\n  table['a'] = 5\nY[0] = table['a']", 3, CHANGED),
+    ("if X[0]:\n  table.update(a=5)\nelse:\n  Y[0] = table.get('a')", 4, CHANGED),
+    ("if X[0]:\n  own.a = 5\nif X[1]:\n  own.a = 5\nY[0] = own.a", 5, CHANGED),
+    ("for i in range(n):\n  own.a = 5\nY[0] = own.a", 3, CHANGED),
+    ("for i in range(2):\n  if X[i]:\n    break\n  own.a = 5\nY[0] = own.a", 5, CHANGED),
+    ("if X[0]:\n  pair.append(3)\nY[0] = sum(pair)", 3, CHANGED),
+    ("for i in range(2):\n  pair.append(3)\nfor x in pair:\n  Y[0] += x", 3, CHANGED),
+    (BUMP + "if X[0]:\n  bump()\nY[0] = k", 8, CHANGED),
+    ("for i in range(2):\n  tick()\nY[0] = count", 3, CHANGED),
+    ("v = T.alloc_var('int32')\nout.append(v)\nfor i in range(2):\n  Y[i] = out[0]\n  v += 1", 5, "from a list"),
+    ("Y[0] = {1: 5}[X[0]]", 1, "use .get"),
+    ("Y[0] = {1: 5}.pop(X[0], 0)", 1, "use .get"),
+    ("if X == 0:\n  pass", 1, "`X` is not a scalar"),
+    ("Y[0] = 1.5 != X", 1, "`X` is not a scalar"),
+]
+
+
+@pytest.mark.parametrize(("body", "line", "words"), MISTAKES)
+def test_what_one_trace_cannot_express_is_refused(body, line, words, tmp_path):
+    with pytest.raises(tegula.Error) as raised:
+        traced(tmp_path, body)
+    assert f"program.py:{PROGRAM.count(chr(10)) + line}: " in str(raised.value) and words in str(raised.value)
+
+
+def results(folder, body):
+    """The values in `out` after a run with X = [0, 3, 2] and mode = 1."""
+    names = traced(folder, body + "\nfor place, value in enumerate(out):\n  Y[place] = value\nshared.size = len(out)")
+    y = tegula.compile(names["main"], -1, target="cpu")(np.array([0, 3, 2], "int32"), 1)
+    return y[: names["shared"].size].tolist()
+
+
+def test_python_state_that_has_one_value_is_left_alone(tmp_path):
+    body = f"""{BUMP}
+total, cache = T.alloc_var("int32"), {{}}
+for i in range(n):
+  tick()  # Counts that the kernel does not read.
+  bump()
+  pair[0] = X[i]  # Assigned before each use.
+  fresh = [pair[0], 1]
+  fresh[0], fresh[1] = fresh[1], fresh[0]
+  old, own.a = own.a, 10  # Put back.
+  if "unit" not in cache:
+    cache["unit"] = 100
+  total += fresh[1] * own.a + cache["unit"]
+  own.a = old
+for i in range(2):
+  table["a"] = 7
+k = 4
+match own:
+  case types.SimpleNamespace():
+    out += [+total, own.a, table["a"], cache["unit"], pair[1], k]"""
+    assert results(tmp_path, body) == [350, 1, 7, 100, 2, 4]
+
+
+def test_a_variable_is_read_where_it_is_named(tmp_path):
+    body = """
+v = T.alloc_var("int32")
+for _ in [0, 1, 2]:
+  v += 1
+  out.append(v)
+out.append(v + add_ten(v))
+out.append(T.min(v, 99 + add_ten(v)))
+out.append(v < 25 + add_ten(v) < 99)
+out.extend((v, add_ten(v)))
+v += add_ten(v)
+out.append(v)
+v[0] = 0
+sums = []
+for start in [100, 200]:
+  one = T.alloc_var("int32", start)
+  sums.append(one)
+for i in range(n):
+  sums[1] += X[i]
+out += sums"""
+    assert results(tmp_path, body) == [1, 2, 3, 4, 13, 1, 33, 1, 44, 100, 205]
+
+
+def test_membership_and_logic_give_what_python_would(tmp_path):
+    expressions = """[
+      x in {2, 3}, x not in frozenset([0, "a"]), x in (None, 2), 3 in [x, 7], (x, 1) in {(3, 1): 0, (2, 2): 0},
+      {0: 5, 2: 6}.get(x, 9), x or 7, x and 8, x > 2 and x + 1 or 9]"""
+    body = f"""
+for x in [X[0], X[1], X[2]]:
+  out += {expressions}
+assert n in {{n: 1}} and {{n: 1}}[n] == 1 and mode not in {{n: 1}} and X != None and X == X and X != Y
+out += [scale, block, n in {{3, 4}}]"""
+    expected = [value for x in (0, 3, 2) for value in eval(expressions, {"x": x})]
+    assert results(tmp_path, body) == [*expected, 5, 4, 1]
+
+
+def test_long_chains_are_traced_up_to_a_stated_limit(tmp_path):
+    cases = "".join(f"elif block == {k}:\n  out.append({k})\n" for k in reversed(range(400)))
+    assert results(tmp_path, f"if block < 0:\n  pass\n{cases}out.append({' + '.join(['X[1]'] * 400)})") == [4, 1200]
+    with pytest.raises(tegula.Error, match=r"program\.py:\d+: .* limit of 500 levels"):
+        traced(tmp_path, "Y[0] = " + " + ".join(["X[1]"] * 600))
+    with pytest.raises(tegula.Error, match="128"):
+        traced(tmp_path, "if X[0]:\n  pass\n" + cases.replace("block", "X[0]"))
