@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 
 from tegula import _arrays, _core, _tuning_file
 from tegula._core import Error
+from tegula._immutable import Immutable
 from tegula._request import flag_words, output_indices, request
 from tegula._search import Candidate, Search, Settings
 from tegula._settings import logger, simulate_or_default, target_or_default
+from tegula._surroundings import Surroundings
 from tegula._trial import gpu_of
 from tegula._tuning_file import Record, Trial
 from tegula.jit import JITFunction, _key, jit
@@ -132,7 +134,7 @@ def _chosen(candidates: list[Candidate], record: Record) -> JITKernel:
     return kernel
 
 
-class TunedFunction:
+class TunedFunction(Immutable):
     """A `jit` function under `@tegula.autotune`. It is called in the same way, less the tuned keywords."""
 
     def __init__(self, function: JITFunction, configs: _Configs, settings: Settings) -> None:
@@ -143,7 +145,7 @@ class TunedFunction:
         self._name = function.func.__name__
         self._configs = configs if callable(configs) else _listed(configs)
         self._settings = settings
-        self._kernels: dict[Hashable, tuple[JITKernel, list[str]]] = {}
+        self._kernels: dict[Hashable, tuple[tuple[JITKernel, list[str]], Surroundings | None]] = {}
         self._made: object = None  # Of the jit function, when those were chosen.
         self._winners: dict[Hashable, dict[str, Any] | None] = {}
         names = settings.do_not_specialize or ()
@@ -204,13 +206,17 @@ class TunedFunction:
         if (made := self._function._current()) is not self._made:
             self._made, self._kernels, self._winners = made, {}, {}
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
-        if found := self._kernels.get(key):
-            return found
+        if known := self._kernels.get(key):
+            if not (known[1] and known[1].have_changed()):
+                return known[0]
+            self._kernels.pop(key, None)
         family = frozenset(form for form in forms if form[0] not in self._unspecialised)
         found = self._choose(arguments, keywords, given, self._winners.get(family))
         if self._unspecialised:
             self._winners[family] = found[0].config
-        return self._kernels.setdefault(key, found)
+        values = self._function._defaults | (found[0].config or {}) | given
+        fixed = {name: value for name, value in values.items() if name not in run_time}
+        return self._kernels.setdefault(key, (found, made.surroundings.of_arguments(fixed)))[0]
 
     def _choose(
         self, arguments: tuple[Any, ...], keywords: dict[str, Any], given: dict[str, Any], winner: dict[str, Any] | None

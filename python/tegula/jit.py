@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tegula import _core
+from tegula._immutable import Immutable
 from tegula._surroundings import Surroundings
 from tegula.device_array import DeviceArray
 from tegula.kernel import JITKernel, compile
@@ -82,6 +83,7 @@ class _Variant:
 class _Family:
     """The programs for one set of compile-time arguments, by their T.const sizes."""
 
+    surroundings: Surroundings | None
     sources: dict[str, SizeSource] = field(default_factory=dict)
     variants: dict[Hashable, _Variant] = field(default_factory=dict)
 
@@ -94,7 +96,7 @@ class _Made:
     families: dict[Hashable, _Family] = field(default_factory=dict)
 
 
-class JITFunction:
+class JITFunction(Immutable):
     """A function under `@tegula.jit`.
 
     In lazy style it returns a T.prim_func, and calling it gives the compiled kernel. In eager style it is itself the
@@ -151,8 +153,12 @@ class JITFunction:
         # A tensor given as None is a compile-time value, so that a program can have optional inputs.
         fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
         key = frozenset([(name, _key(name, value)) for name, value in fixed.items()])
-        families = self._current().families
-        family = families.get(key) or families.setdefault(key, _Family())
+        made = self._current()
+        family = made.families.get(key)
+        if family is None:
+            family = made.families.setdefault(key, _Family(made.surroundings.of_arguments(fixed)))
+        elif family.surroundings and family.surroundings.have_changed():
+            family = made.families[key] = _Family(made.surroundings.of_arguments(fixed))
         while True:
             sizes = {
                 name: _read_size(name, source, given[source.parameter])

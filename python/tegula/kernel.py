@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from tegula import _core
 from tegula._core import Error, Report
+from tegula._immutable import Immutable
 from tegula._mps import Launcher
 from tegula._request import Request, flag_words, output_indices, request
 from tegula._settings import logger, simulate_or_default
@@ -26,7 +27,7 @@ __all__ = ["JITKernel", "LoweredKernel", "compile", "load", "lower"]
 _core.set_package_folders([os.fsencode(path).decode(errors="replace") for path in sys.path if os.path.isabs(path)])
 
 
-class LoweredKernel:
+class LoweredKernel(Immutable):
     """A program as source text, made by `lower`."""
 
     _origin: Request | None = None  # What it was made from, for tools that look inside.

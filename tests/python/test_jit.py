@@ -1,6 +1,8 @@
 """`tegula.jit`, in its lazy and eager styles."""
 
+import copy
 import dataclasses
+import functools
 import gc
 import runpy
 import types
@@ -210,6 +212,56 @@ def test_an_edited_closure_value_is_traced_and_tuned_again():
     for value in (3, 4):
         assert constant()().tolist() == tuned()().tolist() == [value] * 4
         assert constant() is constant() and tuned() is tuned()
+
+
+def test_an_edit_behind_a_lambda_a_method_or_an_argument_is_traced_again():
+    class Base:
+        def inherited(self):
+            return value
+
+    class Settings(Base):
+        scale = 0
+        static, bound = staticmethod(lambda: value), classmethod(lambda kind: kind.scale)
+        computed = property(lambda self: self.own)
+
+        def inherited(self):
+            return super().inherited()
+
+        def __call__(self):
+            return self.scale
+
+    settings = Settings()
+    readers = [
+        lambda: value,
+        lambda: settings.scale,
+        lambda: Settings.static(),
+        lambda: Settings.bound(),
+        lambda: settings.computed,
+        lambda: Settings().inherited(),
+        settings,
+        settings.static,
+        functools.partial(lambda shift: value + shift, 0),
+    ]
+
+    def naming(read):
+        return tegula.jit(lambda: filler(read()))
+
+    named, taking = [naming(read) for read in readers], tegula.jit(lambda read, unused=0: filler(read()), target="cpu")
+    tuned = tegula.autotune(configs=[{"unused": 1}], warmup=0, rep=0)(taking)
+    for value in (1000, 2000):
+        Settings.scale = settings.own = value
+        programs = [function.get_tir() for function in named] + [taking.get_tir(read) for read in readers]
+        assert {str(program) for program in programs} == {str(filler(value))}
+        assert str(value) in tuned(settings).kernel_source and tuned(settings) is tuned(settings)
+    Settings.scale = settings.own = int("2000")  # Another object, but no change.
+    assert programs == [function.get_tir() for function in named] + [taking.get_tir(read) for read in readers]
+
+
+def test_a_deep_copy_shares_programs_and_kernels():
+    function = tegula.jit(lambda value: filler(value), target="cpu")
+    tuned = tegula.autotune(configs=[{"value": 1}], warmup=0, rep=0)(function)
+    held = [function, function(1), tuned, tuned(), filler(1), tegula.lower(filler(1), "cpu")]
+    assert copy.deepcopy(held) == held
 
 
 def test_what_a_trace_assigns_does_not_outdate_it():
