@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <utility>
 
 #include "builder/annotations.h"
 #include "builder/scalars.h"
@@ -138,11 +137,6 @@ Exprs Builder::open_launch(const Exprs& grid, const Shape& threads, const std::v
   Frame& frame = open(Frame::Kind::Launch, [this](const Frame& finished) {
     program_.launches.back().body = apply_global_layouts(block(finished.body), notes.global_layouts);
     refuse_witnessed_overruns(program_.launches.back());
-    // With no line, which tells the driver that they are for the call to check.
-    Stmts checked;
-    for (const Assert& check : std::exchange(notes.requirements, {})) checked.emplace_back(check, SourceLocation());
-    checked.push_back(program_.launches.back().body);
-    program_.launches.back().body = block(checked);
     notes.global_layouts.clear();
     notes.generator = nullptr;
     return Stmt();
@@ -283,8 +277,9 @@ Stmt Builder::require(Assert check) {
   for (const Frame& frame : frames_) {
     if (frame.condition) only_if_all(frame.then ? negation(frame.condition) : frame.condition);
   }
-  const auto is_same = [&](const Assert& other) { return same(other.condition, check.condition); };
-  if (std::ranges::none_of(notes.requirements, is_same)) notes.requirements.push_back(std::move(check));
+  Stmts& required = program_.launches.back().requirements;
+  const auto is_same = [&](const Stmt& other) { return same(other.as<Assert>()->condition, check.condition); };
+  if (std::ranges::none_of(required, is_same)) required.emplace_back(std::move(check), where);
   return {};
 }
 

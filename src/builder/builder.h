@@ -79,10 +79,9 @@ struct Notes {
   ByBuffer<IndexMap> global_layouts;  ///< In this launch.
   ByBuffer<Reducer> reducers;
   ByBuffer<TileClaims> tiles;
-  ByBuffer<DType> widened;           ///< Tiles of a 4-bit type, which keep each element in its carrier.
-  ByBuffer<Assert> views;            ///< What must hold where a view is used, if that depends on the call's arguments.
-  std::vector<Assert> requirements;  ///< What this launch needs of the call's arguments.
-  Buffer generator;                  ///< This launch's random number state.
+  ByBuffer<DType> widened;  ///< Tiles of a 4-bit type, which keep each element in its carrier.
+  ByBuffer<Assert> views;   ///< What must hold where a view is used, if that depends on the call's arguments.
+  Buffer generator;         ///< This launch's random number state.
 
   BufferNode& change(const Buffer& buffer) { return changed.try_emplace(buffer, *buffer).first->second; }
 };

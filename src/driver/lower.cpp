@@ -1,6 +1,7 @@
 #include "driver/lower.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "analysis/effects.h"
 #include "emit/emit.h"
@@ -9,24 +10,18 @@
 namespace tegula {
 namespace {
 
-/// Takes out the assertions that the builder put at the head of each launch, which have no line, for the call to check.
-/// One that no formula can express stays.
+/// The launches' requirements as formulas. The kernel itself asserts one that no formula can express.
 std::vector<Artifact::Requirement> take_requirements(Program& program) {
   std::vector<Artifact::Requirement> requirements;
   for (Launch& launch : program.launches) {
-    if (!launch.body) continue;
-    Stmts body = statements_of(launch.body);
-    for (Stmt& stmt : body) {
-      const auto* check = stmt.as<Assert>();
-      if (!check || stmt.where()) break;
+    for (const Stmt& stmt : std::exchange(launch.requirements, {})) {
+      const Assert& check = *stmt.as<Assert>();
       try {
-        requirements.push_back({formula_of(check->condition, program), check->message});
-        stmt = {};
+        requirements.push_back({formula_of(check.condition, program), check.message});
       } catch (const UnsupportedError&) {
-        stmt = {*check, launch.where};
+        launch.body = block({stmt, launch.body});
       }
     }
-    launch.body = block(body);
   }
   return requirements;
 }

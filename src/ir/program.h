@@ -22,6 +22,7 @@ struct Launch {
   int threads = 128;
   Var thread{"thread"};  ///< From 0 to `threads`, x fastest.
   Stmt body;
+  Stmts requirements;  ///< Asserts on the arguments alone, for a call to check before anything runs.
   Order order;
   int blocks_per_processor = 0;  ///< How many must fit a processor at once; 0 if any number will do.
 

@@ -6,7 +6,6 @@
 
 #include "ir/verify.h"
 #include "ir/visit.h"
-#include "passes/lower/widen_indices.h"
 #include "passes/passes.h"
 #include "support/interrupt.h"
 

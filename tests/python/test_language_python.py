@@ -61,8 +61,6 @@ MISTAKES = [
     ("v = T.alloc_var('int32')\nout.append(v)\nfor i in range(2):\n  Y[i] = out[0]\n  v += 1", 5, "from a list"),
     ("Y[0] = {1: 5}[X[0]]", 1, "use .get"),
     ("Y[0] = {1: 5}.pop(X[0], 0)", 1, "use .get"),
-    ("if X == 0:\n  pass", 1, "`X` is not a scalar"),
-    ("Y[0] = 1.5 != X", 1, "`X` is not a scalar"),
 ]
 
 
@@ -129,7 +127,7 @@ out += sums"""
 def test_membership_and_logic_give_what_python_would(tmp_path):
     expressions = """[
       x in {2, 3}, x not in frozenset([0, "a"]), x in (None, 2), 3 in [x, 7], (x, 1) in {(3, 1): 0, (2, 2): 0},
-      {0: 5, 2: 6}.get(x, 9), x or 7, x and 8, x > 2 and x + 1 or 9]"""
+      {0: 5, 2: 6}.get(x, 9), x > 2 and x < 9 or x == 0]"""
     body = f"""
 for x in [X[0], X[1], X[2]]:
   out += {expressions}
@@ -137,6 +135,19 @@ assert n in {{n: 1}} and {{n: 1}}[n] == 1 and mode not in {{n: 1}} and X != None
 out += [scale, block, n in {{3, 4}}]"""
     expected = [value for x in (0, 3, 2) for value in eval(expressions, {"x": x})]
     assert results(tmp_path, body) == [*expected, 5, 4, 1]
+
+
+def test_logic_on_run_time_values_gives_a_bool(tmp_path):
+    assert results(tmp_path, "out += [X[0] or 7, X[1] and 8, X[0] and 8]") == [1, 1, 0]
+
+
+def test_a_buffer_equals_no_number_and_says_so(tmp_path):
+    with pytest.warns(RuntimeWarning, match=r"program.py:\d+: .*`X`.* equals no number"):
+        assert results(tmp_path, "out += [int(X == 0), int(1.5 != X)]") == [0, 1]
+
+
+def test_a_count_that_the_kernel_never_reads_may_be_spelled_out(tmp_path):
+    assert results(tmp_path, "seen = {'n': 0}\nfor i in range(3):\n  seen['n'] = seen['n'] + 1\nout.append(4)") == [4]
 
 
 def test_long_chains_are_traced_up_to_a_stated_limit(tmp_path):

@@ -85,23 +85,14 @@ def _at_line(nodes: Sequence[ast.AST], source: Any) -> None:
         _at_line(list(ast.iter_child_nodes(node)), source)
 
 
-def _tested(nodes: Iterable[ast.AST]) -> set[ast.AST]:
-    """The expressions of which only the truth counts. `nodes` has each parent before its children."""
-    found: set[ast.AST] = set()
-    for node in nodes:
-        if isinstance(node, (ast.If, ast.IfExp, ast.While, ast.Assert)):
-            found.add(node.test)
-        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
-            found.add(node.operand)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "if_then_else":
-            found.update(node.args[:1])
-        elif isinstance(node, ast.BoolOp) and node in found:
-            found.update(node.values)
-    return found
-
-
 def _has_call(value: ast.expr) -> bool:
     return not isinstance(value, (ast.Starred, ast.Slice)) and any(isinstance(n, ast.Call) for n in ast.walk(value))
+
+
+def _is_counter(target: ast.expr, value: ast.BinOp) -> bool:
+    """Whether the assignment is `n = n + 1` or the like, which is `n += 1` spelled out."""
+    is_place = isinstance(value.left, (ast.Name, ast.Attribute, ast.Subscript))
+    return is_place and not _has_call(value) and ast.unparse(value.left) == ast.unparse(target)
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -113,7 +104,6 @@ class _Rewriter(ast.NodeTransformer):
         own = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
         own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
         self._private = (own | vars(builtins).keys()) - self._shared  # names that no other function assigns
-        self._tested = _tested(nodes)
         self._numbers = itertools.count()
         self._loops: list[str] = []
         self._bound: list[str] = []  # every binding so far, in source order
@@ -178,9 +168,13 @@ class _Rewriter(ast.NodeTransformer):
     # ---- Assignments.
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
-        value = _named(node.targets[0], self.visit(node.value))
+        first, whole = node.targets[0], node.value
+        if len(node.targets) == 1 and isinstance(whole, ast.BinOp) and _is_counter(first, whole):
+            update = ast.BinOp(self._read(whole.left, True), whole.op, self.visit(whole.right))
+            return self._bind(first, _named(first, update), updates=True)
+        value = _named(first, self.visit(whole))
         if len(node.targets) == 1:
-            return self._bind(node.targets[0], value)
+            return self._bind(first, value)
         name = self._temporary()
         bindings = [statement for target in node.targets for statement in self._bind(target, _load(name))]
         return [_assign(name, _call("snapshot", "value", value)), *bindings]
@@ -225,7 +219,7 @@ class _Rewriter(ast.NodeTransformer):
 
     # ---- Reads.
 
-    def _read(self, node: ast.Name | ast.Attribute | ast.Subscript, updates: bool = False) -> Any:
+    def _read(self, node: Any, updates: bool = False) -> Any:
         if not isinstance(node.ctx, ast.Load):
             return self.generic_visit(node)
         if isinstance(node, ast.Subscript):
@@ -360,8 +354,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         first, *rest = node.values
-        conjunction = isinstance(node.op, ast.And)
-        return _call("chain", conjunction, node in self._tested, self.visit(first), *map(self._lazily, rest))
+        return _call("chain", isinstance(node.op, ast.And), self.visit(first), *map(self._lazily, rest))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         if isinstance(node.op, ast.Not):

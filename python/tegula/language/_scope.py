@@ -377,23 +377,19 @@ class Scope:
             return then() if condition else otherwise()
         return self._either(condition, then, otherwise)
 
-    def chain(self, conjunction: bool, tested: bool, first: Any, *rest: Callable[[], Any]) -> Any:
-        """`first and ...`, or `first or ...`. Where it is only `tested`, a bool does as well as Python's value."""
+    def chain(self, conjunction: bool, first: Any, *rest: Callable[[], Any]) -> Any:
+        """`first and ...`, or `first or ...`."""
         if not rest:
             return first
         condition = truth(first)
         if isinstance(condition, bool):
-            return self.chain(conjunction, tested, rest[0](), *rest[1:]) if condition == conjunction else first
+            return self.chain(conjunction, rest[0](), *rest[1:]) if condition == conjunction else first
 
         def remainder() -> Any:
-            value = self.chain(conjunction, tested, rest[0](), *rest[1:])
-            if not tested and isinstance(value, SCALARS) and not (type(value) is int and value in (0, 1)):
-                return value
-            value = truth(value)
+            value = truth(self.chain(conjunction, rest[0](), *rest[1:]))
             return value.astype("bool") if isinstance(value, Expr) else value
 
-        decided = not conjunction if tested or condition.dtype == "bool" else condition
-        sides = (remainder, lambda: decided) if conjunction else (lambda: decided, remainder)
+        sides = (remainder, lambda: False) if conjunction else (lambda: True, remainder)
         return self._either(condition, *sides)
 
     def negate(self, value: Any) -> Any:
@@ -403,7 +399,7 @@ class Scope:
     def compare(self, left: Any, test: Callable[[Any, Any], Any], make: Callable[[], Any], *links: Any) -> Any:
         left, right = self.hold(left), self.release(make(), 1)
         rest = [lambda: self.compare(right, *links)] if links else []
-        return self.chain(True, False, test(left, right), *rest)
+        return self.chain(True, test(left, right), *rest)
 
     def call_lazily(self, function: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """A call of T.if_then_else, where an atomic or a macro in the side not taken must not run."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -284,7 +285,8 @@ class Buffer:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, (int, float, np.number, Expr)):
-            self._is_no_scalar()
+            message = f"{core.user_line()}: {self!r} is a buffer, so it equals no number; index it to test an element"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return self is other
 
     __hash__ = object.__hash__

@@ -4,13 +4,10 @@
 //
 // Runs after `simplify`: every pass before it takes indices not to overflow, and this makes that true. So it cannot ask
 // Facts for bounds. Arithmetic on data alone is left as the user wrote it.
-#include "passes/lower/widen_indices.h"
-
 #include <algorithm>
 #include <cmath>
 #include <unordered_map>
 
-#include "analysis/dependence.h"
 #include "analysis/spans.h"
 #include "ir/visit.h"
 #include "passes/passes.h"
@@ -124,37 +121,7 @@ class Widener {
   std::unordered_map<const ExprNode*, Exact> variables_;
 };
 
-Expr with_wide_steps(const Expr& index) {
-  if (index->type != DType::Int32 && index->type != DType::Int64) return index;
-  Exprs operands = index->operands;
-  if (index->op == Op::Cast && operands[0]->type == DType::Int32) return with_wide_steps(operands[0]);
-  if (!can_overflow(index->op)) return cast(DType::Int64, index);
-  for (Expr& operand : operands) operand = with_wide_steps(operand);
-  return with_operands(index, std::move(operands));
-}
-
 }  // namespace
-
-Launch widen_gathers(Launch launch, const Context& context) {
-  if (!launch.body || !may_be_huge(context.program)) return launch;
-  const Dependence on_data(launch.body, [](const Expr& node) { return node->op == Op::Load; });
-  const auto widened = [&](const Buffer& buffer, Exprs indices) {
-    for (size_t axis = 0; axis < indices.size(); ++axis) {
-      const Expr& length = buffer->shape[axis];
-      const bool is_short = length->type == DType::Int32 && length->operands.empty();
-      if (!is_short && on_data.of(indices[axis])) indices[axis] = with_wide_steps(indices[axis]);
-    }
-    return indices;
-  };
-  const auto widen_region = [&](const Region& region) {
-    return Region{region.buffer, widened(region.buffer, region.starts), region.extents};
-  };
-  const Stmt body = rewrite_elements(launch.body, [&](const Element& element) {
-    return Element{element.buffer, widened(element.buffer, element.indices)};
-  });
-  launch.body = rewrite(body, [&](const Stmt& stmt) { return map_fields(stmt, {.region = widen_region}); });
-  return launch;
-}
 
 Launch widen_indices(Launch launch, const Context& context) {
   if (launch.body && may_be_huge(context.program)) launch.body = Widener(launch).statement(launch.body);
