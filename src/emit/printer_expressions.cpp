@@ -157,7 +157,8 @@ Printer::Code Printer::convert(DType to, DType from, Code value) {
     }
     return {text("tg::to_{}({})", format->name, value.text)};
   }
-  return {text("{}({})", type_name(to), value.text)};
+  // In parentheses, `int(float(a[i]))` would be the type of a function.
+  return {text("({}){}", type_name(to), value.at(Level::Prefix)), Level::Prefix};
 }
 
 Printer::Code Printer::reinterpretation(const Expr& expr) {

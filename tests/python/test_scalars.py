@@ -385,3 +385,17 @@ def test_the_largest_of_some_bare_exponents(compile_for):
     out = np.ones(4, "float8_e8m0fnu")
     compile_for(main)(a.astype("float8_e8m0fnu"), out)
     np.testing.assert_array_equal(out.astype("float64"), a.max(axis=1))
+
+
+def test_casts_of_casts_are_not_read_as_a_declaration(compile_for):
+    @T.prim_func
+    def main(A: T.Tensor((32,), "int32"), Out: T.Tensor((2, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared(32, "int32")
+            T.copy(A, tile)
+            for i in T.Parallel(32):
+                Out[0, i] = (T.cast(T.cast(tile[i], "uint32"), "int32") & 7) * 3
+                Out[1, i] = tile[(tile[i] + i // 32) % 8]
+
+    a = np.arange(-16, 16, dtype="int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=-1)(a), [(a & 7) * 3, a[a % 8]])
