@@ -17,7 +17,7 @@ TEST(Builder, MakesAProgramWithoutPython) {
   const Expr block = builder.open_launch({(length + 127) / 128}, {32}, {"block"})[0];
   const Buffer tile = allocate(builder, "tile", DType::Float16, Scope::Shared, {64});
   const Expr half = open_pipelined(builder, "half", {0, 2, 1}, {.stages = 2});
-  copy(builder, subscript(Operand::whole(tensor), {{block * 128 + half * 64}}, {}), Operand::whole(tile));
+  copy(builder, subscript(Operand::whole(tensor), {{block * 128 + half * 64}}, &builder, {}), Operand::whole(tile));
   builder.close();
   builder.close();
   const Program program = builder.finish({0});

@@ -15,8 +15,9 @@ def test_groups_of_warps(compile_for):
             t = T.get_thread_binding()
             Y[t, 0], Y[t, 1], Y[t, 2] = T.get_warp_group_idx(), T.get_warp_group_idx(16, 3), T.align_up(t, 24)
 
-    t = np.arange(256)
-    np.testing.assert_array_equal(compile_for(main, out_idx=0)().T, [t // 128, t // 48, -(-t // 24) * 24])
+    t, y = np.arange(256), np.zeros((256, 3), "int32")
+    compile_for(main)(y)
+    np.testing.assert_array_equal(y.T, [t // 128, t // 48, -(-t // 24) * 24])
 
 
 def test_thread_indices_and_local_buffers(compile_for):
@@ -239,4 +240,6 @@ def test_a_role_that_went_through_a_shuffle_picks_a_team(compile_for):
                 for i in T.Parallel(256):
                     Out[i] = i
 
-    np.testing.assert_array_equal(compile_for(main, out_idx=0)(), np.arange(256))
+    out = np.zeros(256, "int32")
+    compile_for(main)(out)
+    np.testing.assert_array_equal(out, np.arange(256))
