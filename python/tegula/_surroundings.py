@@ -18,6 +18,8 @@ _MISSING = object()
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TEGULA = os.path.dirname(__file__) + os.sep
 
+_METADATA = ("shape", "dtype", "ndim", "device")
+
 _Reader = Callable[[], object]
 _Values = Mapping[str, object]
 _Lookup = ast.Name | ast.Attribute | ast.Subscript
@@ -36,6 +38,10 @@ def _attributes(value: object) -> Mapping[str, object]:
         return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
+
+
+def _description(read: _Reader, name: str) -> object:
+    return _MISSING if (array := read()) is _MISSING else str(getattr(array, name, None))
 
 
 def _is_installed(file: str) -> bool:
@@ -76,6 +82,8 @@ class Surroundings:
         self._watched: dict[tuple[int, object], tuple[_Reader, object]] = {}
         self._assigned: set[tuple[int, object]] = {*known._watched} if known else set()
         self._visited: dict[tuple[int, int], object] = {}
+        self._described: dict[ast.AST, str] = {}
+        """The expressions of which only such an attribute is read. A new array may take their place."""
         self._visit(function, arguments or {})
         for value in (arguments or {}).values():
             self._enter(value)
@@ -94,6 +102,10 @@ class Surroundings:
             if (now := read()) is not value and now is not _MISSING and not same(now, value):
                 return True
         return False
+
+    def settle(self) -> None:
+        """Comes after a trace, so that what the trace itself changed does not outdate it."""
+        self._readings = [(read, read()) for read, _ in self._readings]
 
     def _enter(self, value: Any, instance: object = _MISSING) -> None:
         """Visits the functions that may run when `value` is used, as an attribute of `instance` if there is one."""
@@ -133,6 +145,7 @@ class Surroundings:
             parts = definition.args, *([definition.body] if is_lambda else definition.body)
             nodes = [node for part in parts for node in ast.walk(part)]
             own = {name: arguments.get(name, _MISSING) for name in _bound_names(nodes) - _outer_names(nodes)}
+            self._described |= {n.value: n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr in _METADATA}
             for node in nodes:
                 self._enter(self._follow(node, function, own))
 
@@ -178,4 +191,8 @@ class Surroundings:
     def _watch(self, node: _Lookup, owner: object, key: object, read: _Reader) -> object:
         if not isinstance(node.ctx, ast.Load):
             self._assigned.add((id(owner), key))
-        return self._watched.setdefault((id(owner), key), (read, read()))[1]
+        value = read()
+        if (name := self._described.get(node)) and hasattr(type(value), "__dlpack__"):
+            key, read = (key, name), partial(_description, read, name)
+        self._watched.setdefault((id(owner), key), (read, read()))
+        return value

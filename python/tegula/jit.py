@@ -183,6 +183,8 @@ class JITFunction(Immutable):
                         ) from None
                 family.sources.update(located.sources)
             else:
+                for surroundings in filter(None, (made.surroundings, family.surroundings)):
+                    surroundings.settle()
                 return family.variants.setdefault(frozenset(sizes.items()), variant), given
 
     def _trace_lazy(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:

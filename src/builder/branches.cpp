@@ -155,7 +155,7 @@ Expr choose_lazily(Builder& builder, const Expr& condition, const std::function<
                    const std::function<Expr()>& otherwise) {
   const Expr test = truth(condition);
   const auto side = [&](const Expr& taken, const std::function<Expr()>& make) {
-    builder.open(Frame::Kind::Operand);
+    builder.open(Frame::Kind::Operand).condition = taken;
     assume_in_top(builder, taken);
     const Expr value = make();
     const Frame frame = builder.take();

@@ -310,7 +310,11 @@ void Builder::check(const Buffer& buffer, bool as_tiles) const {
         .hint("store the tile to shared memory, and work on it there");
   }
   const auto reducer = notes.reducers.find(root(buffer));
-  if (reducer != notes.reducers.end() && reducer->second.gathering) {
+  // A later branch may repeat the test under which it was finalised.
+  const auto may_repeat_test = [&](const Frame& frame) {
+    return frame.kind == Frame::Kind::Branch && reducer->second.parted_by != 0 && frame.id > reducer->second.parted_by;
+  };
+  if (reducer != notes.reducers.end() && reducer->second.gathering && std::ranges::none_of(frames_, may_repeat_test)) {
     throw Error(where, "the reducer `{}` holds only partial results here", buffer->name)
         .hint("update it with T.reducer_update, and read it after T.finalize_reducer");
   }

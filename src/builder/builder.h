@@ -42,7 +42,7 @@ struct Frame {
   std::vector<Step> steps;
   std::set<int64_t> variables;  ///< Defined here, as are `buffers`.
   BufferSet buffers;
-  Expr condition;            ///< Of a Branch.
+  Expr condition;            ///< Of a Branch; in a loop or a lazy operand, what holds if it runs at all.
   std::optional<Stmt> then;  ///< Set in a Branch's second side.
   BufferSet gathering;       ///< The reducers that were gathering when it began.
   /// Makes the statement that the finished block stands for.
@@ -54,7 +54,9 @@ struct Reducer {
   Buffer partial;
   Combiner combiner = Combiner::Add;
   bool gathering = false;  ///< Between its initialisation and its finalisation.
-  /// Set if only one side of a branch finalised it: the loop round that branch, by whose end that side may have run.
+  /// Set if only one side of a branch finalised it: that branch, and the loop round it, by whose end that side may have
+  /// run.
+  int64_t parted_by = 0;
   int64_t until_loop = 0;
 };
 

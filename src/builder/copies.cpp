@@ -260,8 +260,8 @@ Stmt despite_overlap(Builder& builder, const Transfer& transfer, const CopyOptio
   }
   if (is_global && volume(shape) > kMostKeptElements) {
     const Assert check{independent, text("the two parts of `{}` overlap", source->name)};
-    const bool slides = lie_alike(transfer) && transfer.from.axes == transfer.to.axes;
-    if (!slides) return block({builder.require(check), direct});
+    if (!lie_alike(transfer)) return direct;  // Their spans may interleave without meeting.
+    if (transfer.from.axes != transfer.to.axes) return block({builder.require(check), direct});
     return {If{independent, direct, slide(builder, transfer, deliver)}, builder.where};
   }
   const Scope scope = transfer.is_per_thread() ? Scope::Local : Scope::Fragment;

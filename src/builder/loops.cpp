@@ -31,6 +31,7 @@ Expr ceiling_quotient(const Expr& a, const Expr& b) {
 void enter(Frame& frame, const Var& variable, const Expr& extent) {
   frame.reachable = frame.reachable && !frame.facts.prove(extent <= 0);
   frame.facts = frame.facts.within(variable, extent);
+  frame.condition = both(frame.condition ? frame.condition : boolean(true), extent > 0);
   frame.variables.insert(variable->integer);
 }
 

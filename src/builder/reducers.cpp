@@ -71,7 +71,7 @@ void start_reducer(Builder& builder, const Operand& operand, const Expr& value) 
   builder.emit(block({{Fill{Region::whole(visible), start}, builder.where},
                       {Fill{Region::whole(reducer.partial), neutral}, builder.where}}));
   reducer.gathering = true;
-  reducer.until_loop = 0;
+  reducer.parted_by = reducer.until_loop = 0;
 }
 
 void update_reducer(Builder& builder, const Operand& point, const Expr& value) {
@@ -107,6 +107,7 @@ void resume_reducers(Builder& builder, const Frame& first_side) {
     for (auto& [buffer, reducer] : builder.notes.reducers) {
       if (reducer.gathering == unfinished.contains(buffer)) continue;
       reducer.until_loop = before.contains(buffer) || !reducer.gathering ? loop : 0;
+      reducer.parted_by = finished.id;
       reducer.gathering = true;
     }
     return wrap(finished);

@@ -42,9 +42,31 @@ Expr on_bools(Op op, const Expr& a, const Expr& b) {
   }
 }
 
+double highest_finite(DType type) {
+  switch (type) {
+    case DType::Float4E2M1: return 6;
+    case DType::Float8E4M3: return 448;
+    case DType::Float8E5M2: return 57344;
+    case DType::Float8E8M0: return 0x1p127;
+    case DType::Float16: return 65504;
+    case DType::BFloat16: return 0x1.fep127;
+    case DType::Float32: return FLT_MAX;
+    default: return DBL_MAX;
+  }
+}
+
 /// Python's `//` or `%`. They start from the remainder toward zero, which is exact.
-Expr divide_down(Op op, const Expr& a, const Expr& b) {
+Expr divide_down(Op op, const Expr& a, const Expr& divisor) {
   const auto signed_as = [](const Expr& size, const Expr& sign) { return call(Function::CopySign, {size, sign}); };
+  const Expr b = cast(a->type, divisor);
+  int exponent = 0;
+  if (divisor->op == Op::Real && divisor->real >= 1 && divisor->real <= highest_finite(divisor->type) &&
+      std::frexp(divisor->real, &exponent) == 0.5) {
+    // Every step is exact, once a tiny negative quotient is kept from rounding to zero.
+    const Expr whole = select(both(a<real(0, a->type), a> real(-divisor->real, a->type)), real(-1, a->type),
+                              call(Function::Floor, {a / b}));
+    return op == Op::FloorModulo ? a - whole * b : whole;
+  }
   const Expr zero = real(0, a->type);
   const Expr one = real(1, a->type);
   const Expr rest = call(Function::Fmod, {a, b});
@@ -59,7 +81,7 @@ Expr on_floats(Op op, const Expr& a, const Expr& b) {
     case Op::FloorDivide:
     case Op::FloorModulo: {
       const DType wide = promoted(a->type, DType::Float32);
-      return cast(a->type, divide_down(op, cast(wide, a), cast(wide, b)));
+      return cast(a->type, divide_down(op, cast(wide, a), b));
     }
     case Op::TruncDivide: return call(Function::Trunc, {a / b});
     case Op::TruncModulo: return call(Function::Fmod, {a, b});
@@ -150,19 +172,6 @@ Expr composite(std::string_view name, const Expr& x) {
 Expr integer_power(const Expr& base, int64_t exponent) {
   if (exponent == 0) return number(1, base->type);
   return exponent == 1 ? base : integer_power(base, exponent - 1) * base;
-}
-
-double highest_finite(DType type) {
-  switch (type) {
-    case DType::Float4E2M1: return 6;
-    case DType::Float8E4M3: return 448;
-    case DType::Float8E5M2: return 57344;
-    case DType::Float8E8M0: return 0x1p127;
-    case DType::Float16: return 65504;
-    case DType::BFloat16: return 0x1.fep127;
-    case DType::Float32: return FLT_MAX;
-    default: return DBL_MAX;
-  }
 }
 
 }  // namespace

@@ -12,7 +12,7 @@
 #include "runtime/identity.h"
 #include "support/environment.h"
 
-extern char** environ;  // NOLINT(readability-redundant-declaration): macOS has it in no header.
+extern "C" char** environ;  // NOLINT(readability-redundant-declaration): macOS has it in no header.
 
 namespace tegula {
 namespace {

@@ -61,6 +61,22 @@ class KeyWriter {
     if (!layout.has_digits()) encode(*this, layout.table());
   }
 
+  // A key with no locations names a tuning file, which outlives the build. So it has these members and no later ones.
+  void write(const Program& program) {
+    if (locations_) return encode(*this, members_of(program));
+    const Options& options = program.options;
+    encode(*this, std::tie(program.name, program.parameters, program.symbols, program.workspaces, program.launches,
+                           options.fast_math, options.allow_teams, options.allow_bulk_copies,
+                           options.allow_asynchronous_units, options.allow_split_sums, program.assumptions));
+  }
+
+  void write(const Launch& launch) {
+    if (locations_) return encode(*this, members_of(launch));
+    encode(*this, std::tie(launch.blocks, launch.grid, launch.threads, launch.thread, launch.body, launch.order,
+                           launch.blocks_per_processor, launch.warp, launch.lane, launch.launched, launch.persistent,
+                           launch.workspaces, launch.shared_bytes));
+  }
+
   template <class Value>
   std::string key_of(const Value& value) {
     encode(*this, value);

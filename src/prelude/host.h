@@ -49,9 +49,15 @@ TG_UNARY(asin, asin) TG_UNARY(acos, acos) TG_UNARY(atan, atan) TG_UNARY(sinh, si
 TG_UNARY(asinh, asinh) TG_UNARY(acosh, acosh) TG_UNARY(atanh, atanh)
 TG_DOUBLE(exp, exp) TG_DOUBLE(exp2, exp2) TG_DOUBLE(log, log) TG_DOUBLE(log2, log2) TG_DOUBLE(log10, log10)
 TG_DOUBLE(log1p, log1p) TG_DOUBLE(tanh, tanh) TG_DOUBLE(erf, erf)
-TG_BINARY(pow) TG_BINARY(fmod) TG_BINARY(copysign) TG_BINARY(atan2) TG_BINARY(hypot)
+TG_BINARY(pow) TG_BINARY(copysign) TG_BINARY(atan2) TG_BINARY(hypot)
 TG_FUNCTION double exp10(double x) { return __builtin_pow(10.0, x); }
 // clang-format on
+TG_FUNCTION double fmod(double x, double y) { return __builtin_fmod(x, y); }
+// In double each step is exact while the quotient is this short, and far quicker than the library.
+TG_FUNCTION float fmod(float x, float y) {
+  const double quotient = trunc(double(x) / y);
+  return abs(quotient) < 0x1p26 && y - y == 0 ? copysign(float(x - quotient * y), x) : __builtin_fmodf(x, y);
+}
 TG_FUNCTION float ldexp(float x, int n) { return __builtin_ldexpf(x, n); }
 TG_FUNCTION double ldexp(double x, int n) { return __builtin_ldexp(x, n); }
 TG_FUNCTION float fused(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

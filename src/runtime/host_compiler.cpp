@@ -21,7 +21,7 @@
 #include "support/error.h"
 #include "support/interrupt.h"
 
-extern char** environ;  // NOLINT(readability-redundant-declaration): macOS has it in no header.
+extern "C" char** environ;  // NOLINT(readability-redundant-declaration): macOS has it in no header.
 
 namespace tegula {
 namespace {

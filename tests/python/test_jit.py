@@ -305,3 +305,31 @@ def test_tracing_does_not_keep_its_callers_arrays_alive():
         assert caller()() is None
     finally:
         gc.enable()
+
+
+def test_a_new_array_of_the_same_shape_or_a_count_of_traces_outdates_nothing():
+    class Layer:
+        weight = np.zeros(4, "float32")
+
+        @tegula.jit(target="cpu")
+        def kernel(self, counts):
+            size = self.weight.shape[0] + 0 * counts.traces
+            vars(counts).update(traces=counts.traces + 1)
+
+            @T.prim_func
+            def main(A: T.Tensor(size)):
+                with T.Kernel(1):
+                    T.clear(A)
+
+            return main
+
+    class Counts:
+        traces = 0
+
+    layer, counts = Layer(), Counts()
+    layer.weight, counts.traces = np.ones(4, "float32"), 0
+    first = layer.kernel(counts)
+    layer.weight = np.ones(4, "float32")
+    assert layer.kernel(counts) is first and counts.traces == 1
+    layer.weight = np.ones(5, "float32")
+    assert layer.kernel(counts) is not first

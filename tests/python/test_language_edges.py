@@ -232,6 +232,23 @@ def test_floats_divide_as_in_python(compile_for, dtype):
     check_divisions(compile_for, dtype)
 
 
+def test_floats_divide_by_a_constant_as_in_python(compile_for, rng):
+    divisors = [1.0, 4.0, 0.25, 0.1, 7.0, -2.0]
+
+    @T.prim_func
+    def main(X: T.Tensor(512), Z: T.Tensor((len(divisors), 2, 512))):
+        with T.Kernel(1):
+            for i in T.Parallel(512):
+                for row, divisor in enumerate(divisors):
+                    Z[row, 0, i], Z[row, 1, i] = X[i] % divisor, X[i] // divisor
+
+    x = (rng.standard_normal(512) * 10.0 ** rng.integers(-9, 12, 512)).astype("float32")
+    x[:4] = 0, -1e-45, -4, 4
+    found, by = compile_for(main, out_idx=-1)(x), np.float32(divisors)[:, None]
+    np.testing.assert_array_equal(found[:, 0], x % by)
+    np.testing.assert_allclose(found[:, 1], x // by, rtol=2.0**-22)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_vulkan_computes_exact_remainders(dtype):
     try:
@@ -299,6 +316,53 @@ def test_each_side_of_a_branch_finalises_its_own_reducer(compile_for):
     for sides in [(True, False), (False, True)]:
         with pytest.raises(tegula.Error, match="only partial results"):
             program(*sides)
+
+
+def test_a_later_branch_may_read_a_reducer_that_one_side_finalised():
+    @T.prim_func
+    def main(Y: T.Tensor((2, 4), "int32")):
+        with T.Kernel(2, threads=64) as block:
+            total = T.alloc_reducer(4, "int32", replication="all")
+            T.clear(total)
+            for _, j in T.Parallel(16, 4):
+                total[j] += 1
+            if block == 0:
+                T.finalize_reducer(total)
+            else:
+                T.fill(Y[1, :], -1)
+            if block == 0:
+                T.copy(total, Y[0, :])
+
+    assert tegula.compile(main, target="cpu", out_idx=0)().tolist() == [[16] * 4, [-1] * 4]
+
+
+def test_a_view_is_checked_only_where_it_is_used():
+    m, n = T.dynamic("m, n")
+
+    @T.prim_func
+    def main(A: T.Tensor((m, n)), rounds: T.int32, Y: T.Tensor(1)):
+        with T.Kernel(1, threads=1):
+            B = T.reshape(A, (m, n // 4, 4))
+            Y[0] = B[1, 0, 0] if n % 4 == 0 else A[1, 0]
+            for k in range(rounds):
+                Y[0] += B[0, k, 0]
+
+    kernel, a = tegula.compile(main, target="cpu", out_idx=-1), np.arange(12, dtype="float32").reshape(2, 6)
+    assert kernel(a, 0)[0] == 6
+    with pytest.raises(tegula.Error, match="differs in size"):
+        kernel(a, 1)
+
+
+def test_large_parts_of_two_views_may_interleave():
+    @T.prim_func
+    def main(A: T.Tensor((256, 512), "int32")):
+        with T.Kernel(1):
+            T.copy(A[:, 0:256], T.reshape(A, (256, 2, 256))[:, 1, :])
+
+    a = np.arange(256 * 512, dtype="int32").reshape(256, 512)
+    left = a[:, :256].copy()
+    tegula.compile(main, target="cpu")(a)
+    np.testing.assert_array_equal(a, np.hstack([left, left]))
 
 
 def test_the_last_round_of_a_loop_may_finalise_a_reducer(compile_for):

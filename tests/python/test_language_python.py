@@ -41,7 +41,7 @@ def traced(folder, body):
 
 BUMP = "k = 0\n@T.macro\ndef bump():\n  nonlocal k\n  k += 1\n"
 CHANGED, CARRIED = "a run-time loop or branch changes at", "cannot carry"
-# The body of a kernel, the line of it that is refused, and words of the message.
+# The body of a kernel, the line of it that is warned of, and words of the message.
 MISTAKES = [
     ("for i in range(3):\n  Y[i] = pair[0]\n  pair[0], pair[-1] = pair[1], pair[0]", 3, CARRIED),
     ("for i in range(3):\n  a, b = pair\n  pair[:] = b, a", 3, CARRIED),
@@ -58,17 +58,19 @@ MISTAKES = [
     ("for i in range(2):\n  pair.append(3)\nfor x in pair:\n  Y[0] += x", 3, CHANGED),
     (BUMP + "if X[0]:\n  bump()\nY[0] = k", 8, CHANGED),
     ("for i in range(2):\n  tick()\nY[0] = count", 3, CHANGED),
-    ("v = T.alloc_var('int32')\nout.append(v)\nfor i in range(2):\n  Y[i] = out[0]\n  v += 1", 5, "from a list"),
-    ("Y[0] = {1: 5}[X[0]]", 1, "use .get"),
-    ("Y[0] = {1: 5}.pop(X[0], 0)", 1, "use .get"),
 ]
 
 
 @pytest.mark.parametrize(("body", "line", "words"), MISTAKES)
-def test_what_one_trace_cannot_express_is_refused(body, line, words, tmp_path):
-    with pytest.raises(tegula.Error) as raised:
+def test_what_one_trace_cannot_express_gives_a_warning(body, line, words, tmp_path):
+    with pytest.warns(RuntimeWarning, match=f"program.py:{PROGRAM.count(chr(10)) + line}: .*{words}"):
         traced(tmp_path, body)
-    assert f"program.py:{PROGRAM.count(chr(10)) + line}: " in str(raised.value) and words in str(raised.value)
+
+
+@pytest.mark.parametrize("body", ["Y[0] = {1: 5}[X[0]]", "Y[0] = {1: 5}.pop(X[0], 0)"])
+def test_a_run_time_key_that_a_dict_cannot_find_is_refused(body, tmp_path):
+    with pytest.raises(tegula.Error, match=r"use \.get"):
+        traced(tmp_path, body)
 
 
 def results(folder, body):
@@ -78,6 +80,7 @@ def results(folder, body):
     return y[: names["shared"].size].tolist()
 
 
+@pytest.mark.filterwarnings("error")
 def test_python_state_that_has_one_value_is_left_alone(tmp_path):
     body = f"""{BUMP}
 total, cache = T.alloc_var("int32"), {{}}
@@ -106,13 +109,13 @@ def test_a_variable_is_read_where_it_is_named(tmp_path):
 v = T.alloc_var("int32")
 for _ in [0, 1, 2]:
   v += 1
-  out.append(v)
+  out.append(+v)
 out.append(v + add_ten(v))
 out.append(T.min(v, 99 + add_ten(v)))
 out.append(v < 25 + add_ten(v) < 99)
 out.extend((v, add_ten(v)))
 v += add_ten(v)
-out.append(v)
+out.append(+v)
 v[0] = 0
 sums = []
 for start in [100, 200]:
@@ -120,8 +123,11 @@ for start in [100, 200]:
   sums.append(one)
 for i in range(n):
   sums[1] += X[i]
-out += sums"""
-    assert results(tmp_path, body) == [1, 2, 3, 4, 13, 1, 33, 1, 44, 100, 205]
+last = T.alloc_var("int32")
+out += sums
+out.append(last)  # The variable itself.
+last = 9"""
+    assert results(tmp_path, body) == [1, 2, 3, 4, 13, 1, 33, 1, 44, 100, 205, 9]
 
 
 def test_membership_and_logic_give_what_python_would(tmp_path):

@@ -13,7 +13,7 @@ from tegula.language._errors import error
 from tegula.language._math import if_then_else
 from tegula.language._state import State
 from tegula.language._trace import current
-from tegula.language._values import Expr, Variable, truth
+from tegula.language._values import Expr, truth
 
 SCALARS = (Expr, int, float, np.number, np.bool_)
 _CHANGING_METHODS = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear", "update", "setdefault"}
@@ -22,7 +22,7 @@ _CHANGING_METHODS = {"append", "extend", "insert", "pop", "remove", "reverse", "
 def entry_key(owner: Any, index: Any) -> Any:
     """The key under which a list or a dict keeps `owner[index]`, or None if that is no single entry."""
     if isinstance(owner, list):
-        return None if isinstance(index, slice) or not owner else operator.index(index) % len(owner)
+        return int(index) % len(owner) if owner and isinstance(index, (int, np.integer)) else None
     return index if isinstance(owner, dict) else None
 
 
@@ -92,38 +92,28 @@ def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) 
 # ---- Methods that change them.
 
 
-def _entries(owner: Any, start: int) -> dict[Any, Any]:
-    return dict(enumerate(owner[start:], start) if isinstance(owner, list) else owner)
+def _entries(owner: Any, keys: Iterable[Any]) -> dict[Any, Any]:
+    return {key: owner[key] for key in keys if (key < len(owner) if isinstance(owner, list) else key in owner)}
 
 
-def _lend(state: State, variable: Variable, owner: Any, key: Any) -> None:
-    """Lets an entry stand for a variable that has a name, until a store shows which of the two is the variable."""
-    value = +variable
-    owner[key] = entry = Variable(variable._operand, variable.dtype, named=True)
-    is_stored: list[bool] = []
-
-    def keep_value() -> None:
-        for place, item in _entries(owner, 0).items():
-            if item is entry and not is_stored:
-                owner[place] = value
-                state.outdate(owner, place)
-
-    entry._watchers.append(lambda: is_stored.append(True))
-    variable._watchers.append(keep_value)
+def _keys_at_risk(owner: Any, name: str, arguments: tuple[Any, ...], length: int) -> Iterable[Any]:
+    """Those whose entries a method may assign. `length` is what the list had before the call."""
+    if isinstance(owner, list):
+        return range(length if name in ("append", "extend") or (name == "pop" and not arguments) else 0, len(owner))
+    return list(arguments[0]) if name == "update" else arguments[:1]
 
 
 def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
     """Calls a method of a list or a dict, and notes the entries that it assigns."""
     if name in ("pop", "setdefault") and arguments:
         check_key(arguments[0], owner)
+    if name == "update":
+        arguments, keywords = (dict(*arguments, **keywords),), {}
     length = len(owner)
-    start = length if name in ("append", "extend") else 0
-    before = _entries(owner, start)
+    before = _entries(owner, _keys_at_risk(owner, name, arguments, length))
     result = getattr(owner, name)(*arguments, **keywords)
-    after, known = _entries(owner, start), set(map(id, before.values()))
+    after = _entries(owner, _keys_at_risk(owner, name, arguments, length))
     for key, new in after.items():
-        if isinstance(new, Variable) and new._named and not new._listed and id(new) not in known:
-            _lend(state, new, owner, key)
         if new is not before.get(key):
             state.write(owner, key, before.get(key), owner[key])
     if isinstance(owner, list):

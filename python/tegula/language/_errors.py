@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import reprlib
+import warnings
 from typing import Any
 
 from tegula import _core
@@ -21,6 +22,11 @@ def error(problem: str, hint: str = "", *, where: str = "", kind: type[Exception
 
 def unsupported(problem: str, hint: str = "") -> Exception:
     return error(problem, hint, kind=_core.UnsupportedError)
+
+
+def warn(problem: str, hint: str, where: str = "") -> None:
+    """For what is most likely a mistake, but cannot be told from a rare right use."""
+    warnings.warn(f"{where or core.user_line()}: {problem}\n  hint: {hint}", RuntimeWarning, stacklevel=2)
 
 
 def shown(value: object) -> str:

@@ -1,7 +1,8 @@
 """Python's own state in a trace: entries, attributes and outer names.
 
 The body of a run-time loop or branch runs once as Python, however often the kernel takes it. So what it changes has no
-single value after it, nor in the loop's next round. Only reading it then is an error.
+single value after it, nor in the loop's next round. Reading it then gives a warning: plain functions assign unseen, so
+it may have been set again.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-from tegula.language._errors import core, error
+from tegula.language._errors import core, warn
 
 _HINT = "to carry a value, use T.alloc_var or a buffer; a loop over a list, such as list(range(n)), is unrolled"
 _SEVERAL = object()
@@ -65,13 +66,11 @@ class State:
         self._unknown.pop(id(owner), None)
 
     def check(self, owner: object, *keys: Any) -> None:
-        """Refuses a read of these keys, or without any of the whole object, if it has no single value."""
+        """Warns of a read of these keys, or without any of the whole object, if it has no single value."""
         unknown = self._unknown.get(id(owner), {})
         for key in keys or unknown:
             if key in unknown:
-                raise error(
-                    f"this reads a Python value that a run-time loop or branch changes at {unknown[key]}", _HINT
-                )
+                warn(f"this reads a Python value that a run-time loop or branch changes at {unknown[key]}", _HINT)
 
     def read(self, owner: object, key: Any, updates: bool = False) -> None:
         self.meet(owner, self)
@@ -89,14 +88,6 @@ class State:
         self._latest[id(owner), key] = new, core.user_line()
         if not updates:
             unknown.pop(key, None)
-
-    def outdate(self, owner: object, key: Any) -> None:
-        """Refuses the reads that the open loops have made, which a store of theirs has just made wrong."""
-        inside = False
-        for body in self._bodies:
-            inside = (inside or body.repeats) and (id(owner), key) not in body.before
-            if inside and (id(owner), key) in body.used:
-                raise error("this loop has read the variable from a list or a dict", "put a snapshot there: `x = v`")
 
     def open(self, rounds: range | None, is_loop: bool) -> None:
         """`rounds` has a loop's values, if they are known."""
@@ -118,6 +109,6 @@ class State:
             if old is None or same(old, new) or self._met[owner][0] >= body.start:
                 continue
             if body.repeats and (place in body.used or (place in body.updated and place in body.read)):
-                raise error("a run-time loop cannot carry this Python value to its next round", _HINT, where=where)
+                warn("a run-time loop cannot carry this Python value to its next round", _HINT, where)
             if body.skippable or (body.repeats and place in body.updated):
                 self._unknown.setdefault(owner, {})[key] = where

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tegula.language._dtype import DType
-from tegula.language._errors import core, error, shown, unsupported
+from tegula.language._errors import core, error, shown, unsupported, warn
 from tegula.language._trace import builder, current, is_tracing
 
 Op = core.Op
@@ -285,8 +284,7 @@ class Buffer:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, (int, float, np.number, Expr)):
-            message = f"{core.user_line()}: {self!r} is a buffer, so it equals no number; index it to test an element"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(f"{self!r} is a buffer, so it equals no number", "index it to test an element")
         return self is other
 
     __hash__ = object.__hash__
