@@ -51,8 +51,9 @@ function(tegula_use_internals target)
   target_include_directories(${target} PRIVATE src ${PROJECT_BINARY_DIR}/embedded)
   target_include_directories(${target} SYSTEM PRIVATE ${FMT_INCLUDE_DIR})
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers -Wno-sign-compare)
-  # g++ 12 sees overlap where std::string joins two texts.
-  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-subobject-linkage>)
+  # g++ 12 sees faults in std::string and std::vector that are not there.
+  target_compile_options(${target} PRIVATE
+                         $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict -Wno-free-nonheap-object -Wno-subobject-linkage>)
   tegula_unite(${target})
 endfunction()
 

@@ -24,15 +24,13 @@ from plant import FAULTS
 
 import tegula
 
-HANG_SECONDS = 300
-
 
 def examine(seed, options):
     """What the seed covered, and a description of its failure if it has one. A hang ends the process."""
     os.environ["TEGULA_VERIFY"] = "1"
     tegula.disable_cache()
     faulthandler.enable()
-    faulthandler.dump_traceback_later(HANG_SECONDS + options.shrink_seconds, exit=True)
+    faulthandler.dump_traceback_later(options.hang_seconds + options.shrink_seconds, exit=True)
     program = generate(seed, options.kind)
     if options.mutate:
         outcome, failure = check_mutant(program, seed)
@@ -105,6 +103,7 @@ def parse(arguments):
         "--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but tall and deep"
     )
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
+    parser.add_argument("--hang-seconds", type=float, default=300, help="after which a program counts as hung")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")
     mode.add_argument("--inspect", action="store_true", help="run nothing, and check what ptxas makes of each wgmma")
