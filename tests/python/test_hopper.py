@@ -256,6 +256,24 @@ def test_sums_that_nothing_reads_keep_their_registers_while_the_unit_runs(clears
     assert "HGMMA" in checked_machine_code(assemble(main))
 
 
+@pytest.mark.parametrize("threads", [192, 384])
+def test_part_of_a_warpgroup_stays_out_of_a_product(threads, rng):
+    @T.prim_func
+    def main(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=threads):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            if T.get_thread_binding() < 192:
+                T.copy(A, a)
+                T.gemm(a, a, c, clear_accum=True)
+                T.copy(c, C)
+
+    a, kernel = integers(rng, 64, 64), hopper(main)
+    np.testing.assert_array_equal(kernel(a), a.astype("float32") @ a)
+    unguarded = re.sub(r"if \(.*\) \{(?=\s*tg::commit_matrix)", "{", kernel.kernel_source)
+    with pytest.raises(tegula.Error, match="warpgroup"):
+        _debug.compile_edited(main, unguarded, "cuda:sm_90a")(a, np.zeros((64, 64), "float32"))
+
+
 def test_the_check_of_machine_code_follows_a_loop():
     lines = ["IADD3 R55, R1, R2, RZ", "HGMMA.64x64x16.F32 R24, gdesc[UR12], RZ, !UPT, gsb0"]
     lines += ["WARPGROUP.DEPBAR.LE gsb0, 0x1", "@P0 BRA 0x0", "EXIT"]

@@ -54,6 +54,20 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
                                   : block({moves, {Commit{Queue::Stores}, where}}));
 }
 
+bool orders_products(const Stmt& stmt) {
+  return (stmt.is<Commit>() && stmt.as<Commit>()->queue == Queue::Matrix) ||
+         (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Matrix);
+}
+
+/// A commit with nothing to commit is an empty product, for which part of a group would wait for the rest for ever.
+Stmt in_whole_groups(const Stmt& stmt, const Lowering& lowering) {
+  const auto& units = lowering.context.target.units;
+  const auto unit = std::ranges::find(units, true, &MatrixUnit::asynchronous);
+  const Threads& team = lowering.site.team;
+  if (unit == units.end() || team.count % (*unit)->threads == 0) return stmt;
+  return when(lowering.thread_from(team.first) / (*unit)->threads < team.count / (*unit)->threads, stmt);
+}
+
 /// Gives each team a hardware barrier of its own.
 class BarrierNames {
  public:
@@ -144,6 +158,7 @@ Launch lower_tiles(Launch launch, const Context& context) {
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
     if (stmt.is<Copy>()) return lower_bulk_copy(stmt, lowering);
     if (stmt.is<Barrier>()) return barriers.name(stmt, lowering);
+    if (orders_products(stmt)) return in_whole_groups(lower_fragment_uses(stmt, site), lowering);
     if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
     if (const auto* team = stmt.as<Team>()) {
       const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());

@@ -227,7 +227,16 @@ void await_phase(const Place& place, int parity) {
 
 // ---- Queues.
 
-void commit(Queue queue) { running().committed[static_cast<int>(queue)]++; }
+void commit(Queue queue) {
+  Thread& thread = running();
+  thread.committed[static_cast<int>(queue)]++;
+  if (queue != Queue::Matrix) return;
+  // The hardware may need a product of its own to close the group.
+  Meeting& meeting = group_of(thread).meeting;
+  if (meeting.members.size() != kGroupSize) throw Error({}, "committing a wgmma needs a whole warpgroup");
+  if (machine_of(thread).meet(meeting, kCommit, nullptr, "the rest of the warpgroup to commit", 0))
+    machine_of(thread).wake(meeting.waiting);
+}
 
 void wait(Queue queue, int pending) {
   Thread& thread = running();

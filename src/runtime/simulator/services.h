@@ -6,7 +6,17 @@
 namespace tegula::simulator {
 
 /// Tells apart the instructions that a Meeting may be for. Each named barrier has its own, from kNamedBarrier up.
-enum Instruction : int { kSyncWarp, kShuffle, kElect, kSetRegisters, kMoveMatrices, kMma, kWgmma, kNamedBarrier };
+enum Instruction : int {
+  kSyncWarp,
+  kShuffle,
+  kElect,
+  kSetRegisters,
+  kMoveMatrices,
+  kMma,
+  kWgmma,
+  kCommit,
+  kNamedBarrier
+};
 
 inline Meeting& warp_of(const Thread& thread) { return thread.block->warps[thread.index / kWarpSize]; }
 inline Warpgroup& group_of(const Thread& thread) { return thread.block->groups[thread.index / kGroupSize]; }
