@@ -243,10 +243,11 @@ def test_a_stopped_thread_leaves_the_passes():
 def holdings():
     """Resident KiB, then the counts of mappings, open files, threads and Python's objects."""
     gc.collect()
+    objects = len(gc.get_objects())  # First, since with PyTorch loaded the list itself takes over a megabyte.
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 10
     mappings = Path("/proc/self/maps").read_text().count("\n")
     counts = [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
-    return np.array([resident, mappings, *counts, len(gc.get_objects())])
+    return np.array([resident, mappings, *counts, objects])
 
 
 def check_that_nothing_leaks(work, count):
