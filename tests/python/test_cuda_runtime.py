@@ -80,6 +80,7 @@ def test_nvrtc_is_found_in_a_pip_package_or_a_toolkit(major, folder, variable, m
     environment = {"PYTHONPATH": str(Path(tegula.__file__).parents[1]), "LD_LIBRARY_PATH": mock_driver}
     environment[variable] = os.pathsep.join(filter(None, [str(tmp_path), environment.get(variable)]))
     environment |= {"MOCK_CUDA_VERSION": f"{major}000", "TEGULA_CACHE_DIR": os.environ["TEGULA_CACHE_DIR"]}
+    environment |= {name: os.environ[name] for name in ("LD_PRELOAD", "ASAN_OPTIONS") if name in os.environ}
     script = MOCK.parents[2] / "examples/cpp_exported/export.py"
     command = [LOADER, "--inhibit-cache", sys.executable, script, tmp_path / "unwritten"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
