@@ -105,7 +105,7 @@ def pipeline_body(steps: list[int], A: Any, B: Any, Index: Any) -> None:
 @T.macro
 def teams(steps: list[int], A: Any, B: Any, Index: Any) -> None:
     for step in steps:
-        held = T.alloc_fragment(64, "float32")
+        held = T.alloc_fragment(4, "float32")
         if T.get_thread_binding() < 64:
             T.copy(A[step, 0], held)
         T.sync_threads()

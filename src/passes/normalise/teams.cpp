@@ -27,21 +27,23 @@ std::map<Buffer, std::set<Threads>, BufferOrder> find_users(const Launch& launch
   return users;
 }
 
-bool is_on(const Stmt& stmt, const Threads& threads) {
-  const auto* team = stmt.as<Team>();
-  return team && Threads{team->first, team->count} == threads;
+using Work = std::map<Threads, Stmts>;
+
+/// For each buffer, the bodies that name it of each team.
+std::map<Buffer, Work, BufferOrder> find_work(const Stmt& body) {
+  std::map<Buffer, Work, BufferOrder> work;
+  walk(body, [&](const Stmt& stmt) {
+    const auto* team = stmt.as<Team>();
+    for (const Buffer& buffer : team ? buffers_in(stmt) : BufferSet())
+      work[buffer][{team->first, team->count}].push_back(team->body);
+  });
+  return work;
 }
 
 /// Whether the teams have no thread in common, and each sets the fragment before it reads it.
-bool work_apart(const Stmt& body, const Buffer& fragment, const std::set<Threads>& teams) {
+bool work_apart(Work& work, const Buffer& fragment, const std::set<Threads>& teams) {
   const auto overlap = [](const Threads& a, const Threads& b) { return a.first + a.count > b.first; };
-  const auto starts_afresh = [&](const Threads& team) {
-    Stmts work;
-    walk(body, [&](const Stmt& stmt) {
-      if (is_on(stmt, team)) work.push_back(stmt.as<Team>()->body);
-    });
-    return !reads_old_contents(block(work), fragment);
-  };
+  const auto starts_afresh = [&](const Threads& team) { return !reads_old_contents(block(work[team]), fragment); };
   return std::ranges::adjacent_find(teams, overlap) == teams.end() && std::ranges::all_of(teams, starts_afresh);
 }
 
@@ -92,17 +94,19 @@ Stmt find_signalling_teams(const Launch& launch, const Context& context) {
   return visit(launch.body, {0, launch.threads});
 }
 
-Stmt give_fragments_to_teams(Launch launch, const Context& context) {
+Stmt give_fragments_to_teams(const Launch& launch, const Context& context) {
   if (!contains<Team>(launch.body)) return launch.body;
-  for (const auto& entry : find_users(launch, context)) {
-    if (entry.second.size() > 1 && !work_apart(launch.body, entry.first, entry.second)) continue;
-    for (const Threads& team : entry.second) {
-      const BufferMap own{{entry.first, copy_for(team, entry.first)}};
-      const auto adopt = [&](const Stmt& stmt) { return is_on(stmt, team) ? replace_buffers(stmt, own) : stmt; };
-      if (team.count < launch.threads) launch.body = rewrite(launch.body, adopt);
+  auto work = find_work(launch.body);
+  std::map<Threads, BufferMap> own;
+  for (const auto& [fragment, teams] : find_users(launch, context)) {
+    if (teams.size() > 1 && !work_apart(work[fragment], fragment, teams)) continue;
+    for (const Threads& team : teams) {
+      if (team.count < launch.threads) own[team][fragment] = copy_for(team, fragment);
     }
   }
-  return launch.body;
+  return rewrite_each<Team>(launch.body, [&](const Team& team, const Stmt& stmt) {
+    return replace_buffers(stmt, own[{team.first, team.count}]);
+  });
 }
 
 Stmt lend_to_teams(const Stmt& stmt, const Buffer& fragment, Report& report) {
