@@ -1,5 +1,5 @@
-# Compiles the sources of each folder as one unit. Most of a file's time goes into the headers that they share, so this
-# builds about three times as fast. Names must then differ across a folder, in unnamed namespaces too.
+# Compiles the sources of each folder as one unit. Most of a file's time goes into the headers that they share, which are
+# then read once. Names must then differ across a folder, in unnamed namespaces too.
 function(tegula_unite target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${TEGULA_UNITY} UNITY_BUILD_MODE GROUP)
   get_target_property(sources ${target} SOURCES)

@@ -197,7 +197,7 @@ class CpuPrinter : public Printer {
     line(text("{} {} = tg::atomic_load({}, {});", type_name(type), declare(seen), cell,
               only_loads ? order_name(atomic) : "__ATOMIC_RELAXED"));
     if (only_loads) return;
-    const Expr wanted = atomic.kind == Atomic::Kind::Store ? Expr(value) : updated(atomic.kind, seen, value);
+    const Expr wanted = updated(atomic.kind, seen, value);
     line(text("while (!tg::atomic_replace({}, {}, {}, {})) continue;", cell, name(seen), print(wanted),
               order_name(atomic)));
   }

@@ -87,7 +87,7 @@ void MetalPrinter::print_exchange_loop(const Atomic& atomic) {
   if (atomic.value) bind(value, print(atomic.value));
   line(text("tg::u32 {} = metal::atomic_load_explicit({}, {});", declare(seen), word, kRelaxed));
   if (atomic.value) {
-    const Expr next = atomic.kind == Atomic::Kind::Store ? Expr(value) : updated(atomic.kind, old, value);
+    const Expr next = updated(atomic.kind, old, value);
     const Expr field = binary(Op::BitAnd, cast(DType::UInt32, reinterpret(carrier, next)), mask);
     const Expr others = binary(Op::BitAnd, seen, unary(Op::BitNot, binary(Op::ShiftLeft, mask, shift)));
     open(text("while (!metal::atomic_compare_exchange_weak_explicit({0}, &{1}, {2}, {3}, {3}))", word, name(seen),
