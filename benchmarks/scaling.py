@@ -1,6 +1,6 @@
 """How the time and memory of Tegula's passes and emitters grow when a kernel is ten times as long.
 
-python benchmarks/scaling.py [KIND ...] [--target NAME] [--steps 200]
+python benchmarks/scaling.py [KIND ...] [--target NAME] [--steps 200] [--rounds 3]
 """
 
 from __future__ import annotations
@@ -155,11 +155,14 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=list(KINDS), metavar="KIND", help=", ".join(KINDS))
     parser.add_argument("--target", action="append", help=f"default: {', '.join(TARGETS)}")
     parser.add_argument("--steps", type=int, default=100, help="of the shorter kernel")
+    parser.add_argument("--rounds", type=int, default=3, help="of both kernels in turn; each one's quickest counts")
     options = parser.parse_args()
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         for kind in options.kinds:
             for target in options.target or TARGETS:
-                short, long = (pool.apply(measure, (kind, options.steps * factor, target)) for factor in (1, 10))
+                lengths = [options.steps, options.steps * 10] * options.rounds
+                runs = [pool.apply(measure, (kind, steps, target)) for steps in lengths]
+                short, long = min(runs[::2]), min(runs[1::2])
                 seconds = f"{short[0]:7.3f} s {long[0]:7.3f} s  x{long[0] / short[0]:<5.1f}"
                 print(f"{kind:14}{target:13}{seconds} {short[1]:6.1f} MB {long[1]:6.1f} MB", flush=True)
 

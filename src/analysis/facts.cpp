@@ -81,8 +81,7 @@ Expr hide_wrapping(const Expr& value, const Facts& facts) {
 /// Whether a comparison tells of `gap`, the difference of its sides, although data in them may have wrapped. A bound on
 /// a whole sum does, since that is only ever applied to the same sum, which wraps alike.
 bool survives_wrapping(const Exprs& sides, const Form& gap, const Facts& facts) {
-  const auto may_wrap = [&](const Expr& side) { return facts.is_data(side) && !facts.cannot_wrap(side); };
-  if (!may_wrap(sides[0]) && !may_wrap(sides[1])) return true;
+  if (!facts.may_have_wrapped(sides[0]) && !facts.may_have_wrapped(sides[1])) return true;
   return gap.terms.size() > 1 && !(facts.is_data(sides[0]) && facts.is_data(sides[1]));
 }
 

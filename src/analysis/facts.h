@@ -47,6 +47,8 @@ class Facts {
   bool cannot_wrap(const Expr& expr) const;
   /// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
   bool is_data(const Expr& expr) const;
+  /// Whether `expr` is data whose value may differ from that of exact arithmetic.
+  bool may_have_wrapped(const Expr& expr) const { return is_data(expr) && !cannot_wrap(expr); }
 
   struct Entry;
 

@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/simulator/listing.h"
 #include "thread_level.h"
 
 namespace tegula {
@@ -203,6 +204,14 @@ TEST(Simulator, ReportsEachBrokenProtocol) {
       EXPECT_NE(outcome.find(part), std::string::npos) << "line " << fault.line << ": " << outcome;
     }
   }
+}
+
+TEST(Listing, NamesABufferByTheLineThatMadeIt) {
+  const simulator::Listing listing(
+      "  const auto tile = tg::shared<int>(0, 64);\n  int new_;\n  if (tg::view<short>(&new_)[2] > 0) {\n", {});
+  EXPECT_EQ(listing.name({.origin = 1}), "tile");
+  EXPECT_EQ(listing.name({.origin = 2}), "new");
+  EXPECT_EQ(listing.name({.origin = 3}), "a view");
 }
 
 }  // namespace

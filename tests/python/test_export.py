@@ -5,7 +5,10 @@ import json
 import os
 import platform
 import random
+import re
+import struct
 import subprocess
+import sys
 import zlib
 from pathlib import Path
 
@@ -177,6 +180,50 @@ def test_vulkan_code_needs_its_subgroups_matrices_and_memory(path, load):
         load(tree)
 
 
+@needs_vulkan
+@pytest.mark.parametrize("opcode", [16, 17, 43], ids=["OpExecutionMode", "OpCapability", "OpConstant"])
+def test_a_vulkan_instruction_that_lacks_operands_is_refused(opcode, path, load):
+    tree = tree_of(tegula.compile(reverse, target="vulkan"), path)
+    tree["editions"][0]["aligned"]["plan"]["spirv"] += struct.pack("<HH", opcode, 1).decode("latin-1")
+    with pytest.raises(tegula.Error, match="damaged: an instruction lacks an operand"):
+        load(tree)
+
+
+@T.prim_func
+def total(X: T.Tensor((256,), "float32"), Sum: T.Tensor((1,), "float32")):
+    with T.Kernel(4, threads=64) as block:
+        T.atomic_add(Sum[0], X[block * 64 + T.get_thread_binding()])
+
+
+WITHOUT_FLOAT_ATOMICS = """
+import sys, numpy as np, pytest, tegula
+from test_export import total
+
+result = np.zeros(1, "float32")
+tegula.compile(total, target="vulkan")(np.arange(256, dtype="float32"), result)
+assert result[0] == 255 * 128
+with pytest.raises(tegula.UnsupportedError, match="needs VK_EXT_shader_atomic_float, which .* lacks"):
+    tegula.load(sys.argv[1])
+"""
+
+
+@needs_vulkan
+@pytest.mark.skipif(sys.platform != "linux", reason="it finds the loader in /proc")
+def test_a_vulkan_device_without_float_atomics_compiles_its_own_and_refuses_anothers(path, tmp_path):
+    kernel = tegula.compile(total, target="vulkan")
+    if "OpAtomicFAddEXT" not in kernel.kernel_source:
+        pytest.skip("the device has no float atomics to hide")
+    kernel.save(path)
+    here = Path(__file__).parent
+    loader = re.search(r"/.*/libvulkan\.so\.1.*", Path("/proc/self/maps").read_text())[0]
+    subprocess.run(
+        ["c++", "-shared", "-fPIC", "-o", tmp_path / "libvulkan.so.1", here / "mock_vulkan/loader.cpp"], check=True
+    )
+    places = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])])
+    hiding = {"LD_LIBRARY_PATH": places, "REAL_LOADER": loader, "HIDDEN_EXTENSION": "VK_EXT_shader_atomic_float"}
+    subprocess.run([sys.executable, "-c", WITHOUT_FLOAT_ATOMICS, path], env=os.environ | hiding, cwd=here, check=True)
+
+
 def test_paths_that_cannot_be_used_are_named(tmp_path, load, version_1):
     kernel = load(version_1["tasks"])
     for path, reason in [(tmp_path / "no/folder", "No such file"), (tmp_path, "directory"), ("a\0b", "null")]:
@@ -229,6 +276,14 @@ def test_a_file_of_version_1_opens_and_runs(engine, version_1, load, path):
     assert "old.py:3  c: fma, 8 bytes (why)" in str(kernel.report)
     kernel.save(path)  # Every field comes back under its name.
     assert path.read_bytes() == sealed(encode(version_1[engine]))
+
+
+@pytest.mark.parametrize("engine", ["tasks", "fibers"])
+def test_messages_in_a_hosts_plan_have_no_effect(engine, version_1, load):
+    tree = copy.deepcopy(version_1[engine])
+    foreign, own = tree["editions"]
+    own["general"]["plan"]["messages"] = foreign["aligned"]["plan"]["messages"]
+    assert list(load(tree)(np.arange(3, dtype="float32"), 2)) == [100, 102, 104]
 
 
 def test_what_a_file_may_hold_that_cannot_run(version_1, load):

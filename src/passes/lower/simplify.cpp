@@ -16,7 +16,7 @@ Expr truncating(const Expr& expr, const Facts& facts) {
     if (node->op != Op::FloorDivide && node->op != Op::FloorModulo) return node;
     const Exprs& sides = node->operands;
     if (is_power_of_two(sides[1].constant().value_or(0)) || sides[0]->reads_memory) return node;
-    if (facts.is_data(sides[0]) && !facts.cannot_wrap(sides[0])) return node;
+    if (facts.may_have_wrapped(sides[0])) return node;
     if (facts.bounds(sides[0]).least < 0 || facts.bounds(sides[1]).least < 0) return node;
     return binary(node->op == Op::FloorDivide ? Op::TruncDivide : Op::TruncModulo, sides[0], sides[1]);
   });

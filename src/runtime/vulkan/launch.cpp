@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstring>
 #include <set>
+#include <span>
 #include <spirv/unified1/spirv.hpp11>
 
 #include "runtime/staging.h"
@@ -14,9 +15,20 @@
 namespace tegula::vulkan {
 namespace {
 
+/// A SPIR-V instruction. One from a damaged file may lack operands.
+struct Instruction {
+  std::span<const uint32_t> words;
+
+  spv::Op op() const { return static_cast<spv::Op>(words[0] & spv::OpCodeMask); }
+  uint32_t operator[](size_t index) const {
+    if (index >= words.size()) throw Error({}, "the kernel's SPIR-V is damaged: an instruction lacks an operand");
+    return words[index];
+  }
+};
+
 /// Whether an instruction asks for a float mode, or for the capability of one, that the device does not offer.
-bool is_unoffered_mode(const Context& context, const uint32_t* words) {
-  const auto op = static_cast<spv::Op>(words[0] & spv::OpCodeMask);
+bool is_unoffered_mode(const Context& context, const Instruction& words) {
+  const spv::Op op = words.op();
   const auto is_float_control = [](uint32_t value, auto first, auto last) {
     return value >= static_cast<uint32_t>(first) && value <= static_cast<uint32_t>(last);
   };
@@ -35,14 +47,13 @@ bool is_unoffered_mode(const Context& context, const uint32_t* words) {
 /// do. A software driver's lanes are one vector and cannot drift apart, so there such a barrier only orders memory.
 std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact) {
   constexpr size_t kHeaderWords = 5;
-  constexpr size_t kOperandsRead = 3;  // A damaged instruction may have fewer.
-  const size_t words = artifact.binary.size() / sizeof(uint32_t);
-  std::vector<uint32_t> given(words + kOperandsRead);
-  std::memcpy(given.data(), artifact.binary.data(), words * sizeof(uint32_t));
+  std::vector<uint32_t> given(artifact.binary.size() / sizeof(uint32_t));
+  std::memcpy(given.data(), artifact.binary.data(), given.size() * sizeof(uint32_t));
   std::vector<uint32_t> kept(given.begin(), given.begin() + kHeaderWords);
   std::set<uint32_t> subgroup_scopes;
-  for (auto at = given.begin() + kHeaderWords; at != given.end() - kOperandsRead; at += *at >> spv::WordCountShift) {
-    const auto op = static_cast<spv::Op>(*at & spv::OpCodeMask);
+  for (size_t start = kHeaderWords; start != given.size(); start += given[start] >> spv::WordCountShift) {
+    const Instruction at{{&given[start], given[start] >> spv::WordCountShift}};
+    const spv::Op op = at.op();
     if (op == spv::Op::OpCapability && context.missing.contains(at[1])) {
       throw UnsupportedError({}, "{}() needs {}, which {} lacks", artifact.name, context.missing.at(at[1]),
                              context.description.name);
@@ -54,7 +65,7 @@ std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact)
                   {3U << spv::WordCountShift | static_cast<uint32_t>(spv::Op::OpMemoryBarrier), at[2], at[3]});
       continue;
     }
-    if (!is_unoffered_mode(context, &*at)) kept.insert(kept.end(), at, at + (*at >> spv::WordCountShift));
+    if (!is_unoffered_mode(context, at)) kept.insert(kept.end(), at.words.begin(), at.words.end());
   }
   return kept;
 }
