@@ -1,6 +1,6 @@
 """How the time and memory of Tegula's passes and emitters grow when a kernel is ten times as long.
 
-python benchmarks/scaling.py [KIND ...] [--target NAME] [--steps 200] [--rounds 3]
+python benchmarks/scaling.py [KIND ...] [--target NAME] [--steps 100] [--rounds 3]
 """
 
 from __future__ import annotations

@@ -29,10 +29,7 @@ class Collector {
     add(Kind::Write, to);
   }
   void add_loads(const Expr& expr) {
-    if (!expr->reads_memory) return;
-    walk(expr, [&](const Expr& node) {
-      if (node->op == Op::Load) add(Kind::Read, element_of(node));
-    });
+    walk_loads(expr, [&](const Expr& node) { add(Kind::Read, element_of(node)); });
   }
 
   void add_tile_operation(const Stmt& stmt) {

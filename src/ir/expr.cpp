@@ -346,14 +346,37 @@ void walk(const Expr& expr, const std::function<void(const Expr&)>& visit) {
   for (const Expr& operand : expr->operands) walk(operand, visit);
 }
 
-Expr rewrite(const Expr& expr, const std::function<Expr(const Expr&)>& change) {
+void walk_loads(const Expr& expr, const std::function<void(const Expr&)>& visit) {
+  if (!expr->reads_memory) return;
+  if (expr->op == Op::Load) visit(expr);
+  for (const Expr& operand : expr->operands) walk_loads(operand, visit);
+}
+
+namespace {
+
+/// `expr` with each operand changed. It allocates nothing where they all stay the same.
+template <class Change>
+Expr map_operands(const Expr& expr, const Change& change) {
   Exprs operands;
-  bool differs = false;
-  for (const Expr& operand : expr->operands) {
-    operands.push_back(rewrite(operand, change));
-    differs = differs || operands.back().get() != operand.get();
+  for (size_t index = 0; index < expr->operands.size(); ++index) {
+    Expr operand = change(expr->operands[index]);
+    if (operand.get() == expr->operands[index].get()) continue;
+    if (operands.empty()) operands = expr->operands;
+    operands[index] = std::move(operand);
   }
-  return change(differs ? with_operands(expr, std::move(operands)) : expr);
+  return operands.empty() ? expr : with_operands(expr, std::move(operands));
+}
+
+}  // namespace
+
+Expr rewrite(const Expr& expr, const std::function<Expr(const Expr&)>& change) {
+  return change(map_operands(expr, [&](const Expr& operand) { return rewrite(operand, change); }));
+}
+
+Expr rewrite_loads(const Expr& expr, const std::function<Expr(const Expr&)>& change) {
+  if (!expr->reads_memory) return expr;
+  Expr rebuilt = map_operands(expr, [&](const Expr& operand) { return rewrite_loads(operand, change); });
+  return expr->op == Op::Load ? change(rebuilt) : rebuilt;
 }
 
 bool uses(const Expr& expr, const Expr& variable) {

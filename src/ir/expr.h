@@ -199,6 +199,9 @@ struct ExprOrder {
 void walk(const Expr& expr, const std::function<void(const Expr&)>& visit);
 /// Rebuilds `expr` from the leaves up. `change` returns its argument to keep it.
 Expr rewrite(const Expr& expr, const std::function<Expr(const Expr&)>& change);
+/// As `walk` and `rewrite`, for the loads alone. They do not enter the parts that have none.
+void walk_loads(const Expr& expr, const std::function<void(const Expr&)>& visit);
+Expr rewrite_loads(const Expr& expr, const std::function<Expr(const Expr&)>& change);
 bool uses(const Expr& expr, const Expr& variable);
 
 /// Pairs of a variable and what replaces it.

@@ -66,13 +66,12 @@ class Replacer {
 
   Stmt operator()(const Stmt& stmt) {
     const auto in_load = [&](const Expr& node) {
-      if (node->op != Op::Load) return node;
       Element element = element_of(node);
       element.buffer = (*this)(element.buffer);
       return element.buffer == node->buffer ? node : load(element);
     };
     return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return (*this)(inner); },
-                             .expr = [&](const Expr& expr) { return rewrite(expr, in_load); },
+                             .expr = [&](const Expr& expr) { return rewrite_loads(expr, in_load); },
                              .buffer = [&](const Buffer& buffer) { return (*this)(buffer); }});
   }
 
@@ -126,11 +125,9 @@ bool uses(const Stmt& stmt, const Expr& variable) {
 
 BufferSet buffers_in(const Stmt& stmt) {
   BufferSet found;
-  const auto in_load = [&](const Expr& node) {
-    if (node->op == Op::Load) found.insert(root(node->buffer));
-  };
+  const auto in_load = [&](const Expr& node) { found.insert(root(node->buffer)); };
   walk(stmt, [&](const Stmt& inner) {
-    visit_fields(inner, {.expr = [&](const Expr& expr) { walk(expr, in_load); },
+    visit_fields(inner, {.expr = [&](const Expr& expr) { walk_loads(expr, in_load); },
                          .buffer = [&](const Buffer& buffer) { found.insert(root(buffer)); }});
   });
   return found;
@@ -148,9 +145,9 @@ Stmt rewrite_exprs(const Stmt& stmt, const std::function<Expr(const Expr&)>& cha
 }
 
 Stmt rewrite_elements(const Stmt& stmt, const std::function<Element(const Element&)>& change) {
-  const auto in_load = [&](const Expr& node) { return node->op == Op::Load ? load(change(element_of(node))) : node; };
+  const auto in_load = [&](const Expr& node) { return load(change(element_of(node))); };
   return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return rewrite_elements(inner, change); },
-                           .expr = [&](const Expr& expr) { return rewrite(expr, in_load); },
+                           .expr = [&](const Expr& expr) { return rewrite_loads(expr, in_load); },
                            .element = change});
 }
 
