@@ -56,7 +56,8 @@ bool uses_definitions_of(const Expr& expr, const Stmt& stmt) {
 void Liveness::add(const Stmt& stmt, size_t parent) {
   const size_t position = nodes_.size();
   nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>()});
-  positions_.emplace(stmt.id(), position);
+  if (const auto [first, is_new] = positions_.emplace(stmt.id(), position); !is_new)
+    nodes_[first->second].recurs = true;
   for (const Access& access : own_accesses(stmt)) uses_[root(access.buffer)].push_back(position);
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, position); }});
   nodes_[position].end = nodes_.size();
@@ -110,7 +111,7 @@ bool Liveness::reads_old_contents(const Stmt& stmt, const Buffer& buffer) const 
 
 bool Liveness::is_live_after(const Stmt& point, const Buffer& buffer) const {
   const auto found = positions_.find(point.id());
-  if (found == positions_.end()) return true;
+  if (found == positions_.end() || nodes_[found->second].recurs) return true;
   bool may_jump = false;
   for (size_t at = found->second; at != 0; at = nodes_[at].parent) {
     const Node& parent = nodes_[nodes_[at].parent];

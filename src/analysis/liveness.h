@@ -27,7 +27,7 @@ class Liveness {
     return next_use(positions_.at(stmt.id()), buffer) != SIZE_MAX;
   }
   bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) const;
-  /// Whether anything may read what `buffer` holds just after `point`. True if that is not in the body.
+  /// Whether anything may read what `buffer` holds just after `point`. True unless that stands once in the body.
   bool is_live_after(const Stmt& point, const Buffer& buffer) const;
 
  private:
@@ -38,6 +38,7 @@ class Liveness {
     Stmt stmt;
     size_t parent = 0, end = 0;
     bool jumps_out = false;
+    bool recurs = false;  ///< The same statement stands at a later place too.
   };
   /// Statements of one Block, from `first` up to `stop`, that are known to keep a buffer's contents.
   struct Gap {
@@ -51,7 +52,7 @@ class Liveness {
   Fate fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const;
 
   std::vector<Node> nodes_;
-  std::unordered_map<const void*, size_t> positions_;
+  std::unordered_map<const void*, size_t> positions_;  ///< The first of each statement.
   std::map<Buffer, std::vector<size_t>, BufferOrder> uses_;
   mutable std::map<std::pair<size_t, int64_t>, Gap> gaps_;  ///< The latest for each Block and buffer.
 };

@@ -126,6 +126,16 @@ def test_what_is_known_of_integers_lasts_through_a_long_kernel():
     assert x.tolist() == [0] * 6 + [7, 0]
 
 
+def test_memory_grows_with_the_length_of_a_kernel():
+    """Ten times the length takes at most 15 times the memory. The same script times the passes."""
+    command = [sys.executable, SCALING["__file__"], "--target", "cuda:sm_90a", "--steps", "50", "--rounds", "1"]
+    rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert len(rows) == len(SCALING["KINDS"])
+    for row in rows:
+        short, long = (float(word) for word in row.split()[-4::2])
+        assert 0 < long <= 15 * max(short, 1), row
+
+
 @pytest.mark.parametrize("kind", ["stores", "buffers", "loop_body", "pipelines", "pipeline_body"])
 def test_long_kernels_agree_with_cpu(kind, rng):
     """They are long enough to pass the points from which passes keep less exact accounts."""
