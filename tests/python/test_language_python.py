@@ -163,3 +163,100 @@ def test_long_chains_are_traced_up_to_a_stated_limit(tmp_path):
         traced(tmp_path, "Y[0] = " + " + ".join(["X[1]"] * 600))
     with pytest.raises(tegula.Error, match="128"):
         traced(tmp_path, "if X[0]:\n  pass\n" + cases.replace("block", "X[0]"))
+
+
+ADD = "@T.macro\ndef add(held, key, x):\n  held[key] += x\n"
+CELLS = 'm = [T.alloc_var("int32", 1), T.alloc_var("int32", 2)]\n'
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "copying",
+    [
+        "old = (m[0], m[1])",
+        "old = {0: m[0], 1: m[1]}",
+        "old = [x for x in m]",
+        "old = [*m]",
+        "old = list(m)",
+        "old = m[:]",
+        "old = m.copy()",
+        "old = m + []",
+        "old = []\nold += m",
+        "old = []\nold[:] = m",
+        "old = {}\nold |= dict(enumerate(m))",
+        "m[0], old = 9, [m[0], m[1]]\nm[0] = 1",
+        "old = []\nfor x in (m[0], m[1]):\n  m[1] += 10\n  old.append(+x)\nm[1] = 2",
+    ],
+)
+def test_a_new_container_is_a_snapshot_of_variables(copying, tmp_path):
+    body = f"{CELLS}{copying}\nfor i in range(n):\n  m[0] += X[i]\n  m[1] += 1\nout += [old[0], old[1], *m]"
+    assert results(tmp_path, body) == [1, 2, 6, 5]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "holding",
+    [
+        "held = []\nheld.append(v)",
+        "held = {}\nheld.update({0: v})",
+        "held = {}\nheld[0] = T.alloc_var('int32')",
+        "held = []\nheld.append(T.alloc_var('int32'))",
+        "held = []\nheld += [T.alloc_var('int32')]",
+        "held = [T.alloc_var('int32')]\nheld = held + [T.alloc_var('int32')]",
+        "held = (T.alloc_var('int32'),) * 2",
+        "own = types.SimpleNamespace(a=[T.alloc_var('int32')])\nheld = own.a",
+        "table.setdefault('b', []).append(v)\nheld = table.get('b')",
+    ],
+)
+def test_an_existing_container_goes_on_holding_its_variables(holding, tmp_path):
+    body = f"""{ADD}v = T.alloc_var("int32")
+{holding}
+before, alias = held[0], held
+for i in range(n):
+  add(alias, 0, X[i])
+for x in held:
+  pass
+out += [before, held[0], v]"""
+    assert results(tmp_path, body) == [0, 5, 0 if "alloc_var" in holding else 5]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loop_over_a_list_gets_its_variables_and_a_copy_has_its_own(tmp_path):
+    body = f"""{CELLS}work = list(m)
+for i in range(n):
+  work[0] += X[i]
+  for x in m[1:]:
+    x += 10
+  for x in [*m]:
+    x += 1
+out += work + m"""
+    assert results(tmp_path, body) == [6, 2, 4, 35]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "holding",
+    [
+        "own.a = T.alloc_var('int32')",
+        "own = types.SimpleNamespace(a=T.alloc_var('int32'))",
+        "own = type('Slots', (), {'__slots__': ['a']})()\nown.a = T.alloc_var('int32')",
+        "import collections\nown = collections.namedtuple('Named', 'a')(T.alloc_var('int32'))",
+    ],
+)
+def test_assigning_to_an_attribute_stores_to_its_variable(holding, tmp_path):
+    body = f"{holding}\nbefore = own.a\nown.a = 10\nfor i in range(n):\n  own.a += X[i]\nout += [before, own.a]"
+    assert results(tmp_path, body) == [0, 15]
+
+
+def test_a_private_attribute_may_hold_a_variable(tmp_path):
+    body = """
+class Sum:
+  @T.macro
+  def of(self, X):
+    self.__total = T.alloc_var("int32")
+    for i in range(n):
+      self.__total += X[i]
+    total, self.__total = self.__total, None
+    return total
+out.append(Sum().of(X))"""
+    assert results(tmp_path, body) == [5]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from tegula.language._errors import error
 from tegula.language._math import if_then_else
 from tegula.language._state import State
 from tegula.language._trace import current
-from tegula.language._values import Expr, truth
+from tegula.language._values import Expr, Variable, truth
 
 SCALARS = (Expr, int, float, np.number, np.bool_)
 _CHANGING_METHODS = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear", "update", "setdefault"}
@@ -24,6 +24,32 @@ def entry_key(owner: Any, index: Any) -> Any:
     if isinstance(owner, list):
         return int(index) % len(owner) if owner and isinstance(index, (int, np.integer)) else None
     return index if isinstance(owner, dict) else None
+
+
+# ---- The variables in them.
+
+
+def keep(state: State, value: Any, owner: Any = None) -> None:
+    """Notes that something holds `value`. From then on, binding a variable in it to a name takes a snapshot."""
+    if isinstance(value, Variable):
+        value._named = True
+    elif not isinstance(value, SCALARS) and not state.has_met(value):
+        state.meet(value, owner)
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, (tuple, list)) else ():
+            if isinstance(item, Variable) and not item._named:
+                item._listed = True
+            keep(state, item, value)
+
+
+def map_new(state: State, function: Callable[[Any], Any], value: Any) -> Any:
+    """Replaces the items of a tuple, a list or a dict that has just been built. Any other value is left alone."""
+    if type(value) not in (tuple, list, dict) or state.has_met(value):
+        return value
+    if isinstance(value, tuple):
+        return tuple(map(function, value))
+    for key in list(value) if isinstance(value, dict) else range(len(value)):
+        value[key] = function(value[key])
+    return value
 
 
 # ---- Looking for a run-time value.
@@ -83,6 +109,7 @@ def contains(item: Any, owner: Any, is_set_display: bool = False) -> Any:
 def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
     result = owner.get(key, default)
     state.read(owner, key)
+    keep(state, owner.get(key), owner)
     for equal, member in _hidden_matches(key, owner):
         state.read(owner, member)
         result = owner[member] if equal is True else if_then_else(equal, owner[member], result)
@@ -115,6 +142,7 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
     after = _entries(owner, _keys_at_risk(owner, name, arguments, length))
     for key, new in after.items():
         if new is not before.get(key):
+            keep(state, [new])
             state.write(owner, key, before.get(key), owner[key])
     if isinstance(owner, list):
         if name != "clear":

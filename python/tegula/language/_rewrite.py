@@ -96,8 +96,9 @@ def _is_counter(target: ast.expr, value: ast.BinOp) -> bool:
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, filename: str, function: ast.FunctionDef) -> None:
+    def __init__(self, filename: str, function: ast.FunctionDef, owner: str) -> None:
         self._filename = filename
+        self._owner = owner.lstrip("_")
         self._parameters = parameter_names(function)
         nodes = list(ast.walk(function))
         self._shared = {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
@@ -161,9 +162,10 @@ class _Rewriter(ast.NodeTransformer):
             if holds:
                 value, index = _call("hold", value), _call("release", index, 1)
             return [ast.Expr(_call("store", value, owner, index, updates))]
-        if isinstance(target, ast.Attribute) and not target.attr.startswith("__"):
-            return [ast.Expr(_call("store_attribute", value, self.visit(target.value), target.attr, updates))]
-        return [ast.Assign([self.visit(target)], _call("snapshot", "value", value))]
+        assert isinstance(target, ast.Attribute)
+        is_private = self._owner and target.attr.startswith("__") and not target.attr.endswith("__")
+        name = f"_{self._owner}{target.attr}" if is_private else target.attr
+        return [ast.Expr(_call("store_attribute", value, self.visit(target.value), name, updates))]
 
     # ---- Assignments.
 
@@ -205,6 +207,7 @@ class _Rewriter(ast.NodeTransformer):
         first, second = self._read(old, True), self.visit(node.value)
         if holds:
             first, second = _call("hold", first), _call("release", second, 1)
+        second = _call("added", *_target_names(target), _load(result), second)
         update = ast.AugAssign(ast.Name(result, ast.Store()), node.op, second)
         return [*setup, _assign(result, first), update, *self._bind(target, _load(result), updates=True)]
 
@@ -292,6 +295,8 @@ class _Rewriter(ast.NodeTransformer):
         source = self.visit(node.iter)
         if isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range":
             source.func = _call("range", source.func)
+        if isinstance(source, (ast.Tuple, ast.List)) and not any(isinstance(part, ast.Starred) for part in source.elts):
+            source = _call("snapshot", "item", source)
         since = len(self._bound)
         bindings = self._bind(node.target, _load(item), "introduce")
         body, otherwise = self._loop_body(loop, node)
@@ -422,7 +427,7 @@ def _compile(definition: ast.FunctionDef, filename: str, free: tuple[str, ...], 
     for node in ast.walk(function) if "__class__" in free and parameters else ():
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "super" and not node.args:
             node.args = [_load("__class__"), _load(parameters[0])]  # `self` is about to lose its first place
-    function.body = _Rewriter(filename, function).statements(function.body)
+    function.body = _Rewriter(filename, function, owner).statements(function.body)
     function.name, function.decorator_list, function.returns = "_tegula_body", [], None
     function.args = _parameters([_SCOPE, *parameters])
     ast.fix_missing_locations(function)

@@ -6,15 +6,16 @@ import builtins
 import copy
 import inspect
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from tegula import _core
-from tegula.language._containers import SCALARS, change, check_key, contains, entry_key, method
+from tegula.language._containers import SCALARS, change, check_key, contains, entry_key, keep, map_new, method
 from tegula.language._control import Loop, ThreadIndex, serial
 from tegula.language._errors import core, error, plain_text
 from tegula.language._math import if_then_else
+from tegula.language._memory import alloc_var
 from tegula.language._trace import Block, Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Variable, folded, node, store, truth
 
@@ -181,23 +182,28 @@ class Scope:
             return value if type(value) is Expr and bound.same(expression) else Expr(bound)
         if isinstance(value, Buffer) and not value._operand.is_whole:
             return Buffer(core.pinned(builder(), value._operand), value.dtype)
-        self._state.meet(value)
-        if type(value) in (tuple, list, dict):
-            return self._snapshot_items(name, value)
-        return value
+        return self._snapshot_items(name, value)
 
-    def _snapshot_items(self, name: str, items: Any) -> Any:
+    def _snapshot_items(self, name: str, items: Any, copies: bool = True) -> Any:
+        """If `items` is a new container, a variable that it takes from another is copied, unless not `copies`."""
+
         def held(item: Any) -> Any:
-            if isinstance(item, Variable) and (item._listed or not item._named):
+            if isinstance(item, Variable) and not item._named:
                 item._named = item._listed = True
-                return item
-            return item if isinstance(item, Expr) and not isinstance(item, Variable) else self.snapshot(name, item)
+            elif isinstance(item, Variable) and item._listed:
+                return held(alloc_var(item.dtype, item)) if copies else item
+            elif isinstance(item, (Variable, Buffer)):
+                return self.snapshot(name, item)
+            return item if isinstance(item, Expr) else self._snapshot_items(name, item, copies)
 
-        if isinstance(items, tuple):
-            return tuple(map(held, items))
-        for key in list(items) if isinstance(items, dict) else builtins.range(len(items)):
-            items[key] = held(items[key])
+        items = map_new(self._state, held, items)
+        keep(self._state, items)
         return items
+
+    def added(self, name: str, owner: Any, value: Any) -> Any:
+        """The right side of `owner += value` or the like, whose items a list or a dict takes as they are now."""
+        is_merged = type(owner) in (list, dict) and isinstance(value, Iterable)
+        return self.snapshot(name, type(owner)(value)) if is_merged else value
 
     def introduce(self, name: str, value: Any) -> Any:
         """Binds a name without storing to what it was. A variable stays one."""
@@ -242,9 +248,9 @@ class Scope:
             owner[index] = value
             return
         if isinstance(owner, list) and isinstance(index, slice):
-            change(self._state, owner, "__setitem__", index, self.snapshot("value", value))
+            change(self._state, owner, "__setitem__", index, self.snapshot("value", list(value)))
             return
-        present = index in owner if isinstance(owner, dict) else isinstance(owner, (list, tuple))
+        present = index in owner if isinstance(owner, Mapping) else isinstance(owner, Sequence)
         old = owner[index] if present else None
         if not self._stored(old, value):
             owner[index] = value = self.snapshot("value", value)
@@ -252,9 +258,12 @@ class Scope:
                 self._state.write(owner, key, old, value, updates)
 
     def store_attribute(self, value: Any, owner: Any, name: str, updates: bool) -> None:
-        old, value = inspect.getattr_static(owner, name, None), self.snapshot("value", value)
-        if inspect.ismemberdescriptor(old):
+        old = inspect.getattr_static(owner, name, None)
+        if inspect.ismemberdescriptor(old) or isinstance(owner, tuple):
             old = getattr(owner, name, None)
+        if isinstance(value, SCALARS) and self._stored(old, value):
+            return
+        value = self.snapshot("value", value)
         setattr(owner, name, value)
         self._state.write(owner, name, None if isinstance(old, property) else old, value, updates)
 
@@ -273,8 +282,7 @@ class Scope:
         """A variable's value, taken before the statement stores to any."""
         if isinstance(item, Variable) and item._named:
             return self.snapshot(name, item)
-        is_nested = type(item) is tuple
-        return tuple(self._unpacked(name, part) for part in item) if is_nested else item
+        return map_new(self._state, lambda part: self._unpacked(name, part), item)
 
     def expired(self, name: str) -> bool:
         block = self._names[name][1] if name in self._names else None
@@ -291,8 +299,10 @@ class Scope:
 
     def _found(self, value: Any, owner: Any, key: Any, updates: bool) -> Any:
         if key is not None and not isinstance(value, ModuleType):
+            is_held = self._state.has_met(owner)  # as it is not in `v = make().total`
             self._state.read(owner, key, updates)
-            self._state.meet(value, owner)
+            if is_held or not isinstance(value, Variable):
+                keep(self._state, value, owner)
         return value
 
     def outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
@@ -340,9 +350,9 @@ class Scope:
 
     def loop(self, source: Iterable[Any] | Loop, *names: str) -> _Iteration:
         self.whole(source)
-        return _Iteration(
-            self._trace, self.snapshot("item", source) if type(source) in (tuple, list) else source, names
-        )
+        if type(source) in (tuple, list):
+            source = self._snapshot_items("item", source, copies=False)
+        return _Iteration(self._trace, source, names)
 
     def while_loop(self, endless: bool) -> _Iteration:
         if endless:

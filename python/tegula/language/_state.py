@@ -61,6 +61,9 @@ class State:
             made = next(self._clock) if owner is None else self._met.get(id(owner), (-1,))[0]
             self._met[id(value)] = made, value
 
+    def has_met(self, value: object) -> bool:
+        return id(value) in self._met
+
     def renew(self, owner: object) -> None:
         self._met[id(owner)] = next(self._clock), owner
         self._unknown.pop(id(owner), None)
