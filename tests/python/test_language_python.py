@@ -260,3 +260,75 @@ class Sum:
     return total
 out.append(Sum().of(X))"""
     assert results(tmp_path, body) == [5]
+
+
+@pytest.mark.parametrize(
+    ("place", "expected"),
+    [
+        ("X[v : v + 2]", [3, 2]),
+        ("X[v]", [3, 2]),
+        ("X[v:]", [3, 2]),
+        ("X[: v + 1]", [0, 3]),
+        ("X[v : 2 * v + 1]", [3, 2]),
+        ("X[v : v + 2][0:2]", [3, 2]),
+        ("X[0:3][v : v + 2]", [3, 2]),
+        ("X[Y[9] : Y[9] + 2]", [3, 2]),
+    ],
+)
+def test_a_place_stays_where_its_indices_put_it(place, expected, tmp_path):
+    body = f"""
+v, places = T.alloc_var("int32", 1), []
+Y[9] = 1
+places.append({place})
+for i in range(2):
+  v -= 1
+  Y[9] = 0
+  T.copy(places[0], Y[10:12])
+out += [Y[10], Y[11]]"""
+    assert results(tmp_path, body) == expected
+
+
+def test_a_late_region_keeps_its_constant_extent(tmp_path):
+    body = """
+v, rows = T.alloc_var("int32", X[2] + 8), []
+for k in [1, 2]:
+  rows.append((Y[v : v + 2], Y[v]))
+  v += 2
+for k, (row, first) in enumerate(rows):
+  T.fill(row, k + 1)
+  add_ten(first)
+out += [Y[10], Y[11], Y[12], Y[13]]"""
+    assert results(tmp_path, body) == [11, 1, 12, 2]
+
+
+@pytest.mark.parametrize(
+    ("statements", "expected"),
+    [
+        ("Y[v] += add_ten(v)", [1, 0]),
+        ("Y[v:][0] += add_ten(v)", [1, 0]),
+        ("Y[v] = add_ten(v)", [0, 1]),
+        ("T.atomic_add(Y[v], add_ten(v))", [1, 0]),
+        ("T.fill(Y[v : v + 1], add_ten(v))", [1, 0]),
+        ("Y[v : 40 + add_ten(v)][0] = 3", [3, 0]),
+        ("T.reshape(Y, (1, 64))[0:1, v:][add_ten(v) - 1, 0] = 1", [1, 0]),
+        ("T.reshape(Y, (64, 1))[v:, add_ten(v) - 1][0] = 3", [3, 0]),
+        ("Y[{'a': v, 'b': add_ten(v)}['a']] = 1", [1, 0]),
+        ("Y[((v, 0), add_ten(v))[0][0]] = 1", [1, 0]),
+        ("Y[(*[v], add_ten(v))[0]] = 1", [1, 0]),
+        ("Y[(v, *[add_ten(v)])[0]] = 1", [1, 0]),
+        ("Y[(v if block else 0) * add_ten(v)] = 1", [1, 0]),
+        ("(own, add_ten(v))[0].a = v\nY[own.a] = 1", [1, 0]),
+    ],
+)
+def test_operands_are_read_in_the_order_that_python_has(statements, expected, tmp_path):
+    assert (
+        results(tmp_path, f'T.clear(Y)\nv = T.alloc_var("int32", 20)\n{statements}\nout += [Y[20], Y[30]]') == expected
+    )
+
+
+@pytest.mark.parametrize(
+    "loop", ["T.serial(v)", "T.Parallel(v)", "T.parallel(0, v)", "T.grid(v)", "T.Persistent([v], 1, 0)"]
+)
+def test_a_loop_keeps_the_bounds_that_it_was_given(loop, tmp_path):
+    body = f'T.clear(Y)\nv = T.alloc_var("int32", 2)\nloop = {loop}\nv += 1\nfor i in loop:\n  Y[10 + i] = 1'
+    assert results(tmp_path, body + "\nout += [Y[11], Y[12]]") == [1, 0]

@@ -90,11 +90,20 @@ class Loop:
         return "a loop"
 
 
+def _as_now(values: Any) -> list[Expr]:
+    """A loop's arguments, which keep their values until it is opened."""
+    return [Expr(value) for value in nodes(values)]
+
+
 def _counted(opener: Any, start: Any, stop: Any, step: Any, *hints: Any) -> Loop:
-    bounds = nodes([*((0, start) if stop is None else (start, stop)), 1 if step is None else step])
-    known = [bound.constant for bound in bounds]
+    bounds = _as_now([*((0, start) if stop is None else (start, stop)), 1 if step is None else step])
+    known = [bound.constant for bound in nodes(bounds)]
     constant = range(*known) if None not in known and known[2] else None
-    return Loop(lambda active, names: [opener(active, (names or ["i"])[0], core.Bounds(*bounds), *hints)], 1, constant)
+
+    def begin(active: Any, names: list[str]) -> list[Any]:
+        return [opener(active, (names or ["i"])[0], core.Bounds(*nodes(bounds)), *hints)]
+
+    return Loop(begin, 1, constant)
 
 
 def serial(start: Any, stop: Any = None, step: Any = None, *, annotations: object = None) -> Loop:
@@ -161,14 +170,15 @@ def Parallel(
 ) -> Loop:
     """A loop whose iterations each run once, on some thread, in no order."""
     hints = loop_hints(loop_layout, coalesced_width, annotations)
-    bounds = nodes(extents)
-    return Loop(lambda active, names: core.open_parallel(active, names, bounds, *hints))
+    bounds = _as_now(extents)
+    return Loop(lambda active, names: core.open_parallel(active, names, nodes(bounds), *hints))
 
 
 def parallel(start: Any, stop: Any = None, *, annotations: object = None) -> Loop:
     """T.Parallel of one axis."""
     if stop is None:
         return Parallel(start)
+    start, stop = _as_now([start, stop])
 
     def begin(active: Any, names: list[str]) -> list[Any]:
         first = Expr(active.bind("start", node(start)))
@@ -181,10 +191,11 @@ def grid(*extents: Any) -> Loop:
     """Serial loops, one inside another."""
     if not extents:
         raise error("T.grid needs at least one extent")
+    bounds = _as_now(extents)
 
     def begin(active: Any, names: list[str]) -> list[Any]:
         labels = names if len(names) == len(extents) else ["i"] * len(extents)
-        loops = [serial(Expr(active.bind("extent", extent))) for extent in nodes(extents)]
+        loops = [serial(Expr(active.bind("extent", extent))) for extent in nodes(bounds)]
         return [loop.begin(active, [label])[0] for loop, label in zip(loops, labels, strict=True)]
 
     return Loop(begin, len(extents))
@@ -192,7 +203,8 @@ def grid(*extents: Any) -> Loop:
 
 def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> Loop:
     """A loop over the points of `domain`, of which block `index` of `wave_size` takes every `wave_size`-th."""
-    return Loop(lambda active, _: core.open_persistent(active, nodes(domain), *nodes([wave_size, index, group_size])))
+    extents, others = _as_now(domain), _as_now([wave_size, index, group_size])
+    return Loop(lambda active, _: core.open_persistent(active, nodes(extents), *nodes(others)))
 
 
 def loop_break() -> None:

@@ -86,7 +86,14 @@ def _at_line(nodes: Sequence[ast.AST], source: Any) -> None:
 
 
 def _has_call(value: ast.expr) -> bool:
-    return not isinstance(value, (ast.Starred, ast.Slice)) and any(isinstance(n, ast.Call) for n in ast.walk(value))
+    return any(isinstance(node, ast.Call) for node in ast.walk(value))
+
+
+def _through(method: str, operand: ast.expr, *arguments: int) -> ast.expr:
+    """An operand, which may be starred or a slice, passed through a method of the scope."""
+    if isinstance(operand, ast.Starred):
+        return ast.Starred(_call(method, ast.Tuple([operand], ast.Load()), *arguments), ast.Load())
+    return _call(method, _index(operand) if isinstance(operand, ast.Slice) else operand, *arguments)
 
 
 def _is_counter(target: ast.expr, value: ast.BinOp) -> bool:
@@ -156,16 +163,17 @@ class _Rewriter(ast.NodeTransformer):
             starred = any(isinstance(part, ast.Starred) for part in target.elts)
             values = _call("unpack", value, method == "assign", starred, *_target_names(target))
             return [ast.Assign([ast.Tuple(places, ast.Store())], values), *rest]
+        holds = _has_call(target)
+        value = _call("hold", value) if holds else value
         if isinstance(target, ast.Subscript):
-            holds = _has_call(target.slice)
             owner, index = self.visit(target.value), _index(self.visit(target.slice))
-            if holds:
-                value, index = _call("hold", value), _call("release", index, 1)
+            index = _call("release", index, 1) if holds else index
             return [ast.Expr(_call("store", value, owner, index, updates))]
         assert isinstance(target, ast.Attribute)
         is_private = self._owner and target.attr.startswith("__") and not target.attr.endswith("__")
         name = f"_{self._owner}{target.attr}" if is_private else target.attr
-        return [ast.Expr(_call("store_attribute", value, self.visit(target.value), name, updates))]
+        owner = _call("release", self.visit(target.value), 1) if holds else self.visit(target.value)
+        return [ast.Expr(_call("store_attribute", value, owner, name, updates))]
 
     # ---- Assignments.
 
@@ -190,7 +198,7 @@ class _Rewriter(ast.NodeTransformer):
         return [_assign(name, _call("declare", name, _load(name), node.annotation))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        target = node.target
+        target, holds = node.target, _has_call(node.value)
         setup: list[ast.stmt] = []
         if not isinstance(target, ast.Name):
             owner = self._temporary()
@@ -198,15 +206,15 @@ class _Rewriter(ast.NodeTransformer):
             target.value = _load(owner)
         if isinstance(target, ast.Subscript):
             index = self._temporary()
-            setup.append(_assign(index, _index(self.visit(target.slice))))
+            key = _index(self.visit(target.slice))
+            setup.append(_assign(index, _call("hold", key) if holds else key))
             target.slice = _load(index)
         old = copy.copy(target)
         old.ctx = ast.Load()
         result = self._temporary()
-        holds = _has_call(node.value)
         first, second = self._read(old, True), self.visit(node.value)
         if holds:
-            first, second = _call("hold", first), _call("release", second, 1)
+            first, second = _call("hold", first), _call("release", second, 1 + isinstance(target, ast.Subscript))
         second = _call("added", *_target_names(target), _load(result), second)
         update = ast.AugAssign(ast.Name(result, ast.Store()), node.op, second)
         return [*setup, _assign(result, first), update, *self._bind(target, _load(result), updates=True)]
@@ -243,12 +251,12 @@ class _Rewriter(ast.NodeTransformer):
     def _in_order(self, operands: Sequence[ast.expr]) -> list[ast.expr]:
         """Visits operands. A variable among them is read where it stands, though a later call may store to it."""
         last = max((place for place, operand in enumerate(operands) if place and _has_call(operand)), default=0)
-        held = [place for place in range(last) if isinstance(operands[place], (ast.Name, ast.Attribute, ast.Subscript))]
+        held = [place for place in range(last) if not isinstance(operands[place], (ast.Constant, ast.BinOp))]
         results = [self.visit(operand) for operand in operands]
         for place in held:
-            results[place] = _call("hold", results[place])
+            results[place] = _through("hold", results[place])
         if held:
-            results[last] = _call("release", results[last], len(held))
+            results[last] = _through("release", results[last], len(held))
         return results
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
@@ -262,6 +270,14 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     visit_List = visit_Tuple
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        node.keys = [key and self.visit(key) for key in node.keys]
+        node.values = self._in_order(node.values)
+        return node
+
+    def visit_Slice(self, node: ast.Slice) -> ast.expr:
+        return ast.Slice(*self._in_order([end or ast.Constant(None) for end in (node.lower, node.upper, node.step)]))
 
     def visit_MatchValue(self, node: ast.AST) -> ast.AST:
         return node  # a pattern cannot hold a call

@@ -180,7 +180,7 @@ class Scope:
             expression = value._node()
             bound = builder().bind(name, expression)
             return value if type(value) is Expr and bound.same(expression) else Expr(bound)
-        if isinstance(value, Buffer) and not value._operand.is_whole:
+        if isinstance(value, Buffer) and not value._written.is_whole:
             return Buffer(core.pinned(builder(), value._operand), value.dtype)
         return self._snapshot_items(name, value)
 
@@ -326,13 +326,18 @@ class Scope:
         return value
 
     def hold(self, value: Any) -> Any:
-        """An operand. If a later one stores to it before `release`, it keeps the value that it has now."""
-        if not isinstance(value, Variable) or not value._named:
-            self._held.append(lambda: None)
-            return value
-        held, on_store = copy.copy(value), {"_moment": self._trace.builder.now(), "_listed": False}
-        value._watchers.append(lambda: vars(held).update(on_store))
+        """An operand. If a later one stores to a variable in it before `release`, that keeps the value it has now."""
+        on_store = {"_moment": self._trace.builder.now(), "_listed": False}
         self._held.append(on_store.clear)
+        return self._watched(value, on_store)
+
+    def _watched(self, value: Any, on_store: dict[str, Any]) -> Any:
+        if isinstance(value, slice):
+            return slice(*self._watched((value.start, value.stop, value.step), on_store))
+        if not isinstance(value, Variable) or not value._named or value._moment is not None:
+            return map_new(self._state, lambda item: self._watched(item, on_store), value)
+        held = copy.copy(value)
+        value._watchers.append(lambda: vars(held).update(on_store))
         return held
 
     def release(self, last: Any, count: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -191,24 +192,38 @@ class Expr:
         return f"`{self}`"
 
 
-class Point(Expr):
-    """`buffer[i, j]`: an element's value, or the corner of a tile."""
+class _Place:
+    """A buffer or a part of one."""
 
-    def __init__(self, operand: Any, dtype: DType) -> None:
-        self._operand = operand
+    def __init__(self, operand: Any, dtype: DType, as_indexed: Callable[[], Any] | None = None) -> None:
+        self._written = operand
         self._dtype = dtype
-        self._moment = _now()
+        self._as_indexed = as_indexed
 
-    def _node(self) -> Any:
-        value = core.load(builder(), self._operand)
-        return value if self._moment is None else _as_of(self._moment, value)
+    @property
+    def _operand(self) -> Any:
+        """The place as it was when Python indexed it, whatever has been stored since to what the indices read."""
+        return self._written if self._as_indexed is None else self._as_indexed()
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self._dtype
 
+
+class Point(_Place, Expr):
+    """`buffer[i, j]`: an element's value, or the corner of a tile."""
+
+    def __init__(self, operand: Any, dtype: DType, as_indexed: Callable[[], Any] | None = None) -> None:
+        super().__init__(operand, dtype, as_indexed)
+        self._moment = _now()
+
+    def _node(self) -> Any:
+        value = core.load(builder(), self._written)
+        return value if self._moment is None else _as_of(self._moment, value)
+
     def __str__(self) -> str:
-        return str(self._operand)
+        return str(self._written)
 
 
 class Variable(Point):
@@ -237,16 +252,21 @@ class Variable(Point):
         return str(self._operand.name)
 
 
-class Buffer:
-    """A tensor, a tile, or a region of one."""
+def _part_as_of(moment: Any, start: Any, stop: Any, is_slice: bool) -> tuple[Any, Any, bool]:
+    """One axis of a subscript as it was at `moment`. A slice whose length reads no memory keeps that length."""
+    first, last = (_as_of(moment, end) if end is not None and end.reads_memory else end for end in (start, stop))
+    if start is not None and stop is not None and not first.same(start):
+        length = core.binary(Op.Subtract, stop, start).simplified()
+        last = last if length.reads_memory else core.binary(Op.Add, first, length)
+    return first, last, is_slice
 
-    def __init__(self, operand: Any, dtype: DType) -> None:
-        self._operand = operand
-        self.dtype = dtype
+
+class Buffer(_Place):
+    """A tensor, a tile, or a region of one."""
 
     @property
     def name(self) -> str:
-        return str(self._operand.name)
+        return str(self._written.name)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -269,12 +289,17 @@ class Buffer:
             raise error(f"a region of `{self.name}` cannot have a step", "gather the elements in a T.Parallel loop")
         return optional_node(index.start), optional_node(index.stop), True
 
+    def _subscript(self, parts: list[tuple[Any, Any, bool]], moment: Any = None) -> Any:
+        if moment is not None:
+            parts = [_part_as_of(moment, *part) for part in parts]
+        return self._operand.subscript(parts, current().builder if is_tracing() else None)
+
     def __getitem__(self, index: Any) -> Any:
-        parts = index if isinstance(index, (tuple, list)) else (index,)
-        operand = self._operand.subscript(
-            [self._part(part) for part in parts], current().builder if is_tracing() else None
-        )
-        return (Point if operand.is_point else Buffer)(operand, self.dtype)
+        parts = [self._part(part) for part in (index if isinstance(index, (tuple, list)) else (index,))]
+        operand = self._subscript(parts)
+        may_move = self._as_indexed or any(end is not None and end.reads_memory for part in parts for end in part[:2])
+        as_indexed = functools.partial(self._subscript, parts, _now()) if may_move else None
+        return (Point if operand.is_point else Buffer)(operand, self.dtype, as_indexed)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         store(self[index], value)
