@@ -332,3 +332,26 @@ def test_operands_are_read_in_the_order_that_python_has(statements, expected, tm
 def test_a_loop_keeps_the_bounds_that_it_was_given(loop, tmp_path):
     body = f'T.clear(Y)\nv = T.alloc_var("int32", 2)\nloop = {loop}\nv += 1\nfor i in loop:\n  Y[10 + i] = 1'
     assert results(tmp_path, body + "\nout += [Y[11], Y[12]]") == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "T.Select(x > 0, {}, -1)",
+        "T.Select(x <= 0, false_value={}, true_value=-1)",
+        "T.if_then_else(x > 0, t={}, f=-1)",
+        "T.if_then_else(f=-1, t={}, cond=x > 0)",
+        "where(x > 0, {}, -1)",
+    ],
+)
+@pytest.mark.parametrize("side", ["T.atomic_add(Y[20], 10, return_prev=True) * 0 + 1", "add_ten(Y[20])"])
+def test_every_spelling_of_a_choice_runs_one_side(choice, side, tmp_path):
+    body = f"where, Y[20] = T.Select, 0\nfor x in [X[0], X[1]]:\n  out.append({choice.format(side)})\nout.append(Y[20])"
+    assert results(tmp_path, body) == [-1, 1, 10]
+
+
+def test_a_call_that_is_no_choice_runs_its_arguments_in_order(tmp_path):
+    body = """
+v, gather = T.alloc_var("int32"), lambda a, b, function: [+a, b, +function]
+out += gather(v, add_ten(v), function=v)"""
+    assert results(tmp_path, body) == [0, 1, 10]

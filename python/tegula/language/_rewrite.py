@@ -89,6 +89,10 @@ def _has_call(value: ast.expr) -> bool:
     return any(isinstance(node, ast.Call) for node in ast.walk(value))
 
 
+def _has_binding(value: ast.expr) -> bool:
+    return any(isinstance(node, ast.NamedExpr) for node in ast.walk(value))
+
+
 def _through(method: str, operand: ast.expr, *arguments: int) -> ast.expr:
     """An operand, which may be starred or a slice, passed through a method of the scope."""
     if isinstance(operand, ast.Starred):
@@ -100,6 +104,19 @@ def _is_counter(target: ast.expr, value: ast.BinOp) -> bool:
     """Whether the assignment is `n = n + 1` or the like, which is `n += 1` spelled out."""
     is_place = isinstance(value.left, (ast.Name, ast.Attribute, ast.Subscript))
     return is_place and not _has_call(value) and ast.unparse(value.left) == ast.unparse(target)
+
+
+def _may_choose(call: ast.Call) -> bool:
+    """Whether it may be of T.if_then_else or T.Select, also under a name of the user's, and must then be lazy."""
+    operands = [*call.args, *(keyword.value for keyword in call.keywords)]
+    is_spread = any(isinstance(value, ast.Starred) for value in call.args) or not all(k.arg for k in call.keywords)
+    if len(operands) != 3 or is_spread:
+        return False
+    name, sides = getattr(call.func, "attr", getattr(call.func, "id", "")), operands[1:] if call.args else operands
+    if name == "if_then_else" and not call.keywords:
+        return True
+    may_be_alias = isinstance(call.func, ast.Name) and name not in vars(builtins) and not any(map(_has_binding, sides))
+    return (name in ("if_then_else", "Select") or may_be_alias) and any(map(_has_call, sides))
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -365,7 +382,7 @@ class _Rewriter(ast.NodeTransformer):
     # ---- Expressions that Python would decide by itself.
 
     def _lazily(self, value: ast.expr) -> ast.expr:
-        if any(isinstance(part, ast.NamedExpr) for part in ast.walk(value)):
+        if _has_binding(value):
             raise error(
                 "`:=` cannot be in a loop's condition or an operand that may be skipped",
                 "bind the name in a statement of its own",
@@ -397,18 +414,19 @@ class _Rewriter(ast.NodeTransformer):
         return _call("compare", self.visit(node.left), *links)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        name = getattr(node.func, "attr", getattr(node.func, "id", None))
-        plain = not node.keywords and not any(isinstance(value, ast.Starred) for value in node.args)
-        if name != "if_then_else" or not plain or len(node.args) != 3:
-            iterates = plain and isinstance(node.func, ast.Name) and name in _ITERATING
-            node.func = self.visit(node.func)
-            values = self._in_order([*node.args, *(keyword.value for keyword in node.keywords)])
-            for keyword in reversed(node.keywords):
-                keyword.value = values.pop()
-            node.args = [_call("whole", value, name == "len") for value in values] if iterates else values
-            return node
-        condition, *sides = node.args
-        return _call("call_lazily", self.visit(node.func), self.visit(condition), *map(self._lazily, sides))
+        if _may_choose(node):
+            function, ready = self.visit(node.func), ast.Tuple(list(map(self.visit, node.args[:1])), ast.Load())
+            arguments = [function, ready, *map(self._lazily, node.args[1:])]
+            keywords = [ast.keyword(keyword.arg, self._lazily(keyword.value)) for keyword in node.keywords]
+            return ast.Call(ast.Attribute(_load(_SCOPE), "call_lazily", ast.Load()), arguments, keywords)
+        name = getattr(node.func, "id", None)
+        iterates = name in _ITERATING and not node.keywords and not any(isinstance(v, ast.Starred) for v in node.args)
+        node.func = self.visit(node.func)
+        values = self._in_order([*node.args, *(keyword.value for keyword in node.keywords)])
+        for keyword in reversed(node.keywords):
+            keyword.value = values.pop()
+        node.args = [_call("whole", value, name == "len") for value in values] if iterates else values
+        return node
 
 
 def parameter_names(definition: ast.FunctionDef) -> list[str]:

@@ -14,7 +14,7 @@ from tegula import _core
 from tegula.language._containers import SCALARS, change, check_key, contains, entry_key, keep, map_new, method
 from tegula.language._control import Loop, ThreadIndex, serial
 from tegula.language._errors import core, error, plain_text
-from tegula.language._math import if_then_else
+from tegula.language._math import Select, if_then_else
 from tegula.language._memory import alloc_var
 from tegula.language._trace import Block, Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Variable, folded, node, store, truth
@@ -416,10 +416,14 @@ class Scope:
         rest = [lambda: self.compare(right, *links)] if links else []
         return self.chain(True, test(left, right), *rest)
 
-    def call_lazily(self, function: Any, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        """A call of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
-        if function is not if_then_else:
-            return function(condition, then(), otherwise())
-        test = node(condition)
+    def call_lazily(self, function: Any, ready: tuple[Any, ...], /, *later: Callable[[], Any], **named: Any) -> Any:
+        """A call that may be of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
+        if function is not if_then_else and function is not Select:
+            values = [*map(self.hold, ready), *(self.hold(make()) for make in later)]
+            keywords = {name: self.hold(make()) for name, make in named.items()}
+            self.release(None, len(values) + len(keywords))
+            return function(*values, **keywords)
+        condition, then, otherwise = inspect.signature(function).bind(*ready, *later, **named).args
+        test = node(condition if ready else condition())
         chosen = core.choose_lazily(builder(), test, lambda: node(then()), lambda: node(otherwise()))
         return folded(chosen) if chosen.type == "int32" else Expr(chosen)
