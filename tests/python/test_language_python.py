@@ -355,3 +355,25 @@ def test_a_call_that_is_no_choice_runs_its_arguments_in_order(tmp_path):
 v, gather = T.alloc_var("int32"), lambda a, b, function: [+a, b, +function]
 out += gather(v, add_ten(v), function=v)"""
     assert results(tmp_path, body) == [0, 1, 10]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "start", "stop"),
+    [
+        ("uint8", 9, 4),
+        ("uint16", 9, 4),
+        ("uint32", 9, 4),
+        ("uint64", 9, 4),
+        ("uint32", 4, 9),
+        ("int8", -100, 100),
+        ("int8", 100, -100),
+    ],
+)
+def test_a_parallel_loop_counts_as_python_does_whatever_the_type_of_its_bounds(dtype, start, stop, tmp_path):
+    body = f"""
+T.clear(Y)
+for i in T.parallel(T.cast(X[0] + {start}, "{dtype}"), T.cast(X[0] + {stop}, "{dtype}")):
+  T.atomic_add(Y[10], 1)
+  T.atomic_add(Y[11], i)
+out += [Y[10], Y[11]]"""
+    assert results(tmp_path, body) == [len(range(start, stop)), sum(range(start, stop))]

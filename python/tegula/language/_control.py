@@ -174,6 +174,12 @@ def Parallel(
     return Loop(lambda active, names: core.open_parallel(active, names, nodes(bounds), *hints))
 
 
+def _as_index(bound: Expr) -> Expr:
+    """An integer in the type that T.serial counts it in."""
+    is_wide = bound.dtype == "uint32" or bound.dtype.bits == 64
+    return bound.astype("int64" if is_wide else "int32") if "int" in bound.dtype else bound
+
+
 def parallel(start: Any, stop: Any = None, *, annotations: object = None) -> Loop:
     """T.Parallel of one axis."""
     if stop is None:
@@ -182,7 +188,10 @@ def parallel(start: Any, stop: Any = None, *, annotations: object = None) -> Loo
 
     def begin(active: Any, names: list[str]) -> list[Any]:
         first = Expr(active.bind("start", node(start)))
-        return [node(first + Parallel(stop - first).open(active, names)[0])]
+        last = stop
+        if (stop - first).dtype not in ("int32", "int64"):  # in which the length might wrap
+            first, last = _as_index(first), _as_index(stop)
+        return [node(first + Parallel(last - first).open(active, names)[0])]
 
     return Loop(begin)
 
