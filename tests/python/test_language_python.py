@@ -377,3 +377,8 @@ for i in T.parallel(T.cast(X[0] + {start}, "{dtype}"), T.cast(X[0] + {stop}, "{d
   T.atomic_add(Y[11], i)
 out += [Y[10], Y[11]]"""
     assert results(tmp_path, body) == [len(range(start, stop)), sum(range(start, stop))]
+
+
+def test_a_point_is_the_corner_of_an_atomic_tile_only_as_its_destination(tmp_path):
+    body = "T.clear(Y)\nT.atomic_add(Y[10:12], X[1])\nT.atomic_add(Y[12], X[1:3])\nout += [Y[10], Y[11], Y[12], Y[13]]"
+    assert results(tmp_path, body) == [3, 3, 3, 2]
