@@ -382,3 +382,8 @@ out += [Y[10], Y[11]]"""
 def test_a_point_is_the_corner_of_an_atomic_tile_only_as_its_destination(tmp_path):
     body = "T.clear(Y)\nT.atomic_add(Y[10:12], X[1])\nT.atomic_add(Y[12], X[1:3])\nout += [Y[10], Y[11], Y[12], Y[13]]"
     assert results(tmp_path, body) == [3, 3, 3, 2]
+
+
+def test_a_choice_is_a_python_number_only_among_python_numbers(tmp_path):
+    body = "out += [T.Select(True, T.int32(3), 0).astype('int8'), int(type(T.Select(False, 1, len(pair))) is int)]"
+    assert results(tmp_path, body) == [3, 1]

@@ -424,6 +424,13 @@ class Scope:
             self.release(None, len(values) + len(keywords))
             return function(*values, **keywords)
         condition, then, otherwise = inspect.signature(function).bind(*ready, *later, **named).args
-        test = node(condition if ready else condition())
-        chosen = core.choose_lazily(builder(), test, lambda: node(then()), lambda: node(otherwise()))
-        return folded(chosen) if chosen.type == "int32" else Expr(chosen)
+        values = [condition if ready else condition()]
+
+        def side(make: Callable[[], Any]) -> Any:
+            values.append(make())
+            return node(values[-1])
+
+        chosen = core.choose_lazily(builder(), node(values[0]), lambda: side(then), lambda: side(otherwise))
+        if function is if_then_else and not named:
+            return folded(chosen) if chosen.type == "int32" else Expr(chosen)
+        return Expr(chosen) if any(isinstance(value, Expr) for value in values) else function(*values)
