@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import ast
 import builtins
+import gc
 import os
 import sys
+from collections import ChainMap, UserDict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from tegula.language._source import find_definition, find_lambdas
+from tegula._scopes import Names, lookups
+from tegula.language._source import class_of, find_definition, find_lambdas
 from tegula.language._state import same
 
 _MISSING = object()
@@ -19,6 +22,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TEGULA = os.path.dirname(__file__) + os.sep
 
 _METADATA = ("shape", "dtype", "ndim", "device")
+_CONTAINERS = (dict, list, tuple, UserDict, ChainMap, MappingProxyType)
 
 _Reader = Callable[[], object]
 _Values = Mapping[str, object]
@@ -40,6 +44,52 @@ def _attributes(value: object) -> Mapping[str, object]:
         return {}
 
 
+def _is_slot(owner: object, name: str) -> bool:
+    """Whether the attribute is one of its `__slots__`, or a namedtuple's field."""
+    members = next((vars(kind) for kind in type(owner).__mro__ if name in vars(kind)), None)
+    if members is None or "__slots__" not in members:
+        return False
+    is_field = issubclass(type(owner), tuple) and name in members.get("_fields", ())
+    return is_field or type(members[name]) is MemberDescriptorType
+
+
+def _slot(owner: object, name: str) -> object:
+    try:
+        return object.__getattribute__(owner, name)
+    except AttributeError:  # not assigned yet
+        return _MISSING
+
+
+def _item(owner: Any, key: Any) -> object:
+    """What one of the `_CONTAINERS` stores under a key, found without running a subclass's code."""
+    kind = type(owner)
+    if issubclass(kind, dict):
+        return dict.get(owner, key, _MISSING)
+    if issubclass(kind, (list, tuple)):
+        try:
+            return list.__getitem__(owner, key) if issubclass(kind, list) else tuple.__getitem__(owner, key)
+        except (IndexError, TypeError):
+            return _MISSING
+    if kind is MappingProxyType:  # It may show any mapping, which only the collector gives away.
+        return _item(gc.get_referents(owner)[0], key)
+    if issubclass(kind, UserDict):
+        return _item(_attributes(owner).get("data"), key)
+    if issubclass(kind, ChainMap):
+        for layer in owner.maps:
+            if (value := _item(layer, key)) is not _MISSING:
+                return value
+    return _MISSING
+
+
+def _key(node: ast.expr) -> object:
+    """The value of a subscript that is written out, such as `"rows"`, `-1` or `0, 1`."""
+    try:
+        hash(key := ast.literal_eval(node))
+    except (ValueError, TypeError):
+        return _MISSING
+    return key
+
+
 def _description(read: _Reader, name: str) -> object:
     return _MISSING if (array := read()) is _MISSING else str(getattr(array, name, None))
 
@@ -49,14 +99,13 @@ def _is_installed(file: str) -> bool:
     return file.startswith((_STANDARD_LIBRARY, _TEGULA)) or "site-packages" in file or "dist-packages" in file
 
 
-def _bound_names(nodes: list[ast.AST]) -> set[str]:
-    names = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    return names | {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+def _positional(function: FunctionType) -> tuple[str, ...]:
+    return function.__code__.co_varnames[: function.__code__.co_argcount]
 
 
-def _outer_names(nodes: list[ast.AST]) -> set[str]:
-    return {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
+def _defaults(function: FunctionType) -> _Values:
+    pairs = zip(reversed(_positional(function)), reversed(function.__defaults__ or ()), strict=False)
+    return dict(pairs) | (function.__kwdefaults__ or {})
 
 
 def _classes(value: object) -> list[type]:
@@ -70,8 +119,8 @@ def _classes(value: object) -> list[type]:
 class Surroundings:
     """The globals and closure values that a function names, with those of the user's macros and functions among them.
 
-    It follows `name.attribute` and `name["key"]`. Other changes inside an object are not seen. What those functions
-    assign themselves, such as a count of traces, is left out: each trace would outdate itself.
+    It follows `name.attribute`, `name["key"]` and `name[0]`. Other changes inside an object are not seen. What those
+    functions assign themselves, such as a count of traces, is left out: each trace would outdate itself.
     """
 
     def __init__(
@@ -114,9 +163,7 @@ class Surroundings:
             return
         self._visited[id(value), id(instance)] = value
         if kind is FunctionType:
-            self._visit(
-                value, dict.fromkeys(value.__code__.co_varnames[: min(1, value.__code__.co_argcount)], instance)
-            )
+            self._visit(value, {} if instance is _MISSING else dict.fromkeys(_positional(value)[:1], instance))
         elif kind is MethodType:
             self._enter(value.__func__, value.__self__)
         elif kind in (staticmethod, classmethod):
@@ -141,48 +188,54 @@ class Surroundings:
             return
         is_lambda = function.__code__.co_name == "<lambda>"
         found: Sequence[Any] = find_lambdas(function) if is_lambda else [find_definition(function)]
+        arguments = {**_defaults(function), **arguments}
         for definition in filter(None, found):
-            parts = definition.args, *([definition.body] if is_lambda else definition.body)
-            nodes = [node for part in parts for node in ast.walk(part)]
-            own = {name: arguments.get(name, _MISSING) for name in _bound_names(nodes) - _outer_names(nodes)}
-            self._described |= {n.value: n.attr for n in nodes if isinstance(n, ast.Attribute) and n.attr in _METADATA}
-            for node in nodes:
-                self._enter(self._follow(node, function, own))
+            nodes = list(lookups(definition, class_of(function)))
+            attributes = (node for node, _ in nodes if isinstance(node, ast.Attribute))
+            self._described |= {node.value: node.attr for node in attributes if node.attr in _METADATA}
+            for node, names in nodes:
+                self._enter(self._follow(node, names, function, arguments))
 
-    def _follow(self, node: ast.AST, function: FunctionType, own: _Values) -> object:
+    def _follow(self, node: ast.AST, names: Names, function: FunctionType, arguments: _Values) -> object:
         """The value of an expression that only looks something up, which is watched from now on."""
         if isinstance(node, ast.Name):
-            if node.id in own:
-                return own[node.id]
-            if node.id in function.__code__.co_freevars and function.__closure__:
-                cell = function.__closure__[function.__code__.co_freevars.index(node.id)]
+            name = names.mangled(node.id)
+            if node.id in names.own:  # An inner function's parameter is often given the argument of the same name.
+                default = names.own[node.id]
+                value = self._follow(*default, function, arguments) if default else _MISSING
+                return arguments.get(name, _MISSING) if value is _MISSING else value
+            if name in function.__code__.co_freevars and function.__closure__:
+                cell = function.__closure__[function.__code__.co_freevars.index(name)]
                 return self._watch(node, cell, None, partial(_contents, cell))
-            if node.id in function.__globals__ or not hasattr(builtins, node.id):
-                return self._entry(node, function.__globals__, node.id)
+            if name in function.__globals__ or not hasattr(builtins, name):
+                return self._entry(node, function.__globals__, name)
         elif isinstance(node, ast.Attribute):
-            owner = self._follow(node.value, function, own)
+            owner = self._follow(node.value, names, function, arguments)
             if isinstance(owner, ModuleType) and _is_installed(vars(owner).get("__file__") or _STANDARD_LIBRARY):
                 return _MISSING
-            return self._attribute(node, owner)
-        elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-            owner = self._follow(node.value, function, own)
-            if isinstance(owner, dict):
-                return self._entry(node, owner, node.slice.value)
+            return self._attribute(node, owner, names.mangled(node.attr))
+        elif isinstance(node, ast.Subscript) and (key := _key(node.slice)) is not _MISSING:
+            owner = self._follow(node.value, names, function, arguments)
+            if issubclass(type(owner), _CONTAINERS):
+                read = partial(owner.get, key, _MISSING) if isinstance(owner, dict) else partial(_item, owner, key)
+                return self._watch(node, owner, (_item, key), read)  # Not the place of an attribute of that name.
         elif isinstance(node, ast.Call):  # A class stands for its new instance.
-            called = self._follow(node.func, function, own)
+            called = self._follow(node.func, names, function, arguments)
             return called if issubclass(type(called), type) else _MISSING
         return _MISSING
 
-    def _attribute(self, node: ast.Attribute, owner: object) -> object:
+    def _attribute(self, node: ast.Attribute, owner: object, name: str) -> object:
         """Watches the object and its classes, as far as the one that has the attribute."""
+        if _is_slot(owner, name):
+            return self._watch(node, owner, name, partial(_slot, owner, name))
         holders = [owner, *_classes(owner)]
-        place = next((place for place, holder in enumerate(holders) if node.attr in _attributes(holder)), None)
-        if place is None or type(_attributes(holders[place])[node.attr]) is cached_property:
+        place = next((place for place, holder in enumerate(holders) if name in _attributes(holder)), None)
+        if place is None or type(_attributes(holders[place])[name]) is cached_property:
             return _MISSING
         for holder in holders[: place + 1]:
-            value = self._entry(node, _attributes(holder), node.attr, holder)
+            value = self._entry(node, _attributes(holder), name, holder)
         for holder in holders[1:]:  # Its bases' too, for super().
-            self._enter(vars(holder).get(node.attr, _MISSING), owner)
+            self._enter(vars(holder).get(name, _MISSING), owner)
         return value
 
     def _entry(self, node: _Lookup, entries: Mapping[Any, object], key: object, owner: object = None) -> object:

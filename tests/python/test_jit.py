@@ -1,5 +1,6 @@
 """`tegula.jit`, in its lazy and eager styles."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -255,6 +256,129 @@ def test_an_edit_behind_a_lambda_a_method_or_an_argument_is_traced_again():
         assert str(value) in tuned(settings).kernel_source and tuned(settings) is tuned(settings)
     Settings.scale = settings.own = int("2000")  # Another object, but no change.
     assert programs == [function.get_tir() for function in named] + [taking.get_tir(read) for read in readers]
+
+
+def check_that_it_follows(read, edit):
+    """`read` gives what `edit` was last given."""
+    function = tegula.jit(lambda: filler(read()))
+    for value in (2, 3):
+        edit(value)
+        assert str(function.get_tir()) == str(filler(value))
+        assert function.get_tir() is function.get_tir()
+
+
+def test_an_edited_slot_or_private_attribute_is_traced_again():
+    class _Base:
+        __slots__ = ("__hidden", "scale")
+        __shared = 0
+
+        def hidden(self):
+            return self.__hidden
+
+        def shared(self):
+            return (lambda: self.__shared)()
+
+    class Layer(_Base):
+        @tegula.jit(target="cpu")
+        def run(self, A):
+            A: T.Tensor(1, "int32")
+            with T.Kernel(1):
+                A[0] = self.scale * 10 + self.__own
+
+    layer, settings = Layer(), dataclasses.make_dataclass("Settings", ["scale"], slots=True)(0)
+    pair = collections.namedtuple("Pair", ["first", "second"])(0, settings)
+    check_that_it_follows(lambda: settings.scale, functools.partial(setattr, settings, "scale"))
+    check_that_it_follows(lambda: pair.second.scale, functools.partial(setattr, settings, "scale"))
+    check_that_it_follows(lambda: pair[1].scale, functools.partial(setattr, settings, "scale"))
+    check_that_it_follows(layer.hidden, functools.partial(setattr, layer, "_Base__hidden"))
+    check_that_it_follows(layer.shared, functools.partial(setattr, _Base, "_Base__shared"))
+    for layer.scale, layer._Layer__own in [(1, 2), (3, 2), (3, 4)]:
+        layer.run(out := np.zeros(1, "int32"))
+        assert out[0] == layer.scale * 10 + layer._Layer__own
+
+
+def test_an_edited_entry_is_traced_again():
+    entries, items, user = {"data": 0}, [0, 0], collections.UserDict()
+    chain, proxy = collections.ChainMap({}, entries), types.MappingProxyType(user)
+    check_that_it_follows(lambda: items[0], functools.partial(items.__setitem__, 0))
+    check_that_it_follows(lambda: items[-1], items.append)
+    check_that_it_follows(lambda: entries[1, "a"], functools.partial(entries.__setitem__, (1, "a")))
+    check_that_it_follows(lambda: user.data and user["data"], lambda value: user.update(data=value))
+    check_that_it_follows(lambda: user["data"] * bool(user.data), lambda value: user.update(data=value))
+    check_that_it_follows(lambda: proxy["data"], lambda value: setattr(user, "data", {"data": value}))
+    check_that_it_follows(lambda: chain["data"], lambda value: entries.update(data=value))
+    check_that_it_follows(lambda: chain["data"], lambda value: chain.maps.insert(0, {"data": value}))
+
+
+def test_only_the_trace_runs_a_mappings_own_code():
+    reads = []
+
+    class Fresh(collections.UserDict):
+        def __getitem__(self, key):
+            reads.append(key)
+            return [1]
+
+    fresh = Fresh(a=0)
+    chain, proxy = collections.ChainMap(fresh), types.MappingProxyType(fresh)
+    function = tegula.jit(lambda: filler(fresh["a"][0] + chain["a"][0] + proxy["a"][0]))
+    assert function.get_tir() is function.get_tir() and len(reads) == 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return (lambda size: size)(size)",
+        "return (lambda size=size: size)()",
+        "return (lambda *, box=box: box.size)()",
+        "return [size for size in [size]][0]",
+        "{size: 0 for size in range(2)}; return size",
+        "def inner(size): pass\n return size",
+        "def inner(): size = 0\n return size",
+        "size = 0\n def inner():\n  global size\n  return size\n return inner()",
+        "class Inner: size = size\n return Inner.size",
+        "class Inner:\n  size = 0\n  def get(self): return size\n return Inner().get()",
+        "class Inner:\n  def get(self): return __size\n return Inner().get()",
+        "return default.size",
+        pytest.param("return size" + " + 0" * 490, id="deep"),
+    ],
+)
+def test_a_name_is_hidden_only_in_the_scope_that_binds_it(body, tmp_path):
+    (tmp_path / "notebook.py").write_text(f"class box: size = 0\ndef read(default=box):\n {body}\n")
+    read = runpy.run_path(str(tmp_path / "notebook.py"))["read"]
+
+    def edit(value):
+        read.__globals__.update(size=value, _Inner__size=value)
+        read.__globals__["box"].size = value
+
+    check_that_it_follows(read, edit)
+
+
+def test_a_global_is_not_watched_for_a_local_of_its_name(monkeypatch):
+    @tegula.jit
+    def constant():
+        [last := item for item in range(3)]
+        return filler((lambda value: value + last)(1))
+
+    program = constant.get_tir()
+    for name in ("last", "item", "value"):
+        monkeypatch.setitem(globals(), name, 0)
+    assert constant.get_tir() is program
+
+
+def test_an_annotation_in_quotes_follows_arguments_and_globals(monkeypatch):
+    class Settings:
+        rows = 2
+
+    @tegula.jit
+    def eager(A: "T.Tensor((settings.rows, COLUMNS))", settings):  # noqa: F821
+        with T.Kernel(1):
+            T.clear(A)
+
+    settings, programs = Settings(), set()
+    for settings.rows, columns in [(2, 4), (3, 4), (3, 5)]:
+        monkeypatch.setitem(globals(), "COLUMNS", columns)
+        programs.add(str(eager.get_tir(settings=settings)))
+    assert len(programs) == 3
 
 
 def test_a_deep_copy_shares_programs_and_kernels():

@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import linecache
+import re
 import sys
 import time
 import warnings
@@ -32,6 +33,12 @@ def plain_function(function: Callable[..., Any], decorator: str) -> FunctionType
     if not isinstance(inner, FunctionType):
         raise error(f"{decorator} takes a Python function, not {shown(function)}")
     return inner
+
+
+def class_of(function: FunctionType) -> str:
+    """The name of the innermost class that it is written in, or "" if there is none."""
+    path = getattr(function.__code__, "co_qualname", function.__qualname__)  # functools.wraps changes the latter.
+    return next(reversed(re.findall(r"(\w+)\.(?!<locals>)", path)), "")
 
 
 def place_of(function: FunctionType) -> str:
