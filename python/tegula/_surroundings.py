@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import gc
+import inspect
 import os
 import sys
 from collections import ChainMap, UserDict
@@ -14,6 +15,7 @@ from types import CellType, FunctionType, MappingProxyType, MemberDescriptorType
 from typing import Any
 
 from tegula._scopes import Names, lookups
+from tegula.language._decorators import wrappers
 from tegula.language._source import class_of, find_definition, find_lambdas
 from tegula.language._state import same
 
@@ -22,7 +24,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _TEGULA = os.path.dirname(__file__) + os.sep
 
 _METADATA = ("shape", "dtype", "ndim", "device")
-_CONTAINERS = (dict, list, tuple, UserDict, ChainMap, MappingProxyType)
+_CONTAINERS = (dict, list, UserDict, ChainMap, MappingProxyType)
 
 _Reader = Callable[[], object]
 _Values = Mapping[str, object]
@@ -61,7 +63,7 @@ def _slot(owner: object, name: str) -> object:
 
 
 def _item(owner: Any, key: Any) -> object:
-    """What one of the `_CONTAINERS` stores under a key, found without running a subclass's code."""
+    """What a tuple or one of the `_CONTAINERS` stores under a key, found without running a subclass's code."""
     kind = type(owner)
     if issubclass(kind, dict):
         return dict.get(owner, key, _MISSING)
@@ -124,17 +126,24 @@ class Surroundings:
     """
 
     def __init__(
-        self, function: FunctionType, arguments: _Values | None = None, known: Surroundings | None = None
+        self, func: Callable[..., Any], arguments: _Values | None = None, known: Surroundings | None = None
     ) -> None:
-        """What is `known` already is not watched again."""
-        self._function = function
+        """`func` may be under decorators. What is `known` already is not watched again."""
+        self._func = func
+        self._function: FunctionType = inspect.unwrap(func)
         self._watched: dict[tuple[int, object], tuple[_Reader, object]] = {}
         self._assigned: set[tuple[int, object]] = {*known._watched} if known else set()
         self._visited: dict[tuple[int, int], object] = {}
         self._described: dict[ast.AST, str] = {}
         """The expressions of which only such an attribute is read. A new array may take their place."""
-        self._visit(function, arguments or {})
-        for value in (arguments or {}).values():
+        arguments = arguments or {}
+        self._visit(self._function, arguments)
+        for wrapper in wrappers(func):
+            self._enter(wrapper)
+            if arguments and isinstance(wrapper, FunctionType):  # It may have its own names for them.
+                pairs = zip(_positional(wrapper), _positional(self._function), strict=False)
+                self._visit(wrapper, {**arguments, **{own: arguments.get(name, _MISSING) for own, name in pairs}})
+        for value in arguments.values():
             self._enter(value)
         self._readings = [reading for place, reading in self._watched.items() if place not in self._assigned]
 
@@ -142,7 +151,7 @@ class Surroundings:
         """What compile-time arguments add, if anything: their attributes, and what their functions name."""
         if all(value is None or isinstance(value, (int, float, str)) for value in arguments.values()):
             return None
-        added = Surroundings(self._function, arguments, self)
+        added = Surroundings(self._func, arguments, self)
         return added if added._readings else None
 
     def have_changed(self) -> bool:
@@ -216,6 +225,8 @@ class Surroundings:
             return self._attribute(node, owner, names.mangled(node.attr))
         elif isinstance(node, ast.Subscript) and (key := _key(node.slice)) is not _MISSING:
             owner = self._follow(node.value, names, function, arguments)
+            if issubclass(type(owner), tuple):  # Its items stay, so they cost no check.
+                return _item(owner, key)
             if issubclass(type(owner), _CONTAINERS):
                 read = partial(owner.get, key, _MISSING) if isinstance(owner, dict) else partial(_item, owner, key)
                 return self._watch(node, owner, (_item, key), read)  # Not the place of an attribute of that name.

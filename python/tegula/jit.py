@@ -18,6 +18,7 @@ from tegula._immutable import Immutable
 from tegula._surroundings import Surroundings
 from tegula.device_array import DeviceArray
 from tegula.kernel import JITKernel, compile
+from tegula.language._decorators import wrappers
 from tegula.language._eager import is_eager, run_time_parameters
 from tegula.language._errors import error, shown, whole
 from tegula.language._functions import PrimFunc, Program
@@ -112,9 +113,9 @@ class JITFunction(Immutable):
         parameters = self._signature.parameters.values()
         self._is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
         self._defaults = {entry.name: entry.default for entry in parameters if entry.default is not entry.empty}
-        self._function = function
+        self._is_decorated = bool(wrappers(func))
         self._made: _Made | None = None
-        self._program = Program(function) if is_eager(function) else None
+        self._program = Program(func) if is_eager(function) else None
         self._run_time = set() if self._program is None else run_time_parameters(self._program)
         if self._program is not None and options["out_idx"] is not None:
             raise error(f"`{function.__name__}` is itself the program, so it cannot have out_idx", "return a T.empty")
@@ -125,7 +126,7 @@ class JITFunction(Immutable):
     def _current(self) -> _Made:
         made = self._made
         if made is None or made.surroundings.have_changed():
-            made = self._made = _Made(Surroundings(self._function))
+            made = self._made = _Made(Surroundings(self.func))
         return made
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
@@ -152,7 +153,9 @@ class JITFunction(Immutable):
         given = self._bind(arguments, keywords)
         # A tensor given as None is a compile-time value, so that a program can have optional inputs.
         fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
-        key = frozenset([(name, _key(name, value)) for name, value in fixed.items()])
+        key: Hashable = frozenset([(name, _key(name, value)) for name, value in fixed.items()])
+        if self._is_decorated:  # A wrapper can tell a keyword from a position, and either from a default.
+            key = key, len(arguments), frozenset(keywords)
         made = self._current()
         family = made.families.get(key)
         if family is None:
@@ -173,7 +176,7 @@ class JITFunction(Immutable):
                 variant = (
                     self._trace_lazy(arguments, keywords)
                     if self._program is None
-                    else self._trace_eager(self._program, fixed, sizes)
+                    else self._trace_eager(self._program, fixed, sizes, arguments, keywords)
                 )
             except SizesLocated as located:
                 for name, source in located.sources.items():
@@ -195,9 +198,16 @@ class JITFunction(Immutable):
             )
         return _Variant(program, [])
 
-    def _trace_eager(self, program: Program, fixed: dict[str, Any], sizes: dict[str, int]) -> _Variant:
+    def _trace_eager(
+        self,
+        program: Program,
+        fixed: dict[str, Any],
+        sizes: dict[str, int],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+    ) -> _Variant:
         interface = Interface(program.names, sizes)
-        traced = program.trace(fixed, interface)
+        traced = program.trace(fixed, interface, (arguments, keywords))
         for name in sizes.keys() - interface.used_sizes:
             raise error(f"`{self.func.__name__}` has no parameter or T.const size `{name}`")
         return _Variant(traced, [name for name in program.names if name in interface.declared])

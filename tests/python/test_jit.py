@@ -381,6 +381,125 @@ def test_an_annotation_in_quotes_follows_arguments_and_globals(monkeypatch):
     assert len(programs) == 3
 
 
+def scaling(settings):
+    def decorator(function):
+        @functools.wraps(function)
+        def wrapper(A, value, *, shift=0):
+            return function(A, value * settings.factor + shift)
+
+        return wrapper
+
+    return decorator
+
+
+def test_decorators_run_around_the_traced_body_and_are_watched():
+    settings = types.SimpleNamespace(factor=0)
+
+    @T.macro
+    @scaling(settings)
+    @functools.lru_cache
+    @scaling(settings)
+    def put(A, value):
+        if A[0] == 0:
+            A[0] = value
+
+    @tegula.jit(target="cpu")
+    def inlining(A: T.Tensor(1, "int32"), value):
+        with T.Kernel(1):
+            put(A, value, shift=1)
+
+    @tegula.jit(target="cpu")
+    @scaling(settings)
+    def eager(A, value=7):
+        n = T.const("n")
+        A: T.Tensor(n, "int32")
+        with T.Kernel(1):
+            A[0] = value
+
+    @tegula.jit(target="cpu", out_idx=0)
+    @scaling(settings)
+    def lazy(_, value):
+        return filler(value)
+
+    def result(function, *arguments):
+        function(out := np.zeros(1, "int32"), *arguments)
+        return out[0]
+
+    for factor in (10, 3):
+        settings.factor = factor
+
+        @T.prim_func
+        @scaling(settings)
+        def main(A: T.Tensor(1, "int32"), value: T.int32):
+            with T.Kernel(1):
+                A[0] = value
+
+        assert result(inlining, 2) == (2 * factor + 1) * factor
+        assert result(eager, 2) == result(tegula.compile(main, target="cpu"), 2) == lazy(0, 2)()[0] == 2 * factor
+        assert result(eager) == result(eager.compile(n=1)) == 7 * factor
+        assert lazy(0, 2) is lazy(0, 2)
+
+
+def test_a_wrapper_sees_the_call_as_it_is_spelled_and_keeps_its_state():
+    names = []
+
+    def with_default(function):
+        def forward(*arguments, **keywords):
+            names.append(function.__name__)
+            return function(*arguments, **keywords)
+
+        @functools.wraps(function)
+        def wrapper(*arguments, **keywords):
+            wrapper.calls += 1
+            return forward(*arguments, **{"value": 5} | keywords)
+
+        wrapper.calls = 0
+        return wrapper
+
+    @tegula.jit(target="cpu")
+    @with_default
+    def eager(value=1):
+        Y = T.empty(1, "int32")
+        with T.Kernel(1):
+            Y[0] = value
+        return Y
+
+    assert [eager()[0], eager(value=1)[0], eager()[0]] == [5, 1, 5]
+    assert names == ["eager"] * 2 and eager.func.calls == 2
+
+
+def test_what_a_wrapper_reads_of_an_argument_is_watched():
+    def unpacking(function):
+        return functools.wraps(function)(lambda settings: function(settings.value))
+
+    class Settings:
+        pass
+
+    settings, function = Settings(), tegula.jit(unpacking(filler))
+    for settings.value in (2, 3):
+        assert str(function.get_tir(settings)) == str(filler(settings.value))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wrapper_that_cannot_be_run_gives_a_warning():
+    class Timed:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __call__(self, *arguments):
+            return self.__wrapped__(*arguments)
+
+    def main(Y: T.Tensor(4)):
+        with T.Kernel(1):
+            T.fill(Y, 1)
+
+    plain = str(T.prim_func(main))
+    with pytest.warns(RuntimeWarning, match="test_jit.py.*`Timed` around `main` is not run"):
+        assert str(T.prim_func(Timed(main))) == plain
+    for transparent in (staticmethod, functools.cache, T.macro, tegula.jit):
+        assert str(T.prim_func(transparent(main))) == plain
+
+
 def test_a_deep_copy_shares_programs_and_kernels():
     function = tegula.jit(lambda value: filler(value), target="cpu")
     tuned = tegula.autotune(configs=[{"value": 1}], warmup=0, rep=0)(function)

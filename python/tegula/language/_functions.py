@@ -15,6 +15,7 @@ from typing import Any
 
 from tegula import _core
 from tegula._immutable import Immutable
+from tegula.language._decorators import decorated
 from tegula.language._dtype import is_dtype_name
 from tegula.language._errors import core, error, shown
 from tegula.language._interface import Interface, Undeclared, as_parameter_type
@@ -26,6 +27,8 @@ from tegula.language._trace import Trace, aside, builder, current, is_tracing, t
 from tegula.language._values import Point, Variable
 
 __all__ = ["PrimFunc", "macro", "prim_func"]
+
+_Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 
 class PrimFunc(Immutable):
@@ -113,8 +116,8 @@ def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
 class Program:
     """A function whose body is a whole program."""
 
-    def __init__(self, function: FunctionType) -> None:
-        self.function = function
+    def __init__(self, func: Callable[..., Any]) -> None:
+        self.function = function = plain_function(func, "T.prim_func")
         definition = definition_of(function)
         self.names = parameter_names(definition)
         self.bare = bare_annotations(definition)
@@ -122,6 +125,21 @@ class Program:
         texts += [text for text in function.__annotations__.values() if isinstance(text, str)]
         self._enclosing = enclosing_values(function, re.findall(r"\w+", " ".join(texts)))
         self._body = rewritten(function, self._enclosing)
+        self._decorated = decorated(func, self._run)
+
+    def _run(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """The body, as a decorator calls it."""
+        bound = inspect.signature(self.function).bind(*arguments, **keywords)
+        bound.apply_defaults()
+        scope = Scope(current())
+        return self._body(scope, *(scope.introduce(name, value) for name, value in bound.arguments.items()))
+
+    def _symbolic(self, call: _Call, symbols: dict[str, Any]) -> _Call:
+        """A call with symbols for its run-time arguments, including those that it leaves out."""
+        arguments, keywords = call
+        bound = inspect.signature(self.function).bind_partial(*arguments)
+        bound.arguments.update({name: symbol for name, symbol in symbols.items() if name not in keywords})
+        return bound.args, bound.kwargs | {name: symbols.get(name, value) for name, value in keywords.items()}
 
     def annotation(self, name: str, arguments: Mapping[str, Any]) -> Any:
         """A parameter's annotation in the signature, evaluated if Python kept it as text."""
@@ -141,8 +159,8 @@ class Program:
                 ) from None
         return None if annotation is Tensor else annotation
 
-    def trace(self, arguments: Mapping[str, Any], interface: Interface) -> PrimFunc:
-        """`arguments` has the compile-time parameters; the others are run-time ones."""
+    def trace(self, arguments: Mapping[str, Any], interface: Interface, call: _Call = ((), {})) -> PrimFunc:
+        """`arguments` has the compile-time parameters; the others are run-time ones. Decorators are given `call`."""
         code, where = self.function.__code__, place_of(self.function)
         trace = Trace(core.Builder(self.function.__name__, code.co_filename, code.co_firstlineno), interface)
         with tracing(trace), _worded_errors(trace, self.function):
@@ -154,23 +172,31 @@ class Program:
                 if name not in arguments and (name not in self.bare or as_parameter_type(annotation)):
                     value = interface.declare(value, annotation)
                 values.append(scope.introduce(name, value))
-            order, outputs = interface.finish(self._body(scope, *values), where)
+            if self._decorated:
+                symbols = {name: value for name, value in zip(self.names, values, strict=True) if name not in arguments}
+                positional, keywords = self._symbolic(call, symbols)
+                returned = self._decorated(*positional, **keywords)
+            else:
+                returned = self._body(scope, *values)
+            order, outputs = interface.finish(returned, where)
             return PrimFunc(trace.builder.finish(order), trace.pass_configs, outputs)
 
 
 def prim_func(func: Callable[..., Any]) -> PrimFunc:
     """Traces a function at once. Its parameters are annotated with T.Tensor(...) or with a dtype."""
-    program = Program(plain_function(func, "T.prim_func"))
+    program = Program(func)
     return program.trace({}, Interface(program.names, None))
 
 
 class Macro(Immutable):
     """A function that is inlined at each call."""
 
-    def __init__(self, function: FunctionType) -> None:
-        functools.update_wrapper(self, function)
+    def __init__(self, func: Callable[..., Any]) -> None:
+        function = plain_function(func, "T.macro")
+        functools.update_wrapper(self, func)
         self._signature = inspect.signature(function)
         self._body = rewritten(function, {})
+        self._decorated = None if func is function else decorated(func, Macro(function))
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -197,6 +223,8 @@ class Macro(Immutable):
                 "be skipped at run time",
                 "call it before, or in an `if` statement",
             )
+        if self._decorated:
+            return self._decorated(*arguments, **keywords)
         try:
             bound = self._signature.bind(*arguments, **keywords)
         except TypeError as failure:
@@ -211,4 +239,4 @@ class Macro(Immutable):
 
 def macro(func: Callable[..., Any] | None = None) -> Any:
     """Makes a function that may branch on run-time values and store elements. It is inlined at each call."""
-    return macro if func is None else Macro(plain_function(func, "T.macro"))
+    return macro if func is None else Macro(func)
