@@ -13,10 +13,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_opaque_units import needs_vulkan
 
 import tegula
 import tegula.language as T
 from tegula import _core, _debug
+from tegula._request import request
 
 TARGETS = ["cpu", "cuda"] if _core.gpu_present() else ["cpu"]
 needs_gpu = pytest.mark.skipif(not _core.gpu_present(), reason="there is no GPU")
@@ -110,6 +112,30 @@ def test_a_forked_child_is_told_that_the_gpu_is_lost(first_use):
         assert np.array_equal(tegula.compile(scaling(2), out_idx=-1, target="cuda")(X), X * 2)
     """
     assert python(code).wait() == 0
+
+
+@needs_vulkan
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_told_that_vulkan_is_lost():
+    kernel, x = tegula.compile(scaling(2), out_idx=-1, target="vulkan"), tegula.to_device(X, "vulkan")
+    on_cpu = tegula.compile(scaling(2), out_idx=-1, target="cpu")
+    uses = [
+        lambda: kernel(X),
+        lambda: kernel(x),
+        x.numpy,
+        lambda: tegula.to_device(X, "vulkan"),
+        lambda: tegula.compile(scaling(3), target="vulkan"),
+    ]
+
+    def in_child():
+        for use in uses:
+            with pytest.raises(tegula.UnsupportedError, match=r"(?s)Vulkan.*fork.*spawn"):
+                use()
+        return np.array_equal(on_cpu(X), X * 2)
+
+    kernel(x)
+    assert forked(in_child) == 0
+    np.testing.assert_array_equal(kernel(x).numpy(), X * 2)
 
 
 def faulty():
@@ -217,6 +243,15 @@ def test_a_signal_stops_nvrtc(interrupt_soon):
     assert time.process_time() - start < 3  # To the end it takes many times as long.
 
 
+def test_a_signal_stops_the_passes(interrupt_soon):
+    last = _debug.passes(long_program(1), "cuda")[-1][0]
+    origin, finished = request(long_program(4096), "cuda", None), {}
+    with pytest.raises(Stop):
+        interrupt_soon()
+        _core.passes(*origin, finished.__setitem__)  # An observer written in Python would run the handler itself.
+    assert finished and last not in finished
+
+
 def test_a_signal_stops_an_endless_simulation(interrupt_soon):
     @T.prim_func
     def endless(A: T.Tensor((64,), "int64")):
@@ -290,3 +325,30 @@ def test_1_000_compiles_leak_nothing(target):
         assert tegula.compile(scaling(2), out_idx=-1, target=target)(X)[3] == 6
 
     check_that_nothing_leaks(build, 1000)
+
+
+@needs_linux
+@needs_vulkan
+def test_vulkan_launches_leak_nothing():
+    kernel, x = tegula.compile(scaling(2), out_idx=-1, target="vulkan"), tegula.to_device(X, "vulkan")
+
+    def launch(index):
+        assert (kernel(X) if index % 2 else kernel(x).numpy())[3] == 6
+
+    check_that_nothing_leaks(launch, 3000)
+
+
+@needs_linux
+def test_runs_of_the_hosts_compiler_leak_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+    def build(index):
+        kernel = tegula.compile(scaling(index), out_idx=-1, target="cpu")
+        assert not kernel.from_cache and kernel(X)[3] == 3 * index
+
+    tegula.disable_cache()
+    try:
+        check_that_nothing_leaks(build, 24)
+    finally:
+        tegula.enable_cache()
+    assert list(tmp_path.iterdir()) == []
