@@ -175,15 +175,11 @@ CELLS = 'm = [T.alloc_var("int32", 1), T.alloc_var("int32", 2)]\n'
     [
         "old = (m[0], m[1])",
         "old = {0: m[0], 1: m[1]}",
-        "old = [x for x in m]",
-        "old = [*m]",
-        "old = list(m)",
-        "old = m[:]",
-        "old = m.copy()",
-        "old = m + []",
-        "old = []\nold += m",
-        "old = []\nold[:] = m",
-        "old = {}\nold |= dict(enumerate(m))",
+        "old = [m[k] for k in range(2)]",
+        "old = [+x for x in m]",
+        "old = []\nold += [m[0], m[1]]",
+        "old = []\nold[:] = m[0], m[1]",
+        "old = {}\nold |= {0: m[0], 1: m[1]}",
         "m[0], old = 9, [m[0], m[1]]\nm[0] = 1",
         "old = []\nfor x in (m[0], m[1]):\n  m[1] += 10\n  old.append(+x)\nm[1] = 2",
     ],
@@ -221,16 +217,19 @@ out += [before, held[0], v]"""
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_loop_over_a_list_gets_its_variables_and_a_copy_has_its_own(tmp_path):
-    body = f"""{CELLS}work = list(m)
+@pytest.mark.parametrize("shallow", ["list(m)", "[*m]", "m[:]", "m.copy()", "m[:1] + m[1:]", "[x for x in m]"])
+def test_shallow_copies_loops_and_macros_reach_the_variables_of_a_list(shallow, tmp_path):
+    body = f"""{ADD}{CELLS}same, own = {shallow}, [m[0], m[1]]
 for i in range(n):
-  work[0] += X[i]
+  same[0] += X[i]
+  own[0] += 2
+  add([m[0], m[1]], 1, 100)
   for x in m[1:]:
     x += 10
   for x in [*m]:
     x += 1
-out += work + m"""
-    assert results(tmp_path, body) == [6, 2, 4, 35]
+out += own + same + m"""
+    assert results(tmp_path, body) == [7, 2, 9, 335, 9, 335]
 
 
 @pytest.mark.filterwarnings("error")

@@ -204,7 +204,7 @@ class Macro(Immutable):
     def _passed(self, scope: Scope, name: str, value: Any) -> Any:
         annotation = self._signature.parameters[name].annotation
         if annotation is not Ref and not (isinstance(annotation, str) and annotation.rpartition(".")[2] == "Ref"):
-            return scope.snapshot(name, value)
+            return scope.snapshot(name, value, copies=False)
         if not isinstance(value, Point):
             raise error(f"the T.Ref parameter `{name}` takes a T.alloc_var or an element, not {shown(value)}")
         reference = Variable(core.pinned(builder(), value._operand), value.dtype, named=True)

@@ -7,7 +7,6 @@ import builtins
 import copy
 import functools
 import itertools
-import re
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -15,7 +14,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tegula.language._errors import error
-from tegula.language._source import DEEPEST_SYNTAX, definition_of, too_deep
+from tegula.language._source import DEEPEST_SYNTAX, class_of, definition_of, too_deep
 
 _SCOPE = "_tegula_scope"
 _FRAMES_FOR_A_LEVEL = 8
@@ -479,7 +478,6 @@ def rewritten(function: FunctionType, extra: dict[str, Any]) -> FunctionType:
     """A function that takes a Scope and then each parameter of `function`. `extra` adds to its closure."""
     cells = {name: CellType(value) for name, value in extra.items()}
     cells.update(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    classes = re.findall(r"(\w+)\.(?!<locals>)", function.__qualname__)
-    owner = next((name for name in reversed(classes) if name.isidentifier()), "_")  # "_" leaves names as they are
+    owner = name if (name := class_of(function)).isidentifier() else "_"  # "_" leaves names as they are
     code = _compiled(definition_of(function), function.__code__.co_filename, tuple(sorted(cells)), owner)
     return FunctionType(code, function.__globals__, function.__name__, None, tuple(cells[n] for n in code.co_freevars))

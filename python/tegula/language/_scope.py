@@ -171,7 +171,7 @@ class Scope:
     def expect(self, *names: str) -> None:
         self._trace.names = names
 
-    def snapshot(self, name: str, value: Any) -> Any:
+    def snapshot(self, name: str, value: Any, copies: bool = True) -> Any:
         """`value` as it is now: later stores do not change it."""
         if isinstance(value, Variable) and not value._named:
             value._named = True
@@ -182,16 +182,16 @@ class Scope:
             return value if type(value) is Expr and bound.same(expression) else Expr(bound)
         if isinstance(value, Buffer) and not value._written.is_whole:
             return Buffer(core.pinned(builder(), value._operand), value.dtype)
-        return self._snapshot_items(name, value)
+        return self._snapshot_items(name, value, copies)
 
-    def _snapshot_items(self, name: str, items: Any, copies: bool = True) -> Any:
-        """If `items` is a new container, a variable that it takes from another is copied, unless not `copies`."""
+    def _snapshot_items(self, name: str, items: Any, copies: bool) -> Any:
+        """If `items` is a new container, an entry that was picked out of another is copied, unless not `copies`."""
 
         def held(item: Any) -> Any:
             if isinstance(item, Variable) and not item._named:
                 item._named = item._listed = True
             elif isinstance(item, Variable) and item._listed:
-                return held(alloc_var(item.dtype, item)) if copies else item
+                return held(alloc_var(item.dtype, item)) if copies and item._picked else item
             elif isinstance(item, (Variable, Buffer)):
                 return self.snapshot(name, item)
             return item if isinstance(item, Expr) else self._snapshot_items(name, item, copies)
@@ -278,11 +278,13 @@ class Scope:
         labels = names if len(names) == len(values) else ("value",) * len(values)
         return [self._unpacked(label, item) for label, item in zip(labels, values, strict=True)]
 
-    def _unpacked(self, name: str, item: Any) -> Any:
-        """A variable's value, taken before the statement stores to any."""
+    def _unpacked(self, name: str, item: Any, is_entry: bool = False) -> Any:
+        """A variable's value, taken before the statement stores to any. A list's entries go as in `snapshot`."""
+        if isinstance(item, Variable) and item._listed and is_entry:
+            return alloc_var(item.dtype, item) if item._picked else item
         if isinstance(item, Variable) and item._named:
             return self.snapshot(name, item)
-        return map_new(self._state, lambda part: self._unpacked(name, part), item)
+        return map_new(self._state, lambda part: self._unpacked(name, part, type(item) is not tuple), item)
 
     def expired(self, name: str) -> bool:
         block = self._names[name][1] if name in self._names else None
@@ -303,6 +305,9 @@ class Scope:
             self._state.read(owner, key, updates)
             if is_held or not isinstance(value, Variable):
                 keep(self._state, value, owner)
+        if isinstance(value, Variable) and value._listed:
+            value = copy.copy(value)
+            value._picked = True
         return value
 
     def outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:

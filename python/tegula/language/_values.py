@@ -233,7 +233,8 @@ class Variable(Point):
         super().__init__(operand, dtype)
         self._moment = None  # naming it loads it
         self._named = named  # from then on, binding it to a name takes a snapshot
-        self._listed = False  # it was made for a container, whose copies get variables of their own
+        self._listed = False  # it was made for a container, whose shallow copies hold it too
+        self._picked = False  # it is such a one, read from there as `m[0]`
         self._watchers: list[Callable[[], None]] = []  # called once, at the next store to it
 
     def __getitem__(self, index: Any) -> Expr:
