@@ -68,6 +68,16 @@ def buffers(steps: list[int], A: Any, B: Any, Index: Any) -> None:
 
 
 @T.macro
+def live_buffers(steps: list[int], A: Any, B: Any, Index: Any) -> None:
+    rows = [T.alloc_shared(8, "float16") for _ in steps]
+    for step, row in zip(steps, rows, strict=True):
+        T.copy(Index[step], row)
+    for _ in T.Pipelined(2, num_stages=2):
+        for step, row in zip(steps, rows, strict=True):
+            T.copy(row, B[step, 0])
+
+
+@T.macro
 def reductions(steps: list[int], A: Any, B: Any, Index: Any) -> None:
     tile, peak = T.alloc_fragment(TILE, "float32"), T.alloc_fragment(64, "float32")
     T.copy(A[0, 0], tile)
@@ -119,6 +129,7 @@ KINDS: dict[str, Callable[..., Any]] = {
     "branches": branches,
     "loop_body": loop_body,
     "buffers": buffers,
+    "live_buffers": live_buffers,
     "reductions": reductions,
     "pipelines": pipelines,
     "pipeline_body": pipeline_body,

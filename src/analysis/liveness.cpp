@@ -57,7 +57,8 @@ void Liveness::add(const Stmt& stmt, size_t parent) {
   const size_t position = nodes_.size();
   nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>()});
   if (const auto [first, is_new] = positions_.emplace(stmt.id(), position); !is_new)
-    nodes_[first->second].recurs = true;
+    any_recurs_ = nodes_[first->second].recurs = true;
+  if (stmt.is<Jump>()) jumps_.push_back(position);
   for (const Access& access : own_accesses(stmt)) uses_[root(access.buffer)].push_back(position);
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, position); }});
   nodes_[position].end = nodes_.size();
@@ -68,6 +69,17 @@ size_t Liveness::next_use(size_t position, const Buffer& buffer) const {
   const auto uses = uses_.find(buffer);
   if (uses == uses_.end() || uses->second.back() < position) return SIZE_MAX;
   return *std::ranges::lower_bound(uses->second, position);
+}
+
+size_t Liveness::skip(const Stmts& sequence, size_t index, const Buffer& buffer) const {
+  if (index == sequence.size() || !is_used_from(sequence[index], buffer)) return sequence.size();
+  if (any_recurs_) return index;
+  const size_t start = positions_.at(sequence[index].id());
+  const auto jump = std::ranges::lower_bound(jumps_, start);
+  const size_t next = std::min(next_use(start, buffer), jump == jumps_.end() ? SIZE_MAX : *jump);
+  const auto ends_before = [&](const Stmt& stmt) { return nodes_[positions_.at(stmt.id())].end <= next; };
+  return std::partition_point(sequence.begin() + static_cast<ptrdiff_t>(index), sequence.end(), ends_before) -
+         sequence.begin();
 }
 
 // `may_jump` says whether control may have left before a statement, which then cannot be counted on to overwrite.

@@ -26,6 +26,9 @@ class Liveness {
   bool is_used_from(const Stmt& stmt, const Buffer& buffer) const {
     return next_use(positions_.at(stmt.id()), buffer) != SIZE_MAX;
   }
+  /// How far a search along `sequence`, a Block of the body, may skip from `index` on and miss no jump and no use of
+  /// `buffer`. The sequence's size if no use is left.
+  size_t skip(const Stmts& sequence, size_t index, const Buffer& buffer) const;
   bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) const;
   /// Whether anything may read what `buffer` holds just after `point`. True unless that stands once in the body.
   bool is_live_after(const Stmt& point, const Buffer& buffer) const;
@@ -53,7 +56,9 @@ class Liveness {
 
   std::vector<Node> nodes_;
   std::unordered_map<const void*, size_t> positions_;  ///< The first of each statement.
+  bool any_recurs_ = false;
   std::map<Buffer, std::vector<size_t>, BufferOrder> uses_;
+  std::vector<size_t> jumps_;
   mutable std::map<std::pair<size_t, int64_t>, Gap> gaps_;  ///< The latest for each Block and buffer.
 };
 

@@ -202,6 +202,8 @@ Launch form_teams(Launch launch, const Context& context) {
       any_of(launch.body, is_scheduled_by_hand)) {
     return launch;
   }
+  if (!any_of(launch.body, [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; }))
+    return launch;
   std::optional<Splitter> splitter(std::in_place, launch, context, 1);
   Slices slices = splitter->slice(launch.body, context.facts(launch), 0);
   auto& schedule = context.report.schedule;

@@ -15,7 +15,8 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
   if (own.writes.size() != 1 || own.reads.contains(tile)) return std::nullopt;
 
   TileLoad load{tile, position, 0, 0};
-  for (size_t index = position + 1; index < sequence.size() && liveness.is_used_from(sequence[index], tile); ++index) {
+  const auto after = [&](size_t index) { return liveness.skip(sequence, index + 1, tile); };
+  for (size_t index = after(position); index < sequence.size(); index = after(index)) {
     const Effects effects = effects_of(sequence[index]);
     if (effects.writes.contains(tile)) break;
     if (!effects.reads.contains(tile)) continue;
@@ -26,7 +27,7 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
   const auto sees_view = [&](const Stmt& stmt) {
     return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) { return access.buffer->base == tile; });
   };
-  for (size_t index = position + 1; index <= load.last_use; ++index) {
+  for (size_t index = after(position); index <= load.last_use; index = after(index)) {
     if (jumps_out(sequence[index]) || any_of(sequence[index], sees_view)) return std::nullopt;
   }
   return load;
