@@ -302,6 +302,7 @@ bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
   } else if (is_instance(object, constants.scalar_type)) {
     const nb::object plain = object.attr("item")();
     if (PyLong_Check(plain.ptr()) || PyFloat_Check(plain.ptr())) return read_directly(plain, argument);
+    if (belongs_to(object, "numpy", "longdouble")) return read_directly(nb::float_(object), argument);
     argument = unusable(text("an object of type {}", name_of_type(object)));
   } else {
     const TensorType type = describe_type(object.type());

@@ -84,12 +84,7 @@ class Binder {
       if (requirement.condition.evaluate(binding_.symbols) != 0) continue;
       throw Error({}, "{}(): {}{}", artifact_.name, requirement.message, origins_of(requirement.condition));
     }
-    for (const Artifact::Launch& launch : artifact_.launches) {
-      if (const int64_t blocks = launch.blocks.evaluate(binding_.symbols); blocks > INT32_MAX) {
-        throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", artifact_.name, blocks,
-                               INT32_MAX);
-      }
-    }
+    for (const Artifact::Launch& launch : artifact_.launches) check_grid(launch.blocks);
     return std::move(binding_);
   }
 
@@ -315,6 +310,19 @@ class Binder {
                     origins_of(declared.strides[axis]), tuple_of(strides))
           .hint(is_packed(declared.type) ? "packed rows must be contiguous, and start on whole bytes"
                                          : "pass a contiguous copy, or declare the strides with T.StridedTensor");
+    }
+  }
+
+  void check_grid(const Formula& count) const {
+    for (const Formula::Step& step : count.steps) {
+      if (step.op != Formula::Op::Symbol || binding_.symbols[step.operand] >= 0) continue;
+      if (artifact_.symbols[step.operand].type != DType::UInt64) continue;
+      const size_t index = givers_[step.operand];
+      throw refusal(index, "sizes a grid and must be at most {}, but got {}", INT64_MAX, describe(arguments_[index]));
+    }
+    if (const int64_t blocks = count.evaluate(binding_.symbols); blocks > INT32_MAX) {
+      throw UnsupportedError({}, "{}(): the grid has {} blocks, and the limit is {}", artifact_.name, blocks,
+                             INT32_MAX);
     }
   }
 

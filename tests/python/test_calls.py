@@ -207,6 +207,23 @@ def test_a_grid_too_large_for_the_device_is_refused(count_blocks):
         count_blocks(np.zeros((1, 1, 1), "int32"), 65536, 65536, 1)
 
 
+def test_a_grid_beyond_64_bits_is_refused():
+    def marking(grid_of):
+        @T.prim_func
+        def mark(Seen: T.Tensor(1, "int32"), count: T.uint64, scale: T.float32):
+            with T.Kernel(*grid_of(count)):
+                Seen[0] = scale
+
+        return tegula.compile(mark, out_idx=0, target="cpu")
+
+    with pytest.raises(tegula.Error, match=f"has {2**64} blocks"):
+        marking(lambda _: (2**22, 2**21, 2**21))
+    kernel = marking(lambda count: [count])
+    with pytest.raises(tegula.Error, match=f"`count` sizes a grid .* but got .*{2**63}"):
+        kernel(2**63, 1.0)
+    assert kernel(1, np.longdouble(7))[0] == 7
+
+
 def test_a_product_takes_empty_and_misaligned_matrices(compile_for, rng):
     m, k = T.dynamic("m, k")
 

@@ -54,7 +54,8 @@ T.copy(c, A[0, 0])"""
 # A kernel's threads and body, and words of the outcome.
 EXTREMES = [
     (2048, "pass", "asks for 2048 threads in a block, but the limit is 1024"),
-    (128, "big = T.alloc_shared((2**15, 2**15), 'int8')", "`big`"),
+    (128, "big = T.alloc_shared((2**15, 2**15), 'int8')", "the limit of 64 MiB"),
+    (128, "T.Fragment((2048, 2048), lambda i, j, r: (r, i * 2048 + j), replicate=2)", "more than 4194304 places"),
     (128, "big = T.alloc_shared(2**20, 'int8')\nT.clear(big)", "1048576 bytes of shared memory, but cuda:sm_90a has"),
     (128, "own = T.alloc_local(2**20, 'int8')\nI[0] = own[I[1]]", "1048576 bytes for `own`, but the limit is 524288"),
     (256, PRODUCT.format(side=1024, stages=2), "needs 16384 bytes of registers for `c`, but the limit is 4096"),
@@ -78,6 +79,27 @@ def test_extreme_kernels_are_refused_or_lowered_within_a_cap_on_memory(tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
     for outcome, (_, _, words) in zip(run.stdout.splitlines(), EXTREMES, strict=True):
         assert words in outcome
+
+
+@pytest.mark.parametrize(
+    ("target", "kibibytes"),
+    [("cuda:sm_90a", 227), ("cuda:sm_80", 163), ("cuda:sm_86", 99), ("cuda:sm_89", 99), ("metal", 32), ("cpu", 2**18)],
+)
+def test_shared_memory_ends_at_the_stated_size(target, kibibytes):
+    def lower(size):
+        @T.prim_func
+        def main(Index: T.Tensor(1, "int32")):
+            with T.Kernel(1):
+                parts = [T.alloc_shared(min(size - start, 2**26), "int8") for start in range(0, size, 2**26)]
+                for part in parts:
+                    part[Index[0]] = 1
+                Index[0] = sum(part[0] for part in parts)
+
+        return tegula.lower(main, target)
+
+    assert lower(kibibytes * 1024).kernel_source
+    with pytest.raises(tegula.Error, match=f"needs [0-9]+ bytes .* but .* {kibibytes * 1024}"):
+        lower((kibibytes + 1) * 1024)
 
 
 def test_loops_too_long_to_unroll_stay_loops(rng):

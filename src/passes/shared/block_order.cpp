@@ -4,9 +4,13 @@ namespace tegula {
 
 Expr block_count(const Launch& launch) {
   Expr count = integer(1, DType::Int64);
-  for (const Expr& extent : launch.grid) count = count * maximum(cast(DType::Int64, extent), 0);
-  if (count.constant() > INT32_MAX) {
-    throw UnsupportedError(launch.where, "the grid has {} blocks, but the limit is {}", count->integer, INT32_MAX);
+  __int128 known = 1;  // Three extents can overflow 64 bits.
+  for (const Expr& extent : launch.grid) {
+    count = count * maximum(cast(DType::Int64, extent), 0);
+    known *= extent.constant().value_or(0);
+  }
+  if (known > INT32_MAX) {
+    throw UnsupportedError(launch.where, "the grid has {} blocks, but the limit is {}", known, INT32_MAX);
   }
   return count;
 }
