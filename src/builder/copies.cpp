@@ -473,6 +473,17 @@ void atomic_run(Builder& builder, const Operand& target, const Operand& source, 
     element.indices.back() = element.indices.back() + cast(element.indices.back()->type, distance);
     return element;
   };
+  if (root(to.buffer) == root(from.buffer)) {  // The runs may overlap, so all is read first.
+    Exprs values;
+    for (int member = 0; member < count; ++member) {
+      values.push_back(builder.snapshot("value", read(element_in_run(builder, from, member, count), builder.where)));
+    }
+    for (int member = 0; member < count; ++member) {
+      const Element element = element_in_run(builder, to, member, count);
+      builder.emit(atomic_at(builder, Atomic::Kind::Add, element, values[member], MemoryOrder::Relaxed));
+    }
+    return;
+  }
   const Expr value = read(member_of(from), builder.where);
   const Stmt addition = atomic_at(builder, Atomic::Kind::Add, member_of(to), value, MemoryOrder::Relaxed);
   builder.emit({For{distance, count, addition, For::Kind::Vectorized}, builder.where});

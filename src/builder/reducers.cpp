@@ -44,6 +44,14 @@ Expr contribution(const Expr& value, const Expr& old, Combiner combiner) {
   return {};
 }
 
+/// A wider value that would lose against every integer of `type` must still lose once it has that type.
+Expr kept_in_range(const Expr& value, DType type, Combiner combiner) {
+  const bool chooses = combiner == Combiner::Max || combiner == Combiner::Min;
+  if (!chooses || !is_integer(type) || value->type == type) return value;
+  if (is_unsigned(value->type) && is_signed(type)) return value;
+  return combine(combiner, value, cast(value->type, identity(combiner, type)));
+}
+
 }  // namespace
 
 void check_combiner(Combiner combiner, const Buffer& buffer, const SourceLocation& where) {
@@ -124,7 +132,7 @@ bool store_to_reducer(Builder& builder, const Element& element, const Expr& valu
                 element.buffer->name)
         .hint("use T.reducer_update");
   }
-  emit_update(builder, found->second, element, added);
+  emit_update(builder, found->second, element, kept_in_range(added, element.buffer->type, found->second.combiner));
   return true;
 }
 

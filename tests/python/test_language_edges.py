@@ -382,3 +382,30 @@ def test_the_last_round_of_a_loop_may_finalise_a_reducer(compile_for):
     y = np.zeros(4, "int32")
     compile_for(main)(y)
     assert y.tolist() == [32] * 4
+
+
+def test_a_narrow_reducer_ignores_wider_values_that_lose(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor(4, "int32"), Ends: T.Tensor(2, "uint8")):
+        with T.Kernel(1, threads=32):
+            most, least = T.alloc_reducer(1, "uint8", op="max"), T.alloc_reducer(1, "uint8", op="min")
+            T.fill(most, 0)
+            T.fill(least, 255)
+            for i in T.Parallel(4):
+                most[0] = T.max(most[0], X[i])
+                least[0] = T.min(least[0], 255 - X[i])
+            T.finalize_reducer(most)
+            T.finalize_reducer(least)
+            Ends[0], Ends[1] = most[0], least[0]
+
+    assert compile_for(main, -1)(np.array([-1, 3, 5, -2], "int32")).tolist() == [5, 250]
+
+
+def test_a_wide_atomic_reads_its_source_first(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor(8, "float32")):
+        with T.Kernel(1, threads=1):
+            T.atomic_addx4(X[1], X[0])
+
+    compile_for(main)(x := np.arange(1, 9, dtype="float32"))
+    assert x.tolist() == [1, 3, 5, 7, 9, 6, 7, 8]
