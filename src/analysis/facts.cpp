@@ -78,12 +78,7 @@ Expr hide_wrapping(const Expr& value, const Facts& facts) {
   });
 }
 
-/// Whether a comparison tells of `gap`, the difference of its sides, although data in them may have wrapped. A bound on
-/// a whole sum does, since that is only ever applied to the same sum, which wraps alike.
-bool survives_wrapping(const Exprs& sides, const Form& gap, const Facts& facts) {
-  if (!facts.may_have_wrapped(sides[0]) && !facts.may_have_wrapped(sides[1])) return true;
-  return gap.terms.size() > 1 && !(facts.is_data(sides[0]) && facts.is_data(sides[1]));
-}
+Tree with_data(const Tree& tree, const Expr& variable) { return learn(tree, {0, {{variable}}}, {}, 1, true); }
 
 }  // namespace
 
@@ -119,9 +114,35 @@ bool Facts::is_data(const Expr& expr) const {
   return found;
 }
 
+bool scrambles(const Expr& node) {
+  constexpr int64_t kLargestOrdinary = 1 << 16;
+  return node->op == Op::Multiply && std::ranges::any_of(node->operands, [](const Expr& factor) {
+           const int64_t value = factor.constant().value_or(0);
+           return value % 2 != 0 && (value > kLargestOrdinary || value < -kLargestOrdinary);
+         });
+}
+
+bool holds_hash(const Expr& expr) { return scrambles(expr) || std::ranges::any_of(expr->operands, holds_hash); }
+
+bool Facts::may_have_wrapped(const Expr& expr) const {
+  return is_data(expr) ? !cannot_wrap(expr) : holds_hash(expr) && !same(hide_wrapping(expr, *this), expr);
+}
+
+Expr Facts::hide_hashes(const Expr& index) const {
+  if (!can_overflow(index->op) && index->op != Op::Cast)
+    return may_have_wrapped(index) ? hide_wrapping(index, *this) : index;
+  Exprs operands = index->operands;
+  for (Expr& operand : operands) operand = hide_hashes(operand);
+  return with_operands(index, std::move(operands));
+}
+
 Facts Facts::on_entry(const Program& program, const Launch& launch) {
   Facts facts;
   facts.newest_ = std::make_shared<const Entry>(Entry{.atom = launch.thread, .is_widened = may_be_huge(program)});
+  for (const Parameter& parameter : program.parameters) {
+    // Where indices are widened, a scalar may be a size, and arithmetic on it is exact.
+    if (parameter.scalar && !facts.newest_->is_widened) facts.newest_ = with_data(facts.newest_, parameter.scalar);
+  }
   for (const Var& symbol : program.symbols) facts = facts.assuming(symbol >= 0);
   for (const Assumption& assumption : program.assumptions) {
     const Form form = Normaliser(facts, facts.newest_.get()).form(assumption.value);
@@ -137,24 +158,28 @@ Facts Facts::within(const Expr& variable, const Expr& extent) const {
   const int64_t most = bounds(extent).most;
   const Form itself{0, {{variable, 1, range_of(variable->type)}}};
   facts.newest_ = learn(newest_, itself, {0, most == INT64_MAX ? most : std::max<int64_t>(most, 1) - 1});
-  return extent.constant() ? facts : facts.assuming(variable < extent);
+  return extent.constant() ? facts : facts.learning(variable < extent, true);
 }
 
-Facts Facts::assuming(const Expr& condition) const {
+Facts Facts::learning(const Expr& condition, bool is_of_indices) const {
   const bool negated = condition->op == Op::Not;
   const Expr& test = negated ? condition->operands[0] : condition;
   const Exprs& sides = test->operands;
   if (test->op == (negated ? Op::Or : Op::And)) {
-    return assuming(negated ? negation(sides[0]) : sides[0]).assuming(negated ? negation(sides[1]) : sides[1]);
+    return learning(negated ? negation(sides[0]) : sides[0], is_of_indices)
+        .learning(negated ? negation(sides[1]) : sides[1], is_of_indices);
   }
   if (test->op < Op::Equal || test->op > Op::LessEqual || test->reads_memory || !is_linear(sides[0]->type))
     return *this;
+  const bool may_wrap = may_have_wrapped(sides[0]) || may_have_wrapped(sides[1]);
+  if (may_wrap && !is_of_indices) return *this;
 
   Facts facts = *this;
   const Normaliser normaliser(*this, newest_.get());
   try {
     const Form gap = sum(normaliser.form(sides[0]), normaliser.form(sides[1]), -1);
-    if (!survives_wrapping(sides, gap, *this)) return *this;
+    // A bound on a whole sum only serves that sum. One on a single term would be applied to the data itself.
+    if (may_wrap && gap.terms.size() == 1) return *this;
     if (test->op == Op::Less || test->op == Op::LessEqual) {
       const int64_t limit = test->op == Op::Less ? -1 : 0;
       facts.newest_ = learn(newest_, gap, negated ? Interval{limit + 1, INT64_MAX} : Interval{INT64_MIN, limit});
@@ -175,10 +200,10 @@ Facts Facts::binding(const Expr& variable, const Expr& value) const {
   const bool is_data = this->is_data(value);
   Facts facts = *this;
   if (!is_linear(value->type)) {
-    if (is_data) facts.newest_ = learn(newest_, {0, {{variable}}}, {}, 1, true);
+    if (is_data) facts.newest_ = with_data(newest_, variable);
     return facts;
   }
-  const Expr exact = is_data ? hide_wrapping(value, *this) : value;
+  const Expr exact = is_data || holds_hash(value) ? hide_wrapping(value, *this) : value;
   // Only powers of two still divide what has wrapped.
   const int64_t step = std::max<int64_t>(divisor(value), 1);
   facts.newest_ = learn(newest_, {0, {{variable}}}, bounds(exact), same(exact, value) ? step : step & -step, is_data);
@@ -187,8 +212,12 @@ Facts Facts::binding(const Expr& variable, const Expr& value) const {
 
 Facts Facts::after(const Stmt& stmt) const {
   if (const auto* let = stmt.as<Let>()) return binding(let->variable, let->value);
-  if (const auto* assume = stmt.as<Assume>()) return assuming(assume->condition);
-  return *this;
+  if (const auto* assume = stmt.as<Assume>()) return learning(assume->condition, true);
+  Facts facts = *this;
+  if (stmt.is<Atomic, Shuffle>()) {
+    visit_fields(stmt, {.definition = [&](const Var& result) { facts.newest_ = with_data(facts.newest_, result); }});
+  }
+  return facts;
 }
 
 Expr Facts::simplify(const Expr& expr) const { return Normaliser(*this, newest_.get()).simplify(expr); }

@@ -26,11 +26,12 @@ class Facts {
 
   /// With 0 <= variable < extent.
   Facts within(const Expr& variable, const Expr& extent) const;
-  /// With `condition` true. Parts of it that read memory teach nothing, since memory changes.
-  Facts assuming(const Expr& condition) const;
+  /// With `condition` true. Parts of it that read memory teach nothing, since memory changes; nor does data that may
+  /// have wrapped.
+  Facts assuming(const Expr& condition) const { return learning(condition, false); }
   /// With `variable` bound to a snapshot of `value`.
   Facts binding(const Expr& variable, const Expr& value) const;
-  /// What holds after `stmt` in its Block: this, with what a Let or an Assume adds.
+  /// What holds after `stmt` in its Block: this, with what an Assume or a new variable adds.
   Facts after(const Stmt& stmt) const;
 
   /// An equal expression of the same type, with its integer and Bool parts in normal form.
@@ -45,16 +46,26 @@ class Facts {
   bool fits(const Expr& expr) const;
   /// Whether no step of `expr` can leave 32 bits, so that what is proved of it holds even for data.
   bool cannot_wrap(const Expr& expr) const;
-  /// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
+  /// Whether `expr` depends on memory or a scalar parameter, also through variables. Unlike an index, it may then wrap.
   bool is_data(const Expr& expr) const;
-  /// Whether `expr` is data whose value may differ from that of exact arithmetic.
-  bool may_have_wrapped(const Expr& expr) const { return is_data(expr) && !cannot_wrap(expr); }
+  /// Whether `expr` is data or a hash whose value may differ from that of exact arithmetic.
+  bool may_have_wrapped(const Expr& expr) const;
+  /// `index` with an unknown number for each step that may have wrapped, below the sums and products at its top.
+  Expr hide_hashes(const Expr& index) const;
 
   struct Entry;
 
  private:
+  /// The sums in an Assume or a loop's extent are those of indices, and do not overflow even if they hold data.
+  Facts learning(const Expr& condition, bool is_of_indices) const;
+
   std::shared_ptr<const Entry> newest_;
 };
+
+/// Whether this is a product with a large odd constant, as hashes have and strides seldom do.
+bool scrambles(const Expr& node);
+/// Whether such a product stands anywhere in `expr`.
+bool holds_hash(const Expr& expr);
 
 /// Rebuilds one statement from `change(child, facts that hold in it)` of each statement directly inside it.
 Stmt map_children(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& change);

@@ -54,7 +54,7 @@ struct Facts::Entry {
   int64_t divisor = 1;
   std::vector<std::shared_ptr<const Sum>> sums;
   std::array<std::shared_ptr<const Entry>, 2> below;
-  bool is_data = false;  ///< A variable whose value comes from memory.
+  bool is_data = false;  ///< A variable whose value comes from memory or from the caller.
   /// At the root: Int32 arithmetic will get 64 bits where it needs them, so its type does not bound it.
   bool is_widened = false;
 };
@@ -85,6 +85,7 @@ class Normaliser {
   Form atom(const Expr& expr, Interval range, int64_t divisor = 1, const Form* dividend = nullptr) const;
   Form quotient(const Form& dividend, int64_t by, DType type) const;
   Form remainder(const Form& dividend, int64_t by, DType type) const;
+  bool would_overflow(const Form& dividend, const Form& rest, DType type) const;
   Form rejoined(Form form, DType type) const;
   struct Split;
   std::optional<Split> split(const Form& form, int64_t by) const;

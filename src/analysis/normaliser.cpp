@@ -9,6 +9,8 @@ namespace {
 
 bool is_bounded(const Interval& range) { return range.least != INT64_MIN && range.most != INT64_MAX; }
 
+Interval hull(const Interval& a, const Interval& b) { return {std::min(a.least, b.least), std::max(a.most, b.most)}; }
+
 Interval divided(const Interval& range, int64_t by) {
   return {range.least == INT64_MIN ? INT64_MIN : floor_divide(range.least, by),
           range.most == INT64_MAX ? INT64_MAX : floor_divide(range.most, by)};
@@ -41,13 +43,17 @@ Interval sum_of_ranges(const Form& form) {
   return range;
 }
 
+bool leaves(const Interval& range, DType type) {
+  const Interval room = range_of(type);
+  return range.least < room.least || range.most > room.most;
+}
+
 /// Taking multiples of the divisor out of a dividend moves it. Indices are taken to have room for a short move.
 void check_move(const Form& dividend, const Form& rest, DType type) {
   constexpr int64_t kShortMove = 1 << 16;
   const bool far = dividend.constant < rest.constant - kShortMove;
   const Interval range = sum_of_ranges(rest);
-  const Interval room = range_of(type);
-  if (far && (!is_bounded(range) || range.least < room.least || range.most > room.most)) throw FormOverflow();
+  if (far && (!is_bounded(range) || leaves(range, type))) throw FormOverflow();
 }
 
 /// Whether operations without a normal form nest more than `levels` deep. Finding the range of one looks at its
@@ -118,10 +124,19 @@ std::optional<Normaliser::Split> Normaliser::split(const Form& form, int64_t by)
   return std::nullopt;
 }
 
+/// Whether data that fits its type as `dividend` may leave it as `rest`. Unlike an index, it may have no room to move.
+bool Normaliser::would_overflow(const Form& dividend, const Form& rest, DType type) const {
+  const auto is_data = [&](const Term& term) { return facts_.is_data(term.atom); };
+  return leaves(bounds(rest), type) && !leaves(bounds(dividend), type) && std::ranges::any_of(rest.terms, is_data);
+}
+
 Form Normaliser::quotient(const Form& dividend, int64_t by, DType type) const {
   if (by == 1) return dividend;
   if (const auto parts = split(dividend, by)) return quotient(parts->high, by / parts->factor, type);
   const auto [whole, rest] = separate(dividend, by);
+  if (would_overflow(dividend, rest, type)) {
+    return atom(to_expr(dividend, type) / integer(by, type), divided(bounds(dividend), by));
+  }
   check_move(dividend, rest, type);
   // Every digit of a number is written (x // a) % b.
   if (const Term* inner = sole(rest, Op::FloorDivide); inner && modulus(*inner) <= INT32_MAX / by) {
@@ -146,12 +161,15 @@ Form Normaliser::quotient(const Form& dividend, int64_t by, DType type) const {
 
   const int64_t common = divisor_of(kept);
   const Expr node = to_expr(kept, type) / integer(by, type);
-  return sum(whole, atom(node, divided(bounds(kept), by), common % by == 0 ? common / by : 1, &kept));
+  Interval range = bounds(kept);
+  if (leaves(range, type) && facts_.is_data(node)) range = hull(range, range_of(type));
+  return sum(whole, atom(node, divided(range, by), common % by == 0 ? common / by : 1, &kept));
 }
 
 Form Normaliser::remainder(const Form& dividend, int64_t by, DType type) const {
   if (by == 1) return {};
   Form rest = separate(dividend, by).second;
+  if (would_overflow(dividend, rest, type)) return atom(to_expr(dividend, type) % integer(by, type), {0, by - 1});
   check_move(dividend, rest, type);
   std::erase_if(rest.terms, [&](const Term& term) { return divisor_of({0, {term}}) % by == 0; });
   if (const auto parts = split(rest, by)) {
@@ -192,10 +210,9 @@ Form Normaliser::division(const Expr& expr) const {
   const bool is_quotient = expr->op == Op::FloorDivide || expr->op == Op::TruncDivide;
   // A hash takes the remainder of data that has wrapped, which only a power of two does not notice.
   const Interval exact = bounds(left);
-  const Interval room = range_of(type);
-  const bool is_hash =
-      !is_quotient && (exact.least < room.least || exact.most > room.most) && facts_.is_data(expr->operands[0]);
-  const Interval range = is_hash ? room : exact;
+  const bool may_wrap = leaves(exact, type) && facts_.is_data(expr->operands[0]);
+  const bool is_hash = may_wrap && !is_quotient;
+  const Interval range = may_wrap ? hull(exact, range_of(type)) : exact;
   const Interval by = bounds(right);
   const bool floors = expr->op == Op::FloorDivide || expr->op == Op::FloorModulo || (range.least >= 0 && by.least >= 0);
   if (floors && right.terms.empty() && right.constant > 0 && (!is_hash || is_power_of_two(right.constant))) {
@@ -248,7 +265,7 @@ Form Normaliser::opaque(const Expr& expr) const {
   const Interval a = bounds(left);
   const Interval b = bounds(right);
   const int64_t common = std::gcd(divisor_of(left), divisor_of(right));
-  if (!bitwise) return atom(node, {std::min(a.least, b.least), std::max(a.most, b.most)}, common);
+  if (!bitwise) return atom(node, hull(a, b), common);
   Interval range;
   if (node->op == Op::BitAnd && (a.least >= 0 || b.least >= 0)) {
     range = {0, std::min(a.least >= 0 ? a.most : INT64_MAX, b.least >= 0 ? b.most : INT64_MAX)};
@@ -288,8 +305,7 @@ Form Normaliser::linear(const Expr& expr) const {
       // Shifting bits out is a way to drop them, so it counts as a product only where none are lost.
       Form product = scaled(value, int64_t{1} << bits);
       const Interval range = bounds(product);
-      const bool fits = is_bounded(range) && range.least >= range_of(type).least && range.most <= range_of(type).most;
-      return fits ? product : opaque(expr);
+      return is_bounded(range) && !leaves(range, type) ? product : opaque(expr);
     }
     case Op::BitAnd: {
       const int64_t mask = operands[1].constant().value_or(-1);

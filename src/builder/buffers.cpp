@@ -50,7 +50,9 @@ Shape tile_shape(Builder& builder, const std::string& name, Scope scope, const E
 
 /// Whether `position` is negative for certain.
 bool is_negative(const Builder* builder, const Expr& position) {
-  return builder ? builder->facts().bounds(position).most < 0 : position.constant().value_or(0) < 0;
+  if (!builder) return position.constant().value_or(0) < 0;
+  const Facts& facts = builder->facts();
+  return facts.bounds(position).most < 0 && facts.bounds(facts.hide_hashes(position)).most < 0;
 }
 
 /// Whether it would be so on a grid of any size, so that a block's box is the same however many blocks there are.

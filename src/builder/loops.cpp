@@ -16,7 +16,10 @@ namespace {
 constexpr int kMostStages = 32;
 
 Expr bound_of(Builder& builder, const Expr& value) {
-  return builder.snapshot("bound", as_index(value, "a loop's bound", builder.where));
+  const Expr bound = as_index(value, "a loop's bound", builder.where);
+  // The extent is simplified as an index is, so a hash must be behind a name.
+  const bool is_hash = holds_hash(bound) && !same(builder.facts().hide_hashes(bound), bound);
+  return is_hash ? builder.let("bound", bound) : builder.snapshot("bound", bound);
 }
 
 /// With a step up to this, rounding a length up overflows only if that is all but too long anyway.

@@ -8,6 +8,7 @@ namespace tegula {
 
 Program assume_alignment(Program program, const Target& target, Variant variant);
 
+Launch mark_hashes(Launch launch, const Context& context);
 Launch widen_gathers(Launch launch, const Context& context);
 Launch use_fast_math(Launch launch, const Context& context);
 Launch add_threads(Launch launch, const Context& context);

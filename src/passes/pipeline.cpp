@@ -22,6 +22,7 @@ struct Pass {
 
 // clang-format off
 const std::vector<Pass> kForTasks{
+    PASS(mark_hashes),
     PASS(widen_gathers),
     PASS(use_fast_math),
     PASS(order_blocks),
@@ -33,6 +34,7 @@ const std::vector<Pass> kForTasks{
 };
 
 const std::vector<Pass> kForThreads{
+    PASS(mark_hashes),
     PASS(widen_gathers),
     PASS(use_fast_math),
     PASS(add_threads),

@@ -342,6 +342,44 @@ def test_hashes_wrap_in_values_conditions_and_indices(compile_for):
     )
 
 
+def test_wrapped_values_mislead_no_guard_branch_or_loop(compile_for):
+    large, longs = 1_103_515_245, 6_364_136_223_846_793_005
+
+    @T.prim_func
+    def main(Keys: T.Tensor(64, "int32"), Table: T.Tensor(100, "int32"), Out: T.Tensor((7, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            i = T.get_thread_binding()
+            key, other = Keys[i], Keys[63 - i]
+            Out[0, i] = Table[((key & 0xFFFF) * large) >> 24]
+            Out[1, i] = Table[(T.cast(key, "int64") * longs + 5) % 100]
+            if i * large + 12_345 < 10**9:
+                for _ in range(i):
+                    Out[2, i] += 1
+            for _ in range((i * large + 2**30) >> 28):
+                Out[3, i] += 1
+            if key - other < 0:
+                Out[4, i] = T.min(key, other)
+            if key > 0:
+                Out[5, i] = (key - 1) // 32 + Table[(key - 1) % 10]
+            Out[6, i] = Table[(T.atomic_add(Out[6, i], 0, return_prev=True) * 40_503 + 7) // 3 % 100]
+
+    keys, i = np.random.default_rng(0).integers(-(2**31), 2**31, 64, dtype="int32"), np.arange(64, dtype="int32")
+    keys[0], out = 2**31 - 1, np.zeros((7, 64), "int32")
+    out[6] = keys
+    compile_for(main)(keys, np.arange(-200, 200, dtype="int32")[200:300], out)
+    slots = ((keys & 0xFFFF) * large) >> 24
+    expected = [
+        np.where((slots >= 0) & (slots < 100), slots, 0),
+        (keys.astype("int64") * longs + 5) % 100,
+        np.where(i * large + 12_345 < 10**9, i, 0),
+        np.maximum((i * large + 2**30) >> 28, 0),
+        np.where(keys - keys[::-1] < 0, np.minimum(keys, keys[::-1]), 0),
+        np.where(keys > 0, (keys - 1) // 32 + (keys - 1) % 10, 0),
+        (keys * 40_503 + 7) // 3 % 100,
+    ]
+    np.testing.assert_array_equal(out, expected)
+
+
 def test_a_test_for_overflow_is_not_decided_in_advance(compile_for):
     @T.prim_func
     def main(A: T.Tensor((4,), "int32"), B: T.Tensor((4,), "int32"), Out: T.Tensor((3, 4), "int32")):
