@@ -174,14 +174,10 @@ CELLS = 'm = [T.alloc_var("int32", 1), T.alloc_var("int32", 2)]\n'
     "copying",
     [
         "old = (m[0], m[1])",
-        "old = {0: m[0], 1: m[1]}",
-        "old = [m[k] for k in range(2)]",
         "old = [+x for x in m]",
-        "old = []\nold += [m[0], m[1]]",
-        "old = []\nold[:] = m[0], m[1]",
-        "old = {}\nold |= {0: m[0], 1: m[1]}",
-        "m[0], old = 9, [m[0], m[1]]\nm[0] = 1",
-        "old = []\nfor x in (m[0], m[1]):\n  m[1] += 10\n  old.append(+x)\nm[1] = 2",
+        "v = T.alloc_var('int32', 1)\nold = {0: v, 1: v + 1}\nv = 8",
+        "v = T.alloc_var('int32', 1)\nold = []\nold += [v, v + 1]\nv = 8",
+        "m[0], old = 9, (m[0], m[1])\nm[0] = 1",
     ],
 )
 def test_a_new_container_is_a_snapshot_of_variables(copying, tmp_path):
@@ -217,19 +213,21 @@ out += [before, held[0], v]"""
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("shallow", ["list(m)", "[*m]", "m[:]", "m.copy()", "m[:1] + m[1:]", "[x for x in m]"])
+@pytest.mark.parametrize("shallow", ["list(m)", "[*m]", "m.copy()", "m[:1] + m[1:]", "[m[k] for k in range(2)]"])
 def test_shallow_copies_loops_and_macros_reach_the_variables_of_a_list(shallow, tmp_path):
-    body = f"""{ADD}{CELLS}same, own = {shallow}, [m[0], m[1]]
+    body = f"""{ADD}{CELLS}same, named = {shallow}, dict(first=m[0])
 for i in range(n):
   same[0] += X[i]
-  own[0] += 2
+  named["first"] += 2
+  for x in (m[0], m[1]):
+    x += 1000
   add([m[0], m[1]], 1, 100)
   for x in m[1:]:
     x += 10
   for x in [*m]:
     x += 1
-out += own + same + m"""
-    assert results(tmp_path, body) == [7, 2, 9, 335, 9, 335]
+out += same + m"""
+    assert results(tmp_path, body) == [3015, 3335] * 2
 
 
 @pytest.mark.filterwarnings("error")

@@ -24,7 +24,7 @@ class Undeclared:
     def _refuse(self, *_: object) -> NoReturn:
         raise error(
             f"the parameter `{self._name}` is used before its annotation",
-            f"write `{self._name}: T.Tensor(shape, dtype)` first; T.const gives sizes",
+            f"write `{self._name}: T.Tensor(shape, dtype)` first; T.const gives sizes. A decorator can only pass it on",
         )
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -327,8 +327,6 @@ class _Rewriter(ast.NodeTransformer):
         source = self.visit(node.iter)
         if isinstance(source, ast.Call) and isinstance(source.func, ast.Name) and source.func.id == "range":
             source.func = _call("range", source.func)
-        if isinstance(source, (ast.Tuple, ast.List)) and not any(isinstance(part, ast.Starred) for part in source.elts):
-            source = _call("snapshot", "item", source)
         since = len(self._bound)
         bindings = self._bind(node.target, _load(item), "introduce")
         body, otherwise = self._loop_body(loop, node)

@@ -15,7 +15,6 @@ from tegula.language._containers import SCALARS, change, check_key, contains, en
 from tegula.language._control import Loop, ThreadIndex, serial
 from tegula.language._errors import core, error, plain_text
 from tegula.language._math import Select, if_then_else
-from tegula.language._memory import alloc_var
 from tegula.language._trace import Block, Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Variable, folded, node, store, truth
 
@@ -185,20 +184,20 @@ class Scope:
         return self._snapshot_items(name, value, copies)
 
     def _snapshot_items(self, name: str, items: Any, copies: bool) -> Any:
-        """If `items` is a new container, an entry that was picked out of another is copied, unless not `copies`."""
+        """A new container keeps the variables of another. With `copies`, a tuple takes the values of picked ones."""
 
         def held(item: Any) -> Any:
             if isinstance(item, Variable) and not item._named:
                 item._named = item._listed = True
             elif isinstance(item, Variable) and item._listed:
-                return held(alloc_var(item.dtype, item)) if copies and item._picked else item
+                return self.snapshot(name, item) if copies and item._picked and type(items) is tuple else item
             elif isinstance(item, (Variable, Buffer)):
                 return self.snapshot(name, item)
             return item if isinstance(item, Expr) else self._snapshot_items(name, item, copies)
 
-        items = map_new(self._state, held, items)
-        keep(self._state, items)
-        return items
+        result = map_new(self._state, held, items)
+        keep(self._state, result)
+        return result
 
     def added(self, name: str, owner: Any, value: Any) -> Any:
         """The right side of `owner += value` or the like, whose items a list or a dict takes as they are now."""
@@ -279,9 +278,9 @@ class Scope:
         return [self._unpacked(label, item) for label, item in zip(labels, values, strict=True)]
 
     def _unpacked(self, name: str, item: Any, is_entry: bool = False) -> Any:
-        """A variable's value, taken before the statement stores to any. A list's entries go as in `snapshot`."""
+        """A variable's value, taken before the statement stores to any. A list goes on holding another's."""
         if isinstance(item, Variable) and item._listed and is_entry:
-            return alloc_var(item.dtype, item) if item._picked else item
+            return item
         if isinstance(item, Variable) and item._named:
             return self.snapshot(name, item)
         return map_new(self._state, lambda part: self._unpacked(name, part, type(item) is not tuple), item)
