@@ -28,6 +28,8 @@ Stmt rolled(const Stmt& stmt) {
   return stmt.is<For>() && stmt.as<For>()->unroll == 0 ? stmt.with(&For::unroll, 1) : stmt;
 }
 
+bool is_atomic_load(const Stmt& stmt) { return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::Load; }
+
 class Splitter {
  public:
   /// A ring outside any pipelined loop gets `outer_slots`.
@@ -47,6 +49,7 @@ class Splitter {
     Facts known = facts;
     for (size_t index = 0; index < original.size(); known = known.after(original[index++])) {
       const Stmt& current = original[index];
+      may_have_waited_ = may_have_waited_ || any_of(current, is_atomic_load);
       if (const auto load = bulk_load_at(original, index, known, stages)) {
         const auto ring = std::ranges::find_if(rings, [&](const Ring& other) {
           return other.first_use == load->first_use && other.last_use == load->last_use;
@@ -97,9 +100,12 @@ class Splitter {
       return std::nullopt;
     const auto load = tile_load_at(sequence, index, liveness_);
     std::string obstacle = bulk_obstacle(*copy, facts, context_);
+    if (may_have_waited_) obstacle = "it may follow an atomic load that waits for its data";
     if (effects_.clobbers(copy->from.buffer)) obstacle = text("the kernel writes `{}`", copy->from.buffer->name);
     if (on_consumers_.within(sequence[index])) obstacle = "its offset depends on what the block computes";
-    if (!load) obstacle = text("`{}` is filled in part, changed, or read in a later iteration", copy->to.buffer->name);
+    if (!load)
+      obstacle =
+          text("`{}` is filled in part, changed, stored in bulk, or read in a later iteration", copy->to.buffer->name);
     if (obstacle.empty()) return load;
     if (stages > 0) {
       obstacles_.push_back({sequence[index].where(), copy->to.buffer->name, "no bulk ring", obstacle});
@@ -163,6 +169,7 @@ class Splitter {
   const Context& context_;
   int outer_slots_;
   int64_t outer_bytes_ = 0;
+  bool may_have_waited_ = false;
   Effects effects_;
   Liveness liveness_;
   Dependence on_consumers_;

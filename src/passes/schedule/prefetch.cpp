@@ -27,15 +27,6 @@ bool only_loads(const Parallel& loop) {
   return value->op == Op::Load && value->buffer->scope == Scope::Global;
 }
 
-/// Whether the statement may wait for data from another team or block, which no load must then overtake.
-bool waits_for_others(const Stmt& stmt) {
-  const auto* atomic = stmt.as<Atomic>();
-  const auto* barrier = stmt.as<Barrier>();
-  return stmt.is<AwaitPhase>() || (barrier && barrier->span == Barrier::Span::Grid) ||
-         (atomic && (atomic->kind == Atomic::Kind::Load || atomic->order != MemoryOrder::Relaxed)) ||
-         (stmt.is<While>() && contains<Atomic>(stmt));
-}
-
 class Prefetcher {
  public:
   Prefetcher(const Stmt& loop, int slots, const Liveness& liveness)
@@ -108,8 +99,7 @@ Stmt pipeline(const Stmt& stmt, const Liveness& liveness, bool repeats, const Co
   const SourceLocation& where = stmt.where();
   const auto slots = static_cast<int>(
       std::min<int64_t>({loop.stages, context.most_stages, loop.extent.constant().value_or(INT32_MAX)}));
-  if (slots < 2 || jumps_out(loop.body) || contains<Team>(loop.body) || any_of(loop.body, waits_for_others))
-    return stmt;
+  if (slots < 2 || !can_load_ahead(loop)) return stmt;
   Prefetcher prefetcher(stmt, slots, liveness);
   const Slices slices = prefetcher.slice(loop.body, {});
   if (prefetcher.rings().empty()) return stmt;

@@ -102,9 +102,7 @@ Launch prefetch_in_registers(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* loop = stmt.as<For>();
     const bool is_pipelined = loop && loop->stages > 1 && loop->extent.constant().value_or(2) > 1;
-    return is_pipelined && !jumps_out(loop->body) && !contains<Team>(loop->body)
-               ? run_ahead(stmt, site, context.report, moved)
-               : stmt;
+    return is_pipelined && can_load_ahead(*loop) ? run_ahead(stmt, site, context.report, moved) : stmt;
   });
   launch.order = cache_friendly_order(launch, moved);
   return launch;

@@ -7,6 +7,22 @@
 #include "ir/jumps.h"
 
 namespace tegula {
+namespace {
+
+/// Whether the statement may wait for data from another team or block, which no load must then overtake.
+bool waits_for_others(const Stmt& stmt) {
+  const auto* atomic = stmt.as<Atomic>();
+  const auto* barrier = stmt.as<Barrier>();
+  return stmt.is<AwaitPhase>() || (barrier && barrier->span == Barrier::Span::Grid) ||
+         (atomic && (atomic->kind == Atomic::Kind::Load || atomic->order != MemoryOrder::Relaxed)) ||
+         (stmt.is<While>() && contains<Atomic>(stmt));
+}
+
+}  // namespace
+
+bool can_load_ahead(const For& loop) {
+  return !jumps_out(loop.body) && !contains<Team>(loop.body) && !any_of(loop.body, waits_for_others);
+}
 
 std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Liveness& liveness) {
   const Buffer tile = overwritten_by(sequence[position]);
@@ -24,11 +40,13 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
     load.last_use = index;
   }
   if (load.first_use == 0 || liveness.is_live_after(sequence[load.last_use], tile)) return std::nullopt;
-  const auto sees_view = [&](const Stmt& stmt) {
+  // A view would not follow the tile into its slot, and a bulk store goes on reading after its statement.
+  const auto escapes = [&](const Stmt& stmt) {
+    if (is_bulk_store(stmt) && root(stmt.as<Copy>()->from.buffer) == tile) return true;
     return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) { return access.buffer->base == tile; });
   };
   for (size_t index = after(position); index <= load.last_use; index = after(index)) {
-    if (jumps_out(sequence[index]) || any_of(sequence[index], sees_view)) return std::nullopt;
+    if (jumps_out(sequence[index]) || any_of(sequence[index], escapes)) return std::nullopt;
   }
   return load;
 }

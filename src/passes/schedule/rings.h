@@ -20,6 +20,13 @@ struct TileLoad {
 /// The load at `position` of `sequence`, a part of the body that `liveness` knows; empty if that statement is none.
 std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Liveness& liveness);
 
+/// Whether the same threads may make one iteration's loads during an earlier one.
+bool can_load_ahead(const For& loop);
+
+/// A copy of the user's that joins Queue::Stores.
+inline bool is_bulk_store(const Stmt& stmt) {
+  return stmt.is<Copy>() && stmt.as<Copy>()->asynchronous && !stmt.as<Copy>()->barrier;
+}
 inline bool is_step(const Stmt& stmt, RingStep::Kind kind) {
   return stmt.is<RingStep>() && stmt.as<RingStep>()->kind == kind;
 }

@@ -113,6 +113,9 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& l
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
   if (!uneven || uneven->size() > 1 || block_count(launch).is(0)) return;
+  // A block may end with its stores in flight, but the next one reuses their sources.
+  if (any_of(slices.consumer, is_bulk_store))
+    slices.consumer = block({slices.consumer, {Wait{Queue::Stores}, launch.where}});
   if (!uneven->empty()) {
     context.report.schedule.push_back(
         {launch.where, launch.blocks[uneven->front()]->name, "paired", "long blocks run with short ones"});
