@@ -32,6 +32,15 @@ bool is_narrow(DType type) { return !is_float(type) && bits_of(type) < 32; }
 /// The type in which operations on `type` are done.
 DType working_type(DType type) { return small_float(type) ? DType::Float32 : type; }
 
+/// GCC 12 takes such a choice for a minimum or a maximum, and then moves a factor into it although the product wraps.
+bool looks_like_extremum(const Expr& choice) {
+  const Expr& test = choice->operands[0]->op == Op::Not ? choice->operands[0]->operands[0] : choice->operands[0];
+  if (!is_integer(choice->type) || (test->op != Op::Less && test->op != Op::LessEqual)) return false;
+  return std::ranges::any_of(test->operands, [&](const Expr& side) {
+    return !side.constant() && (same(side, choice->operands[1]) || same(side, choice->operands[2]));
+  });
+}
+
 }  // namespace
 
 std::string Printer::type_name(DType type) {
@@ -112,7 +121,8 @@ Printer::Code Printer::spell(const Expr& expr) {
     case Op::Select: {
       const std::string condition = print(operands[0], Level::Or);
       const std::string then = print(operands[1], Level::Or);
-      return {text("{} ? {} : {}", condition, then, print(operands[2])), Level::Select};
+      const std::string choice = text("{} ? {} : {}", condition, then, print(operands[2]));
+      return looks_like_extremum(expr) ? Code{text("tg::as_is({})", choice)} : Code{choice, Level::Select};
     }
     case Op::Call: return function_call(expr);
     default:

@@ -24,6 +24,10 @@ TG_FUNCTION To bit_cast(From from) {
 }
 
 template <class T>
+TG_FUNCTION T as_is(T a) {
+  return a;
+}
+template <class T>
 TG_FUNCTION T min(T a, T b) {
   return b < a ? b : a;
 }
