@@ -139,10 +139,6 @@ Expr Facts::hide_hashes(const Expr& index) const {
 Facts Facts::on_entry(const Program& program, const Launch& launch) {
   Facts facts;
   facts.newest_ = std::make_shared<const Entry>(Entry{.atom = launch.thread, .is_widened = may_be_huge(program)});
-  for (const Parameter& parameter : program.parameters) {
-    // Where indices are widened, a scalar may be a size, and arithmetic on it is exact.
-    if (parameter.scalar && !facts.newest_->is_widened) facts.newest_ = with_data(facts.newest_, parameter.scalar);
-  }
   for (const Var& symbol : program.symbols) facts = facts.assuming(symbol >= 0);
   for (const Assumption& assumption : program.assumptions) {
     const Form form = Normaliser(facts, facts.newest_.get()).form(assumption.value);

@@ -46,7 +46,7 @@ class Facts {
   bool fits(const Expr& expr) const;
   /// Whether no step of `expr` can leave 32 bits, so that what is proved of it holds even for data.
   bool cannot_wrap(const Expr& expr) const;
-  /// Whether `expr` depends on memory or a scalar parameter, also through variables. Unlike an index, it may then wrap.
+  /// Whether `expr` depends on memory, also through variables. Unlike an index, it may then wrap.
   bool is_data(const Expr& expr) const;
   /// Whether `expr` is data or a hash whose value may differ from that of exact arithmetic.
   bool may_have_wrapped(const Expr& expr) const;

@@ -54,7 +54,7 @@ struct Facts::Entry {
   int64_t divisor = 1;
   std::vector<std::shared_ptr<const Sum>> sums;
   std::array<std::shared_ptr<const Entry>, 2> below;
-  bool is_data = false;  ///< A variable whose value comes from memory or from the caller.
+  bool is_data = false;  ///< A variable whose value comes from memory.
   /// At the root: Int32 arithmetic will get 64 bits where it needs them, so its type does not bound it.
   bool is_widened = false;
 };

@@ -222,7 +222,9 @@ Form Normaliser::division(const Expr& expr) const {
   const Expr node = binary(op, to_expr(left, type), to_expr(right, type));
   if (!floors || by.least < 0 || by.most <= 0) return atom(node, {});
   if (is_quotient) return atom(node, {std::min<int64_t>(range.least, 0), std::max<int64_t>(range.most, 0)});
-  return atom(node, {0, range.least >= 0 ? std::min(range.most, by.most - 1) : by.most - 1});
+  const int64_t common = std::gcd(divisor_of(left), divisor_of(right));  // Wrapping keeps its powers of two.
+  return atom(node, {0, range.least >= 0 ? std::min(range.most, by.most - 1) : by.most - 1},
+              is_hash && right.terms.empty() ? common & -common : 1);
 }
 
 Form Normaliser::extremum(const Expr& expr) const {

@@ -309,3 +309,87 @@ def test_bulk_copies_and_plain_accesses_see_each_others_writes_to_a_tensor(rng):
     ]
     assert "fence_global_proxy" not in tegula.lower(matmul(512, 512, 512, 128, 128), "cuda:sm_90a").kernel_source
     assert assemble(main).cubin
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda page, shift: T.min(page * 64, 8128),
+        lambda page, shift: T.if_then_else(page >= 0, page * 192, 0),
+        lambda page, shift: T.max((shift + page) * 64 - 128, 0),
+        lambda page, shift: page * 128 // 2,
+        lambda page, shift: (shift + page) * 64 % 6144,
+    ],
+)
+def test_offsets_from_data_keep_their_bulk_copies(start):
+    @T.prim_func
+    def main(A: T.Tensor((64, 8192), "float16"), Pages: T.Tensor(8, "int32"), shift: T.int32, C: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=2):
+                page = Pages[k]
+                T.copy(A[0, start(page, shift)], a)
+                T.gemm(a, a, c)
+            T.copy(c, C)
+
+    assert tegula.lower(main, "cuda:sm_90a").report.copies[0].choice == "tma"
+
+
+@pytest.mark.parametrize("waits_first", [False, True])
+def test_a_ring_does_not_refill_what_a_bulk_store_reads(compile_for, waits_first, rng):
+    @T.prim_func
+    def main(A: T.Tensor((512, 64), "float16"), B: T.Tensor((512, 64), "float16")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, 64), "float16")
+            for k in T.Pipelined(8, num_stages=2):
+                if waits_first:
+                    T.tma_store_wait()
+                    for i, j in T.Parallel(64, 64):
+                        tile[i, j] = A[k * 64 + i, j]
+                else:
+                    T.copy(A[k * 64, 0], tile)
+                T.tma_copy(tile, B[k * 64, 0])
+                if not waits_first:
+                    T.tma_store_wait()
+
+    a = rng.standard_normal((512, 64)).astype("float16")
+    np.testing.assert_array_equal(compile_for(main, -1)(a), a)
+
+
+def test_a_persistent_block_waits_for_its_last_bulk_store(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((512, 128), "float16"), C: T.Tensor((512, 64), "float16")):
+        with T.Kernel(8) as x:
+            a, staged = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[x * 64, k * 64], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.copy(c, staged)
+            T.tma_copy(staged, C[x * 64, 0])
+
+    a = rng.integers(-2, 3, (8, 64, 128)).astype("float16")
+    assert "persistent" in str(tegula.lower(main, "cuda:sm_90a").report)
+    np.testing.assert_array_equal(compile_for(main, -1)(a.reshape(512, 128)), (a @ a.swapaxes(1, 2)).reshape(512, 64))
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90a", "cuda:sm_80", "vulkan"])
+def test_no_load_runs_ahead_of_a_wait_for_its_data(target):
+    def runs_ahead(waits):
+        @T.prim_func
+        def main(A: T.Tensor((256, 64), "float16"), Ready: T.Tensor(4, "int32"), B: T.Tensor((256, 64), "float16")):
+            with T.Kernel(1):
+                tile = T.alloc_shared((64, 64), "float16")
+                for k in T.Pipelined(4, num_stages=2):
+                    if waits:
+                        while T.atomic_load(Ready[k], memory_order="acquire") == 0:
+                            pass
+                    T.copy(A[k * 64, 0], tile)
+                    T.copy(tile, B[k * 64, 0])
+
+        choices = [entry.choice for entry in tegula.lower(main, target).report.schedule]
+        return "ring of 2" in choices or "one tile ahead" in choices
+
+    assert runs_ahead(waits=False) and not runs_ahead(waits=True)

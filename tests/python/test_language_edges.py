@@ -190,6 +190,21 @@ def test_products_of_data_index_a_huge_tensor():
     assert tegula.compile(main, -1, target="cpu")(x, np.array([69_999], "int32")).tolist() == [5, 6, 7]
 
 
+def test_offsets_into_a_huge_tensor_are_no_hashes():
+    rows, length = 16_384, 151_655
+
+    @T.prim_func
+    def main(X: T.Tensor(rows * length, "uint8"), Label: T.Tensor(rows, "int32"), Found: T.Tensor((rows, 2), "uint8")):
+        with T.Kernel(rows, threads=1) as row:
+            place = row * length + Label[row]
+            Found[row, 0] = X[place]
+            Found[row, 1] = X[T.min(row * length + Label[row], rows * length - 1)]
+
+    x = np.zeros(rows * length, "uint8")
+    x[5 - length] = 7
+    assert tegula.compile(main, -1, target="cpu")(x, np.full(rows, 5, "int32"))[-1].tolist() == [7, 7]
+
+
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_provably_negative_bounds_count_from_the_end(blocks):
     @T.prim_func

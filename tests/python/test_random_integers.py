@@ -50,7 +50,10 @@ def expression(choose, depth, known):
 
 def row(choose):
     """A condition, a value under it, and an index made from that."""
-    known = [operator.itemgetter(name) for name in ("i", "key", "bound", "short", "seed")]
+    hashes = [lambda n: n["key"] * 31, lambda n: n["bound"] + LARGE[0], lambda n: n["short"] * 40503 * 3]
+    hashes += [lambda n: n["seed"] * 1000, lambda n: n["key"] * n["bound"], operator.itemgetter("i")]
+    is_hash = choose.random() < 0.7  # Other data may wrap only outside an index.
+    known = hashes if is_hash else hashes + [operator.itemgetter(name) for name in ("key", "bound", "short")]
     side, value = expression(choose, 2, known), expression(choose, 3, known)
     other, limit = choose.choice(known), choose.choice([0, *SMALL, *LARGE])
     condition = choose.choice([lambda n: side(n) < limit, lambda n: side(n) >= limit, lambda n: side(n) < other(n)])
@@ -60,7 +63,7 @@ def row(choose):
         lambda n: value(n) >> 8 & 511,
         lambda n: (value(n) >> 22) + (n["short"] & 512),  # Never provably negative, which would count from the end.
     ]
-    return condition, value, choose.choice(indices)
+    return condition, value, choose.choice(indices) if is_hash else operator.itemgetter("i")
 
 
 def program(rows):

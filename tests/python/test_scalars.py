@@ -380,6 +380,19 @@ def test_wrapped_values_mislead_no_guard_branch_or_loop(compile_for):
     np.testing.assert_array_equal(out, expected)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "uint32"])
+def test_a_factor_stays_outside_a_choice_of_the_greater(compile_for, dtype, rng):
+    @T.prim_func
+    def main(X: T.Tensor((2, 64), dtype), Out: T.Tensor(64, dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(64):
+                a, b = X[0, i], X[1, i]
+                Out[i] = T.if_then_else(a * 6 < b * 10, b * 10, a * 6) * 1000
+
+    x = rng.integers(0, 2**32, (2, 64), "uint32").astype(dtype)
+    np.testing.assert_array_equal(compile_for(main, -1)(x), np.maximum(x[0] * 6, x[1] * 10) * 1000)
+
+
 def test_a_test_for_overflow_is_not_decided_in_advance(compile_for):
     @T.prim_func
     def main(A: T.Tensor((4,), "int32"), B: T.Tensor((4,), "int32"), Out: T.Tensor((3, 4), "int32")):

@@ -3,13 +3,15 @@
 //   H[(key * 40503 + 7) >> 20]   =>   H[int32(uint32(key) * 40503 + 7) >> 20]
 //
 // The passes take signed indices not to overflow, and divide them freely. So this runs first, while each division is
-// still the user's. A hash is a step that may leave its type, and is one of these:
-// - a product with a large odd constant;
-// - a step on constants and small counters alone;
-// - a step on data inside an index;
+// still the user's. It must leave offsets such as `page * 64 + j` alone, or copies would lose their vectors. A hash is
+// a step that may leave its type, is not among the sums and products at the top of an index, and is one of these:
+// - a product of data with data, or a step that mixes a constant into data or a scalar parameter;
+// - a product with a large odd constant, or a step on constants and small counters alone;
 // - a further step on a hash.
-// The sums and products at the top of an index are never one, also where a mask keeps only their low bits.
+// Where tensors are huge, offsets are widened instead, and only data times a large odd constant starts a hash.
+#include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "analysis/form.h"
 #include "analysis/spans.h"
@@ -19,16 +21,15 @@
 namespace tegula {
 namespace {
 
-enum class Use : uint8_t {
-  Value,
-  Address,  ///< An index, and the sums and products at its top.
-  Digits,   ///< What any other operation in an index works on.
-};
-
-bool keeps_low_bits(const Expr& expr) {
-  const int64_t right = expr->operands.back().constant().value_or(-1);
-  return expr->op == Op::FloorModulo ? is_power_of_two(right)
-                                     : expr->op == Op::BitAnd && right < INT32_MAX && is_power_of_two(right + 1);
+/// Whether a step has a constant that offsets seldom have: no power of two or multiple of 16, and in a sum a large one.
+bool mixes(const Expr& step) {
+  constexpr int64_t kTile = 16;
+  constexpr int64_t kLargestShift = 1 << 16;
+  return std::ranges::any_of(step->operands, [&](const Expr& side) {
+    const int64_t value = side.constant().value_or(0);
+    const bool is_large = value > kLargestShift || value < -kLargestShift;
+    return value % kTile != 0 && kTile % value != 0 && (is_large || step->op == Op::Multiply);
+  });
 }
 
 /// The sums and products at the top of `expr`, done in an unsigned type of the same width.
@@ -42,7 +43,11 @@ Expr unsigned_steps(const Expr& expr, DType type) {
 
 class HashMarker {
  public:
-  explicit HashMarker(bool is_widened) : is_widened_(is_widened) {}
+  explicit HashMarker(const Program& program) : is_widened_(may_be_huge(program)) {
+    for (const Parameter& parameter : program.parameters) {
+      if (parameter.scalar) variables_[parameter.scalar.get()] = {.expr = parameter.scalar, .is_given = true};
+    }
+  }
 
   /// Goes from the top down, so that no fact comes from a hash that is not marked yet.
   Stmt visit(const Stmt& stmt, Facts facts) {
@@ -59,54 +64,61 @@ class HashMarker {
   struct Marked {
     Expr expr;
     bool is_hash = false;     ///< Or is made from one.
+    bool is_given = false;    ///< It depends on a scalar parameter.
     bool is_counted = false;  ///< It is made from constants and small counters alone, so its bounds are close.
   };
 
   Stmt mark_fields(const Stmt& stmt, const Facts& facts) {
     if (const auto* let = stmt.as<Let>()) {
-      const Marked value = mark(let->value, facts, Use::Value);
-      variables_[let->variable.get()] = {let->variable, value.is_hash, value.is_counted};
-      return stmt.with(&Let::value, value.expr);
+      Marked& known = variables_[let->variable.get()] = mark(let->value, facts, false);
+      return stmt.with(&Let::value, std::exchange(known.expr, let->variable));
     }
     if (const auto* store = stmt.as<Store>()) {
       Element to = store->to;
-      for (Expr& index : to.indices) index = mark(index, facts, Use::Address).expr;
-      return {Store{to, mark(store->value, facts, Use::Value).expr}, stmt.where()};
+      for (Expr& index : to.indices) index = mark(index, facts, true).expr;
+      return {Store{to, mark(store->value, facts, false).expr}, stmt.where()};
     }
-    const Use use = stmt.is<If, For, Parallel, While, Assume, Assert>() ? Use::Value : Use::Address;
-    return map_fields(stmt, {.expr = [&](const Expr& expr) { return mark(expr, facts, use).expr; }});
+    const bool has_indices = !stmt.is<If, For, Parallel, While, Assume, Assert>();
+    return map_fields(stmt, {.expr = [&](const Expr& expr) { return mark(expr, facts, has_indices).expr; }});
   }
 
   Marked mark_leaf(const Expr& leaf, const Facts& facts) const {
     if (const auto known = variables_.find(leaf.get()); known != variables_.end()) return known->second;
     constexpr int64_t kSmall = 1 << 21;  // Bounds this low come from the program, and not from the limits of a type.
     const Interval range = leaf->op == Op::Variable ? facts.bounds(leaf) : Interval{0, 0};
-    return {leaf, false, !is_widened_ && range.least > -kSmall && range.most < kSmall};
+    return {.expr = leaf, .is_counted = range.least > -kSmall && range.most < kSmall};
   }
 
-  Marked mark(const Expr& expr, const Facts& facts, Use use) const {
+  bool is_suspect(const Marked& step, const Facts& facts) const {
+    const Expr& node = step.expr;
+    const auto is_data = [&](const Expr& part) { return facts.is_data(part); };
+    if (step.is_hash) return true;
+    if (is_widened_) return scrambles(node) && is_data(node);
+    return step.is_counted || scrambles(node) || (mixes(node) && (step.is_given || is_data(node))) ||
+           (node->op == Op::Multiply && std::ranges::all_of(node->operands, is_data));
+  }
+
+  /// `at_top` of an index.
+  Marked mark(const Expr& expr, const Facts& facts, bool at_top) const {
     if (expr->operands.empty()) return mark_leaf(expr, facts);
     const bool is_step = can_overflow(expr->op) && is_linear(expr->type);
-    const bool widens_address = use == Use::Address && expr->op == Op::Cast && expr->type == DType::Int64;
-    const bool keeps_use = is_step || use == Use::Value || widens_address || keeps_low_bits(expr);
-    const Use inner = expr->op == Op::Load ? Use::Address : keeps_use ? use : Use::Digits;
+    const bool stays_at_top = at_top && (is_step || (expr->op == Op::Cast && expr->type == DType::Int64));
+    Marked result{.expr = expr, .is_counted = true};
     Exprs operands;
-    bool has_hash = false;
-    bool is_counted = true;
-    bool differs = false;
     for (const Expr& operand : expr->operands) {
-      Marked marked = mark(operand, facts, inner);
-      has_hash = has_hash || marked.is_hash;
-      is_counted = is_counted && marked.is_counted;
-      differs = differs || marked.expr.get() != operand.get();
-      operands.push_back(std::move(marked.expr));
+      Marked part = mark(operand, facts, stays_at_top || expr->op == Op::Load);
+      result.is_hash = result.is_hash || part.is_hash;
+      result.is_given = result.is_given || part.is_given;
+      result.is_counted = result.is_counted && part.is_counted;
+      operands.push_back(std::move(part.expr));
     }
-    const Expr node = differs ? with_operands(expr, std::move(operands)) : expr;
-    if (expr->op == Op::Load) return {node};
-    const bool is_suspect = is_step && use != Use::Address &&
-                            (has_hash || is_counted || scrambles(node) || (use == Use::Digits && facts.is_data(node)));
-    if (!is_suspect || facts.fits(node)) return {node, has_hash, is_counted};
-    return {cast(node->type, unsigned_steps(node, node->type == DType::Int32 ? DType::UInt32 : DType::UInt64)), true};
+    if (!std::ranges::equal(operands, expr->operands, {}, &Expr::get, &Expr::get)) {
+      result.expr = with_operands(expr, std::move(operands));
+    }
+    if (expr->op == Op::Load) return {result.expr};
+    if (!is_step || at_top || !is_suspect(result, facts) || facts.fits(result.expr)) return result;
+    const DType wrapping = expr->type == DType::Int32 ? DType::UInt32 : DType::UInt64;
+    return {.expr = cast(expr->type, unsigned_steps(result.expr, wrapping)), .is_hash = true};
   }
 
   bool is_widened_;
@@ -116,7 +128,7 @@ class HashMarker {
 }  // namespace
 
 Launch mark_hashes(Launch launch, const Context& context) {
-  if (launch.body) launch.body = HashMarker(may_be_huge(context.program)).visit(launch.body, context.facts(launch));
+  if (launch.body) launch.body = HashMarker(context.program).visit(launch.body, context.facts(launch));
   return launch;
 }
 
