@@ -21,7 +21,9 @@ ROTATION = ["metal", "cuda:sm_90a", "metal4", "cuda:sm_80", "cuda:sm_80+wmma", "
 # Most kernels run for a moment, so on `cpu` the host compiler's time is what counts. One in 32 is optimised as usual.
 QUICK_TO_COMPILE = ["-O0", "-Dalways_inline=unused"] + ["-nostdlib"] * (sys.platform == "linux")
 # What a target may lack, as the manual says. Any other refusal is a failure.
-KNOWN_LIMITS = "bytes of shared memory|has no barrier for|metal4? has no (float64|atomics on int64|room for)"
+KNOWN_LIMITS = (
+    "bytes of (shared memory|layout tables)|has no barrier for|metal4? has no (float64|atomics on int64|room for)"
+)
 
 
 @dataclasses.dataclass

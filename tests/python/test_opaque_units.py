@@ -245,3 +245,24 @@ def test_mathematical_functions_on_vulkan(rng):
             exact = binary[name](*x.astype("float64")) if name in binary else unary[name](x[0].astype("float64"))
             # Drivers may flush subnormal results to zero.
             np.testing.assert_allclose(found, exact.astype("float32"), rtol=5e-7, atol=2.0**-126, err_msg=name)
+
+
+def scrambled(size):
+    """Numbers the elements, in a loop whose layout takes a table."""
+    places = T.Fragment(size, lambda i: ((i + i // 85 * 3) % 85, i // 85))
+
+    @T.prim_func
+    def number(Y: T.Tensor(size, "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(size, loop_layout=places):
+                Y[i] = i
+
+    return number
+
+
+@needs_vulkan
+def test_a_large_layout_table_is_packed():
+    kernel = tegula.compile(scrambled(2000), -1, target="vulkan")
+    longest = max(len(line.split()) for line in kernel.kernel_source.splitlines() if "OpConstantComposite" in line)
+    assert 500 < longest < 2000
+    np.testing.assert_array_equal(kernel(), np.arange(2000))

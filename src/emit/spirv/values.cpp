@@ -271,21 +271,36 @@ Id Writer::function(const Expr& expr) {
   return expr->function == Function::CountLeadingZeros ? out_.define(OpISub, type, {out_.word(31), result}) : result;
 }
 
+/// NVIDIA's driver fails past 64 KiB of constants, so a large table has several entries to a word.
 Id Writer::table_entry(const Expr& expr) {
   constexpr auto kStorage = spv::StorageClass::Private;
+  constexpr size_t kLargestPlain = 1024;
   const std::vector<int32_t>& table = *expr->table;
+  const auto [least, most] = std::ranges::minmax(table);
+  const uint32_t span = static_cast<uint32_t>(most) - static_cast<uint32_t>(least);
+  const int bits = table.size() <= kLargestPlain || span > UINT16_MAX ? 32 : span > UINT8_MAX ? 16 : 8;
+  const int in_word = 32 / bits;
+  const uint32_t base = bits == 32 ? 0 : least;
   const Id word = out_.word_type();
   Id& variable = tables_[table];
   if (!variable) {
+    std::vector<uint32_t> words((table.size() + in_word - 1) / in_word);
+    for (size_t at = 0; at < table.size(); ++at) words[at / in_word] |= (table[at] - base) << (at % in_word * bits);
     Operands entries;
-    for (const int32_t entry : table) entries.emplace_back(out_.word(entry));
-    const Id type = out_.intern(OpTypeArray, {}, {word, out_.word(table.size())});
+    for (const uint32_t entry : words) entries.emplace_back(out_.word(entry));
+    const Id type = out_.intern(OpTypeArray, {}, {word, out_.word(words.size())});
     variable = global_variable(kStorage, type, {out_.intern(OpConstantComposite, type, entries)});
   }
+  const auto count = [](int64_t number) { return integer(number, DType::UInt32); };
   // A lazy operand that reads no memory is computed even where it is not needed, and its index may then be anything.
-  const Id index =
-      value(minimum(cast(DType::UInt32, expr->operands[0]), integer(std::ssize(table) - 1, DType::UInt32)));
-  return out_.define(OpLoad, word, {out_.define(OpAccessChain, out_.pointer_type(kStorage, word), {variable, index})});
+  const Expr index =
+      held(value(minimum(cast(DType::UInt32, expr->operands[0]), count(std::ssize(table) - 1))), DType::UInt32);
+  const Id place = value(index / count(in_word));
+  const Id found =
+      out_.define(OpLoad, word, {out_.define(OpAccessChain, out_.pointer_type(kStorage, word), {variable, place})});
+  if (bits == 32) return found;
+  const Expr shifted = binary(Op::ShiftRight, held(found, DType::UInt32), index % count(in_word) * count(bits));
+  return value(binary(Op::BitAnd, shifted, count((1 << bits) - 1)) + count(base));
 }
 
 }  // namespace tegula::spirv

@@ -15,6 +15,10 @@
 namespace tegula::vulkan {
 namespace {
 
+constexpr size_t kHeaderWords = 5;
+/// NVIDIA's driver fails past this, and gives no reason.
+constexpr size_t kSafeTableBytes = 64 << 10;
+
 /// A SPIR-V instruction. One from a damaged file may lack operands.
 struct Instruction {
   std::span<const uint32_t> words;
@@ -46,7 +50,6 @@ bool is_unoffered_mode(const Context& context, const Instruction& words) {
 /// lavapipe takes a subgroup's barrier for the whole block's, and abandons subgroups that meet more of them than others
 /// do. A software driver's lanes are one vector and cannot drift apart, so there such a barrier only orders memory.
 std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact) {
-  constexpr size_t kHeaderWords = 5;
   std::vector<uint32_t> given(artifact.binary.size() / sizeof(uint32_t));
   std::memcpy(given.data(), artifact.binary.data(), given.size() * sizeof(uint32_t));
   std::vector<uint32_t> kept(given.begin(), given.begin() + kHeaderWords);
@@ -68,6 +71,15 @@ std::vector<uint32_t> code_for(const Context& context, const Artifact& artifact)
     if (!is_unoffered_mode(context, at)) kept.insert(kept.end(), at.words.begin(), at.words.end());
   }
   return kept;
+}
+
+size_t table_bytes(const std::vector<uint32_t>& code) {
+  size_t words = 0;
+  for (size_t start = kHeaderWords; start != code.size(); start += code[start] >> spv::WordCountShift) {
+    const Instruction at{{&code[start], code[start] >> spv::WordCountShift}};
+    if (at.op() == spv::Op::OpConstantComposite) words += at.words.size();
+  }
+  return words * sizeof(uint32_t);
 }
 
 std::string spell(uint64_t bits, DType type) {
@@ -151,9 +163,14 @@ class Pipelines final : public Module {
                                                           .module = shader_,
                                                           .pName = launch.entry.c_str()},
                                                 .layout = context_.layout};
-      context_.check(
-          api.CreateComputePipelines(context_.device, cache_, 1, &request, nullptr, &pipelines_.emplace_back()),
-          action);
+      const VkResult result =
+          api.CreateComputePipelines(context_.device, cache_, 1, &request, nullptr, &pipelines_.emplace_back());
+      if (const size_t bytes = result == VK_ERROR_UNKNOWN ? table_bytes(code) : 0; bytes > kSafeTableBytes) {
+        throw UnsupportedError({}, "{}() needs {} bytes of layout tables, which {} refuses", name_, bytes,
+                               context_.description.name)
+            .hint("give T.Fragment extents and thread counts that are powers of two, or use smaller tiles");
+      }
+      context_.check(result, action);
     }
   }
 
