@@ -82,6 +82,15 @@ size_t Liveness::skip(const Stmts& sequence, size_t index, const Buffer& buffer)
          sequence.begin();
 }
 
+Stmts Liveness::uses_in(const Stmt& stmt, const Buffer& buffer) const {
+  const size_t start = positions_.at(stmt.id());
+  Stmts found;
+  for (size_t use = next_use(start, buffer); use < nodes_[start].end; use = next_use(use + 1, buffer)) {
+    found.push_back(nodes_[use].stmt);
+  }
+  return found;
+}
+
 // `may_jump` says whether control may have left before a statement, which then cannot be counted on to overwrite.
 Liveness::Fate Liveness::fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const {
   if (first == end) return Fate::Kept;

@@ -29,6 +29,9 @@ class Liveness {
   /// How far a search along `sequence`, a Block of the body, may skip from `index` on and miss no jump and no use of
   /// `buffer`. The sequence's size if no use is left.
   size_t skip(const Stmts& sequence, size_t index, const Buffer& buffer) const;
+  /// The statements in `stmt`, itself included, whose own accesses name `buffer`.
+  Stmts uses_in(const Stmt& stmt, const Buffer& buffer) const;
+  bool jumps_out(const Stmt& stmt) const { return nodes_[positions_.at(stmt.id())].jumps_out; }
   bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) const;
   /// Whether anything may read what `buffer` holds just after `point`. True unless that stands once in the body.
   bool is_live_after(const Stmt& point, const Buffer& buffer) const;

@@ -18,6 +18,12 @@ bool waits_for_others(const Stmt& stmt) {
          (stmt.is<While>() && contains<Atomic>(stmt));
 }
 
+bool own_access_writes(const Stmt& stmt, const Buffer& buffer) {
+  return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) {
+    return access.kind != Access::Kind::Read && root(access.buffer) == buffer;
+  });
+}
+
 }  // namespace
 
 bool can_load_ahead(const For& loop) {
@@ -33,9 +39,9 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
   TileLoad load{tile, position, 0, 0};
   const auto after = [&](size_t index) { return liveness.skip(sequence, index + 1, tile); };
   for (size_t index = after(position); index < sequence.size(); index = after(index)) {
-    const Effects effects = effects_of(sequence[index]);
-    if (effects.writes.contains(tile)) break;
-    if (!effects.reads.contains(tile)) continue;
+    const Stmts uses = liveness.uses_in(sequence[index], tile);
+    if (std::ranges::any_of(uses, [&](const Stmt& use) { return own_access_writes(use, tile); })) break;
+    if (uses.empty()) continue;
     if (load.first_use == 0) load.first_use = index;
     load.last_use = index;
   }
@@ -46,7 +52,8 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
     return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) { return access.buffer->base == tile; });
   };
   for (size_t index = after(position); index <= load.last_use; index = after(index)) {
-    if (jumps_out(sequence[index]) || any_of(sequence[index], escapes)) return std::nullopt;
+    const Stmt& stmt = sequence[index];
+    if (liveness.jumps_out(stmt) || std::ranges::any_of(liveness.uses_in(stmt, tile), escapes)) return std::nullopt;
   }
   return load;
 }

@@ -29,6 +29,7 @@ struct Touch {
   std::vector<Interval> box;  ///< Empty for "anywhere".
   Threads team;
   bool by_tile_operation;
+  int64_t end = 0;  ///< Where the storage of a shared buffer stops.
   /// Set if the index on an axis is the thread's own plus a constant: that axis and constant.
   std::optional<std::pair<size_t, int64_t>> own_index;
   std::optional<Atomic::Kind> commutes_with;  ///< Set in an atomic whose order among those of its kind is not seen.
@@ -47,8 +48,7 @@ bool conflict(const Touch& a, const Touch& b) {
   if (first->scope == Scope::Global && !a.by_tile_operation && !b.by_tile_operation) return false;
   if (first != second) {
     if (first->scope == Scope::Global) return Effects{{}, {first}}.clobbers(second);
-    return first->offset < second->offset + storage_bytes(second) &&
-           second->offset < first->offset + storage_bytes(first);
+    return first->offset < b.end && second->offset < a.end;
   }
   if (a.buffer == b.buffer && a.own_index && a.own_index == b.own_index) return false;
   for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.box.size(), b.box.size()); ++axis) {
@@ -158,6 +158,8 @@ class Placer {
     for (const Access& access : stmt.is<RingStep>() ? std::vector<Access>() : own_accesses(stmt)) {
       if (access.buffer->scope != Scope::Shared && access.buffer->scope != Scope::Global) continue;
       Touch touch{access.kind, access.buffer, {}, team, by_tile_operation};
+      if (const Buffer& owner = root(access.buffer); owner->scope == Scope::Shared)
+        touch.end = owner->offset + storage_bytes(owner);
       if (const auto* atomic = stmt.as<Atomic>(); atomic && access.kind == Access::Kind::Atomic) {
         const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
         if (!shows_order) touch.commutes_with = atomic->kind;
