@@ -78,6 +78,17 @@ def live_buffers(steps: list[int], A: Any, B: Any, Index: Any) -> None:
 
 
 @T.macro
+def rings(steps: list[int], A: Any, B: Any, Index: Any) -> None:
+    rows = [T.alloc_shared(8, "float16") for _ in steps]
+    for k in T.Pipelined(4, num_stages=2):
+        for step, row in zip(steps, rows, strict=True):
+            T.copy(A[step, k * 8], row)
+        for half in T.serial(2):
+            for step, row in zip(steps, rows, strict=True):
+                T.copy(row, B[step, k * 16 + half * 8])
+
+
+@T.macro
 def reductions(steps: list[int], A: Any, B: Any, Index: Any) -> None:
     tile, peak = T.alloc_fragment(TILE, "float32"), T.alloc_fragment(64, "float32")
     T.copy(A[0, 0], tile)
@@ -130,6 +141,7 @@ KINDS: dict[str, Callable[..., Any]] = {
     "loop_body": loop_body,
     "buffers": buffers,
     "live_buffers": live_buffers,
+    "rings": rings,
     "reductions": reductions,
     "pipelines": pipelines,
     "pipeline_body": pipeline_body,

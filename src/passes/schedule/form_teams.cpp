@@ -138,9 +138,11 @@ class Splitter {
     const auto slot_of = [&](const Buffer& cursor) { return slots == 1 ? Expr(0) : load({cursor, {0}}); };
 
     std::vector<Buffer> tiles;
+    BufferMap ring_of;
     std::vector<std::string> names;
     for (const TileLoad& one : ring.loads) {
       tiles.push_back(make_ring(one.tile, slots));
+      ring_of.emplace(one.tile, tiles.back());
       names.push_back(one.tile->name);
       Copy copy = *original[one.position].as<Copy>();
       if (stages > 0) pipelined_loads_.push_back(copy);
@@ -149,12 +151,11 @@ class Splitter {
       if (copy.eviction == Eviction::Normal && is_streamed(launch_, original[one.position]))
         copy.eviction = Eviction::First;
       copy.barrier = {barriers, {slot_of(filling)}};
-      producer[one.position] =
-          in_slot({copy, original[one.position].where()}, one.tile, tiles.back(), slot_of(filling));
+      producer[one.position] = in_slot({copy, original[one.position].where()}, ring_of, slot_of(filling));
       consumer[one.position] = {};
-      for (size_t index = ring.first_use; index <= ring.last_use; ++index) {
-        consumer[index] = in_slot(consumer[index], one.tile, tiles.back(), slot_of(reading));
-      }
+    }
+    for (size_t index = ring.first_use; index <= ring.last_use; ++index) {
+      consumer[index] = in_slot(consumer[index], ring_of, slot_of(reading));
     }
     const auto step = [&](RingStep::Kind kind, const Buffer& cursor) {
       return Stmt(RingStep{kind, tiles, barriers, cursor}, where);

@@ -32,6 +32,7 @@ class Prefetcher {
   Prefetcher(const Stmt& loop, int slots, const Liveness& liveness)
       : loop_(*loop.as<For>()),
         slots_(slots),
+        allocates_(contains<Allocate>(loop_.body)),
         liveness_(liveness),
         effects_(effects_of(loop)),
         on_loop_(loop_.body, [this](const Expr& node) {
@@ -42,11 +43,17 @@ class Prefetcher {
     const Stmts original = statements_of(stmt);
     Stmts consumer = original;
     Stmts producer(original.size());
-    std::vector<TileLoad> loads;
+    const Expr slot = cast(DType::Int32, loop_.variable % slots_);
+    BufferMap ring_of;  // the tiles between their load and their last use
+    std::vector<std::vector<Buffer>> last_used(original.size());
     for (size_t index = 0; index < original.size(); ++index) {
       const Stmt& current = original[index];
       if (const auto load = early_load_at(original, index)) {
-        loads.push_back(*load);
+        ring_of[load->tile] = rings_.emplace_back(make_ring(load->tile, slots_));
+        last_used[load->last_use].push_back(load->tile);
+        const Stmt early = (current.is<Copy>() ? as_parallel(current) : current).with(&Parallel::asynchronous, true);
+        producer[index] = in_slot(early, ring_of, slot);
+        consumer[index] = {};
       } else if (current.is<If>() && !on_loop_.steers(current)) {
         const Slices parts =
             slice_control(current, facts, [&](const Stmt& part, const Facts& known) { return slice(part, known); });
@@ -55,17 +62,8 @@ class Prefetcher {
       } else if (current.is<Let, Assume>() && !on_loop_.within(current)) {
         producer[index] = current;
       }
-    }
-    const Expr slot = cast(DType::Int32, loop_.variable % slots_);
-    for (const TileLoad& load : loads) {
-      const Stmt& source = original[load.position];
-      const Stmt early = (source.is<Copy>() ? as_parallel(source) : source).with(&Parallel::asynchronous, true);
-      rings_.push_back(make_ring(load.tile, slots_));
-      producer[load.position] = in_slot(early, load.tile, rings_.back(), slot);
-      consumer[load.position] = {};
-      for (size_t index = load.first_use; index <= load.last_use; ++index) {
-        consumer[index] = in_slot(consumer[index], load.tile, rings_.back(), slot);
-      }
+      if (!ring_of.empty()) consumer[index] = in_slot(consumer[index], ring_of, slot);
+      for (const Buffer& tile : last_used[index]) ring_of.erase(tile);
     }
     return {block(producer), block(consumer)};
   }
@@ -80,7 +78,7 @@ class Prefetcher {
     const Stmt loop = copy ? as_parallel(stmt) : stmt;
     const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
     if (!only_loads(*loop.as<Parallel>()) || on_loop_.within(loop) ||
-        (contains<Allocate>(loop_.body) && std::ranges::any_of(buffers_in(loop), made_here))) {
+        (allocates_ && std::ranges::any_of(buffers_in(loop), made_here))) {
       return std::nullopt;
     }
     return tile_load_at(sequence, index, liveness_);
@@ -88,6 +86,7 @@ class Prefetcher {
 
   const For& loop_;
   int slots_;
+  bool allocates_;
   const Liveness& liveness_;
   Effects effects_;
   Dependence on_loop_;

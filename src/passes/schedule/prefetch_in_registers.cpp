@@ -43,13 +43,16 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<C
   const auto ahead = [&](const Expr& iteration) { return at(minimum(iteration, loop.extent - 1)); };
   // Tiles that open the body, and that nothing else in it writes, can be stored at the end of the iteration before.
   const auto rotates = [&] {
-    const auto is_stored_once = [&](const Stmt& store) {
-      const Region& to = store.as<Copy>()->to;
-      const auto writes = [&](const Stmt& other) { return effects_of(other).writes.contains(root(to.buffer)); };
-      return to.is_whole() && std::ranges::count_if(statements_of(loop.body), writes) == 1;
-    };
     const auto is_binding = [&](const Stmt& other) { return other.is<Let>() && !on_loop.within(other); };
-    return before.empty() && std::ranges::all_of(body, is_binding) && std::ranges::all_of(stores, is_stored_once);
+    if (!before.empty() || !std::ranges::all_of(body, is_binding)) return false;
+    std::map<Buffer, int, BufferOrder> writers;
+    for (const Stmt& other : statements_of(loop.body)) {
+      for (const Buffer& buffer : effects_of(other).writes) ++writers[buffer];
+    }
+    return std::ranges::all_of(stores, [&](const Stmt& store) {
+      const Region& to = store.as<Copy>()->to;
+      return to.is_whole() && writers[root(to.buffer)] == 1;
+    });
   };
   // Loads that stand together are all stored before any is issued again.
   const auto issue = [&] {

@@ -65,16 +65,16 @@ Buffer make_ring(const Buffer& tile, int slots) {
   });
 }
 
-Stmt in_slot(const Stmt& stmt, const Buffer& tile, const Buffer& ring, const Expr& slot) {
+Stmt in_slot(const Stmt& stmt, const BufferMap& rings, const Expr& slot) {
   const auto move_element = [&](Element element) {
-    if (element.buffer != tile) return element;
-    element.buffer = ring;
+    if (!rings.contains(element.buffer)) return element;
+    element.buffer = rings.at(element.buffer);
     element.indices.insert(element.indices.begin(), slot);
     return element;
   };
   const auto move_region = [&](Region region) {
-    if (region.buffer != tile) return region;
-    region.buffer = ring;
+    if (!rings.contains(region.buffer)) return region;
+    region.buffer = rings.at(region.buffer);
     region.starts.insert(region.starts.begin(), slot);
     region.extents.insert(region.extents.begin(), 1);
     return region;

@@ -35,8 +35,8 @@ inline bool is_asynchronous_gemm(const Stmt& stmt) { return stmt.is<Gemm>() && s
 
 /// A buffer with `slots` copies of `tile` along a new first axis.
 Buffer make_ring(const Buffer& tile, int slots);
-/// Makes `stmt` use one slot of `ring` instead of `tile`.
-Stmt in_slot(const Stmt& stmt, const Buffer& tile, const Buffer& ring, const Expr& slot);
+/// Makes `stmt` use one slot of a ring instead of each tile that has one in `rings`.
+Stmt in_slot(const Stmt& stmt, const BufferMap& rings, const Expr& slot);
 
 /// A piece of a program as those who load run it, and as those who compute run it.
 struct Slices {
