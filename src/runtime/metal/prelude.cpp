@@ -15,13 +15,16 @@ constexpr std::string_view kFiles[] = {
 
 }  // namespace
 
-std::string with_prelude(std::string kernels) {
+std::string with_prelude(std::string_view kernels) {
   // In Metal the type is built in, and its name cannot be declared again.
   constexpr std::string_view kHalf = "tg::half";
-  for (size_t at = kernels.find(kHalf); at != std::string::npos; at = kernels.find(kHalf, at)) {
-    kernels.replace(at, kHalf.size(), "half");
+  std::string renamed;
+  for (size_t at = kernels.find(kHalf); at != std::string_view::npos; at = kernels.find(kHalf)) {
+    renamed.append(kernels.substr(0, at)).append("half");
+    kernels.remove_prefix(at + kHalf.size());
   }
-  return needed_sections(kFiles, kernels) + kernels;
+  renamed.append(kernels);
+  return needed_sections(kFiles, renamed) + renamed;
 }
 
 }  // namespace tegula::metal

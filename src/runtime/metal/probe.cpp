@@ -104,7 +104,7 @@ std::string probe(bool simulate) {
 
 }  // namespace
 
-std::string metal_probe_source() { return metal::with_prelude(std::string(kProbe)); }
+std::string metal_probe_source() { return metal::with_prelude(kProbe); }
 
 std::string metal4_obstacle(bool simulate) {
   static std::mutex mutex;
