@@ -23,6 +23,7 @@ QUICK_TO_COMPILE = ["-O0", "-Dalways_inline=unused"] + ["-nostdlib"] * (sys.plat
 # What a target may lack, as the manual says. Any other refusal is a failure.
 KNOWN_LIMITS = (
     "bytes of (shared memory|layout tables)|has no barrier for|metal4? has no (float64|atomics on int64|room for)"
+    "|threads, but vulkan allows"
 )
 
 
