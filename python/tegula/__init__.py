@@ -3,14 +3,15 @@
 import importlib as _importlib
 import typing as _typing
 
-from tegula import _refused, language, layout, math, profiler, testing
+from tegula import language, layout, math, profiler, testing
 from tegula._core import Error, Report, UnsupportedError
 from tegula._settings import disable_cache, enable_cache, set_log_level
-from tegula.device_array import DeviceArray, to_device
+from tegula.compat import _refused
+from tegula.interop.device_array import DeviceArray, to_device
 from tegula.jit import jit
-from tegula.kernel import JITKernel, LoweredKernel, compile, load, lower
+from tegula.jit.kernel import JITKernel, LoweredKernel, compile, load, lower
+from tegula.jit.pass_config import PassConfigKey
 from tegula.math import cdiv, next_power_of_2
-from tegula.pass_config import PassConfigKey
 from tegula.profiler import Profiler, TensorSupplyType
 
 # What compiling and calling do not need is imported at its first use. NumPy and ml_dtypes are not among these: programs
@@ -18,16 +19,16 @@ from tegula.profiler import Profiler, TensorSupplyType
 _HOMES = {
     "autotune": "autotuner",
     "autotuner": "autotuner",
-    "custom_op": "_custom_op",
+    "custom_op": "interop._custom_op",
     "ops": "ops",
     "plot_layout": "_plot",
 }
 
 if _typing.TYPE_CHECKING:
     from tegula import autotuner, ops
-    from tegula._custom_op import custom_op
     from tegula._plot import plot_layout
     from tegula.autotuner import autotune
+    from tegula.interop._custom_op import custom_op
 else:
 
     def __getattr__(name):

@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 
 import tegula
-from tegula import _core, _machine, _show
-from tegula._run import run
-from tegula._selftest import selftest
+from tegula import _core
+from tegula.cli import _machine, _show
+from tegula.cli._run import run
+from tegula.cli._selftest import selftest
 
 __all__: list[str] = []
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tegula import _core
-from tegula._request import request
-from tegula.kernel import JITKernel, LoweredKernel, _compile
+from tegula.jit._request import request
+from tegula.jit.kernel import JITKernel, LoweredKernel, _compile
 from tegula.language import PrimFunc
 
 _PassConfigs = Mapping[Any, object] | None

@@ -13,7 +13,7 @@ import numpy as np
 
 from tegula import _core
 from tegula._core import Error, LayoutTable, UnsupportedError
-from tegula.kernel import LoweredKernel, lower
+from tegula.jit.kernel import LoweredKernel, lower
 from tegula.language import Fragment, Layout, PrimFunc
 from tegula.language._dtype import DType
 from tegula.language._errors import shown

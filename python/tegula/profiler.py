@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tegula import _arrays, _core
-from tegula._arrays import TensorSupplyType
+from tegula import _core
 from tegula._core import Error
-from tegula._timing import Plan
-from tegula._trial import Runner
+from tegula.interop import _arrays
+from tegula.interop._arrays import TensorSupplyType
+from tegula.tuning._timing import Plan
+from tegula.tuning._trial import Runner
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 

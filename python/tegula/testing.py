@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 
-from tegula import _arrays
+from tegula.interop import _arrays
 
 __all__ = ["set_random_seed"]
 

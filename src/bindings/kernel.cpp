@@ -174,7 +174,7 @@ class CallableKernel {
 
   nb::object allocate_outputs(const std::vector<nb::handle>& objects, CallArguments& arguments) const {
     static nb::handle allocate;
-    if (!allocate) allocate = nb::object(nb::module_::import_("tegula._outputs").attr("allocate")).release();
+    if (!allocate) allocate = nb::object(nb::module_::import_("tegula.interop._outputs").attr("allocate")).release();
 
     const Artifact& artifact = lowered().artifact;
     const Binding binding = bind_arguments(artifact, arguments.arguments());

@@ -12,6 +12,8 @@ from tegula import _core
 SESSION_CACHE = tempfile.TemporaryDirectory(prefix="tegula-tests-")
 os.environ["TEGULA_CACHE_DIR"] = SESSION_CACHE.name
 os.environ["TEGULA_VERIFY"] = "1"
+# A process that a test starts finds `support` too.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)]))
 for variable in ("TEGULA_TARGET", "TEGULA_SIMULATE", "TEGULA_CACHE_BYTES"):
     os.environ.pop(variable, None)
 

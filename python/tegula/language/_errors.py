@@ -16,7 +16,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 def error(problem: str, hint: str = "", *, where: str = "", kind: type[Exception] = _core.Error) -> Exception:
     where = where or core.user_line()
-    is_own = os.path.dirname(where) == _PACKAGE  # The tuner or the command line made the call, for the user.
+    is_own = where.startswith(_PACKAGE + os.sep)  # The tuner or the command line made the call, for the user.
     return kind((problem if is_own else f"{where}: {problem}") + (f"\n  hint: {hint}" if hint else ""))
 
 

@@ -14,12 +14,12 @@ from typing import Any
 
 import tegula.language as T
 from tegula import _core
-from tegula._example_files import example
 from tegula._settings import simulate_or_default
-from tegula.kernel import JITKernel, compile
+from tegula.cli._example_files import example
+from tegula.jit.kernel import JITKernel, compile
+from tegula.jit.pass_config import PassConfigKey
 from tegula.ops import _tiles
 from tegula.ops._views import Place
-from tegula.pass_config import PassConfigKey
 
 _FAST_MATH = {"tl.enable_fast_math": True}
 _REMEMBERED_SHAPES = 4096

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tegula._arrays import is_torch
-from tegula.kernel import JITKernel
+from tegula.interop._arrays import is_torch
+from tegula.jit.kernel import JITKernel
 from tegula.ops._views import shaped
 
 _MOST_PLANS = 4096

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tegula._arrays import dtype_name, is_torch
 from tegula._core import Error
-from tegula.device_array import DeviceArray
+from tegula.interop._arrays import dtype_name, is_torch
+from tegula.interop.device_array import DeviceArray
 
 _DTYPES = ("float16", "bfloat16", "float32")
 _DLPACK_GPUS = (2, 13)  # CUDA's own memory, and its managed memory.

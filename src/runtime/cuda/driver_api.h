@@ -1,7 +1,7 @@
 #pragma once
 
 // The part of the CUDA driver's binary interface that Tegula uses, as of CUDA 12.0. Declaring it here lets one build,
-// made without the toolkit, serve machines with and without a GPU. tests/python/test_cuda_runtime.py holds it against
+// made without the toolkit, serve machines with and without a GPU. tests/python/runtime/test_cuda_runtime.py holds it against
 // cuda.h.
 
 #include <array>

@@ -1,0 +1,1 @@
+"""TileLang's and TVM's module names, for programs that import them."""

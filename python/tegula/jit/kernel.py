@@ -1,0 +1,213 @@
+"""Turns a traced program into source text, or into a kernel to call."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tegula import _core
+from tegula._core import Error, Report
+from tegula._immutable import Immutable
+from tegula._settings import logger, simulate_or_default
+from tegula.interop._mps import Launcher
+from tegula.jit._request import Request, flag_words, output_indices, request
+from tegula.language import PrimFunc
+from tegula.profiler import Profiler, TensorSupplyType
+
+if TYPE_CHECKING:
+    from tegula.tuning._tuning_file import Trial
+
+__all__ = ["JITKernel", "LoweredKernel", "compile", "load", "lower"]
+
+# NVRTC is looked for in NVIDIA's pip packages too.
+_core.set_package_folders([os.fsencode(path).decode(errors="replace") for path in sys.path if os.path.isabs(path)])
+
+
+class LoweredKernel(Immutable):
+    """A program as source text, made by `lower`."""
+
+    _origin: Request | None = None  # What it was made from, for tools that look inside.
+
+    def __init__(self, lowered: _core.Lowered) -> None:
+        self._lowered = lowered
+
+    @property
+    def kernel_source(self) -> str:
+        """The generated CUDA C++, MSL or C++, or SPIR-V as text."""
+        return self._lowered.source
+
+    @property
+    def binary(self) -> bytes:
+        """The SPIR-V module, of which `kernel_source` is the listing. Empty for other targets."""
+        return self._lowered.binary
+
+    @property
+    def report(self) -> Report:
+        """What the compiler chose, and why."""
+        return self._lowered.report
+
+    @property
+    def target(self) -> str:
+        """The target in full, such as "cpu" or "cuda:sm_90a"."""
+        return self._lowered.target
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        """The generated source. There is no host code, so `kernel_only` has no effect."""
+        return self.kernel_source
+
+    def show_source(self, which: str = "kernel") -> None:
+        """Prints the generated source."""
+        if which not in ("kernel", "both"):
+            raise Error(f"show_source takes 'kernel' or 'both', since no host code is generated, but got {which!r}")
+        print(self.kernel_source)
+
+    def export_sources(
+        self, kernel_path: str | os.PathLike[str] | None = None, host_path: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Writes the generated source to `kernel_path`, making its folder if need be."""
+        if host_path is not None:
+            raise _core.UnsupportedError("no host code is generated\n  hint: give kernel_path alone")
+        if kernel_path is None:
+            raise Error("export_sources needs a kernel_path")
+        os.makedirs(os.path.dirname(kernel_path) or os.curdir, exist_ok=True)
+        with open(kernel_path, "w", encoding="utf-8") as file:
+            file.write(self.kernel_source)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self._lowered.name} for {self.target}>"
+
+
+class JITKernel(LoweredKernel):
+    """A kernel, made by `compile` or `load`. Call it with one argument for each parameter outside `out_idx`."""
+
+    # Set on a kernel that the autotuner chose. Times are in milliseconds.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+    trials: Sequence[Trial] = ()
+
+    def __init__(self, kernel: _core.Kernel) -> None:
+        super().__init__(kernel.lowered)
+        self._kernel = kernel
+        self._call = kernel.call
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *arguments: object) -> Any:
+            """Checks the arguments and runs. Returns the outputs of `out_idx`: one by itself, several as a list."""
+
+    else:
+        # A call goes straight to the extension: a Python frame would be a good part of a launch's cost.
+        __call__ = property(operator.attrgetter("_call"))
+
+    def time(self, *arguments: object, repeats: int = 10) -> float:
+        """The mean seconds of `repeats` runs, back to back after one more. Copies to and from a GPU are not counted."""
+        if not isinstance(repeats, int) or not 0 < repeats < 2**31:
+            raise Error(f"repeats must be a positive integer, but got {repeats!r}")
+        return self._kernel.time(arguments, repeats)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Exports it to one file, for `tegula.load` or a C++ program. A simulated one is saved for the real device."""
+        self._kernel.save(_path_bytes(path))
+
+    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
+        """Checks and times this kernel, on inputs of that kind."""
+        return Profiler(self, tensor_supply_type)
+
+    @property
+    def from_cache(self) -> bool:
+        """Whether it was loaded from the cache on disk, with nothing compiled."""
+        return self._kernel.from_cache
+
+    @property
+    def out_idx(self) -> list[int]:
+        """The parameters that a call allocates and returns."""
+        return self._kernel.outputs
+
+
+def compile(
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None = None,
+    execution_backend: str | None = None,
+    target: str | None = None,
+    target_host: str | None = None,
+    verbose: bool | None = None,
+    pass_configs: Mapping[Any, object] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    *,
+    simulate: bool | None = None,
+) -> JITKernel:
+    """Compiles a `T.prim_func`.
+
+    Args:
+        func: The program.
+        out_idx: The parameters that each call allocates, uninitialised, and returns. Negative ones count from the end.
+        execution_backend: Has no effect.
+        target: "auto", "cpu", "cuda", "cuda:sm_XX", "vulkan", "metal" or "metal4".
+            The default is $TEGULA_TARGET, else "auto".
+        target_host: Has no effect.
+        verbose: Whether to print the report.
+        pass_configs: Options, keyed by `PassConfigKey`. They win over those that the program sets.
+        compile_flags: More flags for NVRTC or the host's compiler.
+        simulate: Whether to run CUDA or MSL text on the host, checking for faults. The default is $TEGULA_SIMULATE.
+    """
+    kernel = _compile(func, out_idx, target, pass_configs, compile_flags, simulate)
+    if verbose:
+        print(f"{kernel!r}\n{kernel.report}")
+    return kernel
+
+
+def lower(
+    func: PrimFunc, target: str | None = None, *, pass_configs: Mapping[Any, object] | None = None
+) -> LoweredKernel:
+    """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
+    return _lower(request(func, target, pass_configs))
+
+
+def _lower(origin: Request) -> LoweredKernel:
+    lowered = LoweredKernel(_core.lower(*origin))
+    lowered._origin = origin
+    return lowered
+
+
+def load(path: str | os.PathLike[str]) -> JITKernel:
+    """Opens a file that `JITKernel.save` wrote, and compiles nothing. The file holds code: load only what you trust."""
+    kernel = JITKernel(_core.Kernel(_path_bytes(path)))
+    if kernel.target.startswith("metal"):
+        kernel._call = Launcher(kernel._kernel, kernel._kernel.last_edition)
+    return kernel
+
+
+def _path_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return os.fsencode(path)
+    except (TypeError, UnicodeError):
+        raise Error(f"expected a file's path, but got {path!r}") from None
+
+
+def _compile(
+    func: PrimFunc,
+    out_idx: int | Sequence[int] | None = None,
+    target: str | None = None,
+    pass_configs: Mapping[Any, object] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
+    simulate: bool | None = None,
+    source: str | None = None,
+) -> JITKernel:
+    origin = request(func, target, pass_configs)
+    outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
+    kernel = JITKernel(_core.Kernel(*origin, simulated, flag_words(compile_flags), outputs, source))
+    kernel._origin = origin
+    if kernel.target.startswith("metal") and not simulated:
+        kernel._call = Launcher(
+            kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, None, False)._kernel
+        )
+    logger.debug("%s %r", "Loaded from the cache:" if kernel.from_cache else "Compiled", kernel)
+    if reason := kernel._kernel.cache_warning.decode(errors="replace"):
+        hint = "set TEGULA_CACHE_DIR to another folder, or call tegula.disable_cache()"
+        warnings.warn(f"kernels are not cached: {reason}\n  hint: {hint}", RuntimeWarning, stacklevel=1)
+    return kernel

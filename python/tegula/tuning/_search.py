@@ -1,0 +1,325 @@
+"""Compiles, checks and times candidate kernels."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from typing import Any
+
+from tqdm import tqdm
+
+from tegula._core import Error
+from tegula._settings import logger
+from tegula.interop import _arrays
+from tegula.interop._arrays import TensorSupplyType, Tolerance
+from tegula.jit.kernel import JITKernel, compile
+from tegula.language import PrimFunc
+from tegula.tuning._job import Job
+from tegula.tuning._timing import Plan
+from tegula.tuning._trial import Results, Runner, gpu_of
+from tegula.tuning._tuning_file import Record, Trial
+
+_MOST_FAILURES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keywords of `autotune`."""
+
+    warmup: float = 25
+    rep: float = 100
+    timeout: float | None = 100
+    supply_type: TensorSupplyType = TensorSupplyType.Auto
+    ref_prog: Callable[..., Any] | None = None
+    supply_prog: Callable[..., Any] | None = None
+    rtol: float = 1e-2
+    atol: float = 1e-2
+    max_mismatched_ratio: float = 0.01
+    skip_check: bool = False
+    manual_check_prog: Callable[..., Any] | None = None
+    cache_input_tensors: bool = False
+    backend: str = "event"
+    early_stop: bool = False
+    early_stop_factor: float = 2.0
+    do_not_specialize: str | Sequence[str] | None = None
+    plan: Plan = field(init=False)
+    tolerance: Tolerance = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "plan", Plan(self.warmup, self.rep, backend=self.backend, return_mode="median"))
+        object.__setattr__(self, "tolerance", Tolerance(self.rtol, self.atol, self.max_mismatched_ratio))
+        if self.timeout is not None and not (isinstance(self.timeout, (int, float)) and self.timeout >= 0):
+            raise Error(f"timeout must be a number of seconds, but got {self.timeout!r}")
+        if not (isinstance(self.early_stop_factor, (int, float)) and self.early_stop_factor >= 1):
+            raise Error(f"early_stop_factor must be a number of at least 1, but got {self.early_stop_factor!r}")
+        if not isinstance(self.supply_type, TensorSupplyType):
+            raise Error(f"supply_type must be a tegula.TensorSupplyType, but got {self.supply_type!r}")
+        for name in ("ref_prog", "supply_prog", "manual_check_prog"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise Error(f"{name} must be a function, but got {getattr(self, name)!r}")
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A configuration on its way through a search. Each step passes over those that have a `failure`."""
+
+    config: dict[str, Any]
+    options: dict[str, Any]  # For `compile`.
+    failure: str | None = None
+    latency: float | None = None
+    program: PrimFunc = field(init=False)
+    kernel: JITKernel = field(init=False)
+    runner: Runner = field(init=False)
+    inputs: list[Any] = field(init=False)
+    expected: Results = field(default_factory=dict)
+
+    @contextmanager
+    def attempt(self, step: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            kind = "" if isinstance(failure, (Error, AssertionError)) else f"{type(failure).__name__}: "
+            self.failure, self.latency = f"{step}: {kind}{failure}", None
+
+    def compile(self) -> JITKernel:
+        return compile(self.program, **self.options)
+
+
+def _progress(candidates: Iterable[Candidate], total: int, title: str) -> Iterable[Candidate]:
+    silent = not logger.isEnabledFor(logging.WARNING) or sys.stderr is None or total == 0
+    return tqdm(candidates, total=total, desc=title, disable=silent)
+
+
+class _Timing:
+    """Searches in several threads take turns to time, or each would slow the others."""
+
+    lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=lambda: setattr(_Timing, "lock", threading.RLock()))
+
+
+class Search:
+    """One tuning run, over candidates that have been traced. `inputs` are the user's, if there are any."""
+
+    def __init__(
+        self, name: str, candidates: list[Candidate], settings: Settings, inputs: Sequence[Any] | None
+    ) -> None:
+        self._name = name
+        self._candidates = candidates
+        self._settings = settings
+        self._given = None if inputs is None else [_arrays.adopted(value) for value in inputs]
+        self.was_disturbed = False  # By a kernel that timed out, and went on running.
+
+    def run(self) -> Record:
+        with closing(self._compile()) as settled:
+            for candidate in _progress(settled, len(self._left()), f"Compiling {self._name}"):
+                logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
+        with _Timing.lock:
+            self._supply()
+            if not self._settings.skip_check:
+                self._find_answers()
+            for candidate in _progress(self._left(), len(self._left()), f"Timing {self._name}"):
+                self._check(candidate)
+                if candidate.failure is None:
+                    with candidate.attempt("fails to run"):
+                        candidate.latency = self._time(candidate)
+                    logger.info("%s %s: %s ms", self._name, candidate.config, candidate.latency)
+            best = self._best()
+            reference = self._settings.ref_prog
+            ref_latency = reference and best.runner.time_function(reference, best.inputs, self._settings.plan)
+        if failures := self._failures():
+            logger.warning("Tuning `%s` left out some configurations:\n%s", self._name, failures)
+        return Record([Trial(each.config, each.latency, each.failure) for each in self._candidates], ref_latency)
+
+    def _time(self, candidate: Candidate) -> Any:
+        settings = self._settings
+        if settings.early_stop and (known := [each.latency for each in self._candidates if each.latency is not None]):
+            estimate = candidate.runner.time(candidate.inputs, replace(settings.plan, n_warmup=1, n_repeat=3))
+            if estimate > settings.early_stop_factor * min(known):
+                return estimate
+        return candidate.runner.time(candidate.inputs, settings.plan)
+
+    def _left(self) -> list[Candidate]:
+        return [candidate for candidate in self._candidates if candidate.failure is None]
+
+    def _failures(self) -> str:
+        failed = [f"{each.config} {each.failure}" for each in self._candidates if each.failure is not None]
+        if len(failed) > _MOST_FAILURES_SHOWN:
+            failed[_MOST_FAILURES_SHOWN:] = [f"and {len(failed) - _MOST_FAILURES_SHOWN} more"]
+        return "\n".join("  " + failure.replace("\n", "\n  ") for failure in failed)
+
+    def _compile(self) -> Generator[Candidate, None, None]:
+        """Compiles one candidate on each processor at a time, and yields each when it is settled."""
+        workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        waiting = self._left()[::-1]
+        running: dict[Job[JITKernel], Candidate] = {}
+        try:
+            while waiting or running:
+                while waiting and len(running) < workers:
+                    candidate = waiting.pop()
+                    running[Job(candidate.compile, self._settings.timeout)] = candidate
+                wait(running, min(job.seconds_left() for job in running), FIRST_COMPLETED)
+                for job in [job for job in running if job.done() or job.seconds_left() == 0]:
+                    candidate = running[job]
+                    with candidate.attempt("does not compile"):
+                        candidate.kernel = job.finish()
+                        candidate.runner = Runner(candidate.kernel._kernel)
+                    Job.stop([job])
+                    yield running.pop(job)
+        finally:
+            Job.stop(running)
+
+    def _supply(self) -> None:
+        """Candidates that take the same arguments share one list of them."""
+        made: dict[str, list[Any]] = {}
+        # What one candidate writes is a result of them all: another may be wrong in leaving it alone.
+        results = {each.name for candidate in self._left() for each in candidate.runner.parameters if each.written}
+        for candidate in self._left():
+            candidate.runner.parameters = [
+                each._replace(written=each.name in results) for each in candidate.runner.parameters
+            ]
+            parameters = [candidate.runner.parameters[index] for index in candidate.runner.passed]
+            kind = repr(parameters)
+            if kind in made:
+                pass
+            elif self._given is not None:
+                made[kind] = self._given
+            elif self._settings.supply_prog is not None:
+                made[kind] = [_arrays.adopted(value) for value in self._settings.supply_prog(parameters)]
+            else:
+                way_out = "tune inside `with set_autotune_inputs(...)`, or give supply_prog"
+                made[kind] = candidate.runner.make_inputs(self._settings.supply_type, way_out)
+            candidate.inputs = made[kind]
+            with candidate.attempt("refuses the inputs"):
+                candidate.runner.kernel.outputs_for(tuple(candidate.inputs))
+
+    def _find_answers(self) -> None:
+        """Gives each candidate the results that it must match."""
+        find = self._vote if self._settings.ref_prog is None else self._ask_reference
+        find()
+        # An output that held the answer before the run would let through a kernel that writes nothing.
+        spoilt: dict[int, list[Any]] = {}
+        for candidate in self._left():
+            if id(candidate.inputs) not in spoilt:
+                spoilt[id(candidate.inputs)] = self._without_answers(candidate)
+        if any(spoilt.values()):
+            for candidate in self._left():
+                candidate.inputs = spoilt[id(candidate.inputs)] or candidate.inputs
+            find()
+
+    def _without_answers(self, candidate: Candidate) -> list[Any]:
+        """Its inputs, with other values in those that equal their expected result. Empty if there is none."""
+        runner = candidate.runner
+        inputs = dict(zip(runner.passed, candidate.inputs, strict=True))
+        solved = []
+        for index in runner.written(candidate.inputs).keys() & candidate.expected.keys():
+            try:
+                self._settings.tolerance.check("", inputs[index], candidate.expected[index])
+            except AssertionError:
+                continue
+            solved.append(index)
+        if not solved or len(solved) < len(candidate.expected):  # Else an idle kernel fails on the other results.
+            return []
+        return [_arrays.scramble(value) if index in solved else value for index, value in inputs.items()]
+
+    def _ask_reference(self) -> None:
+        answers: dict[int, Results] = {}
+        for candidate in self._left():
+            if id(candidate.inputs) not in answers and self._settings.ref_prog is not None:
+                answers[id(candidate.inputs)] = candidate.runner.expected(self._settings.ref_prog, candidate.inputs)
+            candidate.expected = answers[id(candidate.inputs)]
+
+    def _comparable(self) -> set[int]:
+        """The parameters that are the same in every candidate, unlike scratch whose shape is tuned."""
+        common = set()
+        for index, column in enumerate(zip_longest(*(candidate.runner.parameters for candidate in self._left()))):
+            if column.count(column[0]) == len(column):
+                common.add(index)
+            elif name := next((each.name for each in column if each is not None and each.written), None):
+                logger.warning("`%s` has a different type in some configurations, so only ref_prog can check it", name)
+        return common
+
+    def _vote(self) -> None:
+        """With no reference, the answer is the one that most candidates give."""
+        parties: list[tuple[Results, list[Candidate]]] = []
+        common = self._comparable()
+        for candidate in self._left():
+            with candidate.attempt("fails to run"):
+                results = {index: value for index, value in self._run(candidate).items() if index in common}
+                party = next((members for answer, members in parties if self._agrees(candidate, results, answer)), None)
+                if party is None:
+                    parties.append((results, [candidate]))
+                else:
+                    party.append(candidate)
+        parties.sort(key=lambda party: -len(party[1]))
+        if len(parties) > 1 and len(parties[0][1]) == len(parties[1][1]):
+            (answer, [first, *_]), (other, [second, *_]) = parties[:2]
+            with second.attempt("differs"):
+                self._compare(second, other, answer)
+            raise Error(
+                f"the configurations of `{self._name}` give different results, and none has a majority. Against "
+                f"{first.config}, {second.config} {second.failure}\n  hint: give ref_prog, to say which is right"
+            )
+        for candidate in self._left():
+            candidate.expected = parties[0][0]
+
+    def _run(self, candidate: Candidate) -> Results:
+        if self.was_disturbed and candidate.runner.kernel.device != "cpu":
+            raise Error("the GPU is still busy with a configuration that timed out")
+        device = gpu_of(candidate.inputs)
+        torch = sys.modules.get("torch")
+
+        def finish_queued_work() -> None:
+            if torch is not None and candidate.runner.kernel.device != "cpu" and torch.cuda.is_initialized():
+                torch.cuda.synchronize(device)
+
+        def work() -> Results:
+            results = candidate.runner.run(candidate.inputs)
+            finish_queued_work()
+            return results
+
+        finish_queued_work()  # The job's thread has another current stream.
+        job = Job(work, self._settings.timeout)
+        try:
+            return job.finish()
+        finally:
+            self.was_disturbed |= not job.done()
+            Job.stop([job])
+
+    def _compare(self, candidate: Candidate, results: Results, expected: Results) -> None:
+        manual = self._settings.manual_check_prog
+        if manual is None:
+            candidate.runner.compare(results, expected, self._settings.tolerance)
+        elif expected:
+            verdict = manual([results[index] for index in expected], list(expected.values()))
+            if verdict is not None and not verdict:
+                raise AssertionError(f"manual_check_prog returned {verdict}")
+
+    def _agrees(self, candidate: Candidate, results: Results, expected: Results) -> bool:
+        try:
+            self._compare(candidate, results, expected)
+        except AssertionError:
+            return False
+        return True
+
+    def _check(self, candidate: Candidate) -> None:
+        with candidate.attempt("fails to run"):
+            results = self._run(candidate)
+            with candidate.attempt("is wrong" if self._settings.ref_prog else "differs from most others"):
+                self._compare(candidate, results, candidate.expected)
+
+    def _best(self) -> Candidate:
+        """The fastest that passes a second check. A race may not, nor anything on a GPU that has had a fault."""
+        for candidate in sorted(self._left(), key=lambda candidate: candidate.latency or 0):
+            self._check(candidate)
+            if candidate.failure is None:
+                return candidate
+        raise Error(f"no configuration of `{self._name}` works:\n{self._failures()}")

@@ -1,0 +1,122 @@
+"""Runs a kernel, or a reference for it, without changing the arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tegula import _core
+from tegula._core import Error
+from tegula.interop import _arrays
+from tegula.interop._arrays import TensorSupplyType
+from tegula.language._dtype import DType
+from tegula.tuning._timing import Plan
+
+Results = dict[int, Any]  # By the parameter's position.
+
+
+class Parameter(NamedTuple):
+    """One of a kernel's parameters. It has no shape or strides if it is a scalar, or if any of them is dynamic."""
+
+    name: str
+    dtype: DType
+    written: bool
+    shape: list[int] | None
+    strides: list[int] | None
+
+    def torch_dtype(self) -> Any:
+        return self.dtype.as_torch()
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # It is built in, and does not say.
+        pass
+    return True
+
+
+class Runner:
+    """A kernel's side of a trial. `inputs` are always the arguments of an ordinary call."""
+
+    def __init__(self, kernel: _core.Kernel) -> None:
+        self.kernel = kernel
+        self.parameters = [Parameter(facts[0], DType(facts[1]), *facts[2:]) for facts in self.kernel.parameters]
+        self.outputs = kernel.outputs
+        self.passed = [index for index in range(len(self.parameters)) if index not in self.outputs]
+
+    def make_inputs(self, kind: TensorSupplyType, way_out: str) -> list[Any]:
+        inputs = []
+        for index in self.passed:
+            name, dtype, _, shape, strides = self.parameters[index]
+            if shape is None or strides is None:
+                raise Error(
+                    f"no input can be made for `{name}`, which is a scalar or has a dynamic size\n  hint: {way_out}"
+                )
+            inputs.append(_arrays.make(kind, shape, strides, dtype, self.kernel.device, stream=index))
+        return inputs
+
+    def written(self, inputs: Sequence[Any]) -> Results:
+        """The inputs that the kernel may change."""
+        pairs = zip(self.passed, inputs, strict=False)
+        return {index: value for index, value in pairs if self.parameters[index].written and _arrays.is_array(value)}
+
+    def arguments(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """One for each parameter: copies of what the kernel may change, and poisoned outputs."""
+        made = self.kernel.outputs_for(tuple(inputs))
+        outputs = [made] if len(self.outputs) == 1 else made or []
+        values = dict(zip(self.passed, inputs, strict=True))
+        values.update({index: _arrays.copy(value) for index, value in self.written(inputs).items()})
+        values.update(zip(self.outputs, map(_arrays.poison, outputs), strict=True))
+        return tuple(values[index] for index in range(len(values)))
+
+    def run(self, inputs: Sequence[Any]) -> Results:
+        """The outputs, then what became of the inputs that the kernel writes."""
+        arguments = self.arguments(inputs)
+        self.kernel.time_each(arguments, 0)
+        return {index: arguments[index] for index in [*self.outputs, *self.written(inputs)]}
+
+    def expected(self, reference: Callable[..., Any], inputs: Sequence[Any]) -> Results:
+        """What `reference` returns for the first results of `run`, or what it writes in place if it returns None."""
+        copies = [_arrays.copy(value) for value in inputs]
+        returned = reference(*self.reference_arguments(reference, copies))
+        if returned is None and not self.outputs:
+            return self.written(copies)
+        values = list(returned) if isinstance(returned, (list, tuple)) else [returned]
+        order = [*self.outputs, *self.written(inputs)]
+        if len(values) not in (len(self.outputs), len(order)) or all(value is None for value in values):
+            names = ", ".join(f"`{self.parameters[index].name}`" for index in self.outputs or order)
+            found = sum(value is not None for value in values)
+            raise Error(f"the reference must return a value for each of {names}, but returned {found}")
+        return {index: _arrays.adopted(value) for index, value in zip(order, values, strict=False) if value is not None}
+
+    def reference_arguments(self, reference: Callable[..., Any], inputs: Sequence[Any]) -> list[Any]:
+        """The inputs, less those that the kernel writes if `reference` does not take so many."""
+        left_out = {} if _takes(reference, len(inputs)) else self.written(inputs)
+        return [value for index, value in zip(self.passed, inputs, strict=False) if index not in left_out]
+
+    def compare(self, actual: Results, expected: Results, tolerance: _arrays.Tolerance) -> None:
+        for index, value in expected.items():
+            tolerance.check(self.parameters[index].name, actual[index], value)
+
+    def time(self, inputs: Sequence[Any], plan: Plan) -> Any:
+        arguments = self.arguments(inputs)
+        device = gpu_of(arguments)
+        if plan.backend != "event" and device is not None:
+            return plan.on_torch_gpu(lambda: self.kernel.time_each(arguments, 0), device)
+        return plan.measure(lambda count: self.kernel.time_each(arguments, count), self.kernel.device != "cpu")
+
+    def time_function(self, function: Callable[..., Any], inputs: Sequence[Any], plan: Plan) -> Any:
+        copies = self.reference_arguments(function, [_arrays.copy(value) for value in inputs])
+        device = gpu_of(copies)
+        if device is None:
+            return plan.on_host(lambda: function(*copies))
+        return plan.on_torch_gpu(lambda: function(*copies), device)
+
+
+def gpu_of(values: Sequence[Any]) -> int | None:
+    """The index of the GPU that PyTorch's tensors among the values are on."""
+    return next((value.device.index for value in values if _arrays.is_torch(value) and value.is_cuda), None)

@@ -1,0 +1,359 @@
+"""The autotuner, and its files."""
+
+import hashlib
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import tegula
+import tegula.language as T
+from tegula import _core
+from tegula.autotuner import AutoTuner, set_autotune_inputs
+from tegula.tuning import _timing, _tuning_file
+
+SAMPLE = Path(__file__).with_name("tuning_version_1.json")
+QUICK = {"warmup": 0, "rep": 2}
+FAST, SLOW, SLOWER = ({"detour": detour} for detour in (0, 20_000, 60_000))
+WRONG, IDLE = {"detour": 0, "fault": "wrong"}, {"detour": 0, "fault": "idle"}
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, tmp_path_factory, monkeypatch):
+    """These tests share compiled kernels, but not tuning results."""
+    kernels = tmp_path_factory.getbasetemp() / "tuned kernels"
+    kernels.mkdir(exist_ok=True)
+    (tmp_path / "kernels").symlink_to(kernels)
+    monkeypatch.setenv("TEGULA_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@T.macro
+def double(A, B, size, factor, detour, fault):
+    assert fault != "untraceable", "no such tile"
+    with T.Kernel(1):
+        if fault == "huge":
+            T.clear(T.alloc_shared((1 << 28,), "float32"))
+        T.device_assert(fault != "failing" or A[0] > 100, "broken")
+        wander = T.alloc_var("float32", init=A[0])
+        for _ in T.serial(detour):
+            wander = T.sin(wander)
+        if fault != "idle":
+            for i in T.Parallel(size):
+                B[i] = A[i] * factor + (fault == "wrong") + T.if_then_else(wander > 100, 1.0, 0.0)
+
+
+def doubling(size=64, factor=2, detour=0, fault=None):
+    @T.prim_func
+    def main(A: T.Tensor((size,), "float32"), B: T.Tensor((size,), "float32")):
+        double(A, B, size, factor, detour, fault)
+
+    return main
+
+
+def twice(a):
+    return a * 2
+
+
+def tuned(configs, **options):
+    return tegula.autotune(configs=configs, **QUICK | options)(tegula.jit(doubling, out_idx=-1, target="cpu"))
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """A list that grows each time that anything is timed."""
+    seen, measure = [], _timing.Plan.measure
+    monkeypatch.setattr(_timing.Plan, "measure", lambda *given, **named: seen.append(1) or measure(*given, **named))
+    return seen
+
+
+def test_early_stop_spares_the_slow_a_full_measurement(monkeypatch):
+    plans, measure = [], _timing.Plan.measure
+    monkeypatch.setattr(
+        _timing.Plan, "measure", lambda plan, *rest: plans.append(plan.n_repeat) or measure(plan, *rest)
+    )
+    tuner = AutoTuner.from_kernel(doubling, [FAST, SLOWER]).set_compile_args(-1, target="cpu")
+    result = tuner.run(**QUICK, early_stop=True, enable_grouped_compile=True)
+    assert result.config == FAST and result.trials[1].latency > 2 * result.latency and plans == [0, 3]
+
+
+def test_an_unspecialised_parameter_reuses_the_winner():
+    function = tuned([SLOWER, FAST], do_not_specialize=["factor"])
+    assert len(function(factor=2).trials) == 2
+    tripling = function(factor=3)
+    assert [trial.config for trial in tripling.trials] == [FAST]
+    np.testing.assert_array_equal(tripling(np.ones(64, "float32")), 3)
+    assert len(function(size=32).trials) == 2
+    with pytest.raises(tegula.Error, match="no such parameter"):
+        tuned([FAST], do_not_specialize=["absent"])
+    with pytest.raises(tegula.Error, match="names `absent`"):
+        tuned([FAST], do_not_specialize="absent")
+
+
+def test_the_fastest_right_candidate_wins_and_the_others_say_why(caplog, capsys):
+    broken = [{"fault": fault} for fault in ("untraceable", "huge", "failing")]
+    kernel = tuned([SLOWER, WRONG, SLOW, IDLE, *broken], ref_prog=twice)()
+    assert kernel.config == SLOW
+    assert 0 < kernel.ref_latency < kernel.latency < kernel.trials[0].latency
+    np.testing.assert_array_equal(kernel(np.ones(64, "float32")), 2)
+    reasons = ["is wrong: 64 of the 64", "B[0] is nan", "no such tile", "does not compile", "fails to run"]
+    for trial, reason in zip([each for each in kernel.trials if each.latency is None], reasons, strict=True):
+        assert reason in trial.failure
+        assert reason in caplog.text
+    bars = capsys.readouterr().err
+    assert all(text in bars for text in ("Compiling doubling", "Timing doubling", "5/5"))
+
+
+def test_with_no_reference_the_majority_is_right():
+    assert tuned([WRONG, SLOWER, IDLE, SLOW])().config == SLOW
+    with pytest.raises(tegula.Error, match=r"(?s)none has a majority.*elements of `B` differ.*ref_prog"):
+        tuned([WRONG, SLOW])()
+    assert tuned([WRONG, SLOW], skip_check=True)().config == WRONG
+
+
+def test_if_none_works_the_error_lists_why():
+    with pytest.raises(tegula.Error, match=r"(?s)no configuration of `doubling` works.*is wrong.*no such tile"):
+        tuned([WRONG, {"fault": "untraceable"}], ref_prog=twice)()
+
+
+def test_a_check_and_inputs_of_the_users_own():
+    def supply(parameters):
+        return [np.full(parameter.shape, 3, parameter.dtype) for parameter in parameters]
+
+    def check(outputs, expected):
+        assert (expected[0] == 6).all()
+        assert (outputs[0] == 7).all()
+
+    assert tuned([FAST, WRONG], ref_prog=twice, supply_prog=supply, manual_check_prog=check)().config == WRONG
+
+
+def test_a_candidate_that_overruns_is_left_behind(cache_folder):
+    configs = [{"detour": 100_000_000}, FAST]
+    tegula.jit(doubling, target="cpu").par_compile(configs)
+    kernel = tuned(configs, ref_prog=twice, timeout=0.3)()
+    assert kernel.config == FAST
+    assert kernel.trials[0].failure == "fails to run: it took more than the timeout of 0.3 s"
+    assert not (cache_folder / "tuning").exists()
+
+
+def test_a_compile_that_overruns_is_stopped(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\n[ -e "$0.stuck" ] && exec sleep 60\nexec c++ "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    tegula.compile(doubling(**SLOW), target="cpu")
+    (tmp_path / "compiler.stuck").touch()
+    kernel = tuned([FAST, SLOW], timeout=0.5)()
+    assert kernel.config == SLOW
+    assert kernel.trials[0].failure == "does not compile: it took more than the timeout of 0.5 s"
+
+
+def test_given_keywords_are_not_tuned(timings):
+    function = tuned(lambda size, *_, **__: [SLOW | {"factor": 2}, FAST | {"factor": 3}, FAST | {"factor": 2}])
+    assert function(64, 2, detour=0).config is None
+    assert timings == []
+    assert [trial.config for trial in function(64, factor=2).trials] == [SLOW | {"factor": 2}, FAST | {"factor": 2}]
+    assert function(64, factor=2) is function(size=64, factor=2)
+    assert len(timings) == 2
+
+
+@pytest.mark.parametrize("reference", [twice, None])
+def test_an_eager_function_is_tuned_on_copies_for_each_shape(reference, timings):
+    @tegula.autotune(configs=[IDLE, SLOWER, SLOW], ref_prog=reference, **QUICK)
+    @tegula.jit(target="cpu")
+    def into(A, B, detour=0, fault=None):
+        size = T.const("size")
+        A: T.Tensor((size,), "float32")
+        B: T.Tensor((size,), "float32")
+        double(A, B, size, 2, detour, fault)
+
+    a = np.arange(64, dtype="float32")
+    b = a * 2  # It holds the answer already, so doing nothing looks right.
+    assert into.compile(a, b).config == SLOW
+    np.testing.assert_array_equal([a, b], [np.arange(64), np.arange(64) * 2])
+    count = len(timings)
+    into(a + 1, b)
+    np.testing.assert_array_equal(b, a * 2 + 2)
+    assert len(timings) == count
+    c = np.zeros(32, "float32")
+    assert into.compile(a[:32], c).config == SLOW
+    assert len(timings) > count
+    assert not c.any()
+
+
+def test_device_arrays_of_one_shape_share_a_search_on_their_values(timings):
+    seen = []
+
+    @tegula.autotune(configs=[WRONG, FAST], ref_prog=lambda a: seen.append(a.copy()) or a * 2, **QUICK)
+    @tegula.jit(target="cpu")
+    def into(A, B, detour=0, fault=None):
+        A: T.Tensor((64,), "float32")
+        B: T.Tensor((64,), "float32")
+        double(A, B, 64, 2, detour, fault)
+
+    a = np.arange(64, dtype="float32")
+    first, second = ([tegula.to_device(x, "cpu") for x in (a, a + 1)] for _ in range(2))
+    assert into.compile(*first) is into.compile(*second)
+    np.testing.assert_array_equal([seen[0], first[1].numpy()], [a, a + 1])
+    into(*first)
+    np.testing.assert_array_equal(first[1].numpy(), a * 2)
+
+
+def test_dynamic_sizes_are_tuned_for_the_inputs_that_are_set(timings):
+    function = tuned([SLOW, FAST])
+    size = T.dynamic("size")
+    with pytest.raises(tegula.Error, match="set_autotune_inputs"):
+        function(size)
+    for length, count in [(10, 2), (10, 2), (20, 4)]:
+        with set_autotune_inputs([np.ones(length, "float32")]):
+            assert function(size).config == FAST
+        assert len(timings) == count
+
+
+def test_the_tuner_object():
+    configs = [SLOW, WRONG, SLOWER | {"pass_configs": {"tl.enable_fast_math": False}}]
+    tuner = AutoTuner.from_kernel(lambda **config: doubling(**config), configs)
+    result = tuner.set_compile_args(out_idx=[-1], target="cpu").set_profile_args(ref_prog=twice).run(0, 2)
+    assert (result.config, result.latency) == (SLOW, result.kernel.latency)
+    assert result.trials[2].latency > result.latency
+    np.testing.assert_array_equal(result.kernel(np.ones(64, "float32")), 2)
+
+
+@pytest.mark.parametrize(
+    "mistake, words",
+    [
+        (lambda: tuned([]), "one or more dicts"),
+        (lambda: tuned([{"tile": 1}])(), "`tile`, but `doubling` has no such parameter"),
+        (lambda: tuned([FAST], reps=3), "no option `reps`"),
+        (lambda: tuned([FAST], rtol="small"), "rtol must be"),
+        (lambda: tuned([FAST])(1, size=1), "wrong call of `doubling`"),
+        (lambda: tuned([FAST])(np.zeros(2)), "^the compile-time argument `size` is a ndarray"),
+        (lambda: tegula.autotune(configs=[FAST])(doubling), "above @jit"),
+        (lambda: AutoTuner(doubling, [FAST]).set_compile_args(device=0), "no `device`"),
+    ],
+)
+def test_mistakes_are_named(mistake, words):
+    with pytest.raises(tegula.Error, match=words):
+        mistake()
+
+
+def test_a_second_process_times_nothing():
+    kernel = tuned([SLOWER, WRONG, SLOW], ref_prog=twice)()
+    code = f"""if True:
+        import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})
+        from test_autotune import *
+        tegula.tuning._timing.Plan.measure = tegula.tuning._trial.Runner.run = None
+        kernel = tuned([SLOWER, WRONG, SLOW], ref_prog=twice)()
+        print(repr((kernel.config, kernel.latency, kernel.ref_latency, kernel.trials, kernel.from_cache)))
+    """
+    printed = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert printed.strip() == repr((SLOW, kernel.latency, kernel.ref_latency, kernel.trials, True))
+
+
+def test_a_result_is_for_one_program_check_and_device(timings, monkeypatch):
+    def is_tuned_anew(*arguments, configs=(WRONG, SLOW), **options):
+        timings.clear()
+        tuned(configs, **options)(*arguments)
+        return bool(timings)
+
+    assert [is_tuned_anew(skip_check=True), is_tuned_anew(skip_check=True)] == [True, False]
+    assert is_tuned_anew(64, 3, skip_check=True)
+    assert is_tuned_anew(configs=(SLOW, WRONG), skip_check=True)
+    assert is_tuned_anew(ref_prog=lambda a: a * 2)
+    assert not is_tuned_anew(ref_prog=lambda a: a * 2)
+    assert is_tuned_anew(ref_prog=lambda a: a * 2 + 1)
+    assert is_tuned_anew(ref_prog=lambda a: a * 2, atol=0.1)
+    tegula.disable_cache()
+    try:
+        assert is_tuned_anew(configs=[SLOW], skip_check=True)
+        assert is_tuned_anew(configs=[SLOW], skip_check=True)
+    finally:
+        tegula.enable_cache()
+    monkeypatch.setattr(tegula._core, "device_name", lambda *_: "another processor")
+    assert is_tuned_anew(skip_check=True)
+
+
+def test_a_file_of_version_1_is_still_read(cache_folder, timings, caplog):
+    tuned([FAST, WRONG, SLOW], ref_prog=twice)()
+    [path] = cache_folder.glob("tuning/*")
+    sample = json.loads(SAMPLE.read_text())
+    path.write_text(SAMPLE.read_text().replace(sample["key"], path.stem))
+    timings.clear()
+    kernel = tuned([FAST, WRONG, SLOW], ref_prog=twice)()
+    assert (kernel.config, kernel.latency, kernel.ref_latency, timings) == (SLOW, 0.25, 0.125, [])
+    assert kernel.trials[1].failure.startswith("is wrong")
+
+    path.write_text(SAMPLE.read_text()[:-20])
+    assert tuned([FAST, WRONG, SLOW], ref_prog=twice)().config == FAST
+    assert f"{path} is damaged" in caplog.text
+    assert json.loads(path.read_text()).keys() == sample.keys()
+
+
+def test_a_program_keeps_the_key_under_which_its_results_were_stored():
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(A: T.Tensor((rows, 64), "float16"), scale: T.float32, Y: T.Tensor((rows,), "float32")):
+        with T.Kernel(T.ceildiv(rows, 64), threads=128) as block:
+            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            peak = T.alloc_fragment(64, "float32")
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(A[block * 64, k * 32], a)
+                T.gemm(a, a, c, transpose_B=True)
+            T.reduce_max(c, peak, dim=1)
+            for i in T.Parallel(64):
+                if peak[i] > 0:
+                    T.atomic_add(Y[block * 64 + i], T.exp(peak[i] * scale))
+
+    key = hashlib.sha256(_core.program_key(main.program, _core.Options())).hexdigest()
+    assert key == "9c1b447dc947daa0f5d19fd462edbfb0325182ff48ae4795d1e3510461e18945"
+
+
+def test_a_folder_that_cannot_be_written_costs_a_warning(cache_folder):
+    (cache_folder / "tuning").touch()
+    with pytest.warns(RuntimeWarning, match="tuning result is not kept"):
+        assert tuned([SLOW, FAST])().config == FAST
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers(-5, 10**400) | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(suppress_health_check=list(HealthCheck), deadline=None, derandomize=True, database=None, max_examples=100)
+@given(st.data())
+def test_a_damaged_file_gives_a_sound_record_or_none(tmp_path, data):
+    document = json.loads(SAMPLE.read_text())
+    key = document["key"]
+    part = data.draw(st.sampled_from([document, *document["candidates"]]))
+    part[data.draw(st.sampled_from(sorted(part)))] = data.draw(JSON)
+    (tmp_path / "damaged").write_text(json.dumps(document))
+    record = _tuning_file.read(tmp_path / "damaged", key)
+    if record is not None:
+        assert record.ranking()[0] != 1
+        assert all(0 <= record.trials[index].latency < np.inf for index in record.ranking())
+
+
+def test_no_damage_to_its_bytes_makes_the_reader_raise(tmp_path):
+    whole, key = SAMPLE.read_bytes(), json.loads(SAMPLE.read_text())["key"]
+    pieces = [b"", b"\0", b"\xff", b"-", b"e999", b"NaN", b"null", b"[]", b"{}", b'"', b"[" * 100_000, b"9" * 5000]
+    rng, path, sound = random.Random(0), tmp_path / "damaged", 0
+    for _ in range(3000):
+        start = rng.randrange(len(whole))
+        path.write_bytes(whole[:start] + rng.choice(pieces) + whole[start + rng.choice([0, 1, 4, 30, 9999]) :])
+        if record := _tuning_file.read(path, key):
+            assert all(0 <= record.trials[index].latency < np.inf for index in record.ranking())
+            sound += 1
+    assert 0 < sound < 3000
+    for encoding in ("utf-8-sig", "utf-16"):  # As an editor may save it.
+        path.write_text(whole.decode(), encoding, newline="\r\n")
+        assert _tuning_file.read(path, key) == _tuning_file.read(SAMPLE, key) is not None
