@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/module.h"
+#include "driver/encoding.h"
 #include "driver/kernel.h"
 #include "driver/program_key.h"
 #include "ir/print.h"
@@ -25,6 +26,7 @@ void bind_lowering(nb::module_& module) {
       .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })
       .def_prop_ro("source", [](const Lowered& lowered) { return lowered.artifact.source; })
       .def_prop_ro("binary", [](const Lowered& lowered) { return as_bytes(lowered.artifact.binary); })
+      .def_prop_ro("plan", [](const Lowered& lowered) { return as_bytes(encoded(lowered.artifact)); })
       .def_ro("report", &Lowered::report);
 
   const auto target_named = [](const std::string& name) {
@@ -32,11 +34,10 @@ void bind_lowering(nb::module_& module) {
   };
   module.def(
       "lower",
-      [=](const Program& program, const Options& options, const std::string& target, bool general) {
-        return lower(with_options(program, options), target_named(target),
-                     general ? Variant::General : Variant::Aligned);
+      [=](const Program& program, const Options& options, const std::string& target, int variant) {
+        return lower(with_options(program, options), target_named(target), static_cast<Variant>(variant));
       },
-      "program"_a, "options"_a, "target"_a, "general"_a = false, WithoutGil());
+      "program"_a, "options"_a, "target"_a, "variant"_a = 0, WithoutGil());
   module.def(
       "passes",
       [=](const Program& program, const Options& options, const std::string& target, const nb::callable& show) {
@@ -61,7 +62,7 @@ void bind_lowering(nb::module_& module) {
   module.def("enable_cache", &enable_cache);
   module.def("cache_folder", [] { return as_bytes(cache_folder()); });
   module.def("program_key", [](const Program& program, const Options& options) {
-    return as_bytes(key_of(with_options(program, options), /*locations=*/false));
+    return as_bytes(tuning_key_of(with_options(program, options)));
   });
   module.def("cache_limit", &cache_limit);
 }

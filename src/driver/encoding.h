@@ -32,7 +32,7 @@ concept IsTuple = requires {
 };
 
 /// Appends `value` to `sink.bytes`. Different values of one type give different bytes, and neither starts the other.
-/// A sink takes a type into its own hands with a `write` for it.
+/// A sink takes a type into its own hands with a `write` for it, and all plain structs with `write_members`.
 template <class Sink, class Value>
 void encode(Sink& sink, const Value& value) {
   if constexpr (requires { sink.write(value); }) {
@@ -50,8 +50,10 @@ void encode(Sink& sink, const Value& value) {
     if (value) encode(sink, *value);
   } else if constexpr (IsTuple<Value>) {
     std::apply([&](const auto&... items) { (encode(sink, items), ...); }, value);
+  } else if constexpr (requires { sink.write_members(value); }) {
+    sink.write_members(value);
   } else {
-    static_assert(std::is_aggregate_v<Value>, "a class needs a `write` in the sink: see program_key.cpp");
+    static_assert(std::is_aggregate_v<Value>, "a class needs a `write` in the sink: see key_writer.h");
     encode(sink, members_of(value));
   }
 }

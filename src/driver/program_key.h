@@ -8,8 +8,11 @@
 namespace tegula {
 
 /// Everything in a program, as bytes. Two traces of one program give the same bytes, in any process, and programs that
-/// differ in anything do not. With `locations` false, where each statement was written is left out.
-std::string key_of(const Program& program, bool locations = true);
+/// differ in anything do not.
+std::string key_of(const Program& program);
+
+/// The same without where each statement was written, and in a form that every later release keeps.
+std::string tuning_key_of(const Program& program);
 
 /// Every fact about a target, as bytes.
 std::string key_of(const Target& target);

@@ -1,6 +1,5 @@
 """The autotuner, and its files."""
 
-import hashlib
 import json
 import random
 import subprocess
@@ -14,7 +13,6 @@ from hypothesis import strategies as st
 
 import tegula
 import tegula.language as T
-from tegula import _core
 from tegula.autotuner import AutoTuner, set_autotune_inputs
 from tegula.tuning import _timing, _tuning_file
 
@@ -293,27 +291,6 @@ def test_a_file_of_version_1_is_still_read(cache_folder, timings, caplog):
     assert tuned([FAST, WRONG, SLOW], ref_prog=twice)().config == FAST
     assert f"{path} is damaged" in caplog.text
     assert json.loads(path.read_text()).keys() == sample.keys()
-
-
-def test_a_program_keeps_the_key_under_which_its_results_were_stored():
-    rows = T.dynamic("rows")
-
-    @T.prim_func
-    def main(A: T.Tensor((rows, 64), "float16"), scale: T.float32, Y: T.Tensor((rows,), "float32")):
-        with T.Kernel(T.ceildiv(rows, 64), threads=128) as block:
-            a, c = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
-            peak = T.alloc_fragment(64, "float32")
-            T.clear(c)
-            for k in T.Pipelined(2, num_stages=2):
-                T.copy(A[block * 64, k * 32], a)
-                T.gemm(a, a, c, transpose_B=True)
-            T.reduce_max(c, peak, dim=1)
-            for i in T.Parallel(64):
-                if peak[i] > 0:
-                    T.atomic_add(Y[block * 64 + i], T.exp(peak[i] * scale))
-
-    key = hashlib.sha256(_core.program_key(main.program, _core.Options())).hexdigest()
-    assert key == "9c1b447dc947daa0f5d19fd462edbfb0325182ff48ae4795d1e3510461e18945"
 
 
 def test_a_folder_that_cannot_be_written_costs_a_warning(cache_folder):

@@ -26,7 +26,7 @@ def library(tmp_path_factory):
 @pytest.mark.parametrize(
     "name",
     "calls m5 m4 old_system other_layout wrong_product intel guest old_guest intel_guest".split()
-    + "exported_m5 exported_other_layout".split(),
+    + "exported_m5 exported_other_layout stored_m5 stored_m4".split(),
 )
 def test_scenario_on_a_mock_mac(name, library):
     environment = os.environ | {"TEGULA_METAL_LIBRARY": str(library), "CUDA_VISIBLE_DEVICES": ""}

@@ -124,7 +124,19 @@ def exported(target, **machine):
     return mac
 
 
+def stored(target, **machine):
+    """The first release's file opens, and its kernel is launched with the sizes of the call."""
+    mac, seen = Mac(**machine), []
+    mac.kernels["main_kernel"] = lambda *launch: seen.append(launch)
+    kernel = tegula.load(os.path.join(os.path.dirname(__file__), "../../stored/metal4.tegula"))
+    assert kernel.target == target and "kernel void main_kernel(" in kernel.kernel_source
+    assert kernel(np.ones((40, 64), "float16"), 0.5).shape == (40,) and len(seen) == 1
+    return mac
+
+
 SCENARIOS = {
+    "stored_m5": lambda: stored("metal4"),
+    "stored_m4": lambda: stored("metal", family=1009),
     "exported_m5": lambda: exported("metal4"),
     "exported_other_layout": lambda: exported("metal", probe="other layout"),
     "calls": calls,
