@@ -34,7 +34,7 @@ def print_passes(func: PrimFunc, target: str, pass_configs: _PassConfigs = None)
 
 def lower_general(func: PrimFunc, target: str, pass_configs: _PassConfigs = None) -> LoweredKernel:
     """The variant that runs when a call breaks the usual one's assumptions."""
-    return LoweredKernel(_core.lower(*request(func, target, pass_configs), general=True))
+    return LoweredKernel(_core.lower(*request(func, target, pass_configs), variant=1))
 
 
 def compile_edited(
