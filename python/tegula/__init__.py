@@ -5,8 +5,8 @@ import typing as _typing
 
 from tegula import language, layout, math, profiler, testing
 from tegula._core import Error, Report, UnsupportedError
-from tegula._settings import disable_cache, enable_cache, set_log_level
-from tegula.compat import _refused
+from tegula._settings import disable_cache, enable_cache, is_cache_enabled, set_log_level
+from tegula.compat import _modules
 from tegula.interop.device_array import DeviceArray, to_device
 from tegula.jit import jit
 from tegula.jit.kernel import JITKernel, LoweredKernel, compile, load, lower
@@ -41,7 +41,7 @@ else:
         return sorted({*globals(), *__all__})
 
 
-_refused.install()
+_modules.install()
 
 __version__ = "0.1.0"
 
@@ -62,6 +62,7 @@ __all__ = [
     "custom_op",
     "disable_cache",
     "enable_cache",
+    "is_cache_enabled",
     "jit",
     "language",
     "layout",

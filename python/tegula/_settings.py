@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 
 from tegula import _core
+from tegula._target import Target
 
 logger = logging.getLogger("tegula")
 
@@ -20,6 +22,11 @@ def enable_cache() -> None:
     _core.enable_cache(True)
 
 
+def is_cache_enabled() -> bool:
+    """Whether compiled kernels and tuning results are kept on disk."""
+    return bool(_core.cache_folder())
+
+
 def set_log_level(level: int | str) -> None:
     """Sets the level of the logger "tegula", such as "INFO". Above "WARNING" there are no progress bars either."""
     try:
@@ -30,12 +37,13 @@ def set_log_level(level: int | str) -> None:
         logger.addHandler(logging.StreamHandler())
 
 
-def target_or_default(target: object) -> str:
-    if target is None:
-        return os.environ.get("TEGULA_TARGET") or "auto"
-    if not isinstance(target, str):
-        raise _core.Error(f"target must be a string such as 'cpu' or 'cuda:sm_90a', but got {target!r}")
-    return target
+def processors() -> int:
+    """How many of the host's this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def target_or_default(target: object) -> Target:
+    return Target((Target.current() or os.environ.get("TEGULA_TARGET") or "auto") if target is None else target)
 
 
 def simulate_or_default(simulate: object) -> bool:

@@ -98,7 +98,7 @@ def _traced(name: str, found: Any, words: Sequence[str], target: str | None, con
         tuned = found._configs(*arguments, **keywords) if callable(found._configs) else found._configs
         given = found._given(tuple(arguments), keywords)
         first = {key: value for key, value in next(iter(tuned)).items() if key not in given}
-        if "pass_configs" not in found._function._signature.parameters:
+        if "pass_configs" not in found._function.signature.parameters:
             configs = {**(first.pop("pass_configs", None) or {}), **configs}
         found, keywords = found._function, first | keywords
     if isinstance(found, JITFunction):

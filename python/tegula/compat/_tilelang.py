@@ -7,8 +7,10 @@ import functools
 import importlib
 import importlib.abc
 import importlib.util
+import operator
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -17,113 +19,82 @@ from typing import Any
 import tegula
 import tegula.language as T
 from tegula import layout
-from tegula.compat._refused import RefusedModule, add_module
+from tegula.compat import _hardware, _testing
+from tegula.compat._modules import StandIn, add_module
+from tegula.compat._startup.sitecustomize import TILELANG_VERSION
 from tegula.interop import _arrays
-from tegula.language._errors import unsupported
+from tegula.jit import JITFunction
+from tegula.language import _values
+from tegula.language._parameters import KernelParam
 
-# Anything under these can be imported. What `_helpers` does not list raises UnsupportedError when it is used.
-_PACKAGES = "analysis backend cache contrib cpu cuda engine env ir metal rocm tileop tools transform utils webgpu"
+# Anything under these can be imported. What no table here lists raises UnsupportedError when it is used.
+_PACKAGES = """analysis ascend backend cache contrib cpu cuda engine env instrumentation ir metal quantize rocm tileop
+    tools transform utils webgpu jit.adapter language.eager language.experimental language.tir layout.cute"""
 
-
-def _gpu(index: int = 0) -> Any:
-    torch = importlib.import_module("torch")
-    if not torch.cuda.is_available():
-        raise unsupported("this asks about a CUDA GPU, and PyTorch finds none")
-    return torch.cuda.get_device_properties(index)
-
-
-def _assert_close(
-    tensor_a: Any,
-    tensor_b: Any,
-    rtol: float = 1e-2,
-    atol: float = 1e-3,
-    max_mismatched_ratio: float = 0.001,
-    **how: Any,
-) -> bool:
-    for trait in ("dtype", "device"):
-        ours, theirs = getattr(tensor_a, trait), getattr(tensor_b, trait)
-        if how.get(f"check_{trait}", True) and ours != theirs:
-            raise AssertionError(f"the {trait}s {ours} and {theirs} differ")
-    _arrays.Tolerance(rtol, atol, max_mismatched_ratio).check(how.get("base_name", "LHS"), tensor_a, tensor_b)
-    if not how.get("equal_nan", True) and (tensor_a != tensor_a).any():
-        raise AssertionError("the tensors hold NaN")
-    return True
+# For each of Tegula's modules, those of TileLang's and TVM's that have its names.
+_PARTS = {
+    "autotuner": "autotuner.capture autotuner.param autotuner.tuner",
+    "language": """cpu.language cuda.language metal.language tvm.script.tir tvm.script.tirx tvm.tir tvm.tir.expr
+        tvm.tir.op tvm.tirx tvm.tirx.expr tvm.tirx.op dtypes language.allocate language.atomic language.builtin
+        language.dtypes language.eager language.eager.builder language.kernel language.loop language.proxy
+        language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base""",
+    "layout": "layout.fragment layout.layout layout.swizzle",
+    "profiler": "profiler.bench",
+}
 
 
-def _tensor_supply(supply_type: Any = tegula.TensorSupplyType.Integer) -> Callable[[Any], Any]:
-    streams = iter(range(sys.maxsize))
+def _deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Callable[..., Any]:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def warn_and_call(*arguments: Any, **keywords: Any) -> Any:
+            warnings.warn(f"{method_name} is deprecated, use {new_method_name}", DeprecationWarning, stacklevel=2)
+            return function(*arguments, **keywords)
 
-    def supply(parameter: Any) -> Any:
-        if parameter.shape is None:
-            raise tegula.Error(f"no input can be made for `{parameter.name}`, which is a scalar or has a dynamic size")
-        device = "cuda" if importlib.import_module("torch").cuda.is_available() else "cpu"
-        return _arrays.make(supply_type, parameter.shape, parameter.strides, parameter.dtype, device, next(streams))
+        return warn_and_call
 
-    return supply
-
-
-def _skip_unless(holds: bool, need: str) -> Any:
-    return importlib.import_module("pytest").mark.skipif(not holds, reason=f"needs {need}")
-
-
-def _requires_capability(major_version: int, minor_version: int = 0, mode: str = "ge") -> Any:
-    cuda = importlib.import_module("torch").cuda
-    wanted = major_version, minor_version
-    holds = cuda.is_available() and getattr(cuda.get_device_capability(), f"__{mode}__")(wanted)
-    return _skip_unless(holds, f"a CUDA GPU whose compute capability is {mode} {wanted}")
-
-
-def _testing() -> dict[str, Any]:
-    """Marks for pytest."""
-    return {
-        "main": lambda: sys.exit(importlib.import_module("pytest").main(sys.argv)),
-        "requires_cuda": lambda test: _requires_capability(0)(test),
-        "requires_cuda_or_cdna": lambda test: _requires_capability(0)(test),
-        "requires_cuda_compute_version": _requires_capability,
-        "requires_package": lambda *names: _skip_unless(all(map(importlib.util.find_spec, names)), ", ".join(names)),
-        "torch_assert_close": _assert_close,
-        **dict.fromkeys(["requires_rocm", "requires_cdna"], lambda test: _skip_unless(False, "an AMD GPU")(test)),
-        **{
-            f"requires_cuda_compute_version_{mode}": functools.partial(_requires_capability, mode=mode)
-            for mode in ("ge", "gt", "le", "lt", "eq")
-        },
-    }
+    return decorate
 
 
 def _helpers() -> dict[str, dict[str, Any]]:
     """For each list of modules, the names that work in them."""
-    dtypes = {name: value for name, value in vars(T).items() if isinstance(value, T.dtype)}
     return {
-        "": {"DataType": T.dtype, "Fragment": T.Fragment, "Layout": T.Layout},
-        ".carver.arch.driver": {"get_num_sms": lambda device_id=0: _gpu(device_id).multi_processor_count},
-        ".contrib.nvcc": {
-            "get_target_compute_version": lambda: f"{_gpu().major}.{_gpu().minor}",
-            "parse_compute_version": lambda compute_version: tuple(map(int, compute_version.split("."))),
+        "": {"DataType": T.dtype, "Fragment": T.Fragment, "Layout": T.Layout, "__version__": TILELANG_VERSION},
+        " .utils": {"deprecated": _deprecated},
+        ".cache .env": {name: getattr(tegula, name) for name in ("disable_cache", "enable_cache", "is_cache_enabled")},
+        ".cache": {"cached": tegula.compile},
+        ".dtypes .language.dtypes": {name: value for name, value in vars(T).items() if isinstance(value, T.dtype)},
+        ".engine .engine.param": {"KernelParam": KernelParam},
+        ".engine .engine.lower": {"lower": tegula.lower},
+        ".env": {
+            "CUDA_HOME": os.environ.get("CUDA_HOME", ""),
+            "ROCM_HOME": "",
+            "TILELANG_CACHE_DIR": os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache")),
+            "env": add_module("tegula.env"),
+            "get_default_target": lambda: os.environ.get("TEGULA_TARGET", "auto"),
         },
-        ".intrinsics .cuda.intrinsics .cuda.intrinsics.layout.mma_layout": {
+        ".intrinsics .cuda.intrinsics .intrinsics.mma_layout .cuda.intrinsics.layout.mma_layout": {
             "make_mma_swizzle_layout": lambda shared_buf, is_smooth=False: (
                 layout.make_linear_layout if is_smooth else layout.make_swizzled_layout
             )(shared_buf)
         },
-        ".dtypes .language.dtypes": {"dtype": T.dtype, **dtypes},
-        ".env": {"TILELANG_CACHE_DIR": os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache"))},
-        ".language.fp8": {
-            "determine_fp8_type": lambda fp8_format="e4m3": {"e4m3": T.float8_e4m3fn, "e5m2": T.float8_e5m2}[fp8_format]
-        },
-        ".testing .tvm.testing": _testing(),
+        ".jit": {"JITImpl": JITFunction},
         ".tools": {"plot_layout": tegula.plot_layout},
-        ".transform": {"PassConfigKey": tegula.PassConfigKey, "simplify_prim_func": lambda func: func},
-        ".tvm": {"DataType": T.dtype},
+        ".transform .transform.pass_config": {"PassConfigKey": tegula.PassConfigKey},
+        ".transform .transform.simplify": {"simplify_prim_func": lambda func: func},
+        ".tvm .tvm.runtime": {"DataType": T.dtype},
+        ".tvm.ir": {"PrimExpr": T.PrimExpr},
+        ".tvm.te": {"var": T.dynamic, "size_var": T.dynamic},
         ".tvm.tir .tvm.tirx": {
-            "const": lambda value, dtype=None: T.cast(value, dtype or type(value)),
-            "Min": T.min,
+            "Buffer": _values.Buffer,
+            "BufferLoad": _values.Point,
+            "BufferRegion": _values.Buffer,
             "Max": T.max,
-            **{name: getattr(T, name) for name in ("Cast", "PrimExpr", "Select", "if_then_else", "reinterpret")},
-        },
-        ".utils .utils.tensor": {
-            "TensorSupplyType": tegula.TensorSupplyType,
-            "get_tensor_supply": _tensor_supply,
-            "torch_assert_close": _assert_close,
+            "Min": T.min,
+            "all": lambda *conditions: functools.reduce(operator.and_, conditions),
+            "any": lambda *conditions: functools.reduce(operator.or_, conditions),
+            "const": lambda value, dtype=None: T.cast(value, dtype or type(value)),
+            "indexdiv": operator.floordiv,
+            "indexmod": operator.mod,
         },
     }
 
@@ -139,13 +110,14 @@ class _Alias(importlib.abc.Loader):
         name, own = module.__name__, _own_name(module.__name__)
         # Those below it too: importing `tilelang.jit` later would put the module in place of the function.
         for loaded in [loaded for loaded in sys.modules if f"{loaded}.".startswith(f"{own}.")]:
-            sys.modules[name + loaded.removeprefix(own)] = sys.modules[loaded]
+            if sys.modules[loaded].__spec__ is not None:  # The extension's inner module has none.
+                sys.modules[name + loaded.removeprefix(own)] = sys.modules[loaded]
 
 
 def find(name: str) -> ModuleSpec | None:
     """How to import a module of `tilelang` or `tvm`."""
     own = _own_name(name)
-    if isinstance(sys.modules.get(own.rpartition(".")[0]), RefusedModule):
+    if isinstance(sys.modules.get(own.rpartition(".")[0]), StandIn):
         add_module(own)
     elif own in sys.modules or importlib.util.find_spec(own):
         importlib.import_module(own)
@@ -159,8 +131,17 @@ with contextlib.suppress(ImportError):
     importlib.import_module("torch")
 _arrays.normal_mean = -1
 
+if "TILELANG_DEFAULT_TARGET" in os.environ:
+    os.environ.setdefault("TEGULA_TARGET", os.environ["TILELANG_DEFAULT_TARGET"])
+
+for _own, _parts in _PARTS.items():
+    _source = importlib.import_module(f"tegula.{_own}")
+    for _part in _parts.split():
+        vars(add_module(f"tegula.{_part}"))["_source"] = _source
 for _package in _PACKAGES.split():
     add_module(f"tegula.{_package}")
-for _modules, _names in _helpers().items():
-    for _module in _modules.split(" "):
-        vars(add_module(f"tegula{_module}")).update(_names)
+for _table in (_helpers(), _hardware.helpers(), _testing.helpers()):
+    for _modules, _names in _table.items():
+        for _module in _modules.split(" "):
+            vars(add_module(f"tegula{_module}")).update(_names)
+vars(add_module("tegula.utils.device")).update(IS_CUDA=_hardware.has_cuda(), IS_MPS=_hardware.has_metal())

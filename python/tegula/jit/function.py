@@ -107,8 +107,8 @@ class JITFunction(Immutable):
         self.func = func
         self._options = options
         function = plain_function(func, "tegula.jit")
-        self._signature = inspect.signature(function)
-        parameters = self._signature.parameters.values()
+        self.signature = inspect.signature(function)
+        parameters = self.signature.parameters.values()
         self._is_simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
         self._defaults = {entry.name: entry.default for entry in parameters if entry.default is not entry.empty}
         self._is_decorated = bool(wrappers(func))
@@ -117,6 +117,12 @@ class JITFunction(Immutable):
         self._run_time = set() if self._program is None else run_time_parameters(self._program)
         if self._program is not None and options["out_idx"] is not None:
             raise error(f"`{function.__name__}` is itself the program, so it cannot have out_idx", "return a T.empty")
+
+    def __getattr__(self, name: str) -> Any:
+        """The keywords of `jit`, such as `out_idx`."""
+        if name not in vars(self).get("_options", ()):
+            raise AttributeError(f"a jit function has no attribute {name!r}")
+        return self._options[name]
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -129,14 +135,14 @@ class JITFunction(Immutable):
 
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name. Run-time ones may be missing."""
-        parameters = self._signature.parameters
+        parameters = self.signature.parameters
         if self._is_simple and len(arguments) <= len(parameters):  # inspect's general way takes ten times as long
             positional = dict(zip(parameters, arguments, strict=False))
             given = {**self._defaults, **positional, **keywords}
             if given.keys() == parameters.keys() and positional.keys().isdisjoint(keywords):
                 return given
         try:
-            bound = self._signature.bind_partial(*arguments, **keywords)
+            bound = self.signature.bind_partial(*arguments, **keywords)
         except TypeError as failure:
             raise error(f"wrong call of `{self.func.__name__}`: {failure}") from None
         bound.apply_defaults()
@@ -217,7 +223,7 @@ class JITFunction(Immutable):
 
     def _named_variant(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
         """The variant for a call in which keywords may also name T.const sizes."""
-        extra = keywords.keys() - self._signature.parameters.keys() if self._program is not None else set()
+        extra = keywords.keys() - self.signature.parameters.keys() if self._program is not None else set()
         named = {name: whole(keywords[name], f"the size `{name}`", 0) for name in extra}
         return self._variant(arguments, {name: keywords[name] for name in keywords if name not in extra}, named)[0]
 

@@ -13,9 +13,12 @@ from tegula import _core
 from tegula._core import Error, Report
 from tegula._immutable import Immutable
 from tegula._settings import logger, simulate_or_default
+from tegula._target import Target
 from tegula.interop._mps import Launcher
 from tegula.jit._request import Request, flag_words, output_indices, request
 from tegula.language import PrimFunc
+from tegula.language._dtype import DType
+from tegula.language._parameters import KernelParam
 from tegula.profiler import Profiler, TensorSupplyType
 
 if TYPE_CHECKING:
@@ -51,9 +54,9 @@ class LoweredKernel(Immutable):
         return self._lowered.report
 
     @property
-    def target(self) -> str:
+    def target(self) -> Target:
         """The target in full, such as "cpu" or "cuda:sm_90a"."""
-        return self._lowered.target
+        return Target(self._lowered.target)
 
     def get_kernel_source(self, kernel_only: bool = True) -> str:
         """The generated source. There is no host code, so `kernel_only` has no effect."""
@@ -89,6 +92,9 @@ class JITKernel(LoweredKernel):
     latency: float | None = None
     ref_latency: float | None = None
     trials: Sequence[Trial] = ()
+
+    prim_func: PrimFunc | None = None
+    """The program, unless the kernel came from `load`."""
 
     def __init__(self, kernel: _core.Kernel) -> None:
         super().__init__(kernel.lowered)
@@ -127,6 +133,18 @@ class JITKernel(LoweredKernel):
     def out_idx(self) -> list[int]:
         """The parameters that a call allocates and returns."""
         return self._kernel.outputs
+
+    @property
+    def params(self) -> list[KernelParam]:
+        """All its parameters, with those of `out_idx`. After `load`, a dynamic size is None."""
+        if self.prim_func is not None:
+            shapes = [parameter.shape for parameter in self.prim_func.params]
+        else:
+            shapes = [[None] * len(sizes[2]) for sizes in self._kernel.sizes]
+        return [
+            KernelParam(name, DType(dtype), symbolic if shape is None else shape, strides, written)
+            for (name, dtype, written, shape, strides), symbolic in zip(self._kernel.parameters, shapes, strict=True)
+        ]
 
 
 def compile(
@@ -201,7 +219,7 @@ def _compile(
     origin = request(func, target, pass_configs)
     outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
     kernel = JITKernel(_core.Kernel(*origin, simulated, flag_words(compile_flags), outputs, source))
-    kernel._origin = origin
+    kernel._origin, kernel.prim_func = origin, func
     if kernel.target.startswith("metal") and not simulated:
         kernel._call = Launcher(
             kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, None, False)._kernel

@@ -14,6 +14,10 @@ core: Any = _core.builder
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
+class WrongType(_core.Error, TypeError):
+    """A TypeError in a traced function, such as a keyword that an operation does not take."""
+
+
 def error(problem: str, hint: str = "", *, where: str = "", kind: type[Exception] = _core.Error) -> Exception:
     where = where or core.user_line()
     is_own = where.startswith(_PACKAGE + os.sep)  # The tuner or the command line made the call, for the user.

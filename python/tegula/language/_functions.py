@@ -17,9 +17,10 @@ from tegula import _core
 from tegula._immutable import Immutable
 from tegula.language._decorators import decorated
 from tegula.language._dtype import is_dtype_name
-from tegula.language._errors import core, error, shown
+from tegula.language._errors import WrongType, core, error, shown
 from tegula.language._interface import Interface, Undeclared, as_parameter_type
 from tegula.language._memory import Ref, Tensor
+from tegula.language._parameters import KernelParam
 from tegula.language._rewrite import parameter_names, rewritten
 from tegula.language._scope import Scope
 from tegula.language._source import closure_values, definition_of, enclosing_values, place_of, plain_function
@@ -34,10 +35,31 @@ _Call = tuple[tuple[Any, ...], Mapping[str, Any]]
 class PrimFunc(Immutable):
     """A traced program, ready for `tegula.compile`."""
 
-    def __init__(self, program: _core.Program, pass_configs: dict[Any, object], out_idx: list[int] | None) -> None:
+    def __init__(
+        self,
+        program: _core.Program,
+        pass_configs: dict[Any, object],
+        out_idx: list[int] | None,
+        params: list[KernelParam],
+    ) -> None:
         self.program = program
         self.pass_configs = pass_configs
         self.out_idx = out_idx
+        self.params = params
+
+    @property
+    def buffer_map(self) -> dict[KernelParam, KernelParam]:
+        """Those of `params` that are tensors, each under itself."""
+        return {parameter: parameter for parameter in self.params if not parameter.is_scalar()}
+
+    @property
+    def attrs(self) -> dict[str, str]:
+        """It holds the program's name, under "global_symbol"."""
+        return {"global_symbol": self.program.name}
+
+    def show(self) -> None:
+        """Prints the program."""
+        print(self.script())
 
     def script(self) -> str:
         """The program as text."""
@@ -63,10 +85,6 @@ def bare_annotations(definition: ast.FunctionDef) -> dict[str, ast.expr]:
     statements = (node for node in own_nodes(definition) if isinstance(node, ast.AnnAssign) and node.value is None)
     found = {node.target.id: node.annotation for node in statements if isinstance(node.target, ast.Name)}
     return {name: found[name] for name in parameter_names(definition) if name in found}
-
-
-class _WrongType(_core.Error, TypeError):
-    """A TypeError in a traced function, such as a keyword that an operation does not take."""
 
 
 class _UnboundName(_core.Error, UnboundLocalError):
@@ -107,7 +125,7 @@ def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
     except (TypeError, AttributeError) as failure:
         if isinstance(failure, _core.Error):
             raise
-        kind = _WrongType if isinstance(failure, TypeError) else _WrongName
+        kind = WrongType if isinstance(failure, TypeError) else _WrongName
         raise error(str(failure), where=_line_of(failure), kind=kind) from failure
     except RecursionError:
         raise error("macros or blocks nest deeper than Python allows", where=place_of(function)) from None
@@ -179,7 +197,8 @@ class Program:
             else:
                 returned = self._body(scope, *values)
             order, outputs = interface.finish(returned, where)
-            return PrimFunc(trace.builder.finish(order), trace.pass_configs, outputs)
+            parameters = [interface.parameters[place] for place in order]
+            return PrimFunc(trace.builder.finish(order), trace.pass_configs, outputs, parameters)
 
 
 def prim_func(func: Callable[..., Any]) -> PrimFunc:

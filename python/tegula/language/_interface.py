@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, shown
 from tegula.language._memory import Tensor, TensorType, dynamic, split_names
+from tegula.language._parameters import KernelParam
 from tegula.language._trace import Signature, builder, current, next_name
 from tegula.language._values import Buffer, Expr
 
@@ -69,6 +70,8 @@ class Interface(Signature):
         self.used_sizes: set[str] = set()
         self.declared: list[str] = []
         self._added: list[str | Buffer] = []
+        self.parameters: list[KernelParam] = []
+        """In the order in which they were added."""
         self._unknown: dict[str, Expr] = {}
         self._sources: dict[str, SizeSource] = {}
 
@@ -86,13 +89,18 @@ class Interface(Signature):
         self.declared.append(name)
         self._added.append(name)
         if isinstance(kind, DType):
+            self.parameters.append(KernelParam(name, kind, []))
             scalar = Expr(builder().scalar(name, kind._code))
             scalar._is_parameter = True
             return scalar
         self._locate_sizes(name, kind)
         tensor = kind.make(name)
-        core.add_parameter(builder(), tensor._operand)
+        self._add_tensor(tensor)
         return tensor
+
+    def _add_tensor(self, tensor: Buffer) -> None:
+        core.add_parameter(builder(), tensor._operand)
+        self.parameters.append(KernelParam(tensor.name, tensor.dtype, list(tensor.shape)))
 
     def _locate_sizes(self, parameter: str, kind: TensorType) -> None:
         for name, symbol in self._unknown.items():
@@ -116,7 +124,7 @@ class Interface(Signature):
             )
 
     def add_output(self, tensor: Buffer) -> None:
-        core.add_parameter(builder(), tensor._operand)
+        self._add_tensor(tensor)
         self._added.append(tensor)
 
     def finish(self, returned: Any, where: str) -> tuple[list[int], list[int] | None]:

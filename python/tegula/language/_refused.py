@@ -45,6 +45,20 @@ class Refused:
             raise AttributeError(name)
         raise error(f"{self._name} is not supported", f"use {self._instead}", kind=_Missing)
 
+    # An annotation or a test of a value's class does not use it.
+
+    def __or__(self, other: object) -> Refused:
+        return self
+
+    __ror__ = __getitem__ = __or__
+    __iter__ = __call__
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return False
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (type(self._name, (), {"__new__": staticmethod(self)}),)
+
 
 def refused(name: str) -> Refused:
     for instead, patterns in _INSTEAD.items():

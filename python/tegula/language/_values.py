@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tegula.language._dtype import DType
-from tegula.language._errors import core, error, shown, unsupported, warn
+from tegula.language._errors import WrongType, core, error, shown, unsupported, warn
 from tegula.language._trace import builder, current, is_tracing
 
 Op = core.Op
@@ -107,6 +107,11 @@ class Expr:
         """Its type."""
         return DType(self._expression.type)
 
+    @property
+    def name(self) -> str:
+        """Its text, which for a dynamic size or a variable is the name."""
+        return str(self)
+
     def astype(self, dtype: Any) -> Expr:
         """T.cast to `dtype`."""
         return converted(self, dtype)
@@ -172,6 +177,7 @@ class Expr:
             raise error(
                 f"Python needs a number here, but {self!r} is known only at run time",
                 "a loop over a list or a tuple is unrolled, and gives Python values; T.cast converts at run time",
+                kind=WrongType,
             )
         return known
 

@@ -16,7 +16,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tegula._core import Error
-from tegula._settings import logger
+from tegula._settings import logger, processors
 from tegula.interop import _arrays
 from tegula.interop._arrays import TensorSupplyType, Tolerance
 from tegula.jit.kernel import JITKernel, compile
@@ -158,7 +158,7 @@ class Search:
 
     def _compile(self) -> Generator[Candidate, None, None]:
         """Compiles one candidate on each processor at a time, and yields each when it is settled."""
-        workers = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        workers = processors()
         waiting = self._left()[::-1]
         running: dict[Job[JITKernel], Candidate] = {}
         try:
@@ -193,7 +193,9 @@ class Search:
             elif self._given is not None:
                 made[kind] = self._given
             elif self._settings.supply_prog is not None:
-                made[kind] = [_arrays.adopted(value) for value in self._settings.supply_prog(parameters)]
+                described = candidate.kernel.params
+                supplied = self._settings.supply_prog([described[index] for index in candidate.runner.passed])
+                made[kind] = [_arrays.adopted(value) for value in supplied]
             else:
                 way_out = "tune inside `with set_autotune_inputs(...)`, or give supply_prog"
                 made[kind] = candidate.runner.make_inputs(self._settings.supply_type, way_out)

@@ -25,9 +25,6 @@ class Parameter(NamedTuple):
     shape: list[int] | None
     strides: list[int] | None
 
-    def torch_dtype(self) -> Any:
-        return self.dtype.as_torch()
-
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
     try:

@@ -150,7 +150,7 @@ class TunedFunction(Immutable):
         self._winners: dict[Hashable, dict[str, Any] | None] = {}
         names = settings.do_not_specialize or ()
         self._unspecialised = {names} if isinstance(names, str) else set(names)
-        for name in self._unspecialised - function._signature.parameters.keys():
+        for name in self._unspecialised - function.signature.parameters.keys():
             raise Error(f"do_not_specialize names `{name}`, but `{self._name}` has no such parameter")
 
     def __get__(self, instance: object, owner: object = None) -> Any:
@@ -181,7 +181,7 @@ class TunedFunction(Immutable):
 
     def _given(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
         """The arguments that the call spells out, by name."""
-        signature = self._function._signature
+        signature = self._function.signature
         if self._function._is_simple and len(arguments) <= len(signature.parameters):
             positional = dict(zip(signature.parameters, arguments, strict=False))
             if positional.keys().isdisjoint(keywords):
@@ -225,7 +225,7 @@ class TunedFunction(Immutable):
         configs = _listed(self._configs(*arguments, **keywords)) if callable(self._configs) else self._configs
         configs = [winner] if winner else configs
         tuned = {name for config in configs for name in config}
-        parameters = function._signature.parameters
+        parameters = function.signature.parameters
         if not any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters.values()):
             for name in tuned - parameters.keys() - {"pass_configs"}:
                 raise Error(f"a configuration has the key `{name}`, but `{self._name}` has no such parameter")

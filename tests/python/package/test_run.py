@@ -109,17 +109,45 @@ def test_children_get_tegula_too_although_tilelang_is_installed(run):
 def test_tilelangs_insides_can_be_imported_and_are_refused_at_the_line_of_use(run):
     script = """
         import tegula, tilelang.carver.roller.rasterization
-        from tilelang.cuda.intrinsics.macro.mma_macro_generator import TensorCoreIntrinEmitter
-        from tilelang.engine.callback import register_cuda_postproc_callback
-        from tvm.target import Target
-        for name in TensorCoreIntrinEmitter, register_cuda_postproc_callback, Target, tilelang.tools.Analyzer:
+        from tvm.tirx import IndexMap, PyStmtExprVisitor
+        from tvm.arith import Analyzer
+        class Visitor(PyStmtExprVisitor): pass
+        def annotated(first: IndexMap | None, second: Analyzer[int]): return isinstance(first, IndexMap)
+        for name in IndexMap, Visitor, Analyzer, tilelang.tools.Analyzer:
             try:
-                name()
+                name(annotated(1, 2))
             except tegula.UnsupportedError as error:
-                print(str(error).splitlines()[0])
+                print(*str(error).splitlines())
     """
     lines = printed(run(["main.py"], {"main.py": script}))
-    assert len(lines) == 4 and all("main.py:8: " in line and "is not supported" in line for line in lines)
+    for line, hint in zip(lines, ["T.Layout", "T.macro", "T.assume", "kernel.report"], strict=True):
+        assert "main.py:9: " in line and "is not supported" in line and hint in line
+
+
+def test_a_library_finds_the_modules_version_and_target_that_it_asks_for(run):
+    script = """
+        import importlib.metadata, importlib.util, os, sys
+        import tilelang, tvm.tirx.stmt_functor
+        from tilelang.autotuner.tuner import AutoTuner
+        from tilelang.contrib import nvcc
+        from tilelang.cuda.target import target_is_ampere, target_is_hopper
+        from tilelang.profiler.bench import do_bench, suppress_stdout_stderr
+        from tilelang.utils.device import get_current_device
+        from tilelang.utils.target import determine_target
+
+        assert all(importlib.util.find_spec(name) for name in list(sys.modules) if name.startswith(("tvm", "tilelang")))
+        assert (AutoTuner, do_bench) == (tilelang.autotuner.AutoTuner, tilelang.profiler.do_bench)
+        assert callable(tilelang.jit) and callable(tilelang.language.Kernel)
+        with suppress_stdout_stderr():
+            print("unseen")
+            os.write(1, b"unseen")
+        print(tilelang.__version__, importlib.metadata.version("tilelang"), get_current_device())
+        print(determine_target(return_object=True).kind.name, tvm.te.var("batch").name)
+        with tvm.target.Target({"kind": "cuda", "arch": "sm_89"}):
+            target = determine_target()
+            print(nvcc.get_target_compute_version(), target_is_ampere(target), target_is_hopper(target))
+    """
+    assert printed(run(["main.py"], {"main.py": script})) == ["0.1.16 0.1.16 None", "llvm batch", "8.9 True False"]
 
 
 def test_tilelangs_tests_run_with_pytorchs_tensors(run):

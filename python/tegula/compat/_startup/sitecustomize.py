@@ -7,6 +7,9 @@ import importlib.util
 import os
 import sys
 
+TILELANG_VERSION = "0.1.16"
+"""The release whose language and names Tegula follows."""
+
 
 class _Finder:
     """Answers for one package and its submodules."""
@@ -20,6 +23,22 @@ class _Finder:
         from tegula.compat._tilelang import find
 
         return find(name)
+
+    def find_distributions(self, context: object = None) -> list[object]:
+        """Answers `importlib.metadata.version("tilelang")`, by which libraries choose their kernels."""
+        if not self._package == getattr(context, "name", None) == "tilelang":
+            return []
+        from importlib.metadata import Distribution
+        from pathlib import Path
+
+        class TileLang(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                return f"Name: tilelang\nVersion: {TILELANG_VERSION}\n" if filename == "METADATA" else None
+
+            def locate_file(self, path: object) -> Path:
+                return Path(__file__).parent / str(path)
+
+        return [TileLang()]
 
 
 def _run_the_hidden_one() -> None:
