@@ -1,4 +1,12 @@
-"""Python's lists, dicts and sets, where they meet run-time values."""
+"""Python's lists, dicts and sets, where they meet run-time values.
+
+A display such as `(m[0], m[1])` becomes a snapshot once it is bound or added with `+=`. Until then a loop over it, or a
+macro that is passed it, reaches the variables of `m`. A list or dict made from entries, such as `[m[0], m[2]]`, holds
+the same variables. A property's setter is a plain function, so it stores nothing by itself.
+
+A set or a dict finds a run-time key by identity, not by value, if that key is itself a member, or if the look-up is
+outside a launch and the key is no scalar parameter.
+"""
 
 from __future__ import annotations
 

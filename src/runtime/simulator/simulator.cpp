@@ -1,3 +1,16 @@
+// Compiles a GPU's own text under another prelude, and runs each thread as a fiber. The model:
+//
+// - cp.async, bulk copies and wgmma take effect only at the wait that covers them. A wgmma retires for its whole
+//   warpgroup at once.
+// - Bulk copies follow the hardware's rules: what the driver refuses to encode, alignment, zeros outside the tensor,
+//   and stores that clip a row only at a multiple of 16 bytes.
+// - Buffers that reuse the same shared memory are checked against each other.
+// - A warpgroup that asks for more registers waits until others have given them up.
+// - A persistent kernel gets three blocks, so that each takes several tiles.
+// - All blocks of a kernel with a grid barrier run together. Other blocks run one after another; if one keeps polling
+//   memory, the next is started beside it.
+// - A thread's arrays of elements wider than a byte start as all ones, which is NaN in a float.
+// - An MSL kernel is called as its attributes say.
 #include "runtime/simulator/simulator.h"
 
 #include <algorithm>
