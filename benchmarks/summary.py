@@ -21,23 +21,28 @@ def compilers_in(best):
     return [name for name in NAMES if any(name in found for found in best.values())]
 
 
+def configuration_cells(config):
+    tile = "x".join(str(size) for name, size in config.items() if name.startswith("block_"))
+    return [tile, str(config.get("stages", "")), str(config.get("threads", ""))]
+
+
 def table(results):
     best = best_of(results)
     compilers = compilers_in(best)
-    rows = [["Case", "Peer", *map(NAMES.get, compilers), "TFLOP/s", "Configuration"]]
+    rows = [["Case", "Peer", *map(NAMES.get, compilers), "TFLOP/s", "Tile", "Stages", "Threads"]]
     rows.append(["---"] * len(rows[0]))
     for case, found in best.items():
         first = next(iter(found.values()))
         ratios = [found.get(name, {"ratio": None}).get("ratio", "failed") for name in compilers]
         cells = [f"{ratio:.2f}" if isinstance(ratio, float) else ratio or "" for ratio in ratios]
         rate = f"{first['flop'] / first['seconds'] * 1e-12:.0f}" if first.get("flop") else ""
-        rows.append([case, first["peer"], *cells, rate, "/".join(map(str, first["config"].values()))])
+        rows.append([case, first["peer"], *cells, rate, *configuration_cells(first["config"])])
     for group in GROUPS:
         members = [found for case, found in best.items() if case.startswith(group)]
         columns = [[found.get(name, {}).get("ratio") for found in members] for name in compilers]
         if len(members) > 1:
             means = [f"**{statistics.geometric_mean(column):.2f}**" if all(column) else "" for column in columns]
-            rows.append([f"**{group.split()[0]}, geometric mean of {len(members)}**", "", *means, "", ""])
+            rows.append([f"**{group.split()[0]}, geometric mean of {len(members)}**", "", *means, "", "", "", ""])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
