@@ -2,6 +2,21 @@
 
 python tests/fuzz/fuzz.py --seed 0 --seconds 600
 python tests/fuzz/fuzz.py --seed 0 --count 1000 --target cuda --kind all --jobs 16     # on a real GPU
+
+A program mixes GEMMs, attention-like loops, copies, reductions, scans, atomics, branches, nested and pipelined loops,
+teams and layouts, over ten types and ragged, dynamic, strided or misaligned tensors. The memory around the tensors is
+compared too. A refusal counts as a failure unless it is a documented limit, and a crash or a hang is reported with its
+seed. The run ends by counting the targets and the compiler's choices, to show what it covered.
+
+--seed          To resume, start at the first seed plus the number of programs done.
+--jobs          A program takes about a second of one core, most of it in the host's compiler.
+--target        It may be repeated. `simulated` takes metal, metal4, cuda:sm_80, +wmma, sm_89 and sm_90a in turn.
+--kind          `large` aims at Hopper's scheduling and `deep` at split sums. `tall` has more blocks than a GPU holds.
+--hang-seconds  Compiling counts too, and NVRTC can take over 20 s for a program that spills.
+--inspect       It follows every path of the Hopper machine code, looking for a register of a running wgmma that ptxas
+                has put to another use. It needs NVRTC and cuobjdump.
+--mutate        A spoilt program must compile or raise tegula.Error with a line, and a sure mistake must raise.
+--plant         The faults are a dropped barrier or guard, a wrong ring depth or swizzle, and a store by every replica.
 """
 
 import argparse

@@ -2,6 +2,45 @@
 //
 // A field that is 0, false or empty is left out, and one that is missing reads so. Give a new field a meaning in which
 // that value is what happened before: old files then stay right, and an old release refuses only files that use it.
+//
+// docs/export.md describes the container. These are the dictionaries in it:
+//
+// The file     `outputs` are the indices of out_idx. `editions` has the kernel for each kind of device, best first.
+// Edition      `engine` is one of those below. `needs` has words such as Linux-x86_64, AVX2, sm_90a, subgroups-of-32
+//              and metal4. `aligned` and `general` are Code, and `refusal` says why there is no general code, if so.
+//              `report` is a Report.
+// Code         `plan` is a Plan, and `binary` is the shared library or the cubin.
+// Plan         `name`, `target`, `source`, `spirv`, `assumptions`, and lists of `symbols`, `parameters`, `workspaces`,
+//              `launches`, `messages` and `requirements`.
+// Symbol       `name` and `type`. `parameter` is the scalar that gives it, or -1 for a size read from the tensors.
+// Parameter    `name`, `type` (the language's name), `is_tensor`, `written` and `may_overlap`. `shape` and `strides`
+//              are Formulas, in elements. `alignment` is what the address must be a multiple of, if more than an
+//              element. A workspace has the same fields.
+// Launch       `entry`, `blocks` (a Formula), `threads`, `shared_bytes` and `tensor_maps`. If it is `persistent`, fewer
+//              blocks may be launched. If it is `cooperative`, all must be resident.
+// Tensor map   `tensor` (counting parameters, then workspaces), `element_bytes`, `shape`, `strides`, `box` and
+//              `swizzle_bytes`.
+// Assumptions  `aligned_parameters` lie at a multiple of 16 bytes. Each of `ranges` is a Formula `value` with `least`,
+//              `most` and `multiple_of`. A call that breaks any of them runs the general code.
+// Requirement  A call for which the Formula `condition` is 0 is refused with the `message`.
+// Message      What SPIR-V or MSL asks to have printed: `pieces` of text, the types of the `values` between them, and
+//              whether it `fails` the call.
+// Formula      `steps`, in postfix order. Each has an `op`: constant or symbol, with an `operand`; or add, subtract,
+//              multiply, floordiv, floormod, min or max.
+// Report       The lists and the log of kernel.report, with each entry's `file` and `line` in its `where`.
+//
+// An entry point takes each parameter, each size, each workspace's address, and then the launch's tensor maps. How it
+// takes them belongs to the engine's name, so a new convention is a new engine:
+//
+// tasks   `extern "C" const char* entry(const uint64_t* words, int64_t first, int64_t last, void* scratch)` runs those
+//         blocks, and gives null or a failed assertion's message. An argument is in the low bytes of its word. The
+//         library calls nothing of Tegula's.
+// fibers  For a cpu kernel that names its threads. `tegula_connect` is given the table of services in
+//         runtime/simulator/prelude/interface.h, which only grows, and `tegula_launchN` runs one thread. The arrays
+//         declared in `source` size its stack.
+// cuda    Kernel parameters, by value.
+// vulkan  The push constants of support/shader_interface.h.
+// metal   Argument i is [[buffer(i)]]. If there are messages, the last workspace takes the number of the failed one.
 #include "runtime/export/schema.h"
 
 #include <algorithm>
@@ -31,7 +70,7 @@ constexpr Field<Member> field(std::string_view name, Member member) {
 template <class Struct, class... Members>
 constexpr auto all(Field<Members Struct::*>... fields) {
   static_assert(sizeof...(fields) == member_count<Struct>(),
-                "exported kernels must keep the new member: name it below, and in docs/export.md");
+                "exported kernels must keep the new member: name it below, and describe it above");
   return std::tuple(fields...);
 }
 

@@ -1,4 +1,4 @@
-"""Exported kernels. The file is read and written here too, from docs/export.md alone."""
+"""Exported kernels. The file is read and written here too, from its description in docs/export.md and schema.cpp."""
 
 import copy
 import json
