@@ -2,10 +2,16 @@
 
 #include <algorithm>
 
+#include "ir/dispatch.h"
+#include "ir/traits.h"
+
 namespace tegula {
 namespace {
 
 using Kind = Access::Kind;
+
+template <class Node, class... Nodes>
+constexpr bool kIsAnyOf = (std::is_same_v<Node, Nodes> || ...);
 
 class Collector {
  public:
@@ -32,54 +38,43 @@ class Collector {
     walk_loads(expr, [&](const Expr& node) { add(Kind::Read, element_of(node)); });
   }
 
-  void add_tile_operation(const Stmt& stmt) {
-    if (const auto* copy = stmt.as<Copy>()) {
-      move(copy->from, copy->to);
-    } else if (const auto* fill = stmt.as<Fill>()) {
-      add(Kind::Write, fill->to);
-    } else if (const auto* gemm = stmt.as<Gemm>()) {
-      add(Kind::Read, gemm->a);
-      move(gemm->b, gemm->c, !gemm->clear.is(1));
-    } else if (const auto* reduce = stmt.as<Reduce>()) {
-      move(reduce->from, reduce->to, !reduce->clear);
-    } else if (const auto* scan = stmt.as<Scan>()) {
-      move(scan->from, scan->to);
-    } else if (const auto* partial = stmt.as<Combine>()) {
-      move(partial->buffer, partial->buffer);
-    } else if (const auto* step = stmt.as<RingStep>()) {
-      // Awaiting a slot gives the tiles new contents, and releasing it takes them away.
-      move(step->cursor, step->cursor);
-      add(Kind::Write, step->tiles);
-    }
+  // What each node accesses apart from the loads in its expressions. There is no default, so none can be forgotten.
+  template <class Node>
+  requires kIsAnyOf<Node, Block, Let, Allocate, If, For, While, Jump, Shuffle, Print, Assert, Assume, Parallel,
+                    StagedStore, Team, Barrier, Arrive, AwaitPhase, Commit>
+  void of(const Node& /*node*/) {}
+  void of(const Store& store) { add(Kind::Write, store.to); }
+  void of(const Atomic& atomic) { add(Kind::Atomic, atomic.at); }
+  void of(const Copy& copy) { move(copy.from, copy.to); }
+  void of(const BulkCopy& copy) { move(copy.from, copy.to); }
+  void of(const Fill& fill) { add(Kind::Write, fill.to); }
+  void of(const Gemm& gemm) {
+    add(Kind::Read, gemm.a);
+    move(gemm.b, gemm.c, !gemm.clear.is(1));
   }
-
-  void add_instruction(const Stmt& stmt) {
-    if (const auto* store = stmt.as<Store>()) {
-      add(Kind::Write, store->to);
-    } else if (const auto* atomic = stmt.as<Atomic>()) {
-      add(Kind::Atomic, atomic->at);
-    } else if (const auto* update = stmt.as<Update>()) {
-      move(update->to, update->to);
-    } else if (const auto* wait = stmt.as<Wait>()) {
-      move(wait->reads, wait->writes);
-    } else if (const auto* fence = stmt.as<Fence>()) {
-      add(Kind::Read, fence->registers);
-    } else if (const auto* vector = stmt.as<Move>()) {
-      move(vector->from, vector->to, vector->adds);
-    } else if (const auto* bulk = stmt.as<BulkMove>()) {
-      add(bulk->barrier ? Kind::Read : Kind::Write, bulk->tensor);
-      add(bulk->barrier ? Kind::Write : Kind::Read, bulk->shared);
-    } else if (const auto* multiply = stmt.as<MatrixMultiply>()) {
-      add(Kind::Read, multiply->a.start);
-      move(multiply->b.start, multiply->c, true);
-      if (multiply->addend) add(Kind::Read, *multiply->addend);
-    } else if (const auto* fill = stmt.as<MatrixFill>()) {
-      add(Kind::Write, fill->tile);
-    } else if (const auto* in = stmt.as<MatrixLoad>()) {
-      move(in->start.buffer, in->tile);
-    } else if (const auto* out = stmt.as<MatrixStore>()) {
-      move(out->tile, out->start.buffer);
-    }
+  void of(const Reduce& reduce) { move(reduce.from, reduce.to, !reduce.clear); }
+  void of(const Scan& scan) { move(scan.from, scan.to); }
+  void of(const Update& update) { move(update.to, update.to); }
+  void of(const Combine& partial) { move(partial.buffer, partial.buffer); }
+  /// Awaiting a slot gives the tiles new contents, and releasing it takes them away.
+  void of(const RingStep& step) {
+    move(step.cursor, step.cursor);
+    add(Kind::Write, step.tiles);
+  }
+  void of(const Wait& wait) { move(wait.reads, wait.writes); }
+  void of(const Fence& fence) { add(Kind::Read, fence.registers); }
+  void of(const Move& vector) { move(vector.from, vector.to, vector.adds); }
+  void of(const BulkMove& bulk) {
+    add(bulk.barrier ? Kind::Read : Kind::Write, bulk.tensor);
+    add(bulk.barrier ? Kind::Write : Kind::Read, bulk.shared);
+  }
+  void of(const MatrixFill& fill) { add(Kind::Write, fill.tile); }
+  void of(const MatrixLoad& in) { move(in.start.buffer, in.tile); }
+  void of(const MatrixStore& out) { move(out.tile, out.start.buffer); }
+  void of(const MatrixMultiply& multiply) {
+    add(Kind::Read, multiply.a.start);
+    move(multiply.b.start, multiply.c, true);
+    if (multiply.addend) add(Kind::Read, *multiply.addend);
   }
 };
 
@@ -131,8 +126,7 @@ void Effects::add(const Effects& other) {
 std::vector<Access> own_accesses(const Stmt& stmt) {
   Collector collector;
   visit_fields(stmt, {.expr = [&](const Expr& expr) { collector.add_loads(expr); }});
-  collector.add_instruction(stmt);
-  collector.add_tile_operation(stmt);
+  dispatch(stmt, [&](const auto& node) { collector.of(node); });
   return std::move(collector.accesses);
 }
 
@@ -151,11 +145,8 @@ Effects effects_of(const Expr& expr) {
 }
 
 bool names_threads(const Launch& launch) {
-  return uses(launch.body, launch.thread) || counts_threads(launch.body) || any_of(launch.body, [](const Stmt& stmt) {
-           const auto* barrier = stmt.as<Barrier>();
-           return stmt.is<Shuffle, Team, Arrive, AwaitPhase, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>() ||
-                  (barrier && barrier->span == Barrier::Span::Grid);
-         });
+  return uses(launch.body, launch.thread) || counts_threads(launch.body) ||
+         any_of(launch.body, [](const Stmt& stmt) { return traits_of(stmt).names_threads; });
 }
 
 }  // namespace tegula

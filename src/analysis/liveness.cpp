@@ -30,6 +30,7 @@ Buffer overwritten_by_loop(const Parallel& loop) {
 Buffer overwritten_by(const Stmt& stmt) {
   if (const auto* loop = stmt.as<Parallel>()) return overwritten_by_loop(*loop);
   const Region* to = stmt.is<Copy>() ? &stmt.as<Copy>()->to : stmt.is<Fill>() ? &stmt.as<Fill>()->to : nullptr;
+  if (const auto* bulk = stmt.as<BulkCopy>()) to = &bulk->to;
   if (const auto* gemm = stmt.as<Gemm>(); gemm && gemm->clear.is(1)) to = &gemm->c;
   return to && to->is_whole() && !to->buffer->base && to->buffer->scope != Scope::Global ? to->buffer : nullptr;
 }

@@ -7,7 +7,7 @@ namespace tegula {
 /// The thread whose value a shuffle gives to `thread`. Both count from a multiple of the shuffle's width.
 inline Expr source_of(const Shuffle& shuffle, const Expr& thread) {
   const Expr given = cast(DType::Int32, shuffle.lane);
-  const Expr distance = given % 32;
+  const Expr distance = given % kLanes;
   const Expr first = thread / shuffle.width * shuffle.width;
   const Expr end = first + shuffle.width;
   switch (shuffle.kind) {

@@ -35,6 +35,7 @@ std::vector<Var> as_variables(const Exprs& exprs) {
 DType type_with_code(int code) { return static_cast<DType>(code); }
 
 void bind_scalars(nb::module_& module) {
+  module.attr("LANES") = kLanes;
   nb::enum_<Op> operations(module, "Op");
   for (auto code = static_cast<int>(Op::Add); code <= static_cast<int>(Op::Not); ++code) {
     constexpr const char* kNames[] = {

@@ -155,7 +155,7 @@ Stmt apply_global_layouts(const Stmt& body, const Notes::ByBuffer<IndexMap>& lay
                  return region;
                }});
     if (!moved) return stmt;
-    if (stmt.is<Fill>() || (stmt.is<Copy>() && !stmt.as<Copy>()->asynchronous)) return as_parallel(stmt);
+    if (stmt.is<Copy, Fill>()) return as_parallel(stmt);
     throw UnsupportedError(stmt.where(), "this operation cannot work on `{}`, a global tensor with a layout",
                            moved->name)
         .hint("move the tile with T.copy");

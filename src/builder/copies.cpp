@@ -347,8 +347,7 @@ void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, c
                            from.name(), to.name())
         .hint("use T.copy");
   }
-  Copy node = as_copy(builder, transfer, {.eviction = eviction});
-  node.asynchronous = true;
+  BulkCopy node{transfer.from.region(transfer.extents), transfer.to.region(transfer.extents), eviction};
   if (loads) node.barrier = barrier_at(builder, pinned(builder, *barrier), "T.tma_copy");
   builder.emit({node, builder.where});
 }

@@ -1,4 +1,5 @@
 #include "ir/loops.h"
+#include "ir/traits.h"
 
 #include <algorithm>
 
@@ -134,7 +135,7 @@ void merge_nest(Parallel& outer, const SourceLocation& where) {
 /// Whether the body may leave the loop, change its condition, or let other threads change it.
 bool can_end(const While& loop) {
   if (!loop.body) return false;
-  if (contains<Jump, Barrier, AwaitPhase, Atomic>(loop.body)) return true;
+  if (contains<Jump, Atomic>(loop.body) || any_of(loop.body, orders_memory)) return true;
   const Effects effects = effects_of(loop.body);
   return std::ranges::any_of(effects_of(loop.condition).reads,
                              [&](const Buffer& buffer) { return effects.clobbers(buffer); });

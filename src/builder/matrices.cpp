@@ -12,7 +12,6 @@ namespace {
 using Role = MatrixTiles::Role;
 using Claim = TileClaims::Claim;
 
-constexpr int kWarpSize = 32;
 constexpr int kLongestSide = 64;
 
 /// For each role, which of m, n and k are its rows, its columns and the one that it lacks.
@@ -81,8 +80,8 @@ MatrixTiles learn(Builder& builder, const TileUse& use) {
 Element tile_of(Builder& builder, const TileUse& use) {
   const SourceLocation& where = builder.where;
   builder.require_team("a matrix operation");
-  if (const int threads = builder.launch("a matrix operation").threads; threads % kWarpSize != 0) {
-    throw Error(where, "matrix operations need whole warps of {} threads, but the block has {}", kWarpSize, threads);
+  if (const int threads = builder.launch("a matrix operation").threads; threads % kLanes != 0) {
+    throw Error(where, "matrix operations need whole warps of {} threads, but the block has {}", kLanes, threads);
   }
   const MatrixTiles facts = learn(builder, use);
   const Buffer& array = use.array.buffer;

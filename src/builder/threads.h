@@ -5,9 +5,6 @@
 
 namespace tegula::builder {
 
-/// The warp of the language, whatever the device's own is.
-constexpr int kLanes = 32;
-
 /// Whether `variable` is in `expr` other than in the index of a load, whose value may be the same at every index.
 bool uses_outside_loads(const Expr& expr, const Expr& variable);
 bool depends_on_thread(Builder& builder, const Expr& value);

@@ -25,6 +25,11 @@ auto omitted(const Struct&) {
 auto omitted(const Program& x) { return std::tie(x.may_place_huge); }
 auto omitted(const Launch& x) { return std::tie(x.requirements); }
 
+// Version 1 had one node for both kinds of copy. These stand for the members that each now lacks.
+constexpr bool kNo = false;
+constexpr bool kYes = true;
+constexpr int kZero = 0;
+
 #define FROZEN(Struct, ...) \
   auto fields(const Struct& x) { return std::tie(__VA_ARGS__); }
 // clang-format off
@@ -62,7 +67,8 @@ FROZEN(Print, x.pieces, x.values)
 FROZEN(Assert, x.condition, x.message)
 FROZEN(Assume, x.condition)
 FROZEN(Parallel, x.axes, x.extents, x.body, x.layout, x.annotated, x.coalesced_width, x.asynchronous)
-FROZEN(Copy, x.from, x.to, x.layout, x.coalesced_width, x.allow_bulk, x.eviction, x.asynchronous, x.barrier)
+FROZEN(Copy, x.from, x.to, x.layout, x.coalesced_width, x.allow_bulk, x.eviction, kNo, kNo)
+FROZEN(BulkCopy, x.from, x.to, kNo, kZero, kYes, x.eviction, kYes, x.barrier)
 FROZEN(Fill, x.to, x.value)
 FROZEN(Gemm, x.a, x.b, x.c, x.transpose_a, x.transpose_b, x.clear, x.policy, x.user_waits, x.unit, x.groups_m,
        x.groups_n)
@@ -187,7 +193,9 @@ namespace {
 class TuningKey : public KeyWriter<TuningKey> {
  public:
   using KeyWriter::write;
+  using KeyWriter::write_statement;
 
+  void write_statement(const BulkCopy& copy) { put(Copy::kName, copy); }
   void write(const SourceLocation&) {}
   /// Only passes choose a unit.
   void write(const MatrixUnit*) { put(false); }

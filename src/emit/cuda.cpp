@@ -7,6 +7,7 @@
 #include "emit/cuda_printer.h"
 #include "emit/cuda_teams.h"
 #include "emit/plan.h"
+#include "ir/traits.h"
 #include "support/cuda_text.h"
 
 namespace tegula {
@@ -57,7 +58,7 @@ void emit_cuda(const Program& program, const Target& target, Artifact& artifact)
 
 std::string CudaPrinter::source() const {
   const std::string kernels = finish();
-  return prelude_.text_for(kernels).append(kKernelsMarker) + kernels;
+  return prelude_.text_for(kernels, target_).append(kKernelsMarker) + kernels;
 }
 
 void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
@@ -110,7 +111,7 @@ void CudaPrinter::plan_tensor_maps(Artifact::Launch& plan) {
 std::vector<std::string> CudaPrinter::declare_parameters() {
   const Effects effects = effects_of(body_);
   // The compiler may move a restricted pointer's accesses across barriers and fences.
-  const bool threads_communicate = contains<Barrier, Arrive, AwaitPhase, Atomic>(body_);
+  const bool threads_communicate = contains<Atomic>(body_) || any_of(body_, orders_memory);
   std::vector<std::string> parameters;
   for (const Parameter& parameter : entry_arguments(program_)) {
     if (!parameter.tensor) {

@@ -207,12 +207,12 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   return "tg::" + function;
 }
 
-std::string CudaPrelude::text_for(std::string_view kernels) const {
+std::string CudaPrelude::text_for(std::string_view kernels, const Target& target) const {
   const std::string definitions = join({definitions_.begin(), definitions_.end()}, "\n");
   const std::string own =
       definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
-  // With the watchdog's trap in a wait, ptxas 13.0 puts temporaries in the accumulators of a running wgmma.
-  const char* const watchdog = kernels.find("tg::wgmma<") == std::string_view::npos ? "" : "#undef TG_WATCHDOG\n";
+  const bool is_at_risk = target.quirks.traps_spoil_sums && kernels.find("tg::wgmma<") != std::string_view::npos;
+  const char* const watchdog = is_at_risk ? "#undef TG_WATCHDOG\n" : "";
   return std::string(kHeading) + watchdog + needed_sections(kFiles, kernels, definitions) + own;
 }
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "ir/stmt.h"
+#include "target/target.h"
 
 namespace tegula {
 
@@ -19,7 +20,7 @@ class CudaPrelude {
   std::string wmma_product(const MatrixMultiply& product, int operand_count, int sum_count);
 
   /// All that `kernels` needs.
-  std::string text_for(std::string_view kernels) const;
+  std::string text_for(std::string_view kernels, const Target& target) const;
 
  private:
   std::set<std::string> definitions_;

@@ -4,6 +4,7 @@
 #include "analysis/effects.h"
 #include "emit/metal_printer.h"
 #include "emit/plan.h"
+#include "ir/traits.h"
 #include "runtime/metal/prelude.h"
 
 namespace tegula {
@@ -56,7 +57,7 @@ void MetalPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
 
 std::vector<std::string> MetalPrinter::declare_parameters(const Stmt& body) {
   // The compiler may move a restricted pointer's accesses across barriers.
-  const bool threads_communicate = contains<Barrier, Atomic>(body);
+  const bool threads_communicate = contains<Atomic>(body) || any_of(body, orders_memory);
   std::vector<std::string> parameters;
   for (const auto& [tensor, scalar] : entry_arguments(program_)) {
     require_type(tensor ? tensor->type : scalar->type);

@@ -67,7 +67,7 @@ struct BufferNode {
   int64_t offset = -1;            ///< Shared: bytes from the start of the block's memory, once planned.
   /// Shared: set if the elements (UInt64) are phase barriers, to the arrivals that complete a phase of each.
   std::vector<int> arrivals;
-  bool in_ring = false;  ///< Shared: its first axis counts slots, and a ring's protocol orders the accesses.
+  bool in_ring = false;  ///< Shared: it is a ring, whose first axis counts slots.
 
   /// Fragment: the user's annotation, later the inferred layout. It has the buffer's shape.
   std::optional<Layout> layout;
@@ -81,6 +81,9 @@ struct BufferNode {
   std::optional<MatrixTiles> tiles;
 
   int64_t id = 0;  ///< Unique, in order of creation; set by `make_buffer`.
+
+  /// Shared: whatever made it also orders the accesses to it, so it needs no automatic barrier.
+  bool self_ordered = false;
 };
 
 Buffer make_buffer(BufferNode node);

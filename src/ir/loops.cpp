@@ -30,13 +30,18 @@ Stmt copy_whole(const Buffer& from, const Buffer& to, const SourceLocation& wher
   return {Copy{.from = Region::whole(from), .to = Region::whole(to)}, where};
 }
 
+std::optional<Copy> copy_of(const Stmt& stmt) {
+  if (const auto* bulk = stmt.as<BulkCopy>()) return bulk->plain();
+  return stmt.is<Copy>() ? std::optional(*stmt.as<Copy>()) : std::nullopt;
+}
+
 Stmt as_parallel(const Stmt& stmt) {
   const SourceLocation& where = stmt.where();
   if (const auto* fill = stmt.as<Fill>()) {
     const auto body = [&](const Exprs& at) { return assign(fill->to.at(at), fill->value, where); };
     return parallel(fill->to.squeezed(), body, where);
   }
-  const Copy& copy = *stmt.as<Copy>();
+  const Copy copy = copy_of(stmt).value();
   const auto body = [&](const Exprs& at) { return assign(copy.to.at(at), load(copy.from.at(at)), where); };
   Parallel loop = *parallel(copy.to.squeezed(), body, where).as<Parallel>();
   loop.layout = copy.layout;
@@ -52,13 +57,6 @@ std::optional<Shape> constant_extents(const Parallel& loop) {
     shape.push_back(extent->integer);
   }
   return shape;
-}
-
-bool is_collective(const Stmt& stmt) {
-  return any_of(stmt, [](const Stmt& inner) {
-    if (const auto* barrier = inner.as<Barrier>()) return barrier->span != Barrier::Span::Warp;
-    return inner.is<Parallel, Copy, Fill, Gemm, Reduce, Scan, Combine, Team, RingStep>();
-  });
 }
 
 }  // namespace tegula

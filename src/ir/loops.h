@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "ir/stmt.h"
+#include "ir/traits.h"
 
 namespace tegula {
 
@@ -16,12 +16,11 @@ Stmt assign(const Element& to, const Expr& value, const SourceLocation& where);
 /// A Copy between whole buffers.
 Stmt copy_whole(const Buffer& from, const Buffer& to, const SourceLocation& where);
 
-/// A Copy or Fill as a Parallel, with the copy's layout and hints.
+/// What a Copy or BulkCopy moves; empty for any other statement.
+std::optional<Copy> copy_of(const Stmt& stmt);
+/// Either copy or a Fill as a Parallel, with the copy's layout and hints.
 Stmt as_parallel(const Stmt& stmt);
 /// The extents of a loop that has only constant ones.
 std::optional<Shape> constant_extents(const Parallel& loop);
-
-/// Whether `stmt` is, or holds, something that the threads of a team must all reach: a tile operation or a barrier.
-bool is_collective(const Stmt& stmt);
 
 }  // namespace tegula

@@ -20,13 +20,42 @@ namespace tegula {
 
 enum class CopyInstruction : uint8_t;
 
+/// The threads of the language's warp. `fit_warps` maps it onto a device whose warps have another width.
+constexpr int kLanes = 32;
+
+template <class... Nodes>
+struct NodeList {
+  /// A node's place in the list. One that is not listed does not compile.
+  template <class Node>
+  static constexpr uint8_t kNumber = [] {
+    static_assert((std::is_same_v<Node, Nodes> || ...), "add the node to StatementNodes");
+    uint8_t number = 1;
+    (void)((std::is_same_v<Node, Nodes> || (++number, false)) || ...);
+    return number;
+  }();
+};
+
+/// Every kind of statement. Each also needs its traits (`ir/traits.cpp`) and its accesses (`analysis/effects.cpp`).
+using StatementNodes = NodeList<
+    // clang-format off
+    struct Block, struct Let, struct Allocate, struct Store, struct If, struct For, struct While, struct Jump,
+    struct Atomic, struct Shuffle, struct Print, struct Assert, struct Assume,
+    struct Parallel, struct Copy, struct BulkCopy, struct Fill, struct Gemm, struct Reduce, struct Scan, struct Update,
+    struct Combine, struct StagedStore,
+    struct Team, struct Barrier, struct Arrive, struct AwaitPhase, struct Commit, struct Wait, struct Fence,
+    struct RingStep,
+    struct Move, struct BulkMove, struct MatrixFill, struct MatrixLoad, struct MatrixStore, struct MatrixMultiply>;
+// clang-format on
+
 /// An immutable statement with its source location. Null does nothing.
 class Stmt {
  public:
   Stmt() = default;
   template <class Node>
   Stmt(Node node, SourceLocation where)
-      : node_(std::make_shared<const Node>(std::move(node))), kind_(Node::kName), where_(std::move(where)) {}
+      : node_(std::make_shared<const Node>(std::move(node))),
+        kind_(StatementNodes::kNumber<Node>),
+        where_(std::move(where)) {}
 
   explicit operator bool() const { return node_ != nullptr; }
   const SourceLocation& where() const { return where_; }
@@ -35,7 +64,7 @@ class Stmt {
 
   template <class Node>
   const Node* as() const {
-    return kind_ == Node::kName ? static_cast<const Node*>(node_.get()) : nullptr;
+    return kind_ == StatementNodes::kNumber<Node> ? static_cast<const Node*>(node_.get()) : nullptr;
   }
   template <class... Nodes>
   bool is() const {
@@ -51,7 +80,7 @@ class Stmt {
 
  private:
   std::shared_ptr<const void> node_;
-  std::string_view kind_;
+  uint8_t kind_ = 0;
   SourceLocation where_;
 };
 
@@ -154,7 +183,7 @@ struct Shuffle {
   Var result;
   Expr value;
   Expr lane;
-  int width = 32;
+  int width = kLanes;
   TEGULA_FIELDS(Shuffle, kind, result, value, lane, width)
 };
 
@@ -204,11 +233,20 @@ struct Copy {
   int coalesced_width = 0;       ///< A hint, as are the next two.
   bool allow_bulk = true;
   Eviction eviction = Eviction::Normal;
-  /// A bulk copy that nothing waits for. A load holds the phase of `barrier` open until it lands; a store, which has
-  /// no barrier, joins Queue::Stores.
-  bool asynchronous = false;
+  TEGULA_FIELDS(Copy, from, to, layout, coalesced_width, allow_bulk, eviction)
+};
+
+/// Starts a copy between global and shared memory that nothing waits for. A load holds the phase of `barrier` open
+/// until it lands; a store, which has no barrier, joins Queue::Stores.
+struct BulkCopy {
+  Region from;
+  Region to;
+  Eviction eviction = Eviction::Normal;
   std::optional<Element> barrier;
-  TEGULA_FIELDS(Copy, from, to, layout, coalesced_width, allow_bulk, eviction, asynchronous, barrier)
+
+  /// The copy that moves the same elements and finishes at once.
+  Copy plain() const { return {.from = from, .to = to, .eviction = eviction}; }
+  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier)
 };
 
 /// `value` has the buffer's type and reads no memory.
@@ -275,27 +313,49 @@ struct Combine {
   TEGULA_FIELDS(Combine, buffer, combiner)
 };
 
+/// Sends a tile to global memory in boxes. For each `box` that is `due`, every warp runs `compute`, a Parallel that
+/// writes its part of a slot of `staging`, and then one of its lanes runs `send`, which starts the bulk store of that.
+struct StagedStore {
+  Var box;
+  int64_t boxes = 0;
+  Expr due;
+  Buffer staging;  ///< Its first axis counts the slots.
+  Stmt compute;
+  Stmt send;
+  TEGULA_FIELDS(StagedStore, box, boxes, due, staging, compute, send)
+};
+
 // ---- Teams and synchronisation.
 
 /// Only threads `first` to `first + count - 1` of the block run `body`; its tile operations and barriers span them.
 struct Team {
+  /// `form_teams` makes a launch's whole body one producer team, which fills rings, and one team of consumers.
+  enum class Role : uint8_t { Plain, Producer, Consumer };
+
   int first = 0;
   int count = 0;
   Stmt body;
   int registers = 0;  ///< If set, the team's threads first give up or take registers until each has this many.
-  TEGULA_FIELDS(Team, first, count, body, registers)
+  Role role = Role::Plain;
+  TEGULA_FIELDS(Team, first, count, body, registers, role)
 };
 
 /// Waits for other threads, and orders their earlier accesses to shared and global memory before later ones.
 struct Barrier {
   enum class Span : uint8_t { Warp, Team, Grid };
+  /// Who meets at a barrier of Span::Team. Lowering gives each owner and key a hardware barrier.
+  enum class Owner : uint8_t {
+    Team,  ///< The team around it. It has no key.
+    Turn,  ///< The group of consumers whose number is the key, and the group that passes it the turn.
+  };
 
   Span span = Span::Team;
-  /// Set by lowering for Span::Team: the hardware barrier, and how many threads meet there. 0 is the whole block's.
-  int name = 0;
-  int threads = 0;
+  int name = 0;       ///< Set by lowering: the hardware barrier. 0 is the whole block's.
+  int threads = 0;    ///< How many meet there; set by lowering if a team owns it.
   bool waits = true;  ///< If false, the threads are counted and go on.
-  TEGULA_FIELDS(Barrier, span, name, threads, waits)
+  Owner owner = Owner::Team;
+  int key = 0;
+  TEGULA_FIELDS(Barrier, span, name, threads, waits, owner, key)
 };
 
 /// Each thread that runs it arrives on a phase barrier, having first told it to expect `bytes` more of bulk copies.
@@ -310,7 +370,8 @@ struct Arrive {
 struct AwaitPhase {
   Element barrier;
   Expr parity;
-  TEGULA_FIELDS(AwaitPhase, barrier, parity)
+  bool repeats_await = false;  ///< It waits again for the slot of a ring that this thread has already awaited.
+  TEGULA_FIELDS(AwaitPhase, barrier, parity, repeats_await)
 };
 
 /// Each thread has one of each; work joins it in groups, which retire in order.

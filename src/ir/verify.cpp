@@ -5,10 +5,16 @@
 #include "ir/loops.h"
 #include "ir/print.h"
 #include "ir/visit.h"
+#include "target/target.h"
 
 namespace tegula {
 namespace {
 
+void require(bool holds, std::string_view rule, std::string_view stage, const Stmt& stmt) {
+  if (!holds) internal_error(text("after {}: {}, in\n{}", stage, rule, to_string(stmt)), stmt.where());
+}
+
+/// The rules that hold at all times.
 class Verifier {
  public:
   Verifier(const Program& program, const Launch& launch, std::string_view stage) : stage_(stage) {
@@ -29,9 +35,7 @@ class Verifier {
   }
 
  private:
-  void require(bool holds, std::string_view rule) const {
-    if (!holds) internal_error(text("after {}: {}, in\n{}", stage_, rule, to_string(current_)), current_.where());
-  }
+  void require(bool holds, std::string_view rule) const { tegula::require(holds, rule, stage_, current_); }
 
   bool is_visible(const void* thing) const { return std::ranges::find(visible_, thing) != visible_.end(); }
 
@@ -83,7 +87,7 @@ class Verifier {
       require(!is_collective(tile_loop->body), "a Parallel holds a tile operation");
       require(!tile_loop->layout || tile_loop->layout->shape() == constant_extents(*tile_loop),
               "a layout has another shape than its loop");
-    } else if (const auto* copy = stmt.as<Copy>()) {
+    } else if (const auto copy = copy_of(stmt)) {
       require(copy->from.squeezed() == copy->to.squeezed(), "the sides of a copy differ in extent");
     } else if (stmt.is<Jump>()) {
       require(in_loop_, "a jump has no loop");
@@ -93,7 +97,8 @@ class Verifier {
   void check(const Stmt& stmt) {
     current_ = stmt;
     check_rules(stmt);
-    visit_fields(stmt, {.expr = [&](const Expr& expr) { walk(expr, [&](const Expr& node) { check(node); }); }});
+    const FieldVisit in_exprs{.expr = [&](const Expr& expr) { walk(expr, [&](const Expr& node) { check(node); }); }};
+    if (!stmt.is<StagedStore>()) visit_fields(stmt, in_exprs);
     if (const auto* allocate = stmt.as<Allocate>()) define(allocate->buffer.get());
 
     const size_t outer = visible_.size();
@@ -101,9 +106,10 @@ class Verifier {
     in_loop_ = stmt.is<For, While>() || (in_loop_ && !stmt.is<Parallel, Team>());
     visit_fields(stmt, {.buffer = [&](const Buffer& buffer) { check(buffer); },
                         .definition = [&](const Var& variable) { define(variable.get()); }});
+    if (stmt.is<StagedStore>()) visit_fields(stmt, in_exprs);  // Which boxes are due is in terms of its own variable.
     visit_fields(stmt, {.stmt = [&](const Stmt& inner) { check_scope(inner); }});
     in_loop_ = was_in_loop;
-    if (stmt.is<For, Parallel>()) visible_.resize(outer);
+    if (stmt.is<For, Parallel, StagedStore>()) visible_.resize(outer);
   }
 
   std::string_view stage_;
@@ -112,10 +118,105 @@ class Verifier {
   bool in_loop_ = false;
 };
 
+/// What each phase promises to those after it.
+class ExitRules {
+ public:
+  ExitRules(std::string_view stage, Phase done, int64_t shared_bytes)
+      : stage_(stage), done_(done), shared_bytes_(shared_bytes) {}
+
+  /// `role` is that of the team around `body`.
+  void check(const Stmt& body, Team::Role role) {
+    const Stmts sequence = statements_of(body);
+    for (size_t index = 0; index < sequence.size(); ++index) {
+      const Stmt stmt = current_ = sequence[index];
+      const std::optional<Phase> removed_by = traits_of(stmt).removed_by;
+      // The host's emitter has a GEMM of its own.
+      require(!removed_by || *removed_by > done_ || (done_ == Phase::Tasks && stmt.is<Gemm>()),
+              "a statement has outlived the phase that removes it");
+      if (is_past(Phase::Normalise)) after_normalise(stmt);
+      if (is_past(Phase::Select)) after_select(stmt);
+      if (is_past(Phase::Schedule)) after_schedule(stmt, role);
+      if (is_past(Phase::Layouts)) after_layouts(stmt);
+      if (is_past(Phase::Synchronise))
+        after_synchronise(stmt, index + 1 < sequence.size() ? sequence[index + 1] : Stmt());
+      if (done_ >= Phase::Lower) after_lower(stmt);
+      const auto* team = stmt.as<Team>();
+      const Team::Role inside = team && team->role != Team::Role::Plain ? team->role : role;
+      visit_fields(stmt, {.stmt = [&](const Stmt& inner) { check(inner, inside); }});
+    }
+  }
+
+ private:
+  bool is_past(Phase phase) const { return done_ >= phase && done_ != Phase::Tasks; }
+  void require(bool holds, std::string_view rule) const { tegula::require(holds, rule, stage_, current_); }
+
+  /// The statement without those inside it.
+  static Stmt alone(const Stmt& stmt) {
+    return map_fields(stmt, {.stmt = [](const Stmt&) { return Stmt(); }});
+  }
+
+  void after_normalise(const Stmt& stmt) const {
+    if (const auto* loop = stmt.as<Parallel>())
+      require(constant_extents(*loop).has_value(), "a Parallel has a run-time extent");
+  }
+
+  void after_select(const Stmt& stmt) const {
+    const auto* gemm = stmt.as<Gemm>();
+    if (!gemm) return;
+    require(gemm->unit != nullptr, "a GEMM has no unit");
+    const Buffer& sums = root(gemm->c.buffer);
+    require(sums->scope == Scope::Fragment && sums->layout, "a GEMM's sums are no fragment with a layout");
+  }
+
+  void after_schedule(const Stmt& stmt, Team::Role role) {
+    if (const auto* team = stmt.as<Team>(); team && team->role == Team::Role::Producer) {
+      require(++producers_ == 1, "there are two producer teams");
+    } else if (const auto* step = stmt.as<RingStep>()) {
+      require(role == (step->kind == RingStep::Kind::Acquire ? Team::Role::Producer : Team::Role::Consumer),
+              "a ring's step is in the wrong team");
+    }
+  }
+
+  void after_layouts(const Stmt& stmt) const {
+    require(!stmt.is<Parallel>() || stmt.as<Parallel>()->layout, "a Parallel has no layout");
+    for (const Buffer& buffer : buffers_in(alone(stmt)))
+      require(buffer->scope != Scope::Fragment || buffer->layout || buffer->tiles, "a fragment has no layout");
+  }
+
+  void after_synchronise(const Stmt& stmt, const Stmt& next) const {
+    for (const Buffer& buffer : buffers_in(alone(stmt))) {
+      require(buffer->scope != Scope::Shared ||
+                  (buffer->offset >= 0 && buffer->offset + storage_bytes(buffer) <= shared_bytes_),
+              "a shared buffer has no place within the target's limit");
+    }
+    const bool runs_on = stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous;
+    require(!runs_on || next.is<Commit>(), "no Commit follows an asynchronous GEMM");
+  }
+
+  void after_lower(const Stmt& stmt) const {
+    rewrite_elements(alone(stmt), [&](const Element& element) {
+      require(element.placed, "an element is not placed");
+      require(element.buffer->scope != Scope::Fragment || done_ == Phase::Tasks, "a fragment remains");
+      return element;
+    });
+    const auto* barrier = stmt.as<Barrier>();
+    require(!barrier || barrier->span != Barrier::Span::Team || barrier->threads > 0, "a team's barrier has no number");
+  }
+
+  std::string_view stage_;
+  Phase done_;
+  int64_t shared_bytes_;
+  Stmt current_;
+  int producers_ = 0;
+};
+
 }  // namespace
 
-void verify(const Program& program, std::string_view stage) {
-  for (const Launch& launch : program.launches) Verifier(program, launch, stage).check_scope(launch.body);
+void verify(const Program& program, std::string_view stage, Phase done, int64_t shared_bytes) {
+  for (const Launch& launch : program.launches) {
+    Verifier(program, launch, stage).check_scope(launch.body);
+    ExitRules(stage, done, shared_bytes).check(launch.body, Team::Role::Plain);
+  }
 }
 
 }  // namespace tegula

@@ -1,143 +1,201 @@
 #include "passes/pipeline.h"
 
 #include <cstdlib>
-#include <span>
 #include <utility>
 
 #include "ir/verify.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/cost/resources.h"
+#include "passes/layouts/layouts.h"
+#include "passes/lower/lower.h"
+#include "passes/normalise/normalise.h"
+#include "passes/overlap/overlap.h"
+#include "passes/schedule/schedule.h"
+#include "passes/select/select.h"
+#include "passes/shared/fold_clears.h"
+#include "passes/synchronise/synchronise.h"
+#include "passes/tasks/tasks.h"
 #include "support/interrupt.h"
 
 namespace tegula {
 namespace {
 
-struct Pass {
+struct NamedPass {
   std::string_view name;
-  Launch (*run)(Launch, const Context&);
+  Pass* run;
+};
+
+/// Passes after which the exit rule of `phase` holds, and goes on holding. `src/ir/verify.cpp` has the rules.
+struct Stage {
+  Phase phase;
+  std::vector<NamedPass> passes;
 };
 
 #define PASS(function) \
-  Pass { #function, function }
+  NamedPass { #function, function }
 
 // clang-format off
-const std::vector<Pass> kForTasks{
-    PASS(mark_hashes),
-    PASS(widen_gathers),
-    PASS(use_fast_math),
-    PASS(order_blocks),
-    PASS(lower_tasks),
-    PASS(prepare_inner_loops),
-    PASS(place_accesses),
-    PASS(simplify),
-    PASS(widen_indices),
+const std::vector<Stage> kForThreads{
+    // First, so that no later phase needs a case for each way to write a loop or a reduction.
+    {Phase::Normalise, {
+        PASS(mark_hashes),
+        PASS(widen_gathers),
+        PASS(use_fast_math),
+        PASS(add_threads),
+        PASS(fit_warps),
+        PASS(lower_matrix_operations),
+        PASS(fold_clears),
+        PASS(expand_reductions),
+        PASS(split_variables),
+        PASS(normalise_loops)}},
+    // A unit dictates the placement of its operands, which decides how they can be copied.
+    {Phase::Select, {
+        PASS(stage_operands),
+        PASS(select_units),
+        PASS(read_operands_directly),
+        PASS(place_shared),
+        PASS(feed_opaque_units),
+        PASS(drop_staging)}},
+    // Copies are still whole here, so they can be moved to another team or iteration.
+    {Phase::Schedule, {
+        PASS(form_teams),
+        PASS(prefetch),
+        PASS(prefetch_in_registers)}},
+    // It is now known which team runs each loop.
+    {Phase::Layouts, {
+        PASS(spell_copies),
+        PASS(infer_layouts),
+        PASS(combine_partials)}},
+    // Overlapping costs registers, which only layouts can count.
+    {Phase::Overlap, {
+        PASS(skip_masks),
+        PASS(fold_clears),
+        PASS(order_issue),
+        PASS(stage_stores),
+        PASS(defer_stores),
+        PASS(expand_stores),
+        PASS(hold_in_matrices)}},
+    // No statement moves after this, and no shared buffer is added.
+    {Phase::Synchronise, {
+        PASS(place_waits),
+        PASS(plan_memory),
+        PASS(trade_registers),
+        PASS(place_barriers),
+        PASS(widen_barriers),
+        PASS(take_turns)}},
+    // Last, because it discards the tiles that every other phase reasons about.
+    {Phase::Lower, {
+        PASS(cheapen_casts),
+        PASS(lower_tiles),
+        PASS(sink_products),
+        PASS(order_blocks),
+        PASS(place_accesses),
+        PASS(simplify),
+        PASS(widen_indices),
+        PASS(wrap_integers)}},
 };
 
-const std::vector<Pass> kForThreads{
-    PASS(mark_hashes),
-    PASS(widen_gathers),
-    PASS(use_fast_math),
-    PASS(add_threads),
-    PASS(fit_warps),
-    PASS(lower_matrix_operations),
-    PASS(fold_clears),
-    PASS(expand_reductions),
-    PASS(split_variables),
-    PASS(normalise_loops),
-    PASS(stage_operands),
-    PASS(select_units),
-    PASS(read_operands_directly),
-    PASS(place_shared),
-    PASS(feed_opaque_units),
-    PASS(drop_staging),
-    PASS(form_teams),
-    PASS(prefetch),
-    PASS(prefetch_in_registers),
-    PASS(spell_copies),
-    PASS(infer_layouts),
-    PASS(combine_partials),
-    PASS(skip_masks),
-    PASS(fold_clears),
-    PASS(order_issue),
-    PASS(stage_stores),
-    PASS(defer_stores),
-    PASS(hold_in_matrices),
-    PASS(place_waits),
-    PASS(plan_memory),
-    PASS(trade_registers),
-    PASS(place_barriers),
-    PASS(widen_barriers),
-    PASS(take_turns),
-    PASS(cheapen_casts),
-    PASS(lower_tiles),
-    PASS(sink_products),
-    PASS(order_blocks),
-    PASS(place_accesses),
-    PASS(simplify),
-    PASS(widen_indices),
-    PASS(wrap_integers),
+/// One thread runs a whole block, so there is nothing to lay out or synchronise.
+const std::vector<Stage> kForTasks{
+    {Phase::Tasks, {
+        PASS(mark_hashes),
+        PASS(widen_gathers),
+        PASS(use_fast_math),
+        PASS(order_blocks),
+        PASS(lower_tasks),
+        PASS(prepare_inner_loops),
+        PASS(place_accesses),
+        PASS(simplify),
+        PASS(widen_indices)}},
 };
 // clang-format on
 
-int deepest_pipeline(const Launch& launch) {
-  int stages = 0;
-  walk(launch.body, [&](const Stmt& stmt) { stages = std::max(stages, stmt.is<For>() ? stmt.as<For>()->stages : 0); });
-  return stages;
-}
+/// One try at compiling a launch, with a program that holds only that launch.
+struct Attempt {
+  Program program;
+  Report report;
+  bool fits = true;  ///< If not, it stopped as soon as it knew that shared memory was short.
 
-/// Changes `context` so that the launch will need less shared memory, and says how. Empty if nothing is left to try.
-std::optional<Report::Entry> economise(Context& context, const Launch& launch) {
-  constexpr int64_t kLeastScratchBytes = 1024;
-  const int stages = std::min(context.most_stages, deepest_pipeline(launch)) - 1;
-  if (stages >= 0 && context.target.has(CopyInstruction::Asynchronous)) {
-    context.most_stages = stages;
-    return {{launch.where, "stages", text("at most {}", stages), "no more fit in shared memory"}};
+  const Launch& launch() const { return program.launches.front(); }
+};
+
+class Pipeline {
+ public:
+  Pipeline(const Target& target, const PassObserver& observer) : target_(target), observer_(observer) {}
+
+  void show(std::string_view pass, const Program& program, Phase done) const {
+    if (observer_) observer_(pass, program);
+    if (verifies_) verify(program, pass, done, target_.shared_bytes);
+    allow_interrupt();
   }
-  context.most_scratch_bytes = std::min(context.most_scratch_bytes / 4, context.target.shared_bytes / 2);
-  if (context.most_scratch_bytes < kLeastScratchBytes) return std::nullopt;
-  return {{launch.where, "scratch", text("at most {} bytes", context.most_scratch_bytes), "shared memory is short"}};
-}
+
+  /// The number of stages is a hint: a launch that does not fit is compiled again within a tighter budget.
+  Attempt compile(const Attempt& start) const {
+    Budget budget;
+    Attempt tried = attempt(start, budget);
+    while (!tried.fits) {
+      Attempt again = start;
+      again.report.schedule.push_back(tighten(budget, tried.launch()));
+      tried = attempt(std::move(again), budget);
+    }
+    return tried;
+  }
+
+ private:
+  Attempt attempt(Attempt state, const Budget& budget) const {
+    const Context context{state.program, target_, state.report, budget};
+    Launch& launch = state.program.launches.front();
+    Phase done = Phase::Build;
+    for (const Stage& stage : target_.blocks_are_tasks ? kForTasks : kForThreads) {
+      for (const NamedPass& pass : stage.passes) {
+        launch = pass.run(launch, context);
+        state.fits = launch.shared_bytes <= target_.shared_bytes;
+        if (!state.fits) return state;
+        for (const Buffer& added : std::exchange(launch.workspaces, {})) state.program.workspaces.push_back(added);
+        if (&pass == &stage.passes.back()) done = stage.phase;
+        show(pass.name, state.program, done);
+      }
+    }
+    return state;
+  }
+
+  /// Changes `budget` so that the launch will need less shared memory, and says how. Throws if nothing is left to try.
+  Report::Entry tighten(Budget& budget, const Launch& launch) const {
+    constexpr int64_t kLeastScratchBytes = 1024;
+    int deepest = 0;
+    walk(launch.body,
+         [&](const Stmt& stmt) { deepest = std::max(deepest, stmt.is<For>() ? stmt.as<For>()->stages : 0); });
+    if (const int stages = budget.slots(deepest) - 1; stages >= 0 && target_.has(CopyInstruction::Asynchronous)) {
+      budget.stages = stages;
+      return {launch.where, "stages", text("at most {}", stages), "no more fit in shared memory"};
+    }
+    const int64_t bytes = std::min(budget.most_scratch_bytes() / 4, target_.shared_bytes / 2);
+    if (bytes < kLeastScratchBytes) throw out_of_shared_memory(launch, target_);
+    budget.scratch_bytes = bytes;
+    return {launch.where, "scratch", text("at most {} bytes", bytes), "shared memory is short"};
+  }
+
+  const Target& target_;
+  const PassObserver& observer_;
+  bool verifies_ = std::getenv("TEGULA_VERIFY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+};
 
 }  // namespace
 
 Program run_pipeline(Program program, const Target& target, Variant variant, Report& report,
                      const PassObserver& observer) {
-  const bool verifies = std::getenv("TEGULA_VERIFY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-  const auto finish = [&](std::string_view stage, std::span<const Launch> changed) {
-    if (observer) {
-      Program shown = program;
-      shown.launches.assign(changed.begin(), changed.end());
-      observer(stage, shown);
-    }
-    if (verifies) verify(program, stage);
-    allow_interrupt();
-  };
-  finish("build", program.launches);
-  program = assume_alignment(std::move(program), target, variant);
-  for (Launch& launch : program.launches) {
-    const Launch written = launch;
-    const Report so_far = report;
-    const size_t workspaces = program.workspaces.size();
-    // The number of stages is a hint: where the rings do not fit, the launch is compiled again with fewer.
-    for (Context context{program, target, report};;) {
-      try {
-        for (const Pass& pass : target.blocks_are_tasks ? kForTasks : kForThreads) {
-          launch = pass.run(launch, context);
-          for (const Buffer& added : std::exchange(launch.workspaces, {})) program.workspaces.push_back(added);
-          finish(pass.name, {&launch, 1});
-        }
-        break;
-      } catch (const SharedMemoryExhausted& exhausted) {
-        const std::optional<Report::Entry> saving = economise(context, launch);
-        if (!saving) throw UnsupportedError(exhausted);
-        launch = written;
-        report = so_far;
-        program.workspaces.resize(workspaces);
-        report.schedule.push_back(*saving);
-      }
-    }
+  const Pipeline pipeline(target, observer);
+  pipeline.show("build", program, Phase::Build);
+  Attempt state{assume_alignment(std::move(program), target, variant), report};
+  std::vector<Launch> launches = std::exchange(state.program.launches, {});
+  for (Launch& launch : launches) {
+    state.program.launches = {launch};
+    state = pipeline.compile(state);
+    launch = state.launch();
   }
-  return program;
+  state.program.launches = std::move(launches);
+  report = std::move(state.report);
+  return std::move(state.program);
 }
 
 }  // namespace tegula

@@ -35,7 +35,12 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
     target.copies.insert(target.copies.end(), {MatrixStore, MatrixStoreTransposed, Bulk});
     target.atomic_vector_bytes = 16;
   }
-  if (hopper_only) target.register_group = 128;
+  if (hopper_only) {
+    target.register_group = 128;
+    // Of ptxas 13.0.
+    target.quirks = {
+        .reuses_invariant_operands = true, .reuses_cleared_sums = true, .traps_spoil_sums = true, .hoists_waits = true};
+  }
   return target;
 }
 

@@ -82,6 +82,33 @@ struct Target {
     bool unrolls = true;          ///< Unrolled matrix code runs faster, and compiles in a bearable time.
   };
 
+  /// Speeds and sizes that steer choices; no result relies on them. Unless one says otherwise, each is of one
+  /// processor, in its cycles. The defaults were measured on Hopper.
+  struct Rates {
+    int64_t product_bytes_per_cycle = 4096;  ///< Multiply-adds of the matrix units, times the bytes of an operand.
+    int64_t loaded_bytes_per_cycle = 48;     ///< From the last cache.
+    int64_t operations_per_cycle = 128;
+    int64_t busy_threads = 512;               ///< With fewer, arithmetic waits for its own results.
+    int64_t exchanged_bytes_per_cycle = 40;   ///< Of sums that one block hands to another through global memory,
+    int64_t exchange_cycles = 600;            ///< the fixed cost of doing so,
+    int64_t signal_cycles = 1500;             ///< and the time until the other block sees the flag.
+    int64_t resident_blocks = 128;            ///< About how many large blocks the whole device runs at once,
+    int64_t cache_bytes = int64_t{32} << 20;  ///< and how much its last cache holds.
+  };
+
+  /// Habits of the device's compiler that the code for an asynchronous matrix unit works around.
+  struct Quirks {
+    /// It can give the registers of a loop-invariant operand to another value inside the loop, in silence.
+    bool reuses_invariant_operands = false;
+    /// It takes sums that are about to be cleared for dead, and reuses their registers while the unit still writes
+    /// them.
+    bool reuses_cleared_sums = false;
+    /// It does the same to any running sums if a wait holds a trap.
+    bool traps_spoil_sums = false;
+    /// It moves a wait to the top of its basic block.
+    bool hoists_waits = false;
+  };
+
   std::string name;          ///< "cpu", "cuda:sm_80", "cuda:sm_90a".
   std::string architecture;  ///< For the device's compiler: "sm_90a".
   Dialect dialect = Dialect::Cpp;
@@ -106,6 +133,8 @@ struct Target {
   bool global_operands = false;
   BulkLimits bulk;
   Shaders shaders;
+  Rates rates;
+  Quirks quirks;
   bool aligns_accesses = true;  ///< An element must lie at a multiple of its size.
   /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
   int register_group = 0;

@@ -1,10 +1,14 @@
-#include "passes/units/opaque_tiles.h"
+#include "passes/shared/opaque_tiles.h"
 
 #include <gtest/gtest.h>
 
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/layouts/layouts.h"
+#include "passes/lower/lower.h"
+#include "passes/overlap/overlap.h"
+#include "passes/select/select.h"
+#include "passes/synchronise/synchronise.h"
 
 namespace tegula {
 namespace {

@@ -21,7 +21,7 @@ __all__ = [
 ]
 # fmt: on
 
-_LANES = 32
+_LANES: int = core.LANES
 _EVERY_LANE = 0xFFFFFFFF
 
 

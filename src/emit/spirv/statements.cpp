@@ -161,7 +161,7 @@ void Writer::write(const Shuffle& shuffle) {
     out_.require(spv::Capability::GroupNonUniformBallot);
     const Id votes =
         out_.define(OpGroupNonUniformBallot, type_of(Unit{DType::UInt32, 4}), {subgroup, value(shuffle.value)});
-    result = out_.define(OpVectorExtractDynamic, word, {votes, value(launch_.lane / 32)});
+    result = out_.define(OpVectorExtractDynamic, word, {votes, value(launch_.lane / kLanes)});
     return;
   }
   out_.require(spv::Capability::GroupNonUniformShuffle);

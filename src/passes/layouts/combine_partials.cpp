@@ -4,7 +4,7 @@
 
 #include "analysis/ownership.h"
 #include "ir/loops.h"
-#include "passes/passes.h"
+#include "passes/layouts/layouts.h"
 
 namespace tegula {
 namespace {

@@ -1,7 +1,7 @@
 // How a loop works on a fragment whose elements other threads hold: on a copy in shared memory.
 #pragma once
 
-#include "passes/layouts/fragment_uses.h"
+#include "passes/shared/fragment_uses.h"
 
 namespace tegula {
 

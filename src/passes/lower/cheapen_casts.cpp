@@ -2,7 +2,7 @@
 // unpacking quantised weights is little else. From 1024 to 2047, float16 values are one apart, and their low bits count
 // them.
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/lower/lower.h"
 
 namespace tegula {
 namespace {

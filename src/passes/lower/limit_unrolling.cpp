@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
-#include "passes/lower/lower.h"
+#include "passes/lower/lowering.h"
 
 namespace tegula {
 namespace {

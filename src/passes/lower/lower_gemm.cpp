@@ -3,9 +3,9 @@
 #include "analysis/address.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/lower/lower.h"
+#include "passes/lower/lowering.h"
 #include "passes/shared/gemm_layouts.h"
-#include "passes/units/opaque_tiles.h"
+#include "passes/shared/opaque_tiles.h"
 
 namespace tegula {
 namespace {

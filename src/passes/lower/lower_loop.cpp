@@ -3,9 +3,9 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
-#include "passes/layouts/fragment_uses.h"
-#include "passes/lower/lower.h"
+#include "passes/lower/lowering.h"
 #include "passes/lower/vectorise.h"
+#include "passes/shared/fragment_uses.h"
 
 namespace tegula {
 namespace {
@@ -39,7 +39,7 @@ Stmt once_for_all_copies(const Parallel& loop, const Stmt& body, const Expr& is_
   if (is_first.is(1) || !copies_keep_something(loop)) return when(is_first, body);
   return rewrite(body, [&](const Stmt& stmt) {
     const bool seen_outside =
-        stmt.is<Atomic, Update, Print>() || (stmt.is<Store>() && !is_private(stmt.as<Store>()->to.buffer));
+        is_observable(stmt) || stmt.is<Update>() || (stmt.is<Store>() && !is_private(stmt.as<Store>()->to.buffer));
     return seen_outside ? when(is_first, stmt) : stmt;
   });
 }
@@ -56,10 +56,7 @@ int64_t run_length(const Layout& layout) {
 Stmt read_indices_first(ThreadLoop& loop, const Facts& facts, const SourceLocation& where) {
   constexpr int64_t kMostRuns = 32;
   const int64_t runs = loop.extent / loop.run;
-  const auto orders = [](const Stmt& stmt) {
-    return stmt.is<Atomic>() && stmt.as<Atomic>()->order != MemoryOrder::Relaxed;
-  };
-  if (!loop.body || loop.run == 1 || runs == 1 || runs > kMostRuns || any_of(loop.body, orders)) return {};
+  if (!loop.body || loop.run == 1 || runs == 1 || runs > kMostRuns || any_of(loop.body, orders_memory)) return {};
   const Effects effects = effects_of(loop.body);
   const Var run("run"), member("member");
   std::vector<std::pair<Expr, Buffer>> held;

@@ -4,11 +4,12 @@
 
 #include "analysis/effects.h"
 #include "ir/loops.h"
+#include "passes/lower/barrier_numbers.h"
 #include "passes/lower/lower.h"
+#include "passes/lower/lowering.h"
 #include "passes/lower/vectorise.h"
-#include "passes/passes.h"
 #include "passes/shared/bulk_copies.h"
-#include "passes/units/opaque_tiles.h"
+#include "passes/shared/opaque_tiles.h"
 
 namespace tegula {
 namespace {
@@ -40,7 +41,7 @@ Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
 }
 
 Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
-  const Copy& copy = *stmt.as<Copy>();
+  const BulkCopy& copy = *stmt.as<BulkCopy>();
   const SourceLocation& where = stmt.where();
   const Target& target = lowering.context.target;
   Stmt moves = bulk_moves(copy, target, where);
@@ -55,8 +56,8 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
 }
 
 bool orders_products(const Stmt& stmt) {
-  return (stmt.is<Commit>() && stmt.as<Commit>()->queue == Queue::Matrix) ||
-         (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Matrix);
+  const Traits traits = traits_of(stmt);
+  return traits.queue == Queue::Matrix && traits.step >= Traits::Step::Commits;
 }
 
 /// A commit with nothing to commit is an empty product, for which part of a group would wait for the rest for ever.
@@ -67,32 +68,6 @@ Stmt in_whole_groups(const Stmt& stmt, const Lowering& lowering) {
   if (unit == units.end() || team.count % (*unit)->threads == 0) return stmt;
   return when(lowering.thread_from(team.first) / (*unit)->threads < team.count / (*unit)->threads, stmt);
 }
-
-/// Gives each team a hardware barrier of its own.
-class BarrierNames {
- public:
-  Stmt name(const Stmt& stmt, const Lowering& lowering) {
-    Barrier barrier = *stmt.as<Barrier>();
-    const Threads& team = lowering.site.team;
-    const Target& target = lowering.context.target;
-    if (barrier.span != Barrier::Span::Team || barrier.name != 0) return stmt;
-    if (team.count == 1) return {};
-    if (team.count != lowering.launch.threads) {
-      barrier.name = names_.emplace(team, names_.size() + 1).first->second;
-      if (!team.are_whole(target.warp_size) || barrier.name >= target.named_barriers) {
-        throw UnsupportedError(stmt.where(), "threads {} to {} need a barrier of their own here", team.first,
-                               team.first + team.count - 1)
-            .hint(text("use at most {} different ranges of threads, each a multiple of {}", target.named_barriers - 1,
-                       target.warp_size));
-      }
-    }
-    barrier.threads = team.count;
-    return {barrier, stmt.where()};
-  }
-
- private:
-  std::map<Threads, int> names_;
-};
 
 /// Lists a loop in the report if all it does is copy between scopes.
 void report_copy(const Stmt& stmt, const std::vector<std::string>& methods, Report& report) {
@@ -146,7 +121,7 @@ Stmt with_registers(const Stmt& body, const SourceLocation& where) {
 }  // namespace
 
 Launch lower_tiles(Launch launch, const Context& context) {
-  BarrierNames barriers;
+  BarrierNumbers barriers;
   const Stmt lowered = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const Lowering lowering{launch, context, site};
     if (stmt.is<Parallel>()) {
@@ -156,8 +131,8 @@ Launch lower_tiles(Launch launch, const Context& context) {
       return loop;
     }
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
-    if (stmt.is<Copy>()) return lower_bulk_copy(stmt, lowering);
-    if (stmt.is<Barrier>()) return barriers.name(stmt, lowering);
+    if (stmt.is<BulkCopy>()) return lower_bulk_copy(stmt, lowering);
+    if (stmt.is<Barrier>()) return barriers.number(stmt, lowering);
     if (orders_products(stmt)) return in_whole_groups(lower_fragment_uses(stmt, site), lowering);
     if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
     if (const auto* team = stmt.as<Team>()) {

@@ -1,6 +1,6 @@
 // Leaves the grid with one axis, from which the user's block indices are computed in the order that they asked for.
 // So no axis meets a device's limit on y or z.
-#include "passes/passes.h"
+#include "passes/lower/lower.h"
 #include "passes/shared/block_order.h"
 
 namespace tegula {

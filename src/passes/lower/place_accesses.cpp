@@ -1,7 +1,7 @@
 // Turns every element into an offset, and guards the accesses to global tensors that are not proved to be inside.
 #include "analysis/address.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/lower/lower.h"
 
 namespace tegula {
 namespace {

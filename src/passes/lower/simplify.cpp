@@ -5,7 +5,7 @@
 
 #include "analysis/effects.h"
 #include "passes/lower/lower.h"
-#include "passes/passes.h"
+#include "passes/lower/lowering.h"
 
 namespace tegula {
 namespace {

@@ -6,8 +6,9 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "ir/traits.h"
 #include "passes/lower/lower.h"
-#include "passes/passes.h"
+#include "passes/lower/lowering.h"
 
 namespace tegula {
 namespace {
@@ -23,7 +24,12 @@ bool only_multiplies(const Stmt& stmt) {
 
 /// Copies into a ring's other slots take long to issue. Moves those that follow the range's last barrier to its end.
 void start_copies_last(Stmts::iterator first, Stmts::iterator end) {
-  const auto orders = [](const Stmt& one) { return contains<Barrier, Wait>(one); };
+  const auto orders = [](const Stmt& one) {
+    return any_of(one, [](const Stmt& inner) {
+      const Traits traits = traits_of(inner);
+      return traits.signals != Peers::None || traits.step == Traits::Step::Drains;
+    });
+  };
   const auto copies = std::find_if(std::reverse_iterator(end), std::reverse_iterator(first), orders).base();
   const auto commit = std::find_if(copies, end, [](const Stmt& one) { return one.is<Commit>(); });
   if (commit == end) return;

@@ -32,12 +32,6 @@ bool has_plain_indices(const Element& element) {
   return std::ranges::none_of(element.indices, [](const Expr& index) { return index->reads_memory; });
 }
 
-/// Whether other threads may take the statement as a sign that earlier accesses are done, or later ones not begun.
-bool orders_memory(const Stmt& stmt) {
-  return stmt.is<Barrier, Arrive, AwaitPhase>() ||
-         (stmt.is<Atomic>() && stmt.as<Atomic>()->order != MemoryOrder::Relaxed);
-}
-
 /// An element of memory that every iteration of a body touches.
 struct Candidate {
   Element element;

@@ -10,7 +10,7 @@
 
 #include "analysis/spans.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/lower/lower.h"
 
 namespace tegula {
 namespace {

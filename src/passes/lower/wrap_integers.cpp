@@ -7,7 +7,7 @@
 // instruction. Runs last: no pass can see through the casts.
 #include "ir/visit.h"
 #include "passes/lower/lower.h"
-#include "passes/passes.h"
+#include "passes/lower/lowering.h"
 
 namespace tegula {
 namespace {

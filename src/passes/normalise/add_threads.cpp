@@ -4,8 +4,8 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
-#include "passes/passes.h"
-#include "passes/shared/budget.h"
+#include "passes/cost/resources.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {
@@ -51,7 +51,7 @@ Launch add_threads(Launch launch, const Context& context) {
     return 2 * threads <= target.max_threads && target.registers_on_entry(2 * threads) == target.max_registers;
   };
   // More warps may need more scratch to exchange their results.
-  if (!gains(launch.threads) || context.most_scratch_bytes != INT64_MAX) return launch;
+  if (!gains(launch.threads) || context.budget.is_short()) return launch;
   BufferSet fragments;
   int64_t total = 0;
   for (const Buffer& buffer : buffers_in(launch.body)) {

@@ -2,7 +2,7 @@
 // copies legal and keep offsets in 32 bits. The runtime checks these at each call.
 #include "analysis/effects.h"
 #include "analysis/spans.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 #include "support/artifact.h"
 
 namespace tegula {
@@ -17,7 +17,7 @@ BufferSet tiled_tensors(const Program& program) {
       const auto* loop = stmt.as<Parallel>();
       Exprs axes = loop ? Exprs(loop->axes.begin(), loop->axes.end()) : Exprs();
       if (serial && serial->kind == For::Kind::Vectorized) axes.push_back(serial->variable);
-      if (axes.empty() && !stmt.is<Copy, Fill, Gemm, MatrixLoad, MatrixStore>()) return;
+      if (axes.empty() && !stmt.is<Copy, BulkCopy, Fill, Gemm, MatrixLoad, MatrixStore>()) return;
       walk(stmt, [&](const Stmt& inner) {
         for (const Access& access : own_accesses(inner)) {
           bool sweeps = volume(access.extents) > 1 || inner.is<MatrixLoad, MatrixStore>();

@@ -3,7 +3,7 @@
 
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {
@@ -155,7 +155,7 @@ Launch expand_reductions(Launch launch, const Context& context) {
                                      [](const Reduce& node, const Stmt& stmt) { return expand(node, stmt.where()); });
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* scan = stmt.as<Scan>();
-    return scan ? expand_in_groups(*scan, stmt.where(), site.team.count, context.most_scratch_bytes) : stmt;
+    return scan ? expand_in_groups(*scan, stmt.where(), site.team.count, context.budget.most_scratch_bytes()) : stmt;
   });
   return launch;
 }

@@ -5,12 +5,10 @@
 #include "analysis/shuffles.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {
-
-constexpr int kLanes = 32;
 
 class Fitter {
  public:
@@ -50,7 +48,7 @@ class Fitter {
   Stmt through_memory(const Shuffle& shuffle, const SourceLocation& where) const {
     const Buffer values =
         changed(make_buffer("shuffled", shuffle.value->type, Scope::Shared, {round_up(launch_.threads, kLanes)}, where),
-                [](BufferNode& node) { node.in_ring = true; });
+                [](BufferNode& node) { node.self_ordered = true; });
     const Expr& thread = launch_.thread;
     Expr result = integer(0, DType::UInt32);
     if (shuffle.kind != Shuffle::Kind::Ballot) result = load({values, {source_of(shuffle, thread)}});

@@ -16,7 +16,7 @@
 #include "analysis/form.h"
 #include "analysis/spans.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {

@@ -8,8 +8,8 @@
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
-#include "passes/normalise/teams.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
+#include "passes/shared/teams.h"
 
 namespace tegula {
 namespace {
@@ -139,7 +139,7 @@ Launch normalise_loops(Launch launch, const Context& context) {
       launch.body, [](const Expr& node) { return node->op == Op::Load && node->buffer->scope == Scope::Global; });
   launch.body = store_once(launch.body, Dependence::on_thread(launch), on_tensors, tensors);
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
-    if (const auto* copy = stmt.as<Copy>(); copy && volume(copy->to.extents) == 0) return Stmt();
+    if (const auto copy = copy_of(stmt); copy && volume(copy->to.extents) == 0) return Stmt();
     if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
     return stmt.is<Parallel>() ? with_constant_extents(rewrite_each<If>(stmt, choose_values), site)
                                : read_before_storing(bind_condition(stmt), on_thread);

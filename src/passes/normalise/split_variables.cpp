@@ -6,7 +6,7 @@
 // on must run only once. Runs before `normalise_loops`, which sees to that.
 #include "analysis/dependence.h"
 #include "analysis/values.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {

@@ -3,7 +3,7 @@
 #include <numbers>
 
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {

@@ -3,7 +3,7 @@
 #include "analysis/dependence.h"
 #include "analysis/spans.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/normalise/normalise.h"
 
 namespace tegula {
 namespace {

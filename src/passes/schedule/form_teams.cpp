@@ -7,12 +7,13 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
-#include "passes/passes.h"
-#include "passes/schedule/rings.h"
+#include "ir/traits.h"
+#include "passes/cost/resources.h"
+#include "passes/schedule/schedule.h"
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/block_order.h"
-#include "passes/shared/budget.h"
 #include "passes/shared/bulk_copies.h"
+#include "passes/shared/rings.h"
 
 namespace tegula {
 namespace {
@@ -28,7 +29,13 @@ Stmt rolled(const Stmt& stmt) {
   return stmt.is<For>() && stmt.as<For>()->unroll == 0 ? stmt.with(&For::unroll, 1) : stmt;
 }
 
+/// An exception to `waits_for_others`.
 bool is_atomic_load(const Stmt& stmt) { return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::Load; }
+
+bool fills_shared_memory(const Stmt& stmt) {
+  const auto* copy = stmt.as<Copy>();
+  return copy && copy->from.buffer->scope == Scope::Global && copy->to.buffer->scope == Scope::Shared;
+}
 
 class Splitter {
  public:
@@ -46,18 +53,19 @@ class Splitter {
     Stmts producer(consumer.size());
     const Stmts original = consumer;
     std::vector<Ring> rings;
+    const auto loads = find_rings(original, liveness_, fills_shared_memory);
     Facts known = facts;
     for (size_t index = 0; index < original.size(); known = known.after(original[index++])) {
       const Stmt& current = original[index];
       may_have_waited_ = may_have_waited_ || any_of(current, is_atomic_load);
-      if (const auto load = bulk_load_at(original, index, known, stages)) {
+      if (fills_shared_memory(current) && can_produce(current, loads.contains(index), known, stages)) {
+        const TileLoad& load = loads.at(index);
         const auto ring = std::ranges::find_if(rings, [&](const Ring& other) {
-          return other.first_use == load->first_use && other.last_use == load->last_use;
+          return other.first_use == load.first_use && other.last_use == load.last_use;
         });
-        (ring == rings.end() ? rings.emplace_back(Ring{load->first_use, load->last_use}) : *ring)
-            .loads.push_back(*load);
+        (ring == rings.end() ? rings.emplace_back(Ring{load.first_use, load.last_use}) : *ring).loads.push_back(load);
       } else if (current.is<If, For, While>() && !on_consumers_.steers(current)) {
-        const int asked = current.is<For>() ? std::min(current.as<For>()->stages, context_.most_stages) : 0;
+        const int asked = current.is<For>() ? context_.budget.slots(current.as<For>()->stages) : 0;
         const auto inner = [&](const Stmt& part, const Facts& inside) {
           return slice(part, inside, asked ? asked : stages);
         };
@@ -94,23 +102,18 @@ class Splitter {
     return stmt.is<Jump>() || (stmt.is<Let, Assume>() && !on_consumers_.within(stmt));
   }
 
-  std::optional<TileLoad> bulk_load_at(const Stmts& sequence, size_t index, const Facts& facts, int stages) {
-    const auto* copy = sequence[index].as<Copy>();
-    if (!copy || copy->from.buffer->scope != Scope::Global || copy->to.buffer->scope != Scope::Shared)
-      return std::nullopt;
-    const auto load = tile_load_at(sequence, index, liveness_);
-    std::string obstacle = bulk_obstacle(*copy, facts, context_);
+  /// Notes the reason if a load of a pipelined loop cannot go to the producer.
+  bool can_produce(const Stmt& stmt, bool has_own_slot, const Facts& facts, int stages) {
+    const Copy& copy = *stmt.as<Copy>();
+    const std::string& tile = copy.to.buffer->name;
+    std::string obstacle = bulk_obstacle(copy, facts, context_);
     if (may_have_waited_) obstacle = "it may follow an atomic load that waits for its data";
-    if (effects_.clobbers(copy->from.buffer)) obstacle = text("the kernel writes `{}`", copy->from.buffer->name);
-    if (on_consumers_.within(sequence[index])) obstacle = "its offset depends on what the block computes";
-    if (!load)
-      obstacle =
-          text("`{}` is filled in part, changed, stored in bulk, or read in a later iteration", copy->to.buffer->name);
-    if (obstacle.empty()) return load;
-    if (stages > 0) {
-      obstacles_.push_back({sequence[index].where(), copy->to.buffer->name, "no bulk ring", obstacle});
-    }
-    return std::nullopt;
+    if (effects_.clobbers(copy.from.buffer)) obstacle = text("the kernel writes `{}`", copy.from.buffer->name);
+    if (on_consumers_.within(stmt)) obstacle = "its offset depends on what the block computes";
+    if (!has_own_slot)
+      obstacle = text("`{}` is filled in part, changed, stored in bulk, or read in a later iteration", tile);
+    if (!obstacle.empty() && stages > 0) obstacles_.push_back({stmt.where(), tile, "no bulk ring", obstacle});
+    return obstacle.empty();
   }
 
   /// A step's place in a ring, which starts just before the first slot.
@@ -144,14 +147,14 @@ class Splitter {
       tiles.push_back(make_ring(one.tile, slots));
       ring_of.emplace(one.tile, tiles.back());
       names.push_back(one.tile->name);
-      Copy copy = *original[one.position].as<Copy>();
+      const Stmt& stmt = original[one.position];
+      const Copy& copy = *stmt.as<Copy>();
       if (stages > 0) pipelined_loads_.push_back(copy);
       if (stages == 0) outer_bytes_ += storage_bytes(one.tile);
-      copy.asynchronous = true;
-      if (copy.eviction == Eviction::Normal && is_streamed(launch_, original[one.position]))
-        copy.eviction = Eviction::First;
-      copy.barrier = {barriers, {slot_of(filling)}};
-      producer[one.position] = in_slot({copy, original[one.position].where()}, ring_of, slot_of(filling));
+      const bool streams = copy.eviction == Eviction::Normal && is_streamed(launch_, stmt, context_.target);
+      const BulkCopy bulk{copy.from, copy.to, streams ? Eviction::First : copy.eviction,
+                          Element{barriers, {slot_of(filling)}}};
+      producer[one.position] = in_slot({bulk, stmt.where()}, ring_of, slot_of(filling));
       consumer[one.position] = {};
     }
     for (size_t index = ring.first_use; index <= ring.last_use; ++index) {
@@ -180,10 +183,10 @@ class Splitter {
 };
 
 bool is_scheduled_by_hand(const Stmt& stmt) {
-  const auto* barrier = stmt.as<Barrier>();
-  const auto* copy = stmt.as<Copy>();
-  return stmt.is<Team, Arrive, AwaitPhase>() || (copy && copy->barrier) ||
-         (barrier && barrier->span == Barrier::Span::Grid);
+  const Traits traits = traits_of(stmt);
+  const bool meets_blocks = traits.collective && traits.waits_for == Peers::OtherBlocks;
+  return stmt.is<Team>() || traits.waits_for == Peers::OtherTeams || traits.signals == Peers::OtherTeams ||
+         meets_blocks || (stmt.is<BulkCopy>() && !is_bulk_store(stmt));
 }
 
 /// Whether the tiles that a block loads once, `bytes` in all, should have a second slot for the next block's. That must
@@ -193,7 +196,7 @@ bool can_load_next_block(const Launch& launch, const Slices& slices, int64_t byt
   const int64_t used =
       total_shared_bytes(block({slices.producer, slices.consumer})) + launch.threads * kStagingBytesForEachThread;
   const bool alone = blocks_in_shared_memory(used, target) < 2 || launch.threads > 2 * target.register_group;
-  return bytes > 0 && alone && used + bytes <= target.shared_bytes && context.most_stages == INT32_MAX &&
+  return bytes > 0 && alone && used + bytes <= target.shared_bytes && !context.budget.is_short_for_rings() &&
          block_count(launch).constant().value_or(INT32_MAX) > target.processors;
 }
 
@@ -231,8 +234,8 @@ Launch form_teams(Launch launch, const Context& context) {
   const Expr chosen = both(equal(launch.warp, consumers / target.warp_size), call(Function::Elect, {}));
   const Stmt consumer =
       block({{Assume{launch.thread < consumers}, launch.where}, splitter->cursors().consumer, slices.consumer});
-  teamed.body = block({{Team{consumers, producers, when(chosen, producer)}, launch.where},
-                       {Team{0, consumers, consumer}, launch.where}});
+  teamed.body = block({{Team{consumers, producers, when(chosen, producer), 0, Team::Role::Producer}, launch.where},
+                       {Team{0, consumers, consumer, 0, Team::Role::Consumer}, launch.where}});
   teamed.threads += producers;
   return teamed;
 }

@@ -11,8 +11,8 @@
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
-#include "passes/passes.h"
-#include "passes/schedule/rings.h"
+#include "passes/schedule/schedule.h"
+#include "passes/shared/rings.h"
 
 namespace tegula {
 namespace {
@@ -34,10 +34,7 @@ class Prefetcher {
         slots_(slots),
         allocates_(contains<Allocate>(loop_.body)),
         liveness_(liveness),
-        effects_(effects_of(loop)),
-        on_loop_(loop_.body, [this](const Expr& node) {
-          return node->op == Op::Load && (effects_.clobbers(node->buffer) || node->buffer->scope == Scope::Fragment);
-        }) {}
+        on_loop_(changed_by(loop_)) {}
 
   Slices slice(const Stmt& stmt, const Facts& facts) {
     const Stmts original = statements_of(stmt);
@@ -46,11 +43,13 @@ class Prefetcher {
     const Expr slot = cast(DType::Int32, loop_.variable % slots_);
     BufferMap ring_of;  // the tiles between their load and their last use
     std::vector<std::vector<Buffer>> last_used(original.size());
+    const auto loads = find_rings(original, liveness_, [&](const Stmt& one) { return can_be_early(one); });
     for (size_t index = 0; index < original.size(); ++index) {
       const Stmt& current = original[index];
-      if (const auto load = early_load_at(original, index)) {
-        ring_of[load->tile] = rings_.emplace_back(make_ring(load->tile, slots_));
-        last_used[load->last_use].push_back(load->tile);
+      if (loads.contains(index)) {
+        const TileLoad& load = loads.at(index);
+        ring_of[load.tile] = rings_.emplace_back(make_ring(load.tile, slots_));
+        last_used[load.last_use].push_back(load.tile);
         const Stmt early = (current.is<Copy>() ? as_parallel(current) : current).with(&Parallel::asynchronous, true);
         producer[index] = in_slot(early, ring_of, slot);
         consumer[index] = {};
@@ -71,24 +70,18 @@ class Prefetcher {
   const std::vector<Buffer>& rings() const { return rings_; }
 
  private:
-  std::optional<TileLoad> early_load_at(const Stmts& sequence, size_t index) const {
-    const Stmt& stmt = sequence[index];
-    const auto* copy = stmt.as<Copy>();
-    if (copy ? copy->asynchronous : !stmt.is<Parallel>()) return std::nullopt;
-    const Stmt loop = copy ? as_parallel(stmt) : stmt;
+  bool can_be_early(const Stmt& stmt) const {
+    if (!stmt.is<Copy, Parallel>()) return false;
+    const Stmt loop = stmt.is<Copy>() ? as_parallel(stmt) : stmt;
     const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
-    if (!only_loads(*loop.as<Parallel>()) || on_loop_.within(loop) ||
-        (allocates_ && std::ranges::any_of(buffers_in(loop), made_here))) {
-      return std::nullopt;
-    }
-    return tile_load_at(sequence, index, liveness_);
+    return only_loads(*loop.as<Parallel>()) && !on_loop_.within(loop) &&
+           !(allocates_ && std::ranges::any_of(buffers_in(loop), made_here));
   }
 
   const For& loop_;
   int slots_;
   bool allocates_;
   const Liveness& liveness_;
-  Effects effects_;
   Dependence on_loop_;
   std::vector<Buffer> rings_;
 };
@@ -97,7 +90,7 @@ Stmt pipeline(const Stmt& stmt, const Liveness& liveness, bool repeats, const Co
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const auto slots = static_cast<int>(
-      std::min<int64_t>({loop.stages, context.most_stages, loop.extent.constant().value_or(INT32_MAX)}));
+      std::min<int64_t>(context.budget.slots(loop.stages), loop.extent.constant().value_or(INT32_MAX)));
   if (slots < 2 || !can_load_ahead(loop)) return stmt;
   Prefetcher prefetcher(stmt, slots, liveness);
   const Slices slices = prefetcher.slice(loop.body, {});

@@ -10,9 +10,9 @@
 #include "analysis/effects.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
-#include "passes/layouts/default_layout.h"
-#include "passes/passes.h"
+#include "passes/schedule/schedule.h"
 #include "passes/schedule/tile_loop.h"
+#include "passes/shared/default_layout.h"
 
 namespace tegula {
 namespace {
@@ -23,14 +23,12 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<C
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const Effects effects = effects_of(stmt);
-  const Dependence on_loop(loop.body, [&](const Expr& node) {
-    return node->op == Op::Load && (effects.clobbers(node->buffer) || node->buffer->scope == Scope::Fragment);
-  });
+  const Dependence on_loop = changed_by(loop);
   int64_t room = kMostBytesInThread * site.team.count;
   const auto can_run_ahead = [&](const Copy& copy, const Stmt& source) {
     const Buffer& tensor = root(copy.from.buffer);
-    return tensor->scope == Scope::Global && copy.to.buffer->scope == Scope::Shared && !copy.asynchronous &&
-           !copy.layout && !tensor->at_address && bits_of(tensor->type) >= 8 && volume(copy.from.extents) > 1 &&
+    return tensor->scope == Scope::Global && copy.to.buffer->scope == Scope::Shared && !copy.layout &&
+           !tensor->at_address && bits_of(tensor->type) >= 8 && volume(copy.from.extents) > 1 &&
            volume(copy.from.extents) * bytes_of(tensor->type) <= room && !effects.clobbers(tensor) &&
            !on_loop.within(source);
   };
@@ -107,7 +105,7 @@ Launch prefetch_in_registers(Launch launch, const Context& context) {
     const bool is_pipelined = loop && loop->stages > 1 && loop->extent.constant().value_or(2) > 1;
     return is_pipelined && can_load_ahead(*loop) ? run_ahead(stmt, site, context.report, moved) : stmt;
   });
-  launch.order = cache_friendly_order(launch, moved);
+  launch.order = cache_friendly_order(launch, moved, target);
   return launch;
 }
 

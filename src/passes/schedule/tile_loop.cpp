@@ -12,18 +12,13 @@
 namespace tegula {
 namespace {
 
-/// About how many blocks a device runs at once.
-constexpr double kResidentBlocks = 128;
-/// About how much its last cache holds.
-constexpr int64_t kCacheBytes = int64_t{32} << 20;
-
 Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
   return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
 }
 
+/// An exception to `waits_for_others`: an atomic that acquires, but is no load, does not count.
 bool may_wait_for_blocks(const Stmt& stmt) {
-  const auto* atomic = stmt.as<Atomic>();
-  return (atomic && atomic->kind == Atomic::Kind::Load) || (stmt.is<While>() && contains<Atomic>(stmt));
+  return waits_for_others(stmt) && (!stmt.is<Atomic>() || stmt.as<Atomic>()->kind == Atomic::Kind::Load);
 }
 
 /// Whether the kernel deals out tiles by itself: a block's index decides how often, or if, it runs a pipelined loop
@@ -40,7 +35,8 @@ bool has_own_tile_loop(const Launch& launch) {
 /// The block axes whose index decides how many tiles a block loads; empty if data decides that.
 std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
   const auto steers_loads = [&](const Dependence& dependence) {
-    return any_of(launch.body, [&](const Stmt& stmt) { return dependence.steers(stmt) && contains<Copy>(stmt); });
+    return any_of(launch.body,
+                  [&](const Stmt& stmt) { return dependence.steers(stmt) && contains<Copy, BulkCopy>(stmt); });
   };
   std::vector<size_t> axes;
   for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
@@ -76,7 +72,7 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
 
 }  // namespace
 
-Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads) {
+Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads, const Target& target) {
   if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
   const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
   const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
@@ -88,10 +84,11 @@ Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>
     if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
   }
   if (only_x == 0 || only_y == 0) return {};
-  return {static_cast<int>(std::bit_floor(static_cast<unsigned>(std::sqrt(kResidentBlocks * only_x / only_y) + 1)))};
+  return {static_cast<int>(std::bit_floor(
+      static_cast<unsigned>(std::sqrt(static_cast<double>(target.rates.resident_blocks) * only_x / only_y) + 1)))};
 }
 
-bool is_streamed(const Launch& launch, const Stmt& copy) {
+bool is_streamed(const Launch& launch, const Stmt& copy, const Target& target) {
   const Region& from = copy.as<Copy>()->from;
   Expr bytes = integer(bytes_of(from.buffer->type), DType::Int64);
   for (const Expr& extent : from.buffer->shape) bytes = bytes * extent;
@@ -104,12 +101,12 @@ bool is_streamed(const Launch& launch, const Stmt& copy) {
     }
     if (!apart) return false;
   }
-  return bytes.constant() >= kCacheBytes;
+  return bytes.constant() >= target.rates.cache_bytes;
 }
 
 void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
   if (any_of(launch.body, may_wait_for_blocks) || has_own_tile_loop(launch)) return;
-  launch.order = cache_friendly_order(launch, loads);
+  launch.order = cache_friendly_order(launch, loads, context.target);
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
   if (!uneven || uneven->size() > 1 || block_count(launch).is(0)) return;

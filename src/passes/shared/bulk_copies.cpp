@@ -6,7 +6,10 @@
 namespace tegula {
 namespace {
 
-const Region& side_in(const Copy& copy, Scope scope) { return copy.from.buffer->scope == scope ? copy.from : copy.to; }
+template <class Transfer>
+const Region& side_in(const Transfer& copy, Scope scope) {
+  return copy.from.buffer->scope == scope ? copy.from : copy.to;
+}
 
 /// The extents of one box: a panel of the shared tile, cut along its outermost axis if that is too long.
 Shape box_of(const Region& global, const Region& shared, const Target& target) {
@@ -102,7 +105,7 @@ std::string bulk_obstacle(const Copy& copy, const Facts& facts, const Context& c
   return obstacle.empty() ? shared_obstacle(global, shared, facts, context.target) : obstacle;
 }
 
-Stmt bulk_moves(const Copy& copy, const Target& target, const SourceLocation& where) {
+Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation& where) {
   const Region& global = side_in(copy, Scope::Global);
   const Region& shared = side_in(copy, Scope::Shared);
   const Shape box = box_of(global, shared, target);

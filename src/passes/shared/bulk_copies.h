@@ -1,7 +1,7 @@
 // When a copy can be made by the bulk copy engine, and the instructions that make it.
 #pragma once
 
-#include "passes/context.h"
+#include "passes/shared/context.h"
 
 namespace tegula {
 
@@ -11,6 +11,6 @@ std::string bulk_obstacle(const Region& global, bool stores, const Facts& facts,
 std::string bulk_obstacle(const Copy& copy, const Facts& facts, const Context& context);
 
 /// The moves by which one thread starts a copy that has no obstacle.
-Stmt bulk_moves(const Copy& copy, const Target& target, const SourceLocation& where);
+Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation& where);
 
 }  // namespace tegula

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/visit.h"
-#include "passes/context.h"
+#include "passes/shared/context.h"
 
 namespace tegula {
 

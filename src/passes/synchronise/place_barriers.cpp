@@ -12,10 +12,10 @@
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
-#include "passes/normalise/teams.h"
-#include "passes/passes.h"
 #include "passes/shared/gemm_layouts.h"
+#include "passes/shared/teams.h"
 #include "passes/synchronise/open_branch.h"
+#include "passes/synchronise/synchronise.h"
 
 namespace tegula {
 namespace {
@@ -54,7 +54,7 @@ bool conflict(const Touch& a, const Touch& b) {
   for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.box.size(), b.box.size()); ++axis) {
     if (a.box[axis].most < b.box[axis].least || b.box[axis].most < a.box[axis].least) return false;
   }
-  return !first->in_ring;
+  return !first->self_ordered;
 }
 
 /// Fewer touches that conflict with all that these do: those that differ only in their places become one.
@@ -164,7 +164,7 @@ class Placer {
         const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
         if (!shows_order) touch.commutes_with = atomic->kind;
       }
-      for (size_t axis = 0; axis < access.starts.size() && !access.buffer->in_ring; ++axis) {
+      for (size_t axis = 0; axis < access.starts.size() && !access.buffer->self_ordered; ++axis) {
         const Interval start = facts.bounds(access.starts[axis]);
         if (access.extents[axis] == 1 && uses(access.starts[axis], thread_)) {
           if (const auto gap = facts.simplify(access.starts[axis] - thread_).constant()) touch.own_index = {axis, *gap};
@@ -179,7 +179,7 @@ class Placer {
   Touches all_touches(const Stmt& stmt, const Facts& facts, Threads team, bool by_tile_operation,
                       bool together = true) const {
     if (const auto* inner = stmt.as<Team>()) team = {inner->first, inner->count};
-    by_tile_operation = by_tile_operation || stmt.is<Parallel, Copy, Gemm>() ||
+    by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm>() ||
                         (together && stmt.is<Store>() && !on_thread_.within(stmt));
     Touches touches = own_touches(stmt, facts, team, by_tile_operation);
     map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
@@ -311,7 +311,7 @@ Stmt with_proxy_fences(const Stmt& body) {
     }
     for (const Access& access : stmt.is<Wait>() ? std::vector<Access>() : own_accesses(stmt)) {
       if (access.kind != Access::Kind::Read || access.buffer->scope != Scope::Shared) continue;
-      (stmt.is<Copy>() ? read_by_engines : read_by_threads).insert(root(access.buffer));
+      (stmt.is<BulkCopy>() ? read_by_engines : read_by_threads).insert(root(access.buffer));
     }
   });
   const auto any_in = [](const auto& buffers, const BufferSet& set) {
@@ -323,7 +323,7 @@ Stmt with_proxy_fences(const Stmt& body) {
       return step->kind == RingStep::Kind::Release && any_in(step->tiles, read_by_threads) ? block({proxy, stmt})
                                                                                            : stmt;
     }
-    if (stmt.is<Copy, Gemm>() || (stmt.is<Parallel>() && stmt.as<Parallel>()->asynchronous)) return stmt;
+    if (stmt.is<BulkCopy, Gemm>() || (stmt.is<Parallel>() && stmt.as<Parallel>()->asynchronous)) return stmt;
     if (stmt.is<Block>() || (!stmt.is<Parallel>() && is_collective(stmt))) return map_fields(stmt, {.stmt = fence});
     return any_in(effects_of(stmt).writes, read_by_engines) ? block({stmt, proxy}) : stmt;
   };

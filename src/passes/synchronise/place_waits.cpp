@@ -4,11 +4,14 @@
 
 #include "analysis/effects.h"
 #include "ir/jumps.h"
-#include "passes/passes.h"
-#include "passes/schedule/rings.h"
+#include "ir/traits.h"
+#include "passes/shared/rings.h"
+#include "passes/synchronise/synchronise.h"
 
 namespace tegula {
 namespace {
+
+using Quirks = Target::Quirks;
 
 /// Each statement is held against every GEMM in flight, and so many keep any unit busy.
 constexpr size_t kMostInFlight = 32;
@@ -20,23 +23,22 @@ Effects lingering_effects(const Stmt& gemm) {
 }
 
 /// Whether `later` must not start while `gemm` runs.
-bool must_follow(const Stmt& later, const Stmt& gemm) {
+bool must_follow(const Stmt& later, const Stmt& gemm, const Quirks& quirks) {
   if (is_step(later, RingStep::Kind::Await)) return false;  // It moves on to another slot.
   if (is_asynchronous_gemm(later)) {
     const Effects earlier = lingering_effects(gemm);
     const Effects own = lingering_effects(later);
-    // The unit orders products that add to one accumulator. But ptxas 13.0 takes sums that are about to be cleared for
-    // dead, and puts temporaries in their registers while the unit still writes them.
-    if (!later.as<Gemm>()->clear.is(0)) return own.conflicts(earlier);
+    // The unit orders products that add to one accumulator.
+    if (quirks.reuses_cleared_sums && !later.as<Gemm>()->clear.is(0)) return own.conflicts(earlier);
     return Effects{own.reads}.conflicts(earlier) || own.conflicts({earlier.reads});
   }
   // The user's waits count a product that finishes at once, and so take those before it to be finished too.
   if (later.is<Gemm>() && later.as<Gemm>()->user_waits) return true;
   // Other threads take a barrier or an arrival to mean that this one has finished reading.
   const auto signals = [&](const Stmt& inner) {
-    const auto* barrier = inner.as<Barrier>();
-    return inner.is<Team>() || (barrier && barrier->span != Barrier::Span::Warp) ||
-           (inner.is<Arrive>() && !gemm.as<Gemm>()->user_waits);
+    // Where the user places the waits, an arrival is theirs to order.
+    const Peers told = traits_of(inner).signals;
+    return inner.is<Team>() || (told >= Peers::Team && !(told == Peers::OtherTeams && gemm.as<Gemm>()->user_waits));
   };
   return jumps_out(later) || any_of(later, signals) || effects_of(later).conflicts(lingering_effects(gemm));
 }
@@ -60,9 +62,9 @@ class InFlight {
             where};
   }
 
-  Stmt retire_for(const Stmt& later) {
-    const auto newest =
-        std::find_if(gemms_.rbegin(), gemms_.rend(), [&](const Stmt& gemm) { return must_follow(later, gemm); });
+  Stmt retire_for(const Stmt& later, const Quirks& quirks) {
+    const auto newest = std::find_if(gemms_.rbegin(), gemms_.rend(),
+                                     [&](const Stmt& gemm) { return must_follow(later, gemm, quirks); });
     return retire(std::min<size_t>(newest - gemms_.rbegin(), kMostInFlight), later.where());
   }
 
@@ -70,7 +72,7 @@ class InFlight {
   Stmts gemms_;
 };
 
-/// ptxas moves a wait to the top of its basic block, above the arithmetic that was meant to run in the GEMM's shadow.
+/// A wait that is hoisted within its basic block passes the arithmetic that was meant to run in the GEMM's shadow.
 /// Waiting again for a ring's slot that is already full costs one test, and ends the block. Null where there is no such
 /// arithmetic at the end of `earlier`, or no such slot.
 Stmt hold_back(const Stmts& earlier, size_t pending) {
@@ -90,16 +92,14 @@ Stmt hold_back(const Stmts& earlier, size_t pending) {
     }
     return block(
         {{Wait{Queue::Matrix, static_cast<int>(pending), {}, {computed.begin(), computed.end()}}, stmt->where()},
-         {AwaitPhase{{step->barriers, {load({step->cursor, {0}})}}, load({step->cursor, {1}})}, stmt->where()}});
+         {AwaitPhase{{step->barriers, {load({step->cursor, {0}})}}, load({step->cursor, {1}}), true}, stmt->where()}});
   }
   return {};
 }
 
-Stmt with_waits(const Stmt& body);
-
 /// A loop that only accumulates can leave each iteration's products running while the next are issued. It then
 /// releases each slot of its rings one iteration late. Null for any other loop.
-Stmt overlap_iterations(const Stmt& stmt) {
+Stmt overlap_iterations(const Stmt& stmt, const Quirks& quirks) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   Stmts gemms, releases, rest;
@@ -125,7 +125,7 @@ Stmt overlap_iterations(const Stmt& stmt) {
   InFlight in_flight;
   for (const Stmt& gemm : gemms) {
     if (gemm.as<Gemm>()->user_waits || gemm.as<Gemm>()->a.buffer->scope != Scope::Shared) return {};
-    if (std::ranges::any_of(followers, [&](const Stmt& other) { return must_follow(other, gemm); })) return {};
+    if (std::ranges::any_of(followers, [&](const Stmt& other) { return must_follow(other, gemm, quirks); })) return {};
     in_flight.issue(gemm);
   }
   const auto after_products =
@@ -151,7 +151,7 @@ Stmt write_out(const For& loop, const Stmt& stmt) {
   return block(rounds);
 }
 
-Stmt with_waits(const Stmt& body) {
+Stmt with_waits(const Stmt& body, const Quirks& quirks) {
   Stmts result;
   InFlight in_flight;
   for (const Stmt& stmt : statements_of(body)) {
@@ -159,16 +159,19 @@ Stmt with_waits(const Stmt& body) {
     if (wait && wait->queue == Queue::Matrix) {
       result.push_back(in_flight.retire(wait->pending, stmt.where()));
     } else if (is_asynchronous_gemm(stmt)) {
-      result.insert(result.end(), {in_flight.retire_for(stmt), stmt, {Commit{Queue::Matrix}, stmt.where()}});
+      result.insert(result.end(), {in_flight.retire_for(stmt, quirks), stmt, {Commit{Queue::Matrix}, stmt.where()}});
       in_flight.issue(stmt);
     } else if (contains<Gemm, Wait>(stmt) && !stmt.is<Gemm, Wait>()) {
       result.push_back(in_flight.retire(0, stmt.where()));
-      const Stmt overlapped = stmt.is<For>() && any_of(stmt, is_asynchronous_gemm) ? overlap_iterations(stmt) : Stmt();
-      result.push_back(overlapped ? overlapped : map_fields(stmt, {.stmt = with_waits}));
+      const Stmt overlapped =
+          stmt.is<For>() && any_of(stmt, is_asynchronous_gemm) ? overlap_iterations(stmt, quirks) : Stmt();
+      const auto inside = [&](const Stmt& inner) { return with_waits(inner, quirks); };
+      result.push_back(overlapped ? overlapped : map_fields(stmt, {.stmt = inside}));
     } else {
       const size_t pending = in_flight.size();
-      const Stmt retirement = in_flight.retire_for(stmt);
-      result.insert(result.end(), {retirement ? hold_back(result, pending) : Stmt(), retirement, stmt});
+      const Stmt retirement = in_flight.retire_for(stmt, quirks);
+      result.insert(result.end(),
+                    {retirement && quirks.hoists_waits ? hold_back(result, pending) : Stmt(), retirement, stmt});
     }
   }
   result.push_back(in_flight.retire(0, body.where()));
@@ -179,7 +182,7 @@ Stmt with_waits(const Stmt& body) {
 BufferSet stored_from(const Stmt& body) {
   BufferSet sources;
   walk(body, [&](const Stmt& stmt) {
-    if (const auto* copy = stmt.as<Copy>(); copy && !copy->barrier) sources.insert(root(copy->from.buffer));
+    if (const auto* copy = stmt.as<BulkCopy>(); copy && !copy->barrier) sources.insert(root(copy->from.buffer));
   });
   return sources;
 }
@@ -189,7 +192,7 @@ std::vector<Buffer> read_back(const Stmt& body) {
   const BufferSet reads = effects_of(body).reads;
   BufferSet tensors;
   walk(body, [&](const Stmt& stmt) {
-    const auto* copy = stmt.as<Copy>();
+    const auto* copy = stmt.as<BulkCopy>();
     if (copy && !copy->barrier && reads.contains(root(copy->to.buffer))) tensors.insert(root(copy->to.buffer));
   });
   return {tensors.begin(), tensors.end()};
@@ -197,17 +200,19 @@ std::vector<Buffer> read_back(const Stmt& body) {
 
 }  // namespace
 
-Launch place_waits(Launch launch, const Context& /*context*/) {
+Launch place_waits(Launch launch, const Context& context) {
   const BufferSet sources = stored_from(launch.body);
   const auto stores = [&](const Stmt& body) { return contains<BulkMove>(body) || !stored_from(body).empty(); };
   const bool any_stores = stores(launch.body);
   launch.body = rewrite_each<For>(launch.body, write_out);
   const std::vector<Buffer> results = read_back(launch.body);
-  launch.body = rewrite_each<Wait>(with_waits(launch.body), [&](const Wait& wait, const Stmt& stmt) {
-    if (wait.queue != Queue::Stores) return stmt;
-    return any_stores ? Stmt(Wait{wait.queue, wait.pending, {sources.begin(), sources.end()}, results}, stmt.where())
-                      : Stmt();
-  });
+  launch.body =
+      rewrite_each<Wait>(with_waits(launch.body, context.target.quirks), [&](const Wait& wait, const Stmt& stmt) {
+        if (wait.queue != Queue::Stores) return stmt;
+        return any_stores
+                   ? Stmt(Wait{wait.queue, wait.pending, {sources.begin(), sources.end()}, results}, stmt.where())
+                   : Stmt();
+      });
   if (!any_stores) return launch;
   // A team that has traded registers must not join the others again, so it waits inside.
   const Stmt drain(Wait{Queue::Stores}, launch.where);

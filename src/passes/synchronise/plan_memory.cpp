@@ -1,11 +1,11 @@
 // Gives each shared buffer its offset. Buffers whose lifetimes do not meet share memory; `place_barriers`, which comes
-// next and sees the addresses, orders the hand-over.
+// next and sees the addresses, orders the hand-over. The pipeline checks that the total fits.
 #include <algorithm>
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
-#include "passes/passes.h"
+#include "passes/synchronise/synchronise.h"
 
 namespace tegula {
 namespace {
@@ -55,7 +55,7 @@ class Lifetimes {
     const int64_t start = ++clock_;
     const auto note = [&](const Buffer& buffer) {
       if (buffer->scope != Scope::Shared) return;
-      const bool outlives = !buffer->arrivals.empty() || stmt.is<Copy, BulkMove, RingStep>();
+      const bool outlives = !buffer->arrivals.empty() || stmt.is<BulkCopy, BulkMove, RingStep>();
       of[root(buffer)].cover(outlives ? kAlways : Lifetime{start, start});
     };
     if (stmt.is<Parallel>() || !stmt.is<Block, Team, If, For, While>()) {
@@ -76,22 +76,9 @@ class Lifetimes {
   std::vector<std::pair<Stmt, Lifetime>> loops_;
 };
 
-[[noreturn]] void refuse(const Launch& launch, const std::vector<Buffer>& largest_first, const Target& target) {
-  constexpr size_t kNamed = 5;
-  std::vector<std::string> parts;
-  for (const Buffer& buffer : largest_first) {
-    if (parts.size() < kNamed) parts.push_back(text("`{}` ({})", buffer->name, storage_bytes(buffer)));
-  }
-  const SourceLocation& where = largest_first.front()->where ? largest_first.front()->where : launch.where;
-  throw SharedMemoryExhausted(
-      UnsupportedError(where, "the kernel needs {} bytes of shared memory, but {} has {}; the largest buffers are {}",
-                       launch.shared_bytes, target.name, target.shared_bytes, join(parts))
-          .hint("use smaller tiles"));
-}
-
 }  // namespace
 
-Launch plan_memory(Launch launch, const Context& context) {
+Launch plan_memory(Launch launch, const Context& /*context*/) {
   const auto lifetimes = Lifetimes(launch.body).of;
   std::vector<Buffer> buffers;
   for (const auto& entry : lifetimes) buffers.push_back(entry.first);
@@ -116,7 +103,6 @@ Launch plan_memory(Launch launch, const Context& context) {
     planned[buffer] = changed(buffer, [&](BufferNode& node) { node.offset = offset; });
     launch.shared_bytes = std::max(launch.shared_bytes, offset + bytes);
   }
-  if (launch.shared_bytes > context.target.shared_bytes) refuse(launch, buffers, context.target);
   launch.body = replace_buffers(launch.body, planned);
   return launch;
 }

@@ -7,7 +7,7 @@
 #include "analysis/dependence.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/synchronise/synchronise.h"
 
 namespace tegula {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "ir/loops.h"
 #include "ir/visit.h"
-#include "passes/passes.h"
+#include "passes/tasks/tasks.h"
 
 namespace tegula {
 namespace {
@@ -26,7 +26,7 @@ int64_t volume_after(const Shape& shape, int axis) { return volume(Shape(shape.b
 
 /// Binds the starts of the regions of `stmt` that read memory, so that the operation's own writes cannot move them.
 Stmt snapshot_starts(const Stmt& stmt) {
-  if (!stmt.is<Copy, Fill, Gemm, Scan>()) return stmt;
+  if (!stmt.is<Copy, BulkCopy, Fill, Gemm, Scan>()) return stmt;
   Stmts steps;
   const auto snapshot = [&](const Expr& value) -> Expr {
     if (!value->reads_memory) return value;
@@ -220,7 +220,7 @@ Stmt lower_parallel(const Parallel& loop, const SourceLocation& where) {
 Stmt lower_loop(const Stmt& stmt) {
   // One thread does the work in order, so there is nothing to wait for and no partial result to fold.
   if (stmt.is<Barrier, Combine, Commit, Wait, Fence>()) return {};
-  if (stmt.is<Copy, Fill>()) return lower_loop(as_parallel(stmt));
+  if (stmt.is<Copy, BulkCopy, Fill>()) return lower_loop(as_parallel(stmt));
   if (const auto* loop = stmt.as<Parallel>()) return lower_parallel(*loop, stmt.where());
   return stmt;
 }

@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
-#include "passes/passes.h"
+#include "passes/tasks/tasks.h"
 
 namespace tegula {
 namespace {

@@ -4,20 +4,12 @@
 #include <cmath>
 
 #include "ir/loops.h"
-#include "passes/shared/budget.h"
+#include "passes/cost/resources.h"
 
 namespace tegula::last_wave {
 namespace {
 
-// A processor's rates and delays, in its cycles.
-constexpr int64_t kProductBytesPerCycle = 4096;  ///< Multiply-adds, times the bytes of an operand.
-constexpr int64_t kLoadedBytesPerCycle = 48;
-constexpr int64_t kOperationsPerCycle = 128;
 constexpr int64_t kOperationsInAnIteration = 5;  ///< Of a parallel loop, such as one that unpacks weights.
-constexpr int64_t kBusyThreads = 512;            ///< With fewer, arithmetic waits for its own results.
-constexpr int64_t kExchangedBytesPerCycle = 40;
-constexpr int64_t kExchangeCycles = 600;
-constexpr int64_t kSignalCycles = 1500;
 /// One thread of the owner waits for each.
 constexpr int64_t kMostHelpers = 31;
 /// A split must save one part in this many of the launch's time.
@@ -27,6 +19,7 @@ constexpr int64_t kLeastGainInverse = 40;
 
 Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, const std::vector<Copy>& loads,
                const Target& target) {
+  const Target::Rates& rates = target.rates;
   int64_t multiplied = 0;
   int64_t operations = 0;
   int64_t loaded = 0;
@@ -39,15 +32,17 @@ Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, con
   });
   for (const Copy& copy : loads) loaded += storage_bytes(copy.to.buffer);
   for (const Gemm& gemm : sums.gemms) exchanged += storage_bytes(gemm.c.buffer);
-  const int64_t engines = std::max({int64_t{1}, multiplied / kProductBytesPerCycle, loaded / kLoadedBytesPerCycle});
-  const int64_t arithmetic = operations / kOperationsPerCycle;
+  const int64_t engines =
+      std::max({int64_t{1}, multiplied / rates.product_bytes_per_cycle, loaded / rates.loaded_bytes_per_cycle});
+  const int64_t arithmetic = operations / rates.operations_per_cycle;
   const int64_t step = std::max(engines, arithmetic);
-  const int64_t exchange = ceil_divide(exchanged / kExchangedBytesPerCycle + kExchangeCycles, step);
+  const int64_t exchange = ceil_divide(exchanged / rates.exchanged_bytes_per_cycle + rates.exchange_cycles, step);
   const int64_t fitting = std::max<int64_t>(blocks_in_shared_memory(shared_bytes, target), 1);
-  const int64_t useful = arithmetic > engines ? std::clamp<int64_t>(kBusyThreads / launch.threads, 1, fitting) : 1;
+  const int64_t useful =
+      arithmetic > engines ? std::clamp<int64_t>(rates.busy_threads / launch.threads, 1, fitting) : 1;
   return {.steps = sums.steps,
           .exchange = exchange,
-          .signal = ceil_divide(kSignalCycles, step),
+          .signal = ceil_divide(rates.signal_cycles, step),
           .most_helpers = std::min<int64_t>(std::lround(std::sqrt(sums.steps / exchange)) - 1, kMostHelpers),
           .busy_blocks = useful * target.processors,
           .resident_blocks = fitting * target.processors};

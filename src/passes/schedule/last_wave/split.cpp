@@ -10,10 +10,10 @@
 #include <algorithm>
 
 #include "ir/loops.h"
+#include "passes/cost/resources.h"
 #include "passes/schedule/last_wave/costs.h"
 #include "passes/schedule/last_wave/exchange.h"
 #include "passes/shared/block_order.h"
-#include "passes/shared/budget.h"
 
 namespace tegula::last_wave {
 namespace {

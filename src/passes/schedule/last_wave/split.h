@@ -1,6 +1,6 @@
 #pragma once
 
-#include "passes/schedule/rings.h"
+#include "passes/shared/rings.h"
 
 namespace tegula::last_wave {
 

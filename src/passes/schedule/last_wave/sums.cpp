@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
+#include "ir/traits.h"
 #include "target/target.h"
 
 namespace tegula::last_wave {
@@ -37,7 +38,7 @@ std::optional<Sums> find_sums(const Launch& launch, const Facts& facts) {
   const Stmt repeated = block(Stmts(body.begin(), main + 1));
   const auto steps = facts.simplify(loop.extent).constant();
   const auto is_global = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
-  if (!steps || contains<Print, Assert>(repeated) || jumps_out(loop.body) ||
+  if (!steps || any_of(repeated, is_observable) || jumps_out(loop.body) ||
       std::ranges::any_of(effects_of(repeated).writes, is_global)) {
     return std::nullopt;
   }

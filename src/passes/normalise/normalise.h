@@ -1,0 +1,21 @@
+// The phase that leaves fewer ways to say each thing, so that later phases need know only one.
+#pragma once
+
+#include "passes/shared/context.h"
+
+namespace tegula {
+
+/// Comes before the passes, for the whole program.
+Program assume_alignment(Program program, const Target& target, Variant variant);
+
+Pass mark_hashes;
+Pass widen_gathers;
+Pass use_fast_math;
+Pass add_threads;
+Pass fit_warps;
+Pass lower_matrix_operations;
+Pass expand_reductions;
+Pass split_variables;
+Pass normalise_loops;
+
+}  // namespace tegula

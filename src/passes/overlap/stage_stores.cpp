@@ -1,0 +1,214 @@
+// Sends a tile to global memory by bulk stores, where its loop's layout would otherwise scatter short runs, as an
+// accumulator's does. Each warp cuts its share into small boxes, and for each one computes the values, writes them to
+// a staging slot of its own and starts the store. No barrier is wider than a warp.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "analysis/ownership.h"
+#include "ir/loops.h"
+#include "passes/cost/resources.h"
+#include "passes/overlap/overlap.h"
+#include "passes/shared/bulk_copies.h"
+
+namespace tegula {
+namespace {
+
+constexpr int kRow = 0;
+constexpr int kColumn = 1;
+constexpr int64_t kBoxRows = 16;
+/// Room for barriers, and for the gaps that alignment leaves.
+constexpr int64_t kSpareBytes = 1024;
+
+/// A layout seen as boxes: lanes and `slot` fill one densely, while `warp` and `box` digits say where it lies.
+struct Boxes {
+  Shape extents{1, 1};
+  Digits lane, slot, warp, box;
+};
+
+std::pair<Digit, Digit> cut(const Digit& digit, int64_t low) {
+  return {{low, digit.axis, digit.stride}, {digit.extent / low, digit.axis, digit.stride * low}};
+}
+
+std::optional<Boxes> find_boxes(const Layout& layout, int element_bytes, int warp_size) {
+  Boxes boxes;
+  for (const Digit& digit : layout.thread_digits()) {
+    const int64_t low = std::min(digit.extent, warp_size / span_of(boxes.lane));
+    if (digit.extent % low != 0 || warp_size % (span_of(boxes.lane) * low) != 0) return std::nullopt;
+    if (low > 1) boxes.lane.push_back(cut(digit, low).first);
+    if (low < digit.extent) boxes.warp.push_back(cut(digit, low).second);
+  }
+  // Grow the box along each axis by whichever digit continues it, up to one swizzled line by a few rows.
+  const Shape limits{kBoxRows, Placement::kLineBytes / element_bytes};
+  Digits slots = layout.slot_digits();
+  std::vector<int64_t> taken(slots.size(), 1);
+  size_t lanes_taken = 0;
+  for (const int axis : {kRow, kColumn}) {
+    int64_t& extent = boxes.extents[axis];
+    const auto continues = [&](const Digit& digit) { return digit.axis == axis && digit.stride == extent; };
+    for (int64_t before = 0; before != extent;) {
+      before = extent;
+      if (const auto lane = std::ranges::find_if(boxes.lane, continues); lane != boxes.lane.end()) {
+        extent *= lane->extent;
+        ++lanes_taken;
+      } else if (const auto slot = std::ranges::find_if(slots, continues); slot != slots.end()) {
+        int64_t& low = taken[slot - slots.begin()];
+        while (slot->extent % (2 * low) == 0 && extent * 2 * low <= limits[axis]) low *= 2;
+        extent *= low;
+      }
+    }
+  }
+  for (size_t index = 0; index < slots.size(); ++index) {
+    boxes.slot.push_back(cut(slots[index], taken[index]).first);
+    boxes.box.push_back(cut(slots[index], taken[index]).second);
+  }
+  const int64_t row_bytes = boxes.extents[kColumn] * element_bytes;
+  if (lanes_taken != boxes.lane.size() ||
+      Placement::widest(boxes.extents[kRow], row_bytes).swizzle_bytes != row_bytes) {
+    return std::nullopt;
+  }
+  return boxes;
+}
+
+/// The region that a loop of two axes stores to, if its rows and columns are the loop's own.
+std::optional<Region> stored_region(const Parallel& loop, const Element& to, const Facts& facts, const Launch& launch) {
+  Region region{to.buffer};
+  Exprs steps;
+  for (const Expr& index : to.indices) {
+    region.starts.push_back(facts.simplify(substitute(index, {{loop.axes[kRow], 0}, {loop.axes[kColumn], 0}})));
+    const Expr step = facts.simplify(index - region.starts.back());
+    if (index->reads_memory || uses(index, launch.thread) || uses_definitions_of(index, loop.body)) return std::nullopt;
+    if (!step.is(0)) steps.push_back(step);
+    region.extents.push_back(step.is(0) || steps.size() > 2 ? 1 : loop.extents[steps.size() - 1]->integer);
+  }
+  const bool plain = same(steps, {loop.axes[kRow], loop.axes[kColumn]}) && region.extents.back() > 1;
+  return plain ? std::optional(region) : std::nullopt;
+}
+
+/// Bulk stores land in no order, so no other access of the block, nor this one again, may touch the same elements.
+bool is_only_access(const Region& region, const Site& site, const std::vector<Access>& of_tensor) {
+  const Buffer& tensor = root(region.buffer);
+  int overlapping = 0;
+  for (const Access& access : of_tensor) {
+    bool apart = false;
+    for (size_t axis = 0; access.buffer == region.buffer && axis < access.starts.size(); ++axis) {
+      const bool fixed = region.extents[axis] == 1 && access.extents[axis] == 1 && region.starts[axis].constant() &&
+                         access.starts[axis].constant();
+      apart = apart || (fixed && !same(region.starts[axis], access.starts[axis]));
+    }
+    if (!apart && ++overlapping > 1) return false;
+  }
+  const auto moves_on = [&](const Stmt& enclosing) {
+    const auto* loop = enclosing.as<For>();
+    bool moves = loop && (loop->kind == For::Kind::Blocks || loop->kind == For::Kind::Independent);
+    for (size_t axis = 0; loop && axis < region.starts.size(); ++axis) {
+      const Expr& start = region.starts[axis];
+      const auto step = Facts().simplify(substitute(start, {{loop->variable, loop->variable + 1}}) - start).constant();
+      moves = moves || (step && std::abs(*step) >= region.extents[axis] && !uses_definitions_of(start, loop->body));
+    }
+    return moves;
+  };
+  return overlapping == 1 && !tensor->may_overlap && std::ranges::all_of(site.loops, moves_on);
+}
+
+class Stager {
+ public:
+  Stager(const Launch& launch, const Context& context)
+      : launch_(launch),
+        context_(context),
+        room_(context.target.shared_bytes - kSpareBytes - total_shared_bytes(launch.body)) {
+    walk(launch.body, [&](const Stmt& stmt) {
+      for (const Access& access : own_accesses(stmt)) accesses_[root(access.buffer)].push_back(access);
+    });
+  }
+
+  Stmt stage(const Stmt& stmt, const Site& site) {
+    const Parallel& loop = *stmt.as<Parallel>();
+    const Layout& layout = loop.layout.value();
+    const int warp_size = context_.target.warp_size;
+    if (loop.annotated || loop.axes.size() != 2 || !layout.has_digits() || layout.is_replicated() ||
+        threads_of(layout) != site.team || !site.team.are_whole(warp_size) || layout.slots() == 1 ||
+        layout.threads() * layout.slots() != volume(layout.shape())) {
+      return stmt;
+    }
+    const Stmts body = statements_of(loop.body);
+    for (size_t index = 0; index < body.size(); ++index) {
+      const auto* store = body[index].as<Store>();
+      if (!store || store->to.buffer->scope != Scope::Global) continue;
+      const int bytes = bytes_of(store->to.buffer->type);
+      const Digit run = layout.slot_digits().front();
+      if (run.axis == kColumn && run.stride == 1 && run.extent * bytes >= Placement::kChunkBytes) continue;
+      const auto region = stored_region(loop, store->to, site.facts, launch_);
+      const auto boxes = find_boxes(layout, bytes, warp_size);
+      if (!region || !boxes || !bulk_obstacle(*region, true, site.facts, context_).empty()) continue;
+      const int64_t slot_bytes = span_of(boxes->warp) * volume(boxes->extents) * bytes;
+      const int64_t slots = std::min({int64_t{2}, span_of(boxes->box), room_ / slot_bytes});
+      if (slots < 1 || !is_only_access(*region, site, accesses_.at(root(region->buffer)))) continue;
+      room_ -= slots * slot_bytes;
+      return in_boxes(stmt, index, *region, *boxes, slots, site);
+    }
+    return stmt;
+  }
+
+ private:
+  Stmt in_boxes(const Stmt& stmt, size_t position, const Region& region, const Boxes& boxes, int64_t slots,
+                const Site& site) const {
+    const Parallel& loop = *stmt.as<Parallel>();
+    const SourceLocation& where = stmt.where();
+    const DType type = region.buffer->type;
+    const Shape shape{span_of(boxes.warp), boxes.extents[kRow], boxes.extents[kColumn]};
+    const Buffer staging = changed(make_buffer(region.buffer->name + "_staging", type, Scope::Shared,
+                                               {slots, shape[0], shape[1], shape[2]}, where),
+                                   [&](BufferNode& node) {
+                                     node.placement = {static_cast<int>(shape[2]) * bytes_of(type)};
+                                     node.self_ordered = true;
+                                   });
+    Digits thread = on_next_axes(boxes.lane);
+    thread.push_back({shape[0], 0, 1});
+
+    const Var box("box");
+    const auto corner = [&](const Expr& warp, int axis) {
+      return digit_sum(boxes.warp, axis, warp) + digit_sum(boxes.box, axis, box);
+    };
+    const auto compute = [&](const Exprs& at) {
+      Stmts body = statements_of(loop.body);
+      body[position] = body[position].with(&Store::to, Element{staging, {box % slots, at[0], at[1], at[2]}});
+      return substitute(block(body), {{loop.axes[kRow], corner(at[0], kRow) + at[1]},
+                                      {loop.axes[kColumn], corner(at[0], kColumn) + at[2]}});
+    };
+    const Expr warp = launch_.warp - site.team.first / context_.target.warp_size;
+    Region to{region.buffer, region.at(Exprs{corner(warp, kRow), corner(warp, kColumn)}).indices, region.extents};
+    for (int64_t& extent : to.extents) extent = extent == 1 ? 1 : &extent == &to.extents.back() ? shape[2] : shape[1];
+    const BulkCopy send{.from = {staging, {box % slots, warp, 0, 0}, {1, 1, shape[1], shape[2]}}, .to = to};
+
+    const Layout layout(shape, thread, on_next_axes(boxes.slot), site.team.first);
+    const StagedStore staged{.box = box,
+                             .boxes = span_of(boxes.box),
+                             .due = boolean(true),
+                             .staging = staging,
+                             .compute = parallel(shape, compute, where).with(&Parallel::layout, layout),
+                             .send = bulk_moves(send, context_.target, where)};
+    context_.report.copies.push_back(
+        {where, text("{} -> {}", staging->name, region.buffer->name), std::string(name_of(CopyInstruction::Bulk)),
+         text("each warp stores boxes of {}x{}", shape[1], shape[2]), volume(region.extents) * bytes_of(type)});
+    return {staged, where};
+  }
+
+  const Launch& launch_;
+  const Context& context_;
+  int64_t room_;
+  std::map<Buffer, std::vector<Access>, BufferOrder> accesses_;
+};
+
+}  // namespace
+
+Launch stage_stores(Launch launch, const Context& context) {
+  if (!context.target.has(CopyInstruction::Bulk) || !contains<Gemm>(launch.body)) return launch;
+  Stager stager(launch, context);
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    return stmt.is<Parallel>() ? stager.stage(stmt, site) : stmt;
+  });
+  return launch;
+}
+
+}  // namespace tegula

@@ -1,0 +1,12 @@
+// The phase that makes loads run ahead of the work that needs them.
+#pragma once
+
+#include "passes/shared/context.h"
+
+namespace tegula {
+
+Pass form_teams;
+Pass prefetch;
+Pass prefetch_in_registers;
+
+}  // namespace tegula

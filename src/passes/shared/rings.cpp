@@ -1,0 +1,112 @@
+#include "passes/shared/rings.h"
+
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/jumps.h"
+#include "ir/traits.h"
+
+namespace tegula {
+namespace {
+
+bool own_access_writes(const Stmt& stmt, const Buffer& buffer) {
+  return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) {
+    return access.kind != Access::Kind::Read && root(access.buffer) == buffer;
+  });
+}
+
+std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Liveness& liveness) {
+  const Buffer tile = overwritten_by(sequence[position]);
+  if (!tile || tile->scope != Scope::Shared || tile->order || tile->self_ordered) return std::nullopt;
+  const Effects own = effects_of(sequence[position]);
+  if (own.writes.size() != 1 || own.reads.contains(tile)) return std::nullopt;
+
+  TileLoad load{tile, position, 0, 0};
+  const auto after = [&](size_t index) { return liveness.skip(sequence, index + 1, tile); };
+  for (size_t index = after(position); index < sequence.size(); index = after(index)) {
+    const Stmts uses = liveness.uses_in(sequence[index], tile);
+    if (std::ranges::any_of(uses, [&](const Stmt& use) { return own_access_writes(use, tile); })) break;
+    if (uses.empty()) continue;
+    if (load.first_use == 0) load.first_use = index;
+    load.last_use = index;
+  }
+  if (load.first_use == 0 || liveness.is_live_after(sequence[load.last_use], tile)) return std::nullopt;
+  // A view would not follow the tile into its slot, and a bulk store goes on reading after its statement.
+  const auto escapes = [&](const Stmt& stmt) {
+    if (is_bulk_store(stmt) && root(stmt.as<BulkCopy>()->from.buffer) == tile) return true;
+    return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) { return access.buffer->base == tile; });
+  };
+  for (size_t index = after(position); index <= load.last_use; index = after(index)) {
+    const Stmt& stmt = sequence[index];
+    if (liveness.jumps_out(stmt) || std::ranges::any_of(liveness.uses_in(stmt, tile), escapes)) return std::nullopt;
+  }
+  return load;
+}
+
+}  // namespace
+
+bool can_load_ahead(const For& loop) {
+  // An exception to `waits_for_others`: an atomic that only releases counts too.
+  const auto is_in_the_way = [](const Stmt& stmt) {
+    return waits_for_others(stmt) || traits_of(stmt).signals == Peers::OtherBlocks;
+  };
+  return !jumps_out(loop.body) && !contains<Team>(loop.body) && !any_of(loop.body, is_in_the_way);
+}
+
+std::map<size_t, TileLoad> find_rings(const Stmts& sequence, const Liveness& liveness,
+                                      const std::function<bool(const Stmt&)>& is_eligible) {
+  std::map<size_t, TileLoad> loads;
+  for (size_t position = 0; position < sequence.size(); ++position) {
+    if (!is_eligible(sequence[position])) continue;
+    if (const auto load = tile_load_at(sequence, position, liveness)) loads.emplace(position, *load);
+  }
+  return loads;
+}
+
+Dependence changed_by(const For& loop) {
+  return {loop.body, [effects = effects_of(loop.body)](const Expr& node) {
+            return node->op == Op::Load && (effects.clobbers(node->buffer) || node->buffer->scope == Scope::Fragment);
+          }};
+}
+
+Buffer make_ring(const Buffer& tile, int slots) {
+  return changed(tile, [&](BufferNode& node) {
+    node.shape.insert(node.shape.begin(), slots);
+    node.in_ring = node.self_ordered = true;
+  });
+}
+
+Stmt in_slot(const Stmt& stmt, const BufferMap& rings, const Expr& slot) {
+  const auto move_element = [&](Element element) {
+    if (!rings.contains(element.buffer)) return element;
+    element.buffer = rings.at(element.buffer);
+    element.indices.insert(element.indices.begin(), slot);
+    return element;
+  };
+  const auto move_region = [&](Region region) {
+    if (!rings.contains(region.buffer)) return region;
+    region.buffer = rings.at(region.buffer);
+    region.starts.insert(region.starts.begin(), slot);
+    region.extents.insert(region.extents.begin(), 1);
+    return region;
+  };
+  return rewrite(rewrite_elements(stmt, move_element),
+                 [&](const Stmt& inner) { return map_fields(inner, {.region = move_region}); });
+}
+
+Slices slice_control(const Stmt& stmt, const Facts& facts,
+                     const std::function<Slices(const Stmt&, const Facts&)>& slice) {
+  Stmts produced;
+  const Stmt consumer = map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
+    const Slices parts = slice(inner, known);
+    produced.push_back(parts.producer);
+    return parts.consumer;
+  });
+  const auto does_work = [](const Stmt& inner) { return !inner.is<Block, Let, Assume, Allocate>(); };
+  if (std::ranges::none_of(produced, [&](const Stmt& part) { return any_of(part, does_work); })) return {{}, consumer};
+  auto next = produced.begin();
+  return {map_fields(stmt, {.stmt = [&](const Stmt&) { return *next++; }}), consumer};
+}
+
+}  // namespace tegula
