@@ -29,9 +29,6 @@ Stmt rolled(const Stmt& stmt) {
   return stmt.is<For>() && stmt.as<For>()->unroll == 0 ? stmt.with(&For::unroll, 1) : stmt;
 }
 
-/// An exception to `waits_for_others`.
-bool is_atomic_load(const Stmt& stmt) { return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::Load; }
-
 bool fills_shared_memory(const Stmt& stmt) {
   const auto* copy = stmt.as<Copy>();
   return copy && copy->from.buffer->scope == Scope::Global && copy->to.buffer->scope == Scope::Shared;
@@ -57,7 +54,7 @@ class Splitter {
     Facts known = facts;
     for (size_t index = 0; index < original.size(); known = known.after(original[index++])) {
       const Stmt& current = original[index];
-      may_have_waited_ = may_have_waited_ || any_of(current, is_atomic_load);
+      may_have_waited_ = may_have_waited_ || any_of(current, waits_for_others);
       if (fills_shared_memory(current) && can_produce(current, loads.contains(index), known, stages)) {
         const TileLoad& load = loads.at(index);
         const auto ring = std::ranges::find_if(rings, [&](const Ring& other) {

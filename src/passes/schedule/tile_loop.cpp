@@ -16,11 +16,6 @@ Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
   return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
 }
 
-/// An exception to `waits_for_others`: an atomic that acquires, but is no load, does not count.
-bool may_wait_for_blocks(const Stmt& stmt) {
-  return waits_for_others(stmt) && (!stmt.is<Atomic>() || stmt.as<Atomic>()->kind == Atomic::Kind::Load);
-}
-
 /// Whether the kernel deals out tiles by itself: a block's index decides how often, or if, it runs a pipelined loop
 /// inside another loop.
 bool has_own_tile_loop(const Launch& launch) {
@@ -105,7 +100,7 @@ bool is_streamed(const Launch& launch, const Stmt& copy, const Target& target) {
 }
 
 void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
-  if (any_of(launch.body, may_wait_for_blocks) || has_own_tile_loop(launch)) return;
+  if (any_of(launch.body, waits_for_others) || has_own_tile_loop(launch)) return;
   launch.order = cache_friendly_order(launch, loads, context.target);
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);

@@ -47,11 +47,7 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
 }  // namespace
 
 bool can_load_ahead(const For& loop) {
-  // An exception to `waits_for_others`: an atomic that only releases counts too.
-  const auto is_in_the_way = [](const Stmt& stmt) {
-    return waits_for_others(stmt) || traits_of(stmt).signals == Peers::OtherBlocks;
-  };
-  return !jumps_out(loop.body) && !contains<Team>(loop.body) && !any_of(loop.body, is_in_the_way);
+  return !jumps_out(loop.body) && !contains<Team>(loop.body) && !any_of(loop.body, waits_for_others);
 }
 
 std::map<size_t, TileLoad> find_rings(const Stmts& sequence, const Liveness& liveness,
