@@ -39,6 +39,11 @@ void enter(Frame& frame, const Var& variable, const Expr& extent) {
   frame.variables.insert(variable->integer);
 }
 
+bool needs_equal_rounds(const Stmt& stmt) {
+  if (const auto* barrier = stmt.as<Barrier>()) return barrier->span == Barrier::Span::Grid;
+  return stmt.is<AwaitPhase>() || (!stmt.is<Block, If, For, While>() && is_collective(stmt));
+}
+
 /// Opens a loop from 0 that `finish` completes, and gives the user's value.
 Expr open_counted(Builder& builder, const std::string& name, const Bounds& bounds,
                   const std::function<void(For&, const Frame&)>& finish) {
@@ -56,7 +61,10 @@ Expr open_counted(Builder& builder, const std::string& name, const Bounds& bound
   Frame& frame = builder.open(Frame::Kind::Loop, [=, &builder](const Frame& finished) {
     For loop{variable, extent, block(finished.body)};
     if (depends_on_thread(builder, extent) && needs_team(loop.body)) {
-      loop.extent = agreed(builder, extent, "the length of a loop round a tile operation", finished.where);
+      // Threads that have left the loop can still come to its barriers, which a pass sees to.
+      const bool may_differ = !any_of(loop.body, needs_equal_rounds) && !if_agreed(builder, extent);
+      if (!may_differ)
+        loop.extent = agreed(builder, extent, "the length of a loop round a tile operation or a wait", finished.where);
     }
     finish(loop, finished);
     return loop.body ? Stmt(loop, finished.where) : Stmt();

@@ -43,9 +43,9 @@ bool depends_on_thread(Builder& builder, const Expr& value) {
   return uses_outside_loads(value, builder.launch("a thread index").thread);
 }
 
-Expr agreed(Builder& builder, const Expr& value, std::string_view role, const SourceLocation& where) {
+Expr if_agreed(Builder& builder, const Expr& value) {
   if (!depends_on_thread(builder, value)) return value;
-  const Var& thread = builder.launch(role).thread;
+  const Var& thread = builder.launch("a thread index").thread;
   const std::vector<int>& threads = builder.top().threads;
   if (threads.size() <= 1) return substitute(value, {{thread, threads.empty() ? 0 : threads[0]}});
   const std::vector<Column> points{{thread, {threads.begin(), threads.end()}}};
@@ -55,7 +55,11 @@ Expr agreed(Builder& builder, const Expr& value, std::string_view role, const So
     const bool one_value = values && std::ranges::min(*values) == std::ranges::max(*values);
     return one_value ? integer(values->front(), part->type) : part;
   });
-  if (!depends_on_thread(builder, result)) return result;
+  return depends_on_thread(builder, result) ? Expr() : result;
+}
+
+Expr agreed(Builder& builder, const Expr& value, std::string_view role, const SourceLocation& where) {
+  if (Expr result = if_agreed(builder, value)) return result;
   throw Error(where, "all threads must agree on {}, but `{}` depends on the thread index", role, to_string(value))
       .hint("a tile operation is the work of the whole block, or of a constant range of its threads");
 }

@@ -8,6 +8,8 @@ namespace tegula::builder {
 /// Whether `variable` is in `expr` other than in the index of a load, whose value may be the same at every index.
 bool uses_outside_loads(const Expr& expr, const Expr& variable);
 bool depends_on_thread(Builder& builder, const Expr& value);
+/// `value` in a form without the thread index, if the threads of the current block agree on it; else null.
+Expr if_agreed(Builder& builder, const Expr& value);
 /// `value` in a form without the thread index. Refuses one that differs between the threads of the current block.
 Expr agreed(Builder& builder, const Expr& value, std::string_view role, const SourceLocation& where);
 

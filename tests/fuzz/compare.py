@@ -22,7 +22,7 @@ ROTATION = ["metal", "cuda:sm_90a", "metal4", "cuda:sm_80", "cuda:sm_80+wmma", "
 QUICK_TO_COMPILE = ["-O0", "-Dalways_inline=unused"] + ["-nostdlib"] * (sys.platform == "linux")
 # What a target may lack, as the manual says. Any other refusal is a failure.
 KNOWN_LIMITS = (
-    "bytes of (shared memory|layout tables)|has no barrier for|metal4? has no (float64|atomics on int64|room for)"
+    "bytes of (shared memory|layout tables)|metal4? has no (float64|atomics on int64|room for)"
     "|threads, but vulkan allows"
 )
 

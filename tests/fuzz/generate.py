@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 
+from lockstep import Lockstep
 from program import COUNT, Declaration, Node, Program
 from tiles import Tile, Tiles, narrowed
 
@@ -42,6 +43,7 @@ class Generator(Tiles):
         self.depth = 0
         self.in_loop = False
         self.in_team = False
+        self.works_by_hand = False  # Whether ranges of threads also run branches and loops of their own.
 
     def shape(self, ranks=(1, 2, 2, 2)):
         whole = self.rng.choice([(self.m, self.n)] * 3 + [(self.m, self.k), (self.k, self.n)])
@@ -383,6 +385,9 @@ class Generator(Tiles):
         reference = f"for t in T.Parallel({bound}):\n    {target}[t] = {source}[({partners[kind]}) % {length}]"
         return [Node("\n".join(lines), reference=reference)]
 
+    def in_lockstep(self):
+        return [] if self.in_team else [Lockstep(self).statement()]
+
     # ---- Control flow.
 
     def condition(self):
@@ -511,6 +516,8 @@ class Generator(Tiles):
         kinds |= {self.reduce: 3, self.reducer: 1, self.scan: 1, self.atomic: 2, self.scalar: 2, self.jump: 1}
         kinds |= {self.dynamic_loop: 0.5, self.by_threads: 1.5, self.shuffle: 0.5, self.transpose: 0.7}
         kinds |= {self.half_gemm: 0.7, self.reduce_groups: 1, self.reduce_by_hand: 0.7}
+        if self.works_by_hand:
+            kinds |= {self.in_lockstep: 5}
         if self.depth < 2 + self.chance(0.2):
             kinds |= {self.branch: 2, self.loop: 4, self.team: 1, self.gemm_loop: 1}
         return [node for draw in self.rng.choices(list(kinds), list(kinds.values()), k=count) for node in draw()]
@@ -520,6 +527,7 @@ def generate(seed, kinds=USUAL_KINDS):
     rng = random.Random(seed)
     kind = rng.choice(kinds)
     generator = Generator(rng, kind)
+    generator.works_by_hand = kind in USUAL_KINDS and seed % 3 == 2
     if generator.chance(0.3):
         generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y % 4)'))
         generator.counters.append("v")
@@ -536,6 +544,8 @@ def generate(seed, kinds=USUAL_KINDS):
         body += generator.statements(generator.is_odd(0.5) * rng.randint(1, 2))
     else:
         body = generator.statements(rng.randint(3, 7))
+    if generator.works_by_hand:
+        body += generator.in_lockstep()
     for tile in list(generator.lasting):
         if tile.scope != "global window" and generator.chance(0.95 if tile.wide else 0.6):
             body += generator.tally(tile) if len(tile.shape) == 1 and generator.chance(0.15) else generator.store(tile)

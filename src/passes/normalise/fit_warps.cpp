@@ -1,7 +1,6 @@
 // Gives the language its warps of 32 threads on a device whose own are another size. Where they are narrower, the first
 // of them does a warp's matrix operations, and shuffles that reach further go through shared memory, between barriers
-// of the whole block. It runs first, while every warp-wide statement is still the user's.
-#include "analysis/dependence.h"
+// of the whole team. It runs first, while every warp-wide statement is still the user's.
 #include "analysis/shuffles.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
@@ -12,11 +11,9 @@ namespace {
 
 class Fitter {
  public:
-  Fitter(const Launch& launch, const Target& target)
-      : launch_(launch), target_(target), on_thread_(Dependence::on_thread(launch)) {}
+  Fitter(const Launch& launch, const Target& target) : launch_(launch), target_(target) {}
 
-  /// `together` says whether the whole block runs `stmt`, and as often.
-  Stmt fit(const Stmt& stmt, bool together) const {
+  Stmt fit(const Stmt& stmt, bool in_parallel) const {
     const SourceLocation& where = stmt.where();
     if (stmt.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>()) {
       if (target_.warp_size > kLanes) refuse(where, "a matrix operation by hand", "use T.gemm");
@@ -26,16 +23,11 @@ class Fitter {
     const bool spans_warp = shuffle ? shuffle->width > target_.warp_size || shuffle->kind == Shuffle::Kind::Ballot
                                     : stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Warp;
     if (spans_warp && target_.warp_size < kLanes) {
-      if (!together)
-        refuse(where, "a warp-wide operation that only some threads of the block reach",
-               "move it out of the branch or loop");
+      if (in_parallel) refuse(where, "a warp-wide operation in T.Parallel", "move it out of the loop");
       return shuffle ? through_memory(*shuffle, where) : Stmt(Barrier{}, where);
     }
-    // A branch around a warp's barrier may divide the block, which `steers` takes to be impossible.
-    bool divides = stmt.is<Team, Parallel>() || on_thread_.steers(stmt);
-    if (stmt.is<If, For, While>())
-      visit_fields(stmt, {.expr = [&](const Expr& expr) { divides = divides || on_thread_.of(expr); }});
-    return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return fit(inner, together && !divides); }});
+    return map_fields(stmt,
+                      {.stmt = [&](const Stmt& inner) { return fit(inner, in_parallel || stmt.is<Parallel>()); }});
   }
 
  private:
@@ -63,13 +55,12 @@ class Fitter {
 
   const Launch& launch_;
   const Target& target_;
-  Dependence on_thread_;
 };
 
 }  // namespace
 
 Launch fit_warps(Launch launch, const Context& context) {
-  if (context.target.warp_size != kLanes) launch.body = Fitter(launch, context.target).fit(launch.body, true);
+  if (context.target.warp_size != kLanes) launch.body = Fitter(launch, context.target).fit(launch.body, false);
   return launch;
 }
 

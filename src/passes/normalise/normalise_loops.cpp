@@ -9,6 +9,7 @@
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/lift_barriers.h"
 #include "passes/shared/teams.h"
 
 namespace tegula {
@@ -82,6 +83,20 @@ Stmt rejoin_threads(const Stmt& stmt, const Dependence& on_thread) {
   return map_fields(stmt, {.stmt = [&](const Stmt& body) { return without_continue(body, stmt.where()); }});
 }
 
+/// Lets all threads reach the user's barriers in a loop or branch that they take separately. That cannot be done for
+/// one with a tile operation or a wait, on whose course the language demands that they agree.
+Stmt meet_at_barriers(const Stmt& stmt, const Launch& launch, Threads team, const Dependence& varies) {
+  if (!any_of(stmt, is_team_barrier)) return stmt;
+  const auto needs_agreement = [](const Stmt& inner) {
+    return inner.is<AwaitPhase>() ||
+           (!inner.is<Block, If, For, While>() && !is_team_barrier(inner) && is_collective(inner));
+  };
+  if (varies.steers(stmt) && !jumps_out(stmt) && !any_of(stmt, needs_agreement))
+    return lift_barriers(stmt, launch, team, varies);
+  if (const auto* inner = stmt.as<Team>()) team = {inner->first, inner->count};
+  return map_fields(stmt, {.stmt = [&](const Stmt& part) { return meet_at_barriers(part, launch, team, varies); }});
+}
+
 /// Makes one iteration of a Parallel from each store that all threads agree on, if it goes to a fragment or may update
 /// memory in place. Threads that each did it would race. `tensors` are those that the launch reads.
 Stmt store_once(const Stmt& stmt, const Dependence& on_thread, const Dependence& on_tensors, const BufferSet& tensors) {
@@ -131,6 +146,10 @@ Stmt bind_condition(const Stmt& stmt) {
 }  // namespace
 
 Launch normalise_loops(Launch launch, const Context& context) {
+  if (any_of(launch.body, is_team_barrier)) {
+    const Dependence varies(launch.body, [&](const Expr& node) { return node.get() == launch.thread.get(); });
+    launch.body = meet_at_barriers(launch.body, launch, {0, launch.threads}, varies);
+  }
   const Dependence on_thread = Dependence::on_thread(launch);
   launch.body = rewrite(launch.body, [&](const Stmt& stmt) { return rejoin_threads(stmt, on_thread); });
   BufferSet tensors = effects_of(launch.body).reads;

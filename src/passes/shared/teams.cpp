@@ -55,6 +55,19 @@ Buffer copy_for(const Threads& team, const Buffer& fragment) {
   });
 }
 
+/// The threads of `team` that pass a test of their index alone, if they are a range of whole warps or one thread.
+std::optional<Threads> threads_passing(const Expr& condition, const Var& thread, const Threads& team, int warp_size) {
+  std::vector<int64_t> threads(team.count);
+  std::iota(threads.begin(), threads.end(), team.first);
+  const auto passes = evaluate(condition, {{thread, threads}}, threads.size());
+  if (!passes) return std::nullopt;
+  const auto first = std::ranges::find(*passes, 1);
+  const auto last = std::find(first, passes->end(), 0);
+  const Threads range{team.first + static_cast<int>(first - passes->begin()), static_cast<int>(last - first)};
+  const bool is_range = range.count > 0 && std::count(last, passes->end(), 1) == 0;
+  return is_range && (range.count == 1 || range.are_whole(warp_size)) ? std::optional(range) : std::nullopt;
+}
+
 }  // namespace
 
 Stmt team_with(const Stmt& body, Team::Role role) {
@@ -69,18 +82,6 @@ Stmt replace_team(const Stmt& body, const Stmt& team) {
   std::ranges::replace_if(
       parts, [&](const Stmt& part) { return part.is<Team>() && part.as<Team>()->role == team.as<Team>()->role; }, team);
   return block(parts);
-}
-
-std::optional<Threads> threads_passing(const Expr& condition, const Var& thread, const Threads& team, int warp_size) {
-  std::vector<int64_t> threads(team.count);
-  std::iota(threads.begin(), threads.end(), team.first);
-  const auto passes = evaluate(condition, {{thread, threads}}, threads.size());
-  if (!passes) return std::nullopt;
-  const auto first = std::ranges::find(*passes, 1);
-  const auto last = std::find(first, passes->end(), 0);
-  const Threads range{team.first + static_cast<int>(first - passes->begin()), static_cast<int>(last - first)};
-  const bool is_range = range.count > 0 && std::count(last, passes->end(), 1) == 0;
-  return is_range && (range.count == 1 || range.are_whole(warp_size)) ? std::optional(range) : std::nullopt;
 }
 
 Stmt find_signalling_teams(const Launch& launch, const Context& context) {

@@ -10,10 +10,8 @@ Stmt team_with(const Stmt& body, Team::Role role);
 /// The body with that team replaced.
 Stmt replace_team(const Stmt& body, const Stmt& team);
 
-/// The threads of `team` that pass a test of their index alone, if they are a range of whole warps or one thread.
-std::optional<Threads> threads_passing(const Expr& condition, const Var& thread, const Threads& team, int warp_size);
-
-/// Makes a Team of each side of a branch that such a range takes to pass data under phase barriers.
+/// Makes a Team of each side of a branch that one thread, or a range of whole warps, takes to pass data under phase
+/// barriers.
 Stmt find_signalling_teams(const Launch& launch, const Context& context);
 
 /// Gives each team its own copy of a fragment that teams only use apart, and makes the user's layout of a fragment

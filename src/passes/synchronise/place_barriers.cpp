@@ -2,20 +2,19 @@
 //
 // Each statement is summed up by the accesses that can happen before its first barrier and after its last. A barrier
 // goes in front of a statement whose first accesses conflict with those still open, so it stands outside a loop when
-// it can. It never stands in control flow that threads take separately: a branch is cut around it. Global memory is
-// ordered for tile operations, and for a store that all threads make alike: between statements that each thread runs
-// for itself, that is the user's job.
+// it can. It is only a warp's if no two warps can meet. Control flow that threads take separately gets its barriers
+// like any other, and those are then lifted out of it. Global memory is ordered for tile operations, and for a store
+// that all threads make alike: between statements that each thread runs for itself, that is the user's job.
 #include <algorithm>
 
-#include "analysis/dependence.h"
-#include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
-#include "passes/shared/gemm_layouts.h"
-#include "passes/shared/teams.h"
-#include "passes/synchronise/open_branch.h"
+#include "passes/shared/lift_barriers.h"
+#include "passes/synchronise/fences.h"
+#include "passes/synchronise/signals.h"
 #include "passes/synchronise/synchronise.h"
+#include "passes/synchronise/touches.h"
 
 namespace tegula {
 namespace {
@@ -23,240 +22,314 @@ namespace {
 /// Each access is held against all that are open, so past this many they are merged, which can only add barriers.
 constexpr size_t kMostExactTouches = 128;
 
-struct Touch {
-  Access::Kind kind;
-  Buffer buffer;
-  std::vector<Interval> box;  ///< Empty for "anywhere".
-  Threads team;
-  bool by_tile_operation;
-  int64_t end = 0;  ///< Where the storage of a shared buffer stops.
-  /// Set if the index on an axis is the thread's own plus a constant: that axis and constant.
-  std::optional<std::pair<size_t, int64_t>> own_index;
-  std::optional<Atomic::Kind> commutes_with;  ///< Set in an atomic whose order among those of its kind is not seen.
-};
-
-using Touches = std::vector<Touch>;
-
-void append(Touches& touches, const Touches& more) { touches.insert(touches.end(), more.begin(), more.end()); }
-
-bool conflict(const Touch& a, const Touch& b) {
-  if (a.kind == Access::Kind::Read && b.kind == Access::Kind::Read) return false;
-  if (a.commutes_with && a.commutes_with == b.commutes_with) return false;
-  const Buffer& first = root(a.buffer);
-  const Buffer& second = root(b.buffer);
-  if (first->scope != second->scope || (a.team == b.team && a.team.count == 1)) return false;
-  if (first->scope == Scope::Global && !a.by_tile_operation && !b.by_tile_operation) return false;
-  if (first != second) {
-    if (first->scope == Scope::Global) return Effects{{}, {first}}.clobbers(second);
-    return first->offset < b.end && second->offset < a.end;
-  }
-  if (a.buffer == b.buffer && a.own_index && a.own_index == b.own_index) return false;
-  for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.box.size(), b.box.size()); ++axis) {
-    if (a.box[axis].most < b.box[axis].least || b.box[axis].most < a.box[axis].least) return false;
-  }
-  return !first->self_ordered;
-}
-
-/// Fewer touches that conflict with all that these do: those that differ only in their places become one.
-Touches coarsened(const Touches& touches) {
-  std::map<std::tuple<int64_t, Access::Kind, Threads, bool, std::optional<Atomic::Kind>>, Touch> hulls;
-  for (const Touch& touch : touches) {
-    const std::tuple key(touch.buffer->id, touch.kind, touch.team, touch.by_tile_operation, touch.commutes_with);
-    Touch& hull = hulls.try_emplace(key, touch).first->second;
-    if (hull.own_index != touch.own_index) hull.own_index.reset();
-    hull.box.resize(std::min(hull.box.size(), touch.box.size()));
-    for (size_t axis = 0; axis < hull.box.size(); ++axis) {
-      hull.box[axis] = {std::min(hull.box[axis].least, touch.box[axis].least),
-                        std::max(hull.box[axis].most, touch.box[axis].most)};
-    }
-  }
-  Touches result;
-  for (const auto& entry : hulls) result.push_back(entry.second);
-  return result;
-}
-
 struct Summary {
   Stmt stmt;
-  Touches first;     ///< May come before any barrier.
-  Touches last;      ///< May come after every barrier.
-  bool open = true;  ///< Control may pass through without meeting a barrier.
+  Touches first;              ///< May come before any barrier.
+  Touches last;               ///< May come after every barrier.
+  bool open = true;           ///< Control may pass through without meeting a barrier of the team,
+  bool warp_open = true;      ///< or of the warp.
+  bool may_deadlock = false;  ///< So may a barrier of the team in front of it or in it; see Surroundings.
+  bool signals = false;       ///< It sends or awaits one.
 };
+
+/// A scene, with the signals around it. If some threads wait for one that others send later, a barrier of the whole
+/// team between the two would hold both for ever.
+struct Surroundings {
+  Scene scene;
+  Channels awaited_before;
+  Channels sent_after;
+  bool orders_itself = false;  ///< Inside a branch or loop whose threads wait for each other's signals.
+
+  Surroundings in(const Scene& inside) const { return {inside, awaited_before, sent_after, orders_itself}; }
+};
+
+/// The barrier that two sets of accesses need between them.
+struct Meeting {
+  Reach reach = Reach::Thread;
+  Threads team;
+  std::optional<std::pair<Touch, Touch>> cause;
+};
+
+int64_t count_barriers(const Stmt& stmt) {
+  int64_t count = 0;
+  walk(stmt, [&](const Stmt& inner) { count += inner.is<Barrier>(); });
+  return count;
+}
+
+bool are_side_by_side(const Threads& a, const Threads& b) { return !a.contains(b) && !b.contains(a); }
+
+void pass_signal(Touches& touches) {
+  for (Touch& touch : touches) touch.behind_signal = true;
+}
+
+void pass_warp_barrier(Touches& touches) {
+  for (Touch& touch : touches) touch.behind_warp_barrier = true;
+}
 
 class Placer {
  public:
-  explicit Placer(const Launch& launch)
-      : thread_(launch.thread),
-        block_threads_(launch.threads),
-        on_thread_(Dependence::on_thread(launch)),
-        teams_signal_(contains<AwaitPhase>(launch.body)) {}
+  Placer(const Launch& launch, const Context& context)
+      : launch_(launch), target_(context.target), touches_(launch, context), on_thread_(touches_.on_thread()) {
+    any_waits_ = !signals_in(launch.body, on_thread_).awaited.empty();
+    if (any_waits_) find_signalling_teams(launch.body, Scene::of({0, launch.threads}, Facts()));
+  }
 
-  Summary place(const Stmt& body, const Facts& facts, const Threads& team) const {
-    return sequence(summarise_each(body, facts, team), {}, team);
+  Summary place(const Stmt& body, const Surroundings& around) {
+    return sequence(summarise_each(body, around), {}, around.scene);
   }
 
  private:
-  std::vector<Summary> summarise_each(const Stmt& body, Facts facts, const Threads& team) const {
+  void find_signalling_teams(const Stmt& stmt, const Scene& scene) {
+    if (takes_part_in_signal(stmt)) signalling_teams_.insert(scene.range());
+    if (stmt.is<Parallel>()) return;
+    touches_.map_inside(stmt, scene, [&](const Stmt& inner, const Scene& inside) {
+      find_signalling_teams(inner, inside);
+      return inner;
+    });
+  }
+
+  /// Whether threads of `team` send or await signals in code that `other` does not share.
+  bool signals_apart_from(const Threads& team, const Threads& other) const {
+    return std::ranges::any_of(signalling_teams_, [&](const Threads& some) {
+      return some.first < team.first + team.count && team.first < some.first + some.count && !some.contains(other);
+    });
+  }
+
+  std::vector<Summary> summarise_each(const Stmt& body, Surroundings around) {
+    const Stmts statements = statements_of(body);
+    std::vector<Signals> signals(statements.size());
+    std::vector<Channels> sent_from(statements.size() + 1, around.sent_after);
+    for (size_t index = statements.size(); any_waits_ && index-- > 0;) {
+      signals[index] = signals_in(statements[index], on_thread_);
+      sent_from[index] = sent_from[index + 1];
+      sent_from[index].insert(signals[index].sent.begin(), signals[index].sent.end());
+    }
     std::vector<Summary> parts;
-    for (const Stmt& stmt : statements_of(body)) {
-      parts.push_back(summarise(stmt, facts, team));
-      facts = facts.after(stmt);
+    size_t last_safe = 0;
+    for (size_t index = 0; index < statements.size(); ++index) {
+      const Stmt& stmt = statements[index];
+      around.sent_after = sent_from[index + 1];
+      Summary& part = parts.emplace_back(summarise(stmt, around));
+      part.signals = any_waits_ && any_of(stmt, takes_part_in_signal);
+      part.may_deadlock = meet(around.awaited_before, sent_from[index]);
+      // Teams that run side by side wait for earlier code together, before the first of them starts.
+      if (!part.may_deadlock) last_safe = index;
+      if (last_safe != index && stmt.is<Team>()) append(parts[last_safe].first, part.first);
+      around.awaited_before.merge(signals[index].awaited_apart);
+      around.scene.facts = around.scene.facts.after(stmt);
     }
     return parts;
   }
 
-  /// The threads that must meet between the two; empty if none.
-  std::optional<Threads> who_meets(const Touches& earlier, const Touches& later, const Threads& team) const {
-    std::optional<Threads> meeting;
+  /// Teams that signal each other order themselves. A common barrier would end their overlap, or deadlock.
+  bool is_left_to_signals(const Touch& a, const Touch& b, const Summary& part) const {
+    if (!a.behind_signal && !part.signals && !part.may_deadlock) return false;
+    const Threads& first = part.may_deadlock ? a.threads : a.team;
+    const Threads& second = part.may_deadlock ? b.threads : b.team;
+    return are_side_by_side(first, second) && signals_apart_from(first, second) && signals_apart_from(second, first);
+  }
+
+  Meeting who_meets(const Touches& earlier, const Summary& part, const Scene& scene) const {
+    const int warp = target_.warp_size;
+    const Threads& team = scene.team;
+    const bool has_warps = warp == kBallotLanes && team.count > warp && team.first % warp == 0 &&
+                           (team.count % warp == 0 || team.first + team.count == launch_.threads);
+    Meeting meeting;
     for (const Touch& a : earlier) {
-      for (const Touch& b : later) {
-        const bool side_by_side = !a.team.contains(b.team) && !b.team.contains(a.team);
-        // Teams that signal each other through phase barriers order themselves, and could deadlock on a common barrier.
-        if ((side_by_side && teams_signal_) || !conflict(a, b)) continue;
-        if (a.team != b.team || (meeting && meeting != a.team)) return team;
-        meeting = a.team;
+      for (const Touch& b : part.first) {
+        if (is_left_to_signals(a, b, part)) continue;
+        // The places of a scatter must differ between threads in any one round, so no order among rounds would help.
+        if (scene.apart && a.scatters && a.scatters == b.scatters) continue;
+        const Reach reach = conflict(a, b, warp);
+        if (reach == Reach::Thread) continue;
+        const Threads who =
+            a.team == b.team && (meeting.reach == Reach::Thread || meeting.team == a.team) ? a.team : team;
+        const bool by_warp = reach == Reach::Warp && has_warps && who == team && meeting.reach != Reach::Team &&
+                             a.buffer->scope == Scope::Shared;
+        meeting = {by_warp ? Reach::Warp : Reach::Team, who, {{a, b}}};
+        if (!by_warp && who == team) return meeting;
       }
     }
     return meeting;
   }
 
+  [[noreturn]] static void refuse(const std::pair<Touch, Touch>& cause) {
+    const auto& [earlier, later] = cause;
+    throw Error(later.where,
+                "`{}` needs a barrier between its use at {} and this one, but none can stand here: some threads are "
+                "waiting for a signal that others send only later",
+                root(later.buffer)->name, earlier.where.brief())
+        .hint(
+            "put the threads that share it in one T.ws or range of whole warps, or order them with a T.alloc_barrier");
+  }
+
   /// `open` are the accesses that may precede the sequence with no barrier between.
-  Summary sequence(const std::vector<Summary>& parts, Touches open, const Threads& team) const {
+  Summary sequence(const std::vector<Summary>& parts, Touches open, const Scene& scene) {
     Summary result;
     Stmts body;
+    const auto pass = [&](bool team_stays_open, bool warp_stays_open) {
+      if (!team_stays_open) {
+        open.clear();
+        result.last.clear();
+        result.open = false;
+      } else if (!warp_stays_open) {
+        pass_warp_barrier(open);
+        pass_warp_barrier(result.last);
+        result.warp_open = false;
+      }
+    };
     size_t coarse = 0;
     for (const Summary& part : parts) {
       if (open.size() > coarse + kMostExactTouches) {
         open = coarsened(open);
         coarse = open.size();
       }
-      const Stmt barrier(Barrier{}, part.stmt.where());
-      const auto meeting = who_meets(open, part.first, team);
-      if (meeting == team) {
-        body.push_back(barrier);
-        open.clear();
-        result.last.clear();
-        result.open = false;
-      } else if (meeting) {
-        body.emplace_back(Team{meeting->first, meeting->count, barrier}, barrier.where());
+      const SourceLocation& where = part.stmt.where();
+      const Meeting meeting = who_meets(open, part, scene);
+      if (meeting.reach == Reach::Warp) {
+        body.emplace_back(Barrier{Barrier::Span::Warp}, where);
+        pass(true, false);
+      } else if (meeting.reach == Reach::Team && meeting.team == scene.team) {
+        const auto& [a, b] = *(latest_cause_ = meeting.cause);
+        if (part.may_deadlock && are_side_by_side(a.team, b.team)) refuse(*meeting.cause);
+        body.emplace_back(Barrier{}, where);
+        pass(false, false);
+      } else if (meeting.reach == Reach::Team) {
+        body.emplace_back(Team{meeting.team.first, meeting.team.count, {Barrier{}, where}}, where);
       }
       body.push_back(part.stmt);
-      if (result.open) append(result.first, part.first);
-      if (!part.open) {
-        open.clear();
-        result.last.clear();
-        result.open = false;
+      if (result.open) {
+        Touches first = part.first;
+        if (!result.warp_open) pass_warp_barrier(first);
+        append(result.first, first);
       }
+      pass(part.open, part.warp_open);
       append(open, part.last);
       append(result.last, part.last);
+      if (part.signals) {
+        pass_signal(open);
+        pass_signal(result.last);
+      }
     }
     result.stmt = block(body);
     return result;
   }
 
-  Touches own_touches(const Stmt& stmt, const Facts& facts, const Threads& team, bool by_tile_operation) const {
-    Touches touches;
-    for (const Access& access : stmt.is<RingStep>() ? std::vector<Access>() : own_accesses(stmt)) {
-      if (access.buffer->scope != Scope::Shared && access.buffer->scope != Scope::Global) continue;
-      Touch touch{access.kind, access.buffer, {}, team, by_tile_operation};
-      if (const Buffer& owner = root(access.buffer); owner->scope == Scope::Shared)
-        touch.end = owner->offset + storage_bytes(owner);
-      if (const auto* atomic = stmt.as<Atomic>(); atomic && access.kind == Access::Kind::Atomic) {
-        const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
-        if (!shows_order) touch.commutes_with = atomic->kind;
-      }
-      for (size_t axis = 0; axis < access.starts.size() && !access.buffer->self_ordered; ++axis) {
-        const Interval start = facts.bounds(access.starts[axis]);
-        if (access.extents[axis] == 1 && uses(access.starts[axis], thread_)) {
-          if (const auto gap = facts.simplify(access.starts[axis] - thread_).constant()) touch.own_index = {axis, *gap};
-        }
-        touch.box.push_back({start.least, start.most > INT32_MAX ? INT64_MAX : start.most + access.extents[axis] - 1});
-      }
-      touches.push_back(std::move(touch));
+  Summary summarise(const Stmt& stmt, const Surroundings& around) {
+    if (const auto* barrier = stmt.as<Barrier>()) {
+      const bool is_warps = barrier->span == Barrier::Span::Warp;
+      return {.stmt = stmt, .open = is_warps || !barrier->waits, .warp_open = !is_warps};
     }
-    return touches;
+    if (around.orders_itself && awaits_signal(stmt)) return {.stmt = stmt, .open = false};
+    if (touches_.is_steered(stmt) && !around.scene.apart) return summarise_apart(stmt, around);
+    if (stmt.is<If, For, While>()) return summarise_control(stmt, around);
+    const Touches touches = touches_.all(stmt, around.scene);
+    if (!stmt.is<Team>()) return {stmt, touches, touches};
+    const auto place_inside = [&](const Stmt& body, const Scene& inside) {
+      return place(body, {.scene = inside, .sent_after = around.sent_after}).stmt;
+    };
+    return {touches_.map_inside(stmt, around.scene, place_inside), touches, touches};
   }
 
-  Touches all_touches(const Stmt& stmt, const Facts& facts, Threads team, bool by_tile_operation,
-                      bool together = true) const {
-    if (const auto* inner = stmt.as<Team>()) team = {inner->first, inner->count};
-    by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm>() ||
-                        (together && stmt.is<Store>() && !on_thread_.within(stmt));
-    Touches touches = own_touches(stmt, facts, team, by_tile_operation);
-    map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
-      append(touches, all_touches(inner, known, team, by_tile_operation, together && !is_steered(stmt)));
-      return inner;
-    });
-    return touches;
+  Summary summarise_control(const Stmt& stmt, const Surroundings& around) {
+    return stmt.is<If>() ? summarise_branch(stmt, around) : summarise_loop(stmt, around);
   }
 
-  Summary summarise(const Stmt& stmt, const Facts& facts, const Threads& team) const {
-    if (const auto* barrier = stmt.as<Barrier>())
-      return {.stmt = stmt, .open = barrier->span == Barrier::Span::Warp || !barrier->waits};
-    const bool together = stmt.is<If, For, While>() && !is_steered(stmt);
-    if (together) return stmt.is<If>() ? summarise_branch(stmt, facts, team) : summarise_loop(stmt, facts, team);
-    if (const auto opened = stmt.is<If>() ? summarise_opened(stmt, facts, team) : std::nullopt) return *opened;
-    const Touches touches = all_touches(stmt, facts, team, false);
-    const auto* inner = stmt.as<Team>();
-    return {inner ? stmt.with(&Team::body, place(inner->body, facts, {inner->first, inner->count}).stmt) : stmt,
-            touches, touches};
+  /// The outermost branch or loop that threads take separately.
+  Summary summarise_apart(const Stmt& stmt, Surroundings around) {
+    const Signals signals = any_waits_ ? signals_in(stmt, on_thread_) : Signals();
+    around.orders_itself = meet(signals.awaited, signals.sent);
+    Summary summary = summarise_control(stmt, around);
+    if (around.orders_itself) {
+      const Touches touches = touches_.all(stmt, around.scene);
+      summary = {summary.stmt, touches, touches};
+    }
+    if (count_barriers(summary.stmt) == count_barriers(stmt)) return summary;
+    const bool holds_up_signal = around.orders_itself || meet(around.awaited_before, signals.sent) ||
+                                 meet(around.awaited_before, around.sent_after) ||
+                                 meet(signals.awaited, around.sent_after);
+    if (holds_up_signal && any_of(summary.stmt, is_team_barrier)) return summarise_in_teams(stmt, around);
+    summary.stmt = lift_barriers(summary.stmt, launch_, around.scene.team, on_thread_, true);
+    return summary;
   }
 
-  /// A branch that threads take separately, opened up; empty if it needs no barrier inside, or can have none.
-  std::optional<Summary> summarise_opened(const Stmt& stmt, const Facts& facts, const Threads& team) const {
+  /// A branch whose barriers must leave the other threads alone: each side is given to the warps that may take it.
+  Summary summarise_in_teams(const Stmt& stmt, const Surroundings& around) {
+    const auto cause = latest_cause_.value();
+    const auto* branch = stmt.as<If>();
+    if (!branch || jumps_out(stmt) || (branch->otherwise && branch->condition->reads_memory)) refuse(cause);
+    Stmts teams;
+    for (const bool taken : {true, false}) {
+      const Expr condition = taken ? branch->condition : negation(branch->condition);
+      const Stmt side = when(condition, taken ? branch->then : branch->otherwise);
+      const ThreadList threads = narrowed(around.scene.active, launch_.thread, condition);
+      if (!side || threads->empty()) continue;
+      const int warp = target_.warp_size;
+      const auto first = static_cast<int>(threads->front() / warp * warp);
+      const Threads warps{first, static_cast<int>(round_up(threads->back() + 1, warp)) - first};
+      if (warps == around.scene.team || !around.scene.team.contains(warps)) refuse(cause);
+      touches_.count_as_steered(side);
+      const Surroundings inside{.scene = Scene::of(warps, around.scene.facts)};
+      teams.emplace_back(Team{warps.first, warps.count, place(side, inside).stmt}, stmt.where());
+    }
+    const Touches touches = touches_.all(stmt, around.scene);
+    return {block(teams), touches, touches};
+  }
+
+  /// Where threads take the sides separately, the first side runs before the second.
+  Summary summarise_branch(const Stmt& stmt, const Surroundings& around) {
     const If& branch = *stmt.as<If>();
-    const auto passing = threads_passing(branch.condition, thread_, team, 1);
-    const bool may_deadlock = teams_signal_ && team.count == block_threads_;
-    if (may_deadlock || guards_.contains(stmt.id()) || (passing && passing->count == 1 && !branch.otherwise))
-      return std::nullopt;
-    OpenBranch opened = open_branch(stmt, on_thread_);
-    if (!opened.steps) return std::nullopt;
-    std::swap(guards_, opened.guards);
-    const Summary summary = place(opened.steps, facts, team);
-    std::swap(guards_, opened.guards);
-    return contains<Barrier>(summary.stmt) ? std::optional(summary) : std::nullopt;
-  }
-
-  bool is_steered(const Stmt& stmt) const { return on_thread_.steers(stmt) || guards_.contains(stmt.id()); }
-
-  Summary summarise_branch(const Stmt& stmt, const Facts& facts, const Threads& team) const {
-    const Touches condition = own_touches(stmt, facts, team, false);
-    Summary result{.first = condition, .open = !stmt.as<If>()->otherwise || !stmt.as<If>()->then};
-    result.stmt = map_children(stmt, facts, [&](const Stmt& side, const Facts& known) {
-      const Summary taken = sequence(summarise_each(side, known, team), condition, team);
-      append(result.first, taken.first);
+    const bool in_turn = touches_.is_steered(stmt) && !around.orders_itself;
+    const Touches condition = touches_.own(stmt, around.scene);
+    Summary result{.first = condition, .open = in_turn || !branch.otherwise || !branch.then};
+    result.stmt = touches_.map_inside(stmt, around.scene, [&](const Stmt& side, const Scene& inside) {
+      Touches before = in_turn ? result.last : Touches();
+      if (!in_turn || result.open) append(before, condition);
+      const Summary taken = sequence(summarise_each(side, around.in(inside)), before, inside);
+      if (!in_turn || result.open) append(result.first, taken.first);
+      if (in_turn && !taken.open) result.last.clear();
       append(result.last, taken.last);
-      result.open = result.open || taken.open;
+      result.open = in_turn ? result.open && taken.open : result.open || taken.open;
       return taken.stmt;
     });
     if (result.open) append(result.last, condition);
     return result;
   }
 
-  Summary summarise_loop(const Stmt& stmt, const Facts& facts, const Threads& team) const {
+  Summary summarise_loop(const Stmt& stmt, const Surroundings& around) {
     const auto* counted = stmt.as<For>();
-    const Touches condition = own_touches(stmt, facts, team, false);
+    const Touches condition = touches_.own(stmt, around.scene);
+    const auto count_bare = [](const Touches& touches) {
+      return std::ranges::count(touches, false, &Touch::behind_warp_barrier);
+    };
     Summary result;
-    const Stmt rebuilt = map_children(stmt, facts, [&](const Stmt& body, const Facts& known) {
-      std::vector<Summary> parts = summarise_each(body, known, team);
+    const Stmt rebuilt = touches_.map_inside(stmt, around.scene, [&](const Stmt& body, const Scene& inside) {
+      std::vector<Summary> parts = summarise_each(body, around.in(inside));
       const bool jumps = jumps_out(body);
-      Touches carried = jumps ? all_touches(body, known, team, false) : sequence(parts, condition, team).last;
+      Touches carried = jumps ? touches_.all(body, inside) : sequence(parts, condition, inside).last;
+      if (std::ranges::any_of(parts, &Summary::signals)) pass_signal(carried);
       if (!condition.empty()) {
         // The condition is read again after the body, also by a thread that has run `continue`.
         parts.push_back({.first = condition});
-        if (jumps && who_meets(carried, condition, team)) add_barriers_before_jumps(parts);
+        if (const Meeting meeting = jumps ? who_meets(carried, parts.back(), inside) : Meeting(); meeting.cause) {
+          latest_cause_ = meeting.cause;
+          add_barriers_before_jumps(parts);
+        }
       }
       // A barrier for what is carried in can replace a later one, which leaves more to be carried out.
-      const auto place_after = [&](const Touches& earlier) {
-        Touches open = seen_by_next_iteration(earlier, counted);
+      size_t most = carried.size();
+      for (auto most_bare = count_bare(carried);; append(carried, result.last)) {
+        Touches open = seen_by_next_iteration(carried, counted);
         append(open, condition);
-        return sequence(parts, open, team);
-      };
-      for (result = place_after(carried); !jumps && result.last.size() > carried.size();) {
-        carried = result.last;
-        result = place_after(carried);
+        result = sequence(parts, open, inside);
+        if (jumps || (result.last.size() <= most && count_bare(result.last) <= most_bare)) break;
+        most = std::max(most, result.last.size());
+        most_bare = std::max(most_bare, count_bare(result.last));
       }
       if (jumps) result.last = carried;
-      result.open = result.open || jumps || !counted || facts.bounds(counted->extent).least < 1;
+      const bool may_skip = jumps || !counted || around.scene.facts.bounds(counted->extent).least < 1;
+      result.open = result.open || may_skip;
+      result.warp_open = result.warp_open || may_skip;
       return result.stmt;
     });
     result.stmt = rebuilt;
@@ -289,53 +362,25 @@ class Placer {
     for (Summary& part : parts) part.stmt = guard(part.stmt);
   }
 
-  Var thread_;
-  int block_threads_;
-  Dependence on_thread_;
-  bool teams_signal_;
-  mutable std::set<const void*> guards_;  ///< Those of the branch that is being opened.
-};
+  /// A lifted loop counts the lanes of a warp with a ballot.
+  static constexpr int kBallotLanes = 32;
 
-/// Bulk copies and asynchronous units reach shared memory by a path of their own, which a barrier alone does not order
-/// with plain accesses. So a fence follows plain writes of what they read, and plain reads of a ring's slot.
-Stmt with_proxy_fences(const Stmt& body) {
-  BufferSet read_by_engines;
-  BufferSet read_by_threads;
-  walk(body, [&](const Stmt& stmt) {
-    if (const auto* gemm = stmt.as<Gemm>()) {
-      for (const Role role : {Role::A, Role::B}) {
-        (reads_in_place(*gemm, role) ? read_by_engines : read_by_threads)
-            .insert(root(OperandView(*gemm, role).region.buffer));
-      }
-      return;
-    }
-    for (const Access& access : stmt.is<Wait>() ? std::vector<Access>() : own_accesses(stmt)) {
-      if (access.kind != Access::Kind::Read || access.buffer->scope != Scope::Shared) continue;
-      (stmt.is<BulkCopy>() ? read_by_engines : read_by_threads).insert(root(access.buffer));
-    }
-  });
-  const auto any_in = [](const auto& buffers, const BufferSet& set) {
-    return std::ranges::any_of(buffers, [&](const Buffer& buffer) { return set.contains(buffer); });
-  };
-  const std::function<Stmt(const Stmt&)> fence = [&](const Stmt& stmt) {
-    const Stmt proxy(Fence{Fence::Kind::AsyncProxy}, stmt.where());
-    if (const auto* step = stmt.as<RingStep>()) {
-      return step->kind == RingStep::Kind::Release && any_in(step->tiles, read_by_threads) ? block({proxy, stmt})
-                                                                                           : stmt;
-    }
-    if (stmt.is<BulkCopy, Gemm>() || (stmt.is<Parallel>() && stmt.as<Parallel>()->asynchronous)) return stmt;
-    if (stmt.is<Block>() || (!stmt.is<Parallel>() && is_collective(stmt))) return map_fields(stmt, {.stmt = fence});
-    return any_in(effects_of(stmt).writes, read_by_engines) ? block({stmt, proxy}) : stmt;
-  };
-  return fence(body);
-}
+  const Launch& launch_;
+  const Target& target_;
+  TouchFinder touches_;
+  const Dependence& on_thread_;
+  bool any_waits_ = false;
+  std::set<Threads> signalling_teams_;
+  std::optional<std::pair<Touch, Touch>> latest_cause_;  ///< Of the newest barrier of a team.
+};
 
 }  // namespace
 
 Launch place_barriers(Launch launch, const Context& context) {
   launch.body = with_proxy_fences(launch.body);
-  launch.body = Placer(launch).place(launch.body, context.facts(launch), {0, launch.threads}).stmt;
-  return launch;
+  const Scene block_scene = Scene::of({0, launch.threads}, context.facts(launch));
+  launch.body = Placer(launch, context).place(launch.body, {.scene = block_scene}).stmt;
+  return with_room_for_votes(std::move(launch), context.target);
 }
 
 }  // namespace tegula

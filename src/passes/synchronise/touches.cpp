@@ -1,0 +1,137 @@
+#include "passes/synchronise/touches.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace tegula {
+namespace {
+
+bool may_share_memory(const Touch& a, const Touch& b) {
+  const Buffer& first = root(a.buffer);
+  const Buffer& second = root(b.buffer);
+  if (first->scope != second->scope) return false;
+  if (first != second) {
+    if (first->scope == Scope::Global) return Effects{{}, {first}}.clobbers(second);
+    return first->offset < b.end && second->offset < a.end;
+  }
+  for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.box.size(), b.box.size()); ++axis) {
+    if (a.box[axis].most < b.box[axis].least || b.box[axis].most < a.box[axis].least) return false;
+  }
+  return !first->self_ordered;
+}
+
+}  // namespace
+
+Reach conflict(const Touch& earlier, const Touch& later, int warp_size) {
+  const bool commute = (earlier.kind == Access::Kind::Read && later.kind == Access::Kind::Read) ||
+                       (earlier.commutes_with && earlier.commutes_with == later.commutes_with);
+  const bool is_for_user =
+      earlier.buffer->scope == Scope::Global && !earlier.by_tile_operation && !later.by_tile_operation;
+  if (commute || is_for_user || !may_share_memory(earlier, later)) return Reach::Thread;
+  const Reach reach = reach_between(*earlier.footprint, *later.footprint, earlier.buffer == later.buffer, warp_size);
+  return reach == Reach::Warp && (earlier.behind_warp_barrier || later.behind_warp_barrier) ? Reach::Thread : reach;
+}
+
+Touches coarsened(const Touches& touches) {
+  std::map<std::tuple<int64_t, Access::Kind, Threads, bool, std::optional<Atomic::Kind>, bool, bool>, Touch> hulls;
+  for (const Touch& touch : touches) {
+    const std::tuple key(touch.buffer->id, touch.kind, touch.team, touch.by_tile_operation, touch.commutes_with,
+                         touch.behind_warp_barrier, touch.behind_signal);
+    const auto [entry, is_new] = hulls.try_emplace(key, touch);
+    if (is_new) continue;
+    Touch& hull = entry->second;
+    hull.scatters = nullptr;
+    if (hull.threads != touch.threads) hull.threads = hull.team;
+    hull.footprint = std::make_shared<const Footprint>(covering(*hull.footprint, *touch.footprint));
+    hull.box.resize(std::min(hull.box.size(), touch.box.size()));
+    for (size_t axis = 0; axis < hull.box.size(); ++axis) {
+      hull.box[axis] = {std::min(hull.box[axis].least, touch.box[axis].least),
+                        std::max(hull.box[axis].most, touch.box[axis].most)};
+    }
+  }
+  Touches result;
+  for (const auto& entry : hulls) result.push_back(entry.second);
+  return result;
+}
+
+Threads Scene::range() const {
+  if (active->empty()) return {};
+  return {static_cast<int>(active->front()), static_cast<int>(active->back() + 1 - active->front())};
+}
+
+Scene Scene::of(const Threads& team, const Facts& facts) {
+  std::vector<int64_t> threads(team.count);
+  std::iota(threads.begin(), threads.end(), team.first);
+  return {facts, team, std::make_shared<const std::vector<int64_t>>(std::move(threads))};
+}
+
+bool TouchFinder::takes_own_data(const Expr& index) const {
+  bool found = false;
+  walk(index, [&](const Expr& node) {
+    const bool is_data = node->op == Op::Load || (node->op == Op::Variable && node.get() != launch_.thread.get());
+    found = found || (is_data && on_thread_.of(node));
+  });
+  return found;
+}
+
+Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_operation) const {
+  Touches touches;
+  for (const Access& access : stmt.is<RingStep>() ? std::vector<Access>() : own_accesses(stmt)) {
+    if (access.buffer->scope != Scope::Shared && access.buffer->scope != Scope::Global) continue;
+    Touch touch{access.kind, access.buffer, {}, scene.team, scene.range(), by_tile_operation, nullptr, stmt.where()};
+    if (const Buffer& owner = root(access.buffer); owner->scope == Scope::Shared)
+      touch.end = owner->offset + storage_bytes(owner);
+    if (const auto* atomic = stmt.as<Atomic>(); atomic && access.kind == Access::Kind::Atomic) {
+      const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
+      if (!shows_order) touch.commutes_with = atomic->kind;
+    }
+    Exprs indices;
+    bool names_thread = false;
+    for (size_t axis = 0; axis < access.starts.size() && !access.buffer->self_ordered; ++axis) {
+      const Expr& index = access.starts[axis];
+      const Interval start = scene.facts.bounds(index);
+      touch.box.push_back({start.least, start.most > INT32_MAX ? INT64_MAX : start.most + access.extents[axis] - 1});
+      indices.push_back(access.extents[axis] == 1 ? index : Expr());
+      names_thread = names_thread || uses(index, launch_.thread);
+      if (scene.apart && stmt.is<Store>() && access.kind == Access::Kind::Write && takes_own_data(index))
+        touch.scatters = stmt.id();
+    }
+    if (by_tile_operation && !names_thread) indices.clear();
+    touch.footprint = std::make_shared<const Footprint>(scene.active, launch_.thread, indices, scene.facts);
+    touches.push_back(std::move(touch));
+  }
+  return touches;
+}
+
+Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_operation) const {
+  by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm>() ||
+                      (!scene.apart && stmt.is<Store>() && !on_thread_.within(stmt));
+  Touches touches = own(stmt, scene, by_tile_operation);
+  map_inside(stmt, scene, [&](const Stmt& inner, const Scene& inside) {
+    append(touches, all(inner, inside, by_tile_operation));
+    return inner;
+  });
+  return touches;
+}
+
+Stmt TouchFinder::map_inside(const Stmt& stmt, const Scene& scene,
+                             const std::function<Stmt(const Stmt&, const Scene&)>& change) const {
+  Scene inside = scene;
+  if (const auto* team = stmt.as<Team>()) {
+    const Threads members{team->first, team->count};
+    inside = Scene::of(members, scene.facts.assuming(context_.belongs(launch_, members)));
+  }
+  inside.apart = inside.apart || is_steered(stmt);
+  const auto* branch = stmt.as<If>();
+  bool is_first_side = branch && branch->then;
+  return map_children(stmt, Facts(inside.facts), [&](const Stmt& child, const Facts& known) {
+    inside.facts = known;
+    if (branch) {
+      const Expr taken = std::exchange(is_first_side, false) ? branch->condition : negation(branch->condition);
+      inside.active = narrowed(scene.active, launch_.thread, taken);
+    }
+    return change(child, inside);
+  });
+}
+
+}  // namespace tegula
