@@ -45,6 +45,14 @@ class Collector {
   void of(const Node& /*node*/) {}
   void of(const Store& store) { add(Kind::Write, store.to); }
   void of(const Atomic& atomic) { add(Kind::Atomic, atomic.at); }
+  void of(const Foreign& call) {
+    for (const Foreign::Argument& argument : call.arguments) {
+      if (!argument.start) continue;
+      add(Kind::Read, argument.start->buffer);
+      if (argument.writes) add(Kind::Write, argument.start->buffer);
+    }
+    if (call.result) add(Kind::Write, *call.result);
+  }
   void of(const Copy& copy) { move(copy.from, copy.to); }
   void of(const BulkCopy& copy) { move(copy.from, copy.to); }
   void of(const Fill& fill) { add(Kind::Write, fill.to); }

@@ -1,8 +1,11 @@
 // Binds the builder's statements. An optional argument that is None stands for a null expression.
+#include <nanobind/stl/variant.h>
+
 #include "bindings/builder_types.h"
 #include "builder/annotations.h"
 #include "builder/control.h"
 #include "builder/copies.h"
+#include "builder/foreign.h"
 #include "builder/matrices.h"
 #include "builder/reducers.h"
 #include "builder/scalars.h"
@@ -201,6 +204,20 @@ void bind_threads(nb::module_& module) {
   });
 }
 
+void bind_foreign(nb::module_& module) {
+  nb::class_<Pointer>(module, "Pointer").def(nb::init<Operand, bool>());
+  module.def("moved_start", &moved_start);
+  module.def("import_source", &import_source);
+  module.def("call_foreign",
+             [](Builder& builder, const std::string& symbol, const std::vector<std::variant<Expr, Pointer>>& arguments,
+                std::optional<int> type) -> MaybeExpr {
+               if (type) return call_foreign(builder, symbol, arguments, static_cast<DType>(*type));
+               call_foreign(builder, symbol, arguments, std::nullopt);
+               return std::nullopt;
+             });
+  module.def("call_source_kernel", &call_source_kernel);
+}
+
 }  // namespace
 
 void bind_statements(nb::module_& module) {
@@ -210,6 +227,7 @@ void bind_statements(nb::module_& module) {
   bind_tiles(module);
   bind_matrices(module);
   bind_threads(module);
+  bind_foreign(module);
 }
 
 }  // namespace tegula::builder

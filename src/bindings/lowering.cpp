@@ -5,6 +5,7 @@
 
 #include "bindings/module.h"
 #include "driver/encoding.h"
+#include "driver/headers.h"
 #include "driver/kernel.h"
 #include "driver/program_key.h"
 #include "ir/print.h"
@@ -45,6 +46,10 @@ void bind_lowering(nb::module_& module) {
               [&](std::string_view pass, const Program& after) { show(pass, to_string(after)); });
       },
       "program"_a, "options"_a, "target"_a, "show"_a);
+  module.def("inline_headers", [](Program program, std::vector<std::string> flags) {
+    inline_headers(program, flags);
+    return program;
+  });
   module.def("metal_probe_source", &metal_probe_source);
   module.def(
       "assemble",

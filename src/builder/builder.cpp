@@ -90,6 +90,10 @@ void Builder::add_workspace(const Buffer& buffer) {
   top().buffers.insert(buffer);
 }
 
+void Builder::add_source(const std::string& source) {
+  if (std::ranges::count(program_.sources, source) == 0) program_.sources.push_back(source);
+}
+
 Program Builder::finish(const std::vector<int>& order) {
   if (frames_.size() > 1) throw Error(top().where, "this block was left before its end");
   Program program = program_;

@@ -101,6 +101,9 @@ class Builder {
   /// Variables in a tensor's shape and strides that nothing defines become the program's symbols.
   void add_parameter(const Parameter& parameter);
   void add_workspace(const Buffer& buffer);
+  /// Foreign source, which is kept once however often it is given.
+  void add_source(const std::string& source);
+  const Program& program() const { return program_; }
   void note_huge_tensor() { program_.may_place_huge = true; }
   /// `order` lists the parameters, by their place among the calls of `add_parameter`.
   Program finish(const std::vector<int>& order);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "driver/backend.h"
+#include "driver/headers.h"
 #include "driver/vulkan_probe.h"
 #include "ir/print.h"
 #include "runtime/cuda/gpu.h"
@@ -39,6 +40,7 @@ Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int6
       settings_(std::move(settings)),
       destination_(settings_.target, !settings_.simulate) {
   std::vector<size_t> outputs = find_outputs(program_, out_idx);
+  inline_headers(program_, settings_.flags);
   if (destination_.is_cuda() && !settings_.simulate) gpu_ = &cuda::Gpu::current();
   usual_ = compile(Variant::Aligned, gpu_);
   start({engine_for(lowered().target, settings_.simulate), lowered().artifact, std::move(usual_.binary)}, gpu_,

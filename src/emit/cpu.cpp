@@ -26,6 +26,10 @@ constexpr std::string_view kGemmPrelude =
 #include "prelude/gemm.h.inc"
     ;
 
+constexpr std::string_view kForeignOnHost =
+#include "prelude/foreign.h.inc"
+    ;
+
 constexpr int64_t kLargestOnStack = 1024;
 constexpr int64_t kCacheLineBytes = 64;
 
@@ -60,7 +64,9 @@ Expr widen_offset(const Expr& offset, const Expr& counter) {
 
 class CpuPrinter : public Printer {
  public:
-  CpuPrinter(const Program& program, const Target& target) : program_(program), target_(target) {}
+  CpuPrinter(const Program& program, const Target& target) : program_(program), target_(target) {
+    print_sources(program, kForeignOnHost);
+  }
 
   void print_launch(const Launch& launch, Artifact::Launch& planned) {
     // The block is a function of its own so that its tiles can be `__restrict` parameters.
@@ -161,7 +167,7 @@ class CpuPrinter : public Printer {
   }
 
   void loop_hints(const For& loop) override {
-    if (loop.kind != For::Kind::Independent || contains<For, While, Print, Assert>(loop.body)) return;
+    if (loop.kind != For::Kind::Independent || contains<For, While, Print, Assert, Foreign>(loop.body)) return;
     // A thread's own array may carry a value from one iteration to the next; the compiler sees that in a variable.
     const bool carries = std::ranges::any_of(effects_of(loop.body).writes, [](const Buffer& buffer) {
       return buffer->scope == Scope::Local && !is_scalar(buffer);

@@ -13,6 +13,10 @@
 namespace tegula {
 namespace {
 
+constexpr std::string_view kForeignOnCuda =
+#include "prelude/foreign.h.inc"
+    ;
+
 int index_of(const Buffer& tensor, const Program& program) {
   const auto parameter = std::ranges::find(program.parameters, tensor, &Parameter::tensor);
   if (parameter != program.parameters.end()) return static_cast<int>(parameter - program.parameters.begin());
@@ -50,6 +54,7 @@ BufferSet handed_over(const Stmt& body) {
 
 void emit_cuda(const Program& program, const Target& target, Artifact& artifact) {
   CudaPrinter printer(program, target);
+  printer.print_sources(program, kForeignOnCuda);
   for (size_t index = 0; index < program.launches.size(); index++) {
     printer.print_kernel(program.launches[index], artifact.launches[index]);
   }

@@ -11,11 +11,15 @@ namespace tegula {
 namespace {
 
 constexpr size_t kBufferSlots = 31;
+constexpr std::string_view kForeignOnMetal =
+#include "prelude/metal_foreign.h.inc"
+    ;
 
 }  // namespace
 
 void emit_metal(const Program& program, const Target& target, Artifact& artifact) {
   MetalPrinter printer(program, target);
+  printer.print_sources(program, kForeignOnMetal);
   for (size_t index = 0; index < program.launches.size(); index++) {
     printer.print_kernel(program.launches[index], artifact.launches[index]);
   }
@@ -108,6 +112,11 @@ std::string MetalPrinter::pointer(const Buffer& buffer) const {
   const std::string storage = storage_name(buffer->type);
   if (!is_scalar(buffer) && storage == storage_name(root(buffer)->type)) return name(buffer);
   return text("(({} {}*){}{})", space_of(buffer), storage, is_scalar(buffer) ? "&" : "", name(buffer));
+}
+
+std::string MetalPrinter::foreign_pointer(const Element& element, const std::string& type) {
+  const Scope scope = element.buffer->scope;
+  return text("({} {}*)({})", scope == Scope::Global ? "device" : space_of(element.buffer), type, place(element));
 }
 
 void MetalPrinter::store_element(const Element& element, const Expr& value) {

@@ -28,6 +28,7 @@ class MetalPrinter : public Printer {
   /// "device", "const device", "threadgroup" or "thread".
   std::string space_of(const Buffer& buffer) const;
   std::string pointer(const Buffer& buffer) const override;
+  std::string foreign_pointer(const Element& element, const std::string& type) override;
   void store_element(const Element& element, const Expr& value) override;
   Code spell(const Expr& expr) override;
   std::string table_qualifiers() const override { return "constant"; }

@@ -108,6 +108,7 @@ void Printer::statement(const Stmt& stmt) {
   if (const auto* branch = stmt.as<If>()) return print_if(*branch);
   if (const auto* loop = stmt.as<For>()) return print_for(*loop);
   if (const auto* loop = stmt.as<While>()) return print_while(*loop);
+  if (const auto* call = stmt.as<Foreign>()) return print_foreign(*call);
   if (const auto* jump = stmt.as<Jump>()) return line(jump->breaks ? "break;" : "continue;");
   internal_error("a statement reached an emitter that cannot print it", stmt.where());
 }

@@ -28,6 +28,9 @@ class Printer {
 
   /// The type of a value.
   static std::string type_name(DType type);
+  /// Writes the user's own source after `prelude`, and keeps later names away from its macros and from what `program`
+  /// calls. Does nothing for a program that calls nothing foreign.
+  void print_sources(const Program& program, std::string_view prelude);
 
  protected:
   /// C's levels of precedence, loosest first.
@@ -95,7 +98,7 @@ class Printer {
   // ---- Hooks.
 
   /// Prints one statement, other than a Block. An override handles those it knows and passes on the rest. This one
-  /// knows Let, Allocate, Store, If, For, While, Jump and Assume.
+  /// knows Let, Allocate, Store, If, For, While, Jump, Assume and Foreign.
   virtual void statement(const Stmt& stmt);
   /// Spells one node, calling `code` or `print` on its operands. An override may pass on to this one.
   virtual Code spell(const Expr& expr);
@@ -103,6 +106,8 @@ class Printer {
   virtual Code load_element(const Element& element);
   /// Writes the line that stores `value`, which has the buffer's type, to a placed element.
   virtual void store_element(const Element& element, const Expr& value);
+  /// The address of a placed element, for foreign source that calls its type `type`.
+  virtual std::string foreign_pointer(const Element& element, const std::string& type);
   /// Writes the pragmas that go just before a loop.
   virtual void loop_hints(const For& loop);
   /// What stands before `int name[] = {...};` in the definition of a constant table, outside any function.
@@ -119,6 +124,7 @@ class Printer {
   Code widened(const Expr& expr);
   Code table_element(const Expr& expr);
   void print_allocate(const Allocate& allocate);
+  void print_foreign(const Foreign& call);
   void print_if(const If& branch);
   void print_for(const For& loop);
   void print_while(const While& loop);

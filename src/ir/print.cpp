@@ -37,6 +37,8 @@ std::string describe(const Value& value) {
     return text("{}", static_cast<int>(value));
   } else if constexpr (std::is_arithmetic_v<Value>) {
     return value ? text("{}", value) : "";
+  } else if constexpr (std::is_same_v<Value, Foreign::Argument>) {
+    return value.start ? "&" + describe(*value.start) : describe(value.value);
   } else if constexpr (HasFields<Value>) {
     return describe(std::get<0>(value.fields()));
   } else if constexpr (requires { value.has_value(); }) {

@@ -69,6 +69,7 @@ struct Program {
   bool may_place_huge = false;  ///< A tensor that it puts at an address may have offsets beyond 32 bits.
   Options options;
   std::vector<Assumption> assumptions;  ///< Set by the passes, as is each tensor's `alignment`.
+  std::vector<std::string> sources;     ///< The user's own text for the target's compiler, which Foreign calls into.
 };
 
 }  // namespace tegula

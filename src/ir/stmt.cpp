@@ -84,4 +84,13 @@ Stmt when(const Expr& condition, const Stmt& then, const Stmt& otherwise) {
   return {If{condition, then, otherwise}, then.where()};
 }
 
+bool Foreign::reaches_out() const {
+  bool has_own_effect = result.has_value();
+  for (const Argument& argument : arguments) {
+    if (argument.start && argument.start->buffer->scope != Scope::Local) return true;
+    has_own_effect = has_own_effect || argument.writes;
+  }
+  return !has_own_effect;
+}
+
 }  // namespace tegula

@@ -39,7 +39,7 @@ struct NodeList {
 using StatementNodes = NodeList<
     // clang-format off
     struct Block, struct Let, struct Allocate, struct Store, struct If, struct For, struct While, struct Jump,
-    struct Atomic, struct Shuffle, struct Print, struct Assert, struct Assume,
+    struct Atomic, struct Shuffle, struct Print, struct Assert, struct Assume, struct Foreign,
     struct Parallel, struct Copy, struct BulkCopy, struct Fill, struct Gemm, struct Reduce, struct Scan, struct Update,
     struct Combine, struct StagedStore,
     struct Team, struct Barrier, struct Arrive, struct AwaitPhase, struct Commit, struct Wait, struct Fence,
@@ -205,6 +205,25 @@ struct Assert {
 struct Assume {
   Expr condition;
   TEGULA_FIELDS(Assume, condition)
+};
+
+/// Calls a function that Program::sources or the target's own language defines. It touches only what its pointers name.
+struct Foreign {
+  /// A scalar, or a pointer through which any element of the buffer may be reached, in the order that the user knows.
+  struct Argument {
+    Expr value;
+    std::optional<Element> start;  ///< Not in a fragment.
+    bool writes = false;
+    TEGULA_FIELDS(Argument, value, start, writes)
+  };
+
+  std::string symbol;  ///< A C++ name, perhaps with namespaces and template arguments.
+  std::vector<Argument> arguments;
+  std::optional<Element> result;  ///< A variable that takes what the function returns.
+  TEGULA_FIELDS(Foreign, symbol, arguments, result)
+
+  /// Whether other threads may see what it does: it is given memory that they share, or has no other purpose.
+  bool reaches_out() const;
 };
 
 // ---- Tile operations. The team runs each together, with arguments that its threads agree on.

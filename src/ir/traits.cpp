@@ -34,6 +34,12 @@ Traits of(const Atomic& atomic) {
           .observable = true};
 }
 
+/// One that reaches out may hold a barrier, a fence or an atomic.
+Traits of(const Foreign& call) {
+  if (!call.reaches_out()) return {};
+  return {.names_threads = true, .waits_for = Peers::OtherTeams, .signals = Peers::OtherBlocks, .observable = true};
+}
+
 Traits of(const Reduce&) { return {.collective = true, .removed_by = Phase::Normalise}; }
 Traits of(const Scan&) { return {.collective = true, .removed_by = Phase::Normalise}; }
 Traits of(const Copy&) { return {.collective = true, .removed_by = Phase::Layouts}; }

@@ -1,5 +1,5 @@
 // What a block needs to run as a task of a host thread.
-extern "C" int fflush(void*);
+#include <stdio.h>
 
 #if defined(__clang__)
 #define TG_VECTORIZE _Pragma("clang loop vectorize(enable) unroll(disable)")

@@ -1,9 +1,9 @@
 #include "support/sections.h"
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 
+#include "support/source_text.h"
 #include "support/text.h"
 
 namespace tegula {
@@ -13,12 +13,9 @@ using Words = std::set<std::string_view>;
 
 /// Those that follow `prefix`.
 Words words_in(std::string_view code, std::string_view prefix = "") {
-  const auto is_letter = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; };
   Words words;
-  for (auto end = code.begin(); end != code.end();) {
-    const auto start = std::find_if(end, code.end(), is_letter);
-    end = std::find_if_not(start, code.end(), is_letter);
-    if (start != end && std::string_view(code.begin(), start).ends_with(prefix)) words.emplace(start, end);
+  for (const std::string_view word : identifiers_in(code)) {
+    if (code.substr(0, word.data() - code.data()).ends_with(prefix)) words.insert(word);
   }
   return words;
 }

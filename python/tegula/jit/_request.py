@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tegula import _core
 from tegula._core import Error
 from tegula._settings import target_or_default
-from tegula.jit.pass_config import _options
+from tegula.jit.pass_config import PassConfigKey, _options
 from tegula.language import PrimFunc
 
 
@@ -46,13 +46,20 @@ def output_indices(func: PrimFunc, out_idx: Any) -> list[int]:
     return indices
 
 
-def flag_words(compile_flags: Any) -> list[str]:
+def all_flags(func: PrimFunc, pass_configs: Mapping[Any, object] | None, compile_flags: Any) -> list[str]:
+    """Those that the program's body, `pass_configs` and `compile_flags` give, in that order."""
+    layers = func.pass_configs, pass_configs or {}
+    return _flag_words([*(layer.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS) for layer in layers), compile_flags])
+
+
+def _flag_words(compile_flags: Any) -> list[str]:
     if compile_flags is None:
         return []
-    parts = compile_flags if isinstance(compile_flags, list | tuple) else [compile_flags]
-    if not all(isinstance(part, str) for part in parts):
+    if isinstance(compile_flags, list | tuple):
+        return [flag for part in compile_flags for flag in _flag_words(part)]
+    if not isinstance(compile_flags, str):
         raise Error(f"compile_flags must be a string or a list of strings, but got {compile_flags!r}")
     try:
-        return [flag for part in parts for flag in shlex.split(part)]
+        return shlex.split(compile_flags)
     except ValueError as error:
         raise Error(f"compile_flags {compile_flags!r} cannot be split into words: {error}") from None

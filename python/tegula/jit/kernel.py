@@ -15,7 +15,7 @@ from tegula._immutable import Immutable
 from tegula._settings import logger, simulate_or_default
 from tegula._target import Target
 from tegula.interop._mps import Launcher
-from tegula.jit._request import Request, flag_words, output_indices, request
+from tegula.jit._request import Request, all_flags, output_indices, request
 from tegula.language import PrimFunc
 from tegula.language._dtype import DType
 from tegula.language._parameters import KernelParam
@@ -180,10 +180,16 @@ def compile(
 
 
 def lower(
-    func: PrimFunc, target: str | None = None, *, pass_configs: Mapping[Any, object] | None = None
+    func: PrimFunc,
+    target: str | None = None,
+    *,
+    pass_configs: Mapping[Any, object] | None = None,
+    compile_flags: str | Sequence[str] | None = None,
 ) -> LoweredKernel:
     """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
-    return _lower(request(func, target, pass_configs))
+    origin = request(func, target, pass_configs)
+    flags = all_flags(func, pass_configs, compile_flags)
+    return _lower(origin._replace(program=_core.inline_headers(origin.program, flags)))
 
 
 def _lower(origin: Request) -> LoweredKernel:
@@ -218,11 +224,11 @@ def _compile(
 ) -> JITKernel:
     origin = request(func, target, pass_configs)
     outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
-    kernel = JITKernel(_core.Kernel(*origin, simulated, flag_words(compile_flags), outputs, source))
+    kernel = JITKernel(_core.Kernel(*origin, simulated, all_flags(func, pass_configs, compile_flags), outputs, source))
     kernel._origin, kernel.prim_func = origin, func
     if kernel.target.startswith("metal") and not simulated:
         kernel._call = Launcher(
-            kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, None, False)._kernel
+            kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, compile_flags, False)._kernel
         )
     logger.debug("%s %r", "Loaded from the cache:" if kernel.from_cache else "Compiled", kernel)
     if reason := kernel._kernel.cache_warning.decode(errors="replace"):

@@ -19,6 +19,7 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own.
 
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
@@ -38,7 +39,6 @@ class PassConfigKey(str, enum.Enum):
     TL_CPU_PARALLEL_MIN_TRIP = "tl.cpu_parallel_min_trip"
     TL_CUDA_COMPILER = "tl.cuda_compiler"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
-    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
     TL_DISABLE_DYNAMIC_TAIL_SPLIT = "tl.disable_dynamic_tail_split"

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.language._errors import core, error, flag, one_of, unsupported, whole, wholes
+from tegula.language._errors import core, error, flag, one_of, whole, wholes
+from tegula.language._foreign import import_source
 from tegula.language._layouts import Fragment
 from tegula.language._trace import builder, current
 from tegula.language._values import Expr, node, nodes
@@ -44,8 +45,7 @@ class Kernel(_Body):
     """`with T.Kernel(*grid, threads=128) as (x, y, z)`: one launch, whose blocks run in any order."""
 
     def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None) -> None:
-        if prelude is not None:
-            raise unsupported("T.Kernel(prelude=) is not supported", "write it with T.macro and T.reinterpret")
+        self._prelude = prelude
         current().signature.reach_launch()
         self._grid = nodes(grid)
         self._threads = wholes(128 if threads is None else threads, "threads")
@@ -54,6 +54,7 @@ class Kernel(_Body):
         trace = current()
         blocks = [Expr(block) for block in builder().open_launch(self._grid, self._threads, list(trace.names))]
         trace.open("T.Kernel")
+        import_source(self._prelude)
         return blocks[0] if len(blocks) == 1 else tuple(blocks)
 
 

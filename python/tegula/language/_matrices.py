@@ -10,7 +10,7 @@ from tegula.language._values import Address, Storage, node, operand
 
 # fmt: off
 __all__ = [
-    "access_ptr", "address_of", "cooperative_tensor_fill", "cooperative_tensor_load",
+    "cooperative_tensor_fill", "cooperative_tensor_load",
     "cooperative_tensor_multiply_accumulate", "cooperative_tensor_store", "make_filled_simdgroup_matrix",
     "simdgroup_load", "simdgroup_multiply_accumulate", "simdgroup_store", "tvm_fill_fragment", "tvm_load_matrix_sync",
     "tvm_mma_sync", "tvm_store_matrix_sync",
@@ -19,21 +19,6 @@ __all__ = [
 
 _ROLES = ("left", "right", "accumulator")
 _UNSAID = (0, 0, 0)
-
-
-def _address(element: Any, maker: str) -> Address:
-    return Address(core.pinned(builder(), operand(element, maker)), maker)
-
-
-def address_of(element: Any) -> Address:
-    """The place of `X[r, c]`, for a matrix load or store. It has no other use."""
-    return _address(element, "T.address_of")
-
-
-def access_ptr(element: Any, access_type: str = "r", *extents: Any, extent: Any = None) -> Address:
-    """As `address_of`. The operation decides whether it reads or writes, and how much."""
-    one_of(access_type, "access_type", ("r", "w", "rw"))
-    return _address(element, "T.access_ptr")
 
 
 def _tile(

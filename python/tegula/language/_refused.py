@@ -14,7 +14,7 @@ _INSTEAD = {
         "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* async_copy tma_load* tma_store_arrive "
         "*_descriptor* *_desc wgmma_mma warpgroup_* deallocate_tmem mbarrier_*expect_tx"
     ),
-    "T.macro and T.reinterpret": "call_*extern call_*packed* import_source CUDASourceCodeKernel tvm_access_ptr",
+    "T.call_extern and T.access_ptr": "call_*packed* tvm_access_ptr",
     "T.reduce_* or T.warp_reduce_*": "attr evaluate comm_reducer tvm_thread_allreduce call_intrin reduce",
     "a dense T.gemm": "*gemm_sp",
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",

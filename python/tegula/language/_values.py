@@ -287,6 +287,17 @@ class Buffer(_Place):
     def data(self) -> Storage:
         return Storage(self)
 
+    def access_ptr(
+        self,
+        access_mask: str | int,
+        ptr_type: str = "handle",
+        content_lanes: int = 1,
+        offset: Any = 0,
+        extent: Any = None,
+    ) -> Address:
+        """T.access_ptr of the element that lies `offset` after its first."""
+        return pointer(self, access_mask, offset)
+
     def _part(self, index: Any) -> tuple[Any, Any, bool]:
         if not isinstance(index, slice):
             if not isinstance(index, (Expr, int, float, np.number)):
@@ -336,15 +347,17 @@ class Storage:
 
 
 class Address:
-    """Where a matrix tile starts in memory. `maker` is the function that gave it."""
+    """A pointer, for a foreign function or an instruction. `maker` is the function that gave it."""
 
-    def __init__(self, point: Any, maker: str) -> None:
+    def __init__(self, point: Any, maker: str, writes: bool = True) -> None:
         self._point = point
         self._maker = maker
+        self._writes = writes
 
     def refusal(self) -> Exception:
         return unsupported(
-            f"{self._maker} is supported only in a matrix load or store", "use T.macro and T.reinterpret"
+            f"{self._maker} gives a pointer, which only T.call_extern and instructions take",
+            "index the buffer, or use T.view and T.reinterpret",
         )
 
     def _is_no_scalar(self, *_: object) -> NoReturn:
@@ -361,6 +374,16 @@ def operand(value: Any, operation: str) -> Any:
         raise value.refusal()
     hint = "a name bound to `A[i, j]` holds that element's value, not its place" if isinstance(value, Expr) else ""
     raise error(f"{operation} takes a buffer or a part of one, not {shown(value)}", hint)
+
+
+def pointer(base: Any, access_type: Any, offset: Any, dropped_axes: int = 0) -> Address:
+    """What T.access_ptr gives. The indices of the last `dropped_axes` count as 0."""
+    if not isinstance(access_type, (str, int)) or access_type not in ("r", "w", "rw", 1, 2, 3):
+        raise error(f"access_type must be 'r', 'w' or 'rw', not {shown(access_type)}")
+    place = operand(base, "T.access_ptr")
+    if dropped_axes or node(offset).constant != 0:
+        place = core.moved_start(builder(), place, dropped_axes, node(offset))
+    return Address(core.pinned(builder(), place), "T.access_ptr", writes=access_type not in ("r", 1))
 
 
 def store(target: Any, value: Any) -> None:

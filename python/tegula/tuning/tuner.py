@@ -19,7 +19,7 @@ from tegula._core import Error
 from tegula._immutable import Immutable
 from tegula._settings import logger, simulate_or_default, target_or_default
 from tegula.interop import _arrays
-from tegula.jit._request import flag_words, output_indices, request
+from tegula.jit._request import all_flags, output_indices, request
 from tegula.jit._surroundings import Surroundings
 from tegula.jit.function import JITFunction, _key, jit
 from tegula.jit.kernel import JITKernel
@@ -91,7 +91,8 @@ def _digest(candidate: Candidate) -> object:
     options = candidate.options
     program, passes, _ = request(candidate.program, options["target"], options["pass_configs"])
     outputs = output_indices(candidate.program, options["out_idx"])
-    return hashlib.sha256(_core.program_key(program, passes)).hexdigest(), outputs, flag_words(options["compile_flags"])
+    flags = all_flags(candidate.program, options["pass_configs"], options["compile_flags"])
+    return hashlib.sha256(_core.program_key(program, passes)).hexdigest(), outputs, flags
 
 
 def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Sequence[Any] | None) -> JITKernel:

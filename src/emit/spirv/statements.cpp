@@ -36,6 +36,10 @@ void Writer::statement(const Stmt& stmt) {
   if (stmt.is<Arrive, AwaitPhase>()) {
     throw UnsupportedError(where_, "Vulkan has no barriers with phases").hint("use T.sync_threads, or the target cuda");
   }
+  if (const auto* call = stmt.as<Foreign>()) {
+    throw UnsupportedError(where_, "Vulkan compiles no source text, so it cannot call `{}`", call->symbol)
+        .hint("write the function with T.macro, or use the target cuda, cpu or metal");
+  }
   if (!write_any<Let, Allocate, Store, If, For, While, Jump, Atomic, Shuffle, Print, Assert, Team, Barrier, Move,
                  MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>(stmt)) {
     internal_error("a statement reached an emitter that cannot write it", where_);

@@ -71,6 +71,10 @@ class Pruner {
     if (const auto* let = stmt.as<Let>(); let && !used_.contains(let->variable.get())) return {};
     if (const auto* allocate = stmt.as<Allocate>(); allocate && !used_.contains(allocate->buffer.get())) return {};
     Stmt pruned = map_fields(stmt, {.stmt = [&](const Stmt& inner) { return prune(inner); }});
+    // Programs give a type to calls of functions that return nothing, and leave the result unused.
+    if (const auto* call = stmt.as<Foreign>(); call && call->result && !used_.contains(call->result->buffer.get())) {
+      pruned = stmt.with(&Foreign::result, std::nullopt);
+    }
     const auto note = [&](const Expr& node) {
       used_.insert(node->op == Op::Load ? static_cast<const void*>(root(node->buffer).get()) : node.get());
     };

@@ -30,7 +30,7 @@ Stmt place_operands(const Stmt& body, const Target& target, bool pads) {
     if (const auto* gemm = stmt.as<Gemm>(); is_opaque(gemm))
       operands.insert({root(gemm->a.buffer), root(gemm->b.buffer)});
     for (const Access& access : own_accesses(stmt)) {
-      if (access.buffer->base || stmt.is<MatrixLoad, MatrixStore>()) dense.insert(root(access.buffer));
+      if (access.buffer->base || stmt.is<MatrixLoad, MatrixStore, Foreign>()) dense.insert(root(access.buffer));
       if (stmt.is<MatrixLoad, MatrixStore>()) operands.insert(root(access.buffer));
     }
   });

@@ -105,7 +105,8 @@ BufferSet punned_buffers(const Stmt& body) {
   BufferSet punned;
   walk(body, [&](const Stmt& stmt) {
     for (const Access& access : own_accesses(stmt)) {
-      if (access.buffer->type != root(access.buffer)->type) punned.insert(root(access.buffer));
+      const bool by_pointer = stmt.is<Foreign>() && !root(access.buffer)->order;
+      if (by_pointer || access.buffer->type != root(access.buffer)->type) punned.insert(root(access.buffer));
     }
   });
   return punned;

@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/cuda/headers.h"
 #include "runtime/identity.h"
 #include "runtime/shared_library.h"
 #include "support/environment.h"
@@ -101,9 +102,9 @@ class Nvrtc {
         // NVRTC asks the loader for this by name, which fails in a folder that the loader does not search.
         builtins_(text("{}libnvrtc-builtins.so.{}.{}", prefix, version_[0], version_[1])) {}
 
-  std::string name() const {
-    return text("{}.{}, {}", version_[0], version_[1], library_path(library_.get<void*>("nvrtcVersion")));
-  }
+  std::string name() const { return text("{}.{}, {}", version_[0], version_[1], path()); }
+
+  std::string path() const { return library_path(library_.get<void*>("nvrtcVersion")); }
 
   bool is_at_least(int major, int minor) const { return version_ >= std::array{major, minor}; }
 
@@ -112,7 +113,13 @@ class Nvrtc {
     using Create = int (*)(Program*, const char*, const char*, int, const char* const*, const char* const*);
     const auto destroy = library_.get<int (*)(Program*)>("nvrtcDestroyProgram");
     Program program = nullptr;
-    if (library_.get<Create>("nvrtcCreateProgram")(&program, source.c_str(), "kernel.cu", 0, nullptr, nullptr) != 0) {
+    std::vector<const char*> names, texts;
+    for (const auto& [name, contents] : standard_headers()) {
+      names.push_back(name.c_str());
+      texts.push_back(contents.c_str());
+    }
+    if (library_.get<Create>("nvrtcCreateProgram")(&program, source.c_str(), "kernel.cu",
+                                                   static_cast<int>(names.size()), texts.data(), names.data()) != 0) {
       throw Error({}, "NVRTC could not create a program");
     }
     const std::unique_ptr<Program, int (*)(Program*)> owner(&program, destroy);
@@ -204,6 +211,7 @@ std::string compile_cubin(const Artifact& artifact, const std::string& architect
   // NVRTC's cache starts the driver, which breaks later forks, and a hit has no log.
   if (nvrtc.is_at_least(12, 9)) options.emplace_back("--no-cache");
   std::remove_copy_if(flags.begin(), flags.end(), std::back_inserter(options), is_for_nvcc);
+  for (const std::string& folder : toolkit_header_folders(nvrtc.path())) options.push_back("-I" + folder);
 
   std::string cubin = nvrtc.compile(artifact.source, options, report.compiler_log);
   if (cubin.empty())

@@ -107,7 +107,7 @@ MISTAKES = [
     ("T.make_filled_simdgroup_matrix(b.data, 0, 0, 8, 24)", r"10: `b` has 128 elements, which is no whole number"),
     ("T.simdgroup_load(X.data, 0, x, 32)", r"10: .*array of tiles, which `X` is not"),
     ("X[0, 0] = a[0]", r"10: `a` is an array of matrix tiles"),
-    ("X[0, 0] = x", r"10: T.address_of is supported only in a matrix load or store"),
+    ("X[0, 0] = x", r"10: T.address_of gives a pointer"),
 ]
 
 

@@ -8,8 +8,9 @@
 #define gridDim tg::position(tg::Position::Blocks)
 #define TG_LINE int line = __builtin_LINE()
 
-extern "C" int printf(const char*, ...);
-extern "C" int fflush(void*);
+#define __syncthreads tg::sync_block
+
+#include <stdio.h>
 
 namespace tg {
 

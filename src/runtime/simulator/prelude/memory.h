@@ -96,6 +96,12 @@ TG_FUNCTION Array<To> view(From* variable, int line = __builtin_LINE()) {
   return {{(char*)variable, sizeof(From), Space::Local, line}};
 }
 
+// For foreign source, whose own accesses are not checked.
+template <class T>
+TG_FUNCTION T* address(Pointer<T> at) {
+  return (T*)locate(at.place(), sizeof(T), sizeof(T));
+}
+
 template <class T>
 TG_FUNCTION void store(Pointer<T> to, typename Plain<T>::Type value) {
   *(T*)to.reach(sizeof(T), Use::Write, &value) = value;

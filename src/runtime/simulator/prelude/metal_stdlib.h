@@ -127,7 +127,15 @@ checked::Threadgroup<T> tile(checked::Memory<Unit, Count> memory) {
 
 // ---- Types.
 
-typedef unsigned uint;
+#define __HAVE_BFLOAT__
+typedef signed char int8_t;
+typedef short int16_t;
+typedef int int32_t;
+typedef __INT64_TYPE__ int64_t;
+typedef unsigned char uchar, uint8_t;
+typedef unsigned short ushort, uint16_t;
+typedef unsigned uint, uint32_t;
+typedef __UINT64_TYPE__ uint64_t;
 struct uint2 {
   uint x, y;
 };
