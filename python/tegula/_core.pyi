@@ -15,6 +15,7 @@ class Options:
     fast_math: bool
     allow_teams: bool
     allow_split_sums: bool
+    checks_indices: bool
     allow_bulk_copies: bool
     allow_asynchronous_units: bool
 

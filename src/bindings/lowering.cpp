@@ -21,7 +21,8 @@ void bind_lowering(nb::module_& module) {
       .def_rw("allow_teams", &Options::allow_teams)
       .def_rw("allow_bulk_copies", &Options::allow_bulk_copies)
       .def_rw("allow_asynchronous_units", &Options::allow_asynchronous_units)
-      .def_rw("allow_split_sums", &Options::allow_split_sums);
+      .def_rw("allow_split_sums", &Options::allow_split_sums)
+      .def_rw("checks_indices", &Options::checks_indices);
   nb::class_<Lowered>(module, "Lowered")
       .def_prop_ro("name", [](const Lowered& lowered) { return lowered.artifact.name; })
       .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })

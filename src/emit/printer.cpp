@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "support/cuda_text.h"
+
 namespace tegula {
 
 void Printer::line(std::string_view content) {
@@ -88,12 +90,18 @@ void Printer::loop_hints(const For& loop) {
   if (loop.unroll > 0) line(text("#pragma unroll {}", loop.unroll));
 }
 
+static bool is_speculative(const Stmt& stmt) {
+  if (const auto* move = stmt.as<Move>()) return move->to.buffer->speculative;
+  return stmt.is<Store>() && stmt.as<Store>()->to.buffer->speculative && stmt.as<Store>()->value->reads_memory;
+}
+
 void Printer::print(const Stmt& stmt) {
   if (!stmt) return;
   if (const auto* sequence = stmt.as<Block>()) {
     for (const Stmt& inner : sequence->body) print(inner);
   } else if (!stmt.is<Assume>()) {
     locate(stmt.where());
+    if (is_speculative(stmt)) line(kSpeculativeComment);
     statement(stmt);
   }
 }

@@ -84,6 +84,8 @@ struct BufferNode {
 
   /// Shared: whatever made it also orders the accesses to it, so it needs no automatic barrier.
   bool self_ordered = false;
+  /// Local: it is loaded from global memory ahead of the test that decides whether the program reads there at all.
+  bool speculative = false;
 };
 
 Buffer make_buffer(BufferNode node);

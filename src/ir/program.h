@@ -33,6 +33,7 @@ struct Launch {
   bool persistent = false;
   std::vector<Buffer> workspaces;  ///< Those that a pass has just added; the pipeline moves them to the program.
   int64_t shared_bytes = 0;
+  bool blocks_wait = false;  ///< A pass has made some blocks wait for others, so all must run at once.
 };
 
 /// A tensor or a scalar.
@@ -48,6 +49,7 @@ struct Options {
   bool allow_bulk_copies = true;
   bool allow_asynchronous_units = true;
   bool allow_split_sums = true;
+  bool checks_indices = false;  ///< An index from memory that leaves its tensor fails the launch.
 };
 
 /// A fact about the arguments that the code relies on: `value` lies in a range and is a multiple of something.

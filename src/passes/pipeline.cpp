@@ -40,6 +40,7 @@ const std::vector<Stage> kForThreads{
     {Phase::Normalise, {
         PASS(mark_hashes),
         PASS(widen_gathers),
+        PASS(check_indices),
         PASS(use_fast_math),
         PASS(add_threads),
         PASS(fit_warps),
@@ -100,6 +101,7 @@ const std::vector<Stage> kForTasks{
     {Phase::Tasks, {
         PASS(mark_hashes),
         PASS(widen_gathers),
+        PASS(check_indices),
         PASS(use_fast_math),
         PASS(order_blocks),
         PASS(lower_tasks),

@@ -33,13 +33,14 @@ double seconds_taken(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-std::unique_ptr<Module> load_module(Engine engine, const Artifact& artifact, std::string binary) {
+std::unique_ptr<Module> load_module(Engine engine, const Artifact& artifact, std::string binary,
+                                    const std::vector<size_t>& outputs) {
   switch (engine) {
     case Engine::Tasks: return load_tasks(artifact, binary);
     case Engine::Cuda: return cuda::load_cubin(artifact, std::move(binary));
     case Engine::Vulkan: return vulkan::load_pipelines(artifact, binary);
     case Engine::Metal: return metal::load(artifact);
-    default: return load_simulated(artifact, engine == Engine::Simulator, binary);
+    default: return load_simulated(artifact, engine == Engine::Simulator, binary, outputs);
   }
 }
 
@@ -48,12 +49,12 @@ int capability_of(const cuda::Gpu* gpu) { return gpu != nullptr ? gpu->capabilit
 }  // namespace
 
 struct Executable::Build {
-  Build(Code code, int fallback, const cuda::Gpu* gpu)
+  Build(Code code, int fallback, const cuda::Gpu* gpu, const std::vector<size_t>& outputs)
       : fallback(fallback),
         capability(capability_of(gpu)),
         engine(code.engine),
         artifact(std::move(code.artifact)),
-        module(load_module(engine, artifact, std::move(code.binary))) {}
+        module(load_module(engine, artifact, std::move(code.binary), outputs)) {}
 
   int fallback;
   int capability;  ///< Of the CUDA GPUs that run it; else 0.
@@ -80,7 +81,7 @@ struct Executable::Prepared {
 };
 
 void Executable::start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs) {
-  usual_ = builds_ = new Build(std::move(usual), /*fallback=*/0, gpu);
+  usual_ = builds_ = new Build(std::move(usual), /*fallback=*/0, gpu, outputs);
   outputs_ = std::move(outputs);
 }
 
@@ -101,7 +102,7 @@ Executable::Build& Executable::build_for(int fallback, const cuda::Gpu* gpu) {
     for (Build* build = head; build != nullptr; build = build->next) {
       if (build->fallback == fallback && build->capability == capability_of(gpu)) return *build;
     }
-    if (!fresh) fresh = std::make_unique<Build>(code_for(fallback, gpu), fallback, gpu);
+    if (!fresh) fresh = std::make_unique<Build>(code_for(fallback, gpu), fallback, gpu, outputs_);
     fresh->next = head;
     if (builds_.compare_exchange_strong(head, fresh.get())) return *fresh.release();
   }

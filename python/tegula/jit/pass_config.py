@@ -20,7 +20,8 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
-    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own.
+    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as is the next.
+    CHECK_INDICES = "tegula.check_indices"
 
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
@@ -115,4 +116,5 @@ def _options(*layers: Mapping[Any, object] | None) -> _core.Options:
     options.allow_bulk_copies = not is_set(PassConfigKey.TL_DISABLE_TMA_LOWER)
     options.allow_asynchronous_units = not is_set(PassConfigKey.TL_DISABLE_WGMMA)
     options.allow_split_sums = not is_set(PassConfigKey.DISABLE_SPLIT_SUMS)
+    options.checks_indices = is_set(PassConfigKey.CHECK_INDICES)
     return options

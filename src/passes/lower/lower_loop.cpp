@@ -74,7 +74,12 @@ Stmt read_indices_first(ThreadLoop& loop, const Facts& facts, const SourceLocati
     if (uses(index, member) || !uses(index, run)) return node;
     auto found = std::ranges::find_if(held, [&](const auto& entry) { return same(entry.first, index); });
     if (found == held.end()) {
-      const Buffer registers = make_buffer(node->buffer->name + "_read", node->type, Scope::Local, {runs}, where);
+      const Buffer registers = make_buffer({.name = node->buffer->name + "_read",
+                                            .type = node->type,
+                                            .scope = Scope::Local,
+                                            .shape = {runs},
+                                            .where = where,
+                                            .speculative = true});
       const auto read = [&](const Expr& one) {
         return assign({registers, {one}, true}, substitute(index, {{run, one}}), where);
       };

@@ -37,7 +37,8 @@ struct Candidate {
   Element element;
   bool loads = false;  ///< Its old value is read.
   bool stores = false;
-  bool adds = false;  ///< The store is an atomic addition.
+  bool adds = false;     ///< The store is an atomic addition.
+  bool certain = false;  ///< Some read of it is under no condition.
 };
 
 /// The accesses of `body` that can be made before it or after it instead. Each comes before those in its indices.
@@ -63,6 +64,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
     }
     Candidate& candidate = entry(element_of(expr));
     candidate.loads = candidate.loads || !candidate.stores;
+    candidate.certain = candidate.certain || certain;
   };
   for (const Stmt& stmt : statements_of(body)) {
     visit_fields(stmt, {.expr = [&](const Expr& expr) { add_loads(expr, true); }});
@@ -319,8 +321,12 @@ class Group {
       if (const auto registers = own_registers(body, candidate, *wide, facts); registers && before.empty()) {
         return transfer(candidate, *wide, *registers, candidate.stores, where);
       }
-      const Buffer registers = make_buffer(memory->name + "_part", memory->type, Scope::Local,
-                                           {width_ / wide->iterations * wide->elements}, where);
+      const Buffer registers = make_buffer({.name = memory->name + "_part",
+                                            .type = memory->type,
+                                            .scope = Scope::Local,
+                                            .shape = {width_ / wide->iterations * wide->elements},
+                                            .where = where,
+                                            .speculative = !candidate.stores && !candidate.certain});
       before.emplace_back(Allocate{registers}, where);
       if (candidate.loads) before.push_back(transfer(candidate, *wide, {registers, {0}}, false, where));
       if (candidate.stores) after.insert(after.begin(), transfer(candidate, *wide, {registers, {0}}, true, where));

@@ -10,6 +10,7 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
 
 Pass mark_hashes;
 Pass widen_gathers;
+Pass check_indices;
 Pass use_fast_math;
 Pass add_threads;
 Pass fit_warps;

@@ -1,7 +1,8 @@
 // The ways in which threads wait for each other and for asynchronous work.
 #include <algorithm>
+#include <utility>
 
-#include "runtime/simulator/services.h"
+#include "runtime/simulator/marks.h"
 #include "support/integers.h"
 
 namespace tegula::simulator {
@@ -13,6 +14,8 @@ struct ShuffleRequest {
   unsigned long long value;
   int source;
   unsigned long long result;
+  Marks marks;  ///< Of `value`.
+  int marked_at;
 };
 }  // namespace
 
@@ -30,10 +33,12 @@ static int source_lane(Exchange kind, int own, int operand, int width) {
 }
 
 unsigned long long shuffle(Exchange kind, unsigned long long value, int lane, int width, int line) {
-  const Thread& thread = running();
+  Thread& thread = running();
   Machine& machine = machine_of(thread);
   Meeting& warp = warp_of(thread);
-  ShuffleRequest request{value, source_lane(kind, thread.lane(), lane, width), 0};
+  if (kind == Exchange::Ballot) use_marks(thread);
+  ShuffleRequest request{value, source_lane(kind, thread.lane(), lane, width), 0, std::exchange(thread.carried, {}),
+                         thread.carried_at};
   if (!machine.meet(warp, kShuffle, &request, "the rest of the warp to shuffle", line)) return request.result;
   const Thread* const lanes = warp.members.data();
   const int count = static_cast<int>(warp.members.size());
@@ -44,6 +49,8 @@ unsigned long long shuffle(Exchange kind, unsigned long long value, int lane, in
     ShuffleRequest& taker = *request_of(index);
     // The device gives an unspecified value for a lane that the block does not have.
     taker.result = kind == Exchange::Ballot ? votes : taker.source < count ? request_of(taker.source)->value : ~0ULL;
+    if (kind == Exchange::Ballot || taker.source >= count) continue;
+    carry(warp.members[index], request_of(taker.source)->marks, request_of(taker.source)->marked_at);
   }
   machine.wake(warp.waiting);
   return request.result;
@@ -159,8 +166,12 @@ void sync_team(int name, int threads, bool waits, int line) {
 void sync_grid(int line) {
   Machine& machine = machine_of(running());
   sync_team(0, 0, true, line);
-  if (running().index == 0 && !count(machine.grid_barrier, 1, machine.grid.blocks, false)) {
-    machine.sleep(machine.grid_barrier.waiting, "a grid barrier", line);
+  if (Thread& thread = running(); thread.index == 0) {
+    if (machine.grid.checked) machine.grid_signal.release(thread.observer);
+    if (!count(machine.grid_barrier, 1, machine.grid.blocks, false)) {
+      machine.sleep(machine.grid_barrier.waiting, "a grid barrier", line);
+    }
+    machine.grid_signal.acquire(thread.observer);
   }
   sync_team(0, 0, true, line);
 }

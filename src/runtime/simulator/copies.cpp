@@ -1,8 +1,9 @@
 // cp.async, ldmatrix and stmatrix, and bulk tensor copies (TMA).
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
-#include "runtime/simulator/services.h"
+#include "runtime/simulator/marks.h"
 #include "support/integers.h"
 
 namespace tegula::simulator {
@@ -14,7 +15,9 @@ void copy_async(const Place& to, const Place& from, int bytes, bool valid) {
   char* target = locate(to, bytes, bytes);
   const char* source = valid ? locate(from, bytes, bytes) : nullptr;
   const uint32_t time = open_group(thread, Queue::Loads);
-  record(*thread.block, to, bytes, Use::Write, {kLoads, thread.observer.thread, time});
+  const Stamp stamp{kLoads, thread.observer.thread, time};
+  if (valid) record(*thread.block, from, bytes, Use::Read, stamp);
+  record(*thread.block, to, bytes, Use::Write, stamp);
   thread.loads.pending.push_back({time, to, [=] {
                                     static constexpr char kZeros[kChunkBytes] = {};
                                     std::memcpy(target, source != nullptr ? source : kZeros, bytes);
@@ -27,6 +30,7 @@ void copy_async(const Place& to, const Place& from, int bytes, bool valid) {
 namespace {
 struct MatrixRequest {
   char* registers;
+  Mark* marks;  ///< Null unless the kernel is checked.
   const Place* row;
 };
 }  // namespace
@@ -35,7 +39,11 @@ void move_matrices(const Place& registers, const Place& row, int count, bool tra
   Machine& machine = machine_of(running());
   Meeting& warp = warp_of(running());
   if (warp.members.size() != kWarpSize) throw Error(source_of(row.line), "a matrix copy needs a whole warp");
-  MatrixRequest request{locate(registers, 4 * count, 4), &row};
+  const bool checked = machine.grid.checked;
+  MatrixRequest request{locate(registers, 4 * count, 4), checked ? marks_at(*running().block, registers) : nullptr,
+                        &row};
+  if (checked && stores) mark_as_read(running(), registers, 4 * count);
+  use_marks(running());
   if (running().lane() < 8 * count) locate(row, kChunkBytes, kChunkBytes);
   if (!machine.meet(warp, kMoveMatrices, &request, "the rest of the warp to copy matrices", row.line)) return;
 
@@ -44,17 +52,29 @@ void move_matrices(const Place& registers, const Place& row, int count, bool tra
   for (int owner = 0; owner < 8 * count; owner++) {
     const Place& place = *requests[owner]->row;
     char* shared = place.span.base + place.offset;
+    Thread& lane = warp.members[owner];
     uint16_t elements[8];
+    std::array<Mark, kChunkBytes> marks{};
     std::memcpy(elements, shared, kChunkBytes);
+    if (!stores) {
+      access_as(lane, place, kChunkBytes, Use::Read, nullptr);
+      std::ranges::copy(std::exchange(lane.carried, {}), marks.begin());
+    }
+    const auto exchange = [&](void* in_row, void* held) {
+      std::memcpy(stores ? in_row : held, stores ? held : in_row, 2);
+    };
     for (int column = 0; column < 8; column++) {
       const int across = transposed ? column : owner % 8;
       const int along = transposed ? owner % 8 : column;
-      char* held = requests[4 * across + along / 2]->registers + 4 * (owner / 8) + 2 * (along % 2);
-      void* element = &elements[column];
-      std::memcpy(stores ? element : held, stores ? held : element, 2);
+      const MatrixRequest& holder = *requests[4 * across + along / 2];
+      const int byte = 4 * (owner / 8) + 2 * (along % 2);
+      exchange(&elements[column], holder.registers + byte);
+      if (checked) exchange(&marks[2 * column], holder.marks + byte);
     }
-    access_as(warp.members[owner], place, kChunkBytes, stores ? Use::Write : Use::Read, elements);
-    if (stores) std::memcpy(shared, elements, kChunkBytes);
+    if (!stores) continue;
+    carry(lane, marks, place.line);
+    access_as(lane, place, kChunkBytes, Use::Write, elements);
+    std::memcpy(shared, elements, kChunkBytes);
   }
   machine.wake(warp.waiting);
 }
@@ -142,13 +162,21 @@ static std::vector<Piece> pieces_of(const Place& shared, const Box& box, bool st
   return pieces;
 }
 
+static Place in_tensor(const Piece& piece, const Box& box, int line) {
+  const Span& tensor = static_cast<const TensorMap*>(box.map)->tensor;
+  return {tensor, piece.global - tensor.base, line};
+}
+
 // The bytes are counted at once, so phases end as early as they could. The data arrive as late as they could.
 void bulk_load(const Place& to, const Box& box, const Place& barrier) {
   Block& block = *running().block;
   const std::vector<Piece> pieces = pieces_of(to, box, false);
   PhaseBarrier& counter = phase_barrier(block, barrier);
   const Stamp stamp{kBarrier, counter.number, counter.completed + 1};
-  for (const Piece& piece : pieces) record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp);
+  for (const Piece& piece : pieces) {
+    if (piece.inside != 0) record(block, in_tensor(piece, box, to.line), piece.inside, Use::Read, stamp);
+    record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp);
+  }
   counter.loads.pending.push_back({stamp.time, to, [pieces, buffer = to.span.base] {
                                      for (const Piece& piece : pieces) {
                                        std::memset(buffer + piece.shared, 0, kChunkBytes);
@@ -165,6 +193,8 @@ void bulk_store(const Place& from, const Box& box) {
   const Stamp stamp{kStores, thread.observer.thread, open_group(thread, Queue::Stores)};
   for (const Piece& piece : pieces) {
     record(*thread.block, {from.span, piece.shared, from.line}, kChunkBytes, Use::Read, stamp);
+    record(*thread.block, in_tensor(piece, box, from.line), kChunkBytes, Use::Write, stamp, {},
+           from.span.base + piece.shared);
   }
   thread.stores.pending.push_back({stamp.time, from, [pieces, buffer = from.span.base] {
                                      for (const Piece& piece : pieces) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "support/cuda_text.h"
+
 namespace tegula::simulator {
 
 Listing::Listing(std::string_view kernels, const Artifact& artifact) {
@@ -40,8 +42,12 @@ std::string Listing::name(const Span& buffer) const {
   return content.substr(start, end - start - (content[end - 1] == '_' ? 1 : 0));
 }
 
+bool Listing::is_speculative(int line) const {
+  return line >= 2 && line <= std::ssize(lines_) && lines_[line - 2] == kSpeculativeComment;
+}
+
 size_t Listing::local_bytes() const {
-  constexpr size_t kWidestElement = 8;
+  constexpr size_t kWidestElement = 8 * (1 + sizeof(Mark));
   constexpr size_t kBookkeeping = 64;
   size_t bytes = 0;
   for (const std::string& content : lines_) {

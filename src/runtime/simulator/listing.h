@@ -18,6 +18,8 @@ class Listing {
   /// What the nearest `// file.py:12` comment above the line says.
   SourceLocation where(int line) const;
   std::string name(const Span& buffer) const;
+  /// Whether the line loads ahead of the test that decides if the value is wanted.
+  bool is_speculative(int line) const;
   /// At least the size of all of a thread's arrays.
   size_t local_bytes() const;
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "runtime/simulator/marks.h"
 #include "support/integers.h"
 #include "support/interrupt.h"
 
@@ -42,9 +43,11 @@ void Machine::run() {
     }
   } catch (const Error&) {
     grid.next_block = grid.blocks;
+    if (lasting_suspicion_) throw Error(*lasting_suspicion_);
     report_suspicion();
     throw;
   }
+  if (lasting_suspicion_) throw Error(*lasting_suspicion_);
 }
 
 bool Machine::admit() {
@@ -63,7 +66,7 @@ void Machine::populate(Block& block) {
   block.memory.resize(grid.launch.shared_bytes / sizeof(Block::Chunk) + 1);
   if (grid.checked) {
     std::memset(block.shared(), 0xff, grid.launch.shared_bytes);
-    block.history.emplace(grid.launch.shared_bytes);
+    block.history.emplace(Space::Shared);
   }
   block.threads.resize(threads);
   const std::span<Thread> all(block.threads);
@@ -71,6 +74,7 @@ void Machine::populate(Block& block) {
     Thread& thread = all[index];
     thread.block = &block;
     thread.index = index;
+    thread.observer.block = block.index;
     thread.observer.thread = index;
     thread.observer.group = thread.observer.thread - index % kGroupSize;
     thread.observer.threads = threads;
@@ -87,6 +91,7 @@ void Machine::thread_main() {
   Machine& machine = machine_of(thread);
   try {
     machine.grid.entry(machine.grid.arguments);
+    use_marks(thread);
   } catch (...) {
     machine.fault_ = std::current_exception();
   }
@@ -170,6 +175,15 @@ bool Machine::meet(Meeting& meeting, int instruction, void* request, const char*
 
 void Machine::suspect(Error error) {
   if (!suspicion_) suspicion_ = std::move(error);
+}
+
+void Machine::suspect_until_end(const Error& error) {
+  if (!lasting_suspicion_) lasting_suspicion_ = error;
+}
+
+void Machine::drop_suspicion() {
+  suspicion_.reset();
+  lasting_suspicion_.reset();
 }
 
 void Machine::report_suspicion() {

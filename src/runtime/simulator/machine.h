@@ -11,7 +11,7 @@
 #include <optional>
 
 #include "runtime/simulator/fiber.h"
-#include "runtime/simulator/history.h"
+#include "runtime/simulator/global_memory.h"
 #include "runtime/simulator/listing.h"
 
 namespace tegula::simulator {
@@ -24,6 +24,7 @@ struct Block;
 class Machine;
 struct Thread;
 using Threads = std::vector<Thread*>;
+using Marks = std::vector<Mark>;
 
 /// Asynchronous work, which takes effect when something waits for its group or phase.
 struct Deferred {
@@ -53,6 +54,9 @@ struct Thread {
 
   void* request = nullptr;                 ///< Its arguments to the instruction that its warp is meeting for.
   std::array<const char*, 4> polled = {};  ///< The last addresses that it found unchanged.
+
+  Marks carried;  ///< Those of what the statement at the line `carried_at` has read, if it has any.
+  int carried_at = 0;
 
   // Where it waits, for the report of a deadlock.
   const char* waits_for = nullptr;
@@ -102,12 +106,13 @@ struct Block {
   int running = 0;  ///< Threads that have not finished.
   std::vector<Chunk> memory;
   std::optional<History> history;
+  Marks marks;  ///< Of `memory`; empty until a byte has one.
   std::vector<Thread> threads;
   std::vector<Meeting> warps;
   std::vector<Warpgroup> groups;
   ThreadBarrier named[kNamedBarriers];
   std::map<int64_t, PhaseBarrier> phase_barriers;  ///< By address.
-  std::map<const char*, Gathering> flags;          ///< What atomics have released at each address.
+  std::map<const char*, Signal> flags;             ///< What atomics have released at each shared address.
   int barriers_made = 0;
   int spare_registers = 0;
   Threads wanting_registers;
@@ -121,12 +126,20 @@ struct Block {
 struct Grid {
   const Artifact::Launch& launch;
   const Listing& listing;
+  GlobalMemory& global;
   void (*entry)(const Span* arguments);
   const Span* arguments;
   int blocks;
   bool checked;
   size_t stack_bytes;
   std::atomic<int64_t> next_block = 0;
+};
+
+/// The first read that a line has made of a buffer's unwritten bytes.
+struct UnwrittenRead {
+  int buffer;  ///< As Span::origin.
+  int line;
+  Error report;
 };
 
 /// Runs blocks of a grid on the calling host thread: one at a time, unless they wait for each other.
@@ -149,11 +162,16 @@ class Machine {
   /// A read of unwritten memory is often half of a race, which says more. So it is reported only once it is clear that
   /// no write is coming: at the block's next barrier, at its end, or in place of another fault.
   void suspect(Error error);
+  /// The same for global memory, which any block of the launch may yet write.
+  void suspect_until_end(const Error& error);
   void report_suspicion();
-  void drop_suspicion() { suspicion_.reset(); }
+  void drop_suspicion();
 
   Grid& grid;
   ThreadBarrier grid_barrier;
+  Signal grid_signal;
+  std::map<const char*, Signal> flags;  ///< What atomics have released at each global address.
+  std::vector<UnwrittenRead> unwritten_reads;
 
  private:
   static void thread_main();
@@ -169,7 +187,7 @@ class Machine {
   std::deque<Thread*> ready_;
   Context scheduler_;
   std::exception_ptr fault_;
-  std::optional<Error> suspicion_;
+  std::optional<Error> suspicion_, lasting_suspicion_;
   int64_t idle_polls_ = 0;
 };
 

@@ -1,7 +1,7 @@
 // Checks of accesses, and the reports of those that fail.
 #include <cstring>
 
-#include "runtime/simulator/services.h"
+#include "runtime/simulator/marks.h"
 
 namespace tegula::simulator {
 
@@ -26,16 +26,14 @@ char* locate(const Place& place, int bytes, int alignment) {
   return address;
 }
 
-/// "a bulk store of thread 0 reads `tile`".
-static std::string describe(const Access& access, const Block& block) {
-  const Grid& grid = block.machine->grid;
-  const Thread& thread = block.threads[access.thread];
-  std::string who = describe(thread);
+std::string describe(const Access& access) {
+  const Grid& grid = machine_of(running()).grid;
+  std::string who = text("thread {} of block {}", access.thread, access.block);
   switch (access.stamp.role) {
     case kLoads: who = "an asynchronous copy by " + who; break;
     case kStores: who = "a bulk store by " + who; break;
     case kBarrier: who = "a bulk load by " + who; break;
-    case kMatrix: who = text("a matrix product of warpgroup {}", thread.index / kGroupSize); break;
+    case kMatrix: who = text("a matrix product of warpgroup {}", access.thread / kGroupSize); break;
     default: break;
   }
   const bool reads = access.use == Use::Read || access.use == Use::AtomicLoad;
@@ -48,8 +46,8 @@ static void report(const Hazard& hazard, const Access& access, int64_t byte, Blo
   if (hazard.kind == Hazard::Kind::Unwritten) {
     Access read = access;
     read.use = Use::Read;
-    machine.suspect(Error(where, "read of uninitialised shared memory: {} at byte {}, which nothing wrote",
-                          describe(read, block), byte));
+    machine.suspect(
+        Error(where, "read of uninitialised shared memory: {} at byte {}, which nothing wrote", describe(read), byte));
     return;
   }
   machine.drop_suspicion();
@@ -57,33 +55,43 @@ static void report(const Hazard& hazard, const Access& access, int64_t byte, Blo
                         : hazard.earlier.stamp.role == kPlain ? "barrier"
                                                               : "wait for that to finish";
   const SourceLocation earlier = source_of(hazard.earlier.line);
-  throw Error(where, "shared-memory race: {} at byte {}, after {}{}, with no {} in between", describe(access, block),
-              byte, describe(hazard.earlier, block), earlier ? " at " + earlier.brief() : "", missing);
+  throw Error(where, "shared-memory race: {} at byte {}, after {}{}, with no {} in between", describe(access), byte,
+              describe(hazard.earlier), earlier ? " at " + earlier.brief() : "", missing);
 }
 
-static void add(Block& target, const Place& place, int bytes, const Access& access,
-                std::span<const Observer* const> observers, bool rewrites) {
-  const int64_t address = running().block->address(place);
-  if (const auto hazard = target.history->add(access, address, bytes, observers, rewrites)) {
-    report(*hazard, access, place.offset + hazard->address - address, target);
+/// `thread` makes the access, and each of `observers` must be entitled to it.
+static void add(Thread& thread, Block& target, const Place& place, int bytes, const Access& access,
+                std::span<const Observer* const> observers, const void* value) {
+  if (place.span.space == Space::Unwatched) return;
+  const bool rewrites =
+      access.use == Use::Write && value != nullptr && std::memcmp(place.span.base + place.offset, value, bytes) == 0;
+  if (place.span.space == Space::Global) {
+    access_global(thread, place, bytes, access, rewrites);
+  } else {
+    const int64_t address = thread.block->address(place);
+    if (const auto hazard = target.history->add(access, address, bytes, observers, rewrites)) {
+      report(*hazard, access, place.offset + hazard->address - address, target);
+    }
   }
+  if (&target == thread.block) follow_marks(thread, place, bytes, access.use);
 }
 
 void record(Block& target, const Place& place, int bytes, Use use, const Stamp& stamp,
-            std::span<const Observer* const> observers) {
+            std::span<const Observer* const> observers, const void* value) {
   locate(place, bytes, 1);
   if (!target.history) return;
-  const Observer* own = &running().observer;
-  add(target, place, bytes, {stamp, use, kWholeByte, own->thread, place.span.origin, place.line},
-      observers.empty() ? std::span(&own, 1) : observers, false);
+  Thread& thread = running();
+  const Observer* own = &thread.observer;
+  add(thread, target, place, bytes, {stamp, use, kWholeByte, own->thread, place.span.origin, place.line, own->block},
+      observers.empty() ? std::span(&own, 1) : observers, value);
 }
 
-void access_as(const Thread& thread, const Place& place, int bytes, Use use, const void* value, int halves) {
+void access_as(Thread& thread, const Place& place, int bytes, Use use, const void* value, int halves) {
   if (!thread.block->history) return;
-  const Observer* observer = &thread.observer;
-  const bool rewrites = use == Use::Write && std::memcmp(place.span.base + place.offset, value, bytes) == 0;
-  add(*thread.block, place, bytes, {observer->now(), use, halves, observer->thread, place.span.origin, place.line},
-      {&observer, 1}, rewrites);
+  if (place.span.space == Space::Local) return follow_marks(thread, place, bytes, use);
+  const Observer* own = &thread.observer;
+  add(thread, *thread.block, place, bytes,
+      {own->now(), use, halves, own->thread, place.span.origin, place.line, own->block}, {&own, 1}, value);
 }
 
 void access(const Place& place, int bytes, Use use, const void* value, int halves) {
@@ -94,12 +102,10 @@ void after_atomic(const Place& place, bool acquires, bool releases, bool polls) 
   Thread& thread = running();
   Machine& machine = machine_of(thread);
   if (machine.grid.checked && (acquires || releases)) {
-    Gathering& flag = thread.block->flags[place.span.base + place.offset];
-    if (acquires) flag.teach(thread.observer);
-    if (releases) {
-      flag.add(thread.observer);
-      flag.publish();
-    }
+    Signal& flag =
+        (place.span.space == Space::Shared ? thread.block->flags : machine.flags)[place.span.base + place.offset];
+    if (acquires) flag.acquire(thread.observer);
+    if (releases) flag.release(thread.observer);
   }
   if (polls) {
     machine.poll(place);

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <sstream>
 
+#include "runtime/simulator/checked_text.h"
 #include "support/environment.h"
 #include "support/error.h"
 
@@ -47,8 +48,8 @@ void check_array(std::string& line, std::string_view before, std::string_view af
   const size_t type = start + before.size();
   const size_t name = line.find(' ', type) + 1;
   const size_t count = line.find('[', name) + 1;
-  line = text("{}<{}, {}> {};", after, line.substr(type, name - 1 - type), line.substr(count, line.size() - 2 - count),
-              line.substr(name, count - 1 - name));
+  line = line.substr(0, start) + text("{}<{}, {}> {};", after, line.substr(type, name - 1 - type),
+                                      line.substr(count, line.size() - 2 - count), line.substr(name, count - 1 - name));
 }
 
 /// What the device passes for a kernel's parameter, going by its attribute.
@@ -98,7 +99,7 @@ std::string metal_listing(const Artifact& artifact) {
     check_array(line, "threadgroup ", "checked::Memory");
     listing += line + '\n';
   }
-  return listing;
+  return with_checked_writes(listing, /*everywhere=*/true);
 }
 
 std::string metal_program(const Artifact& artifact, std::string_view host_prelude) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/simulator/services.h"
+#include "runtime/simulator/marks.h"
 
 namespace tegula::simulator {
 namespace {
@@ -21,8 +21,12 @@ struct Accumulators {
 
 const Product& request_of(const Thread& thread) { return *static_cast<const Product*>(thread.request); }
 
-void check_registers(const Operand& operand, int elements, int threads) {
-  locate(operand.start, elements / threads * operand.format.bytes, std::max(4, operand.format.bytes));
+void check_registers(const Operand& operand, int elements, int threads, Use use = Use::Read) {
+  const int bytes = elements / threads * operand.format.bytes;
+  locate(operand.start, bytes, std::max(4, operand.format.bytes));
+  if (!machine_of(running()).grid.checked) return;
+  follow_marks(running(), operand.start, bytes, use);
+  use_marks(running());
 }
 
 /// A quad of lanes holds a line of the factor, each lane 32 bits of it at a time (or one wider element). A warp's
@@ -131,6 +135,7 @@ void record_reads(const Operand& tile, const std::vector<Chunk>& chunks, std::sp
   for (const Chunk& chunk : chunks) {
     record(*running().block, {tile.start.span, chunk.offset, tile.start.line}, kChunkBytes, Use::Read, stamp,
            by_warp ? std::span(warps + chunk.line / 16, 1) : std::span(warps, kWarps));
+    use_marks(running());
   }
 }
 
@@ -160,7 +165,7 @@ void wgmma(const Product& product) {
   const bool a_is_shared = product.a.start.span.space == Space::Shared;
   if (threads.size() != kGroupSize) throw Error(source_of(line), "wgmma needs a whole warpgroup");
   if (!a_is_shared) check_registers(product.a, product.m * product.k, kGroupSize);
-  check_registers(product.c, product.m * product.n, kGroupSize);
+  check_registers(product.c, product.m * product.n, kGroupSize, product.accumulate ? Use::Read : Use::Write);
   Product request = product;
   if (!machine.meet(group.meeting, kWgmma, &request, "the rest of the warpgroup to multiply", line)) return;
 

@@ -28,18 +28,23 @@ inline uint32_t open_group(const Thread& thread, Queue queue) { return thread.co
 [[noreturn]] void reject(const Place& place, int bytes, int alignment);
 /// The address of `bytes` at `place`, having checked that they are in range and aligned.
 char* locate(const Place& place, int bytes, int alignment);
-/// Checks and records an access by the running thread, or by its asynchronous work, to shared memory. `place` is in the
-/// thread's own block, and stands for the same address in `target`.
+/// "a bulk store by thread 0 of block 2 reads `tile`".
+std::string describe(const Access& access);
+/// Checks and records an access by the running thread, or by its asynchronous work. A shared `place` is in the thread's
+/// own block, and stands for the same address in `target`. A write may give the new bytes as `value`.
 void record(Block& target, const Place& place, int bytes, Use use, const Stamp& stamp,
-            std::span<const Observer* const> observers = {});
+            std::span<const Observer* const> observers = {}, const void* value = nullptr);
 void access(const Place& place, int bytes, Use use, const void* value, int halves);
 /// `access` on behalf of another thread of the warp.
-void access_as(const Thread& thread, const Place& place, int bytes, Use use, const void* value,
-               int halves = kWholeByte);
+void access_as(Thread& thread, const Place& place, int bytes, Use use, const void* value, int halves = kWholeByte);
 void after_atomic(const Place& place, bool acquires, bool releases, bool polls);
 char* shared_memory(long long offset, long long bytes, int line);
 /// Where the hardware puts the byte at a shared-memory address, under a swizzle of 32, 64 or 128 bytes, or none (0).
 int64_t swizzled(int64_t address, int swizzle_bytes);
+
+// ---- global_memory.cpp
+
+void access_global(Thread& thread, const Place& place, int bytes, const Access& access, bool rewrites);
 
 // ---- barriers.cpp
 

@@ -18,6 +18,7 @@
 
 #include "runtime/host_compiler.h"
 #include "runtime/metal/assertions.h"
+#include "runtime/simulator/checked_text.h"
 #include "runtime/simulator/metal_text.h"
 #include "runtime/simulator/services.h"
 #include "runtime/thread_pool.h"
@@ -60,14 +61,20 @@ constexpr std::string_view kQuickToRun = R"x(#define TG_FUNCTION inline __attrib
 #define TG_KERNELS
 )x";
 
-// A persistent launch gets so few blocks that each has several tiles.
-constexpr int kPersistentBlocks = 3;
 constexpr int64_t kMostResidentThreads = 1 << 18;
 /// For a thread's scalars and the simulator's own calls.
 constexpr size_t kSpareStackBytes = 256 << 10;
 /// Unoptimised, each temporary of a kernel has a place of its own on the stack.
 constexpr size_t kStackBytesForEachCharacter = 8;
 constexpr size_t kLargestPage = 64 << 10;
+
+/// A persistent launch gets so few blocks that each has several tiles. Their number divides no stride of the user's
+/// grid, so neighbours along every axis go to different blocks, and a race between them shows.
+int64_t persistent_blocks(int64_t tiles) {
+  int64_t blocks = 3;
+  while (tiles % blocks == 0) blocks += 2;
+  return std::min(blocks, tiles);
+}
 
 int position(Position which) {
   const Thread& thread = running();
@@ -108,11 +115,12 @@ constexpr Host kHost{
     .wgmma = wgmma,
 };
 
-std::string kernels_of(const Artifact& artifact) {
+std::string kernels_of(const Artifact& artifact, bool checked) {
   if (is_metal(artifact)) return metal_listing(artifact);
   const size_t marker = artifact.source.find(kKernelsMarker);
   if (marker == std::string::npos) internal_error("the simulator was given text that the CUDA emitter did not write");
-  return artifact.source.substr(marker + kKernelsMarker.size());
+  const std::string kernels = artifact.source.substr(marker + kKernelsMarker.size());
+  return checked ? with_checked_writes(kernels, /*everywhere=*/false) : kernels;
 }
 
 std::string host_program(const Artifact& artifact, bool checked) {
@@ -121,7 +129,7 @@ std::string host_program(const Artifact& artifact, bool checked) {
   for (const std::string_view part : kPrelude) source += part;
   if (is_metal(artifact)) return metal_program(artifact, source);
   source += kCudaInstructions;
-  source += text("TG_KERNELS\n#line 1 \"kernels\"\n{}\n", kernels_of(artifact));
+  source += text("TG_KERNELS\n#line 1 \"kernels\"\n{}\n", kernels_of(artifact, checked));
   for (size_t index = 0; index < artifact.launches.size(); index++) {
     source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n",
                    index, artifact.launches[index].entry);
@@ -146,12 +154,20 @@ int64_t extent_in_bytes(const Artifact::Parameter& tensor, std::span<const int64
   return tensor.type == DType::Bool ? last + 1 : ceil_divide((last + 1) * bits_of(tensor.type), 8);
 }
 
+GlobalMemory::Tensor tensor_of(const Artifact::Parameter& parameter, std::span<const int64_t> symbols) {
+  GlobalMemory::Tensor tensor{.element_bits = parameter.type == DType::Bool ? 8 : bits_of(parameter.type)};
+  for (const Formula& extent : parameter.shape) tensor.shape.push_back(extent.evaluate(symbols));
+  for (const Formula& stride : parameter.strides) tensor.strides.push_back(stride.evaluate(symbols));
+  return tensor;
+}
+
 class SimulatedModule : public Module {
  public:
-  SimulatedModule(const Artifact& artifact, bool checked, std::string_view library)
+  SimulatedModule(const Artifact& artifact, bool checked, std::string_view library, std::vector<size_t> unwritten)
       : artifact_(artifact),
         checked_(checked),
-        listing_(kernels_of(artifact), artifact),
+        unwritten_(std::move(unwritten)),
+        listing_(kernels_of(artifact, checked), artifact),
         library_(open_shared_library(library)) {
     library_.get<void (*)(const Host*)>("tegula_connect")(&kHost);
   }
@@ -159,26 +175,44 @@ class SimulatedModule : public Module {
   void run(const Call& call) override {
     std::vector<Span> arguments;
     for (const uint64_t word : call.words) arguments.push_back({std::bit_cast<char*>(word)});
-    std::vector<Span> tensors;
-    const auto bind = [&](const Artifact::Parameter& tensor, Span& argument) {
+    GlobalMemory global;
+    std::vector<Span*> bound;
+    std::vector<Span> changed;
+    const auto bind = [&](const Artifact::Parameter& tensor, Span& argument, bool starts_unwritten) {
       argument.bytes = tensor.is_tensor ? extent_in_bytes(tensor, call.symbols) : 0;
-      argument.origin = -1 - static_cast<int>(tensors.size());
-      tensors.push_back(argument);
+      argument.origin = -1 - static_cast<int>(bound.size());
+      bound.push_back(&argument);
+      global.tensors.emplace_back(tensor_of(tensor, call.symbols)).starts_unwritten = starts_unwritten;
+      if (tensor.written || starts_unwritten) changed.push_back(argument);
     };
     auto argument = arguments.begin();
-    for (const auto& parameter : artifact_.parameters) bind(parameter, *argument++);
+    for (const auto& parameter : artifact_.parameters) {
+      bind(parameter, *argument++, std::ranges::count(unwritten_, bound.size()) != 0);
+    }
     argument = arguments.end() - std::ssize(artifact_.workspaces);
-    for (const auto& workspace : artifact_.workspaces) bind(workspace, *argument++);
-    for (size_t index = 0; index < artifact_.launches.size(); index++) launch(index, arguments, tensors, call.symbols);
+    for (const auto& workspace : artifact_.workspaces) bind(workspace, *argument++, true);
+
+    std::vector<Span> tensors;
+    for (Span* tensor : bound) {
+      const auto overlaps = [&](const Span& other) {
+        return other.base < tensor->base + tensor->bytes && tensor->base < other.base + other.bytes;
+      };
+      if (std::ranges::none_of(changed, overlaps)) tensor->space = Space::Unwatched;
+      tensors.push_back(*tensor);
+    }
+    for (size_t index = 0; index < artifact_.launches.size(); index++) {
+      global.history.settle();
+      launch(index, arguments, tensors, global, call.symbols);
+    }
   }
 
  private:
-  void launch(size_t index, std::vector<Span> arguments, const std::vector<Span>& tensors,
+  void launch(size_t index, std::vector<Span> arguments, const std::vector<Span>& tensors, GlobalMemory& global,
               std::span<const int64_t> symbols) const {
     const Artifact::Launch& plan = artifact_.launches[index];
     int64_t blocks = plan.blocks.evaluate(symbols);
     if (blocks <= 0) return;
-    if (plan.persistent) blocks = std::min<int64_t>(blocks, kPersistentBlocks);
+    if (plan.persistent) blocks = persistent_blocks(blocks);
     if (plan.cooperative && blocks * plan.threads > kMostResidentThreads) {
       throw UnsupportedError({}, "`{}` launches {} blocks of {} threads, more than can run at once", artifact_.name,
                              blocks, plan.threads);
@@ -193,6 +227,7 @@ class SimulatedModule : public Module {
     Grid grid{
         .launch = plan,
         .listing = listing_,
+        .global = global,
         .entry = library_.get<void (*)(const Span*)>(text("tegula_launch{}", index)),
         .arguments = arguments.data(),
         .blocks = static_cast<int>(blocks),
@@ -205,6 +240,7 @@ class SimulatedModule : public Module {
 
   Artifact artifact_;
   bool checked_;
+  std::vector<size_t> unwritten_;
   Listing listing_;
   SharedLibrary library_;
 };
@@ -220,8 +256,9 @@ std::string compile_simulated(const Artifact& artifact, bool check_faults) {
   return simulator::compile(artifact, check_faults);
 }
 
-std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults, std::string_view library) {
-  auto module = std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library);
+std::unique_ptr<Module> load_simulated(const Artifact& artifact, bool check_faults, std::string_view library,
+                                       const std::vector<size_t>& unwritten) {
+  auto module = std::make_unique<simulator::SimulatedModule>(artifact, check_faults, library, unwritten);
   if (!simulator::is_metal(artifact)) return module;
   return metal::with_assertions(artifact, std::move(module));
 }

@@ -1,14 +1,13 @@
 """The simulator finds planted faults and says where they are, and it notices when emitted text loses a wait."""
 
-import inspect
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tegula
 import tegula.language as T
+from support.reports import marked, report_of
 from tegula import _debug
 
 THREADS = 64
@@ -16,19 +15,6 @@ THREADS = 64
 
 def simulated(func):
     return tegula.compile(func, target="cuda:sm_80", simulate=True)
-
-
-def report_of(kernel, *arguments):
-    with pytest.raises(tegula.Error) as caught:
-        kernel(*arguments)
-    return str(caught.value)
-
-
-def marked(mark="fault"):
-    """The file and number of the calling test's line that ends in the comment `mark`."""
-    lines, first = inspect.getsourcelines(inspect.stack()[1].frame)
-    (offset,) = (index for index, line in enumerate(lines) if line.rstrip().endswith(f"# {mark}"))
-    return f"{Path(__file__).name}:{first + offset}"
 
 
 def edited(func, target, pattern, replacement=""):

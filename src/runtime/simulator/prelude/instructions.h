@@ -182,8 +182,12 @@ TG_SERVICE void wgmma(Pointer<C> c, const A& a, const Operand& b, bool accumulat
 // side by side do, in the first eight of a lane's elements.
 
 template <class T>
-TG_FUNCTION T& element(Pointer<T> tile, int slot) {
-  return *(T*)reach(tile.span, tile.offset + slot * sizeof(T), tile.line, sizeof(T), Use::Read);
+TG_FUNCTION Pointer<T> slot_of(Pointer<T> tile, int slot) {
+  return {tile.span, tile.offset + slot * i64(sizeof(T)), tile.line};
+}
+template <class T>
+TG_FUNCTION T element(Pointer<T> tile, int slot) {
+  return *(T*)slot_of(tile, slot).reach(sizeof(T), Use::Read);
 }
 template <char Role, bool ColumnMajor, class T>
 TG_FUNCTION Pointer<T> wmma_place(Pointer<T> start, int stride, int slot) {
@@ -200,12 +204,12 @@ TG_FUNCTION Pointer<T> wmma_place(Pointer<T> start, int stride, int slot) {
 }
 template <int Count, class T>
 TG_SERVICE void wmma_fill(Pointer<T> tile, typename Plain<T>::Type value) {
-  for (int slot = 0; slot < Count; slot++) element(tile, slot) = value;
+  for (int slot = 0; slot < Count; slot++) store(slot_of(tile, slot), value);
 }
 template <char Role, bool ColumnMajor, bool Shared, class T, class From>
 TG_SERVICE void wmma_load(Pointer<T> tile, Pointer<From> start, int stride) {
   for (int slot = 0; slot < 8; slot++) {
-    element(tile, slot) = *(T*)wmma_place<Role, ColumnMajor>(start, stride, slot).reach(sizeof(T), Use::Read);
+    store(slot_of(tile, slot), element(wmma_place<Role, ColumnMajor>(start, stride, slot), 0));
   }
 }
 template <bool ColumnMajor, bool Shared, class T>
@@ -224,9 +228,9 @@ template <bool AColumnMajor, bool BColumnMajor, class C, class A>
 TG_SERVICE void wmma_multiply(Pointer<C> d, Pointer<A> a, Pointer<A> b, Pointer<C> c) {
   Local<typename SixteenBits<A>::Type, 8> left(a.line), right(b.line);
   for (int slot = 0; slot < 8; slot++) {
-    left.elements[slot] = element(a, slot);
-    right.elements[slot] = element(b, slot);
-    element(d, slot) = element(c, slot);
+    store(left + Index(slot, a.line), element(a, slot));
+    store(right + Index(slot, b.line), element(b, slot));
+    store(slot_of(d, slot), element(c, slot));
   }
   for (int side = 0; side < 2; side++) {
     mma<16, 8, 16>(Pointer<C>{d.span, d.offset + side * 4 * i64(sizeof(C)), d.line}, left + 0, right + side * 4);

@@ -4,7 +4,17 @@
 
 namespace tegula::simulator {
 
-enum class Space : int { Global, Shared, Local };
+enum class Space : int {
+  Global,
+  Shared,
+  Local,      ///< In a checked kernel, its bytes are followed by a Mark for each.
+  Unwatched,  ///< Only its bounds are checked: a tensor that nothing changes, or a plain variable.
+};
+
+/// Says whether a byte holds a value that the kernel gave it. Higher marks are described in marks.h.
+typedef unsigned char Mark;
+constexpr Mark kWritten = 0;
+constexpr Mark kUnwritten = 1;
 
 /// A buffer. It is also the form of an entry point's argument, where a scalar is in the low bytes of `base`.
 struct Span {
@@ -56,12 +66,13 @@ struct Box {
   int corner[5];  ///< Outermost first.
 };
 
-/// The simulator's services. Each acts for the running thread.
+/// The simulator's services. Each acts for the running thread. Exported kernels use this table, so it grows only at its
+/// end.
 struct Host {
   int (*position)(Position which);
   /// Reports an access of `bytes` that is out of range or not aligned to `alignment`.
   void (*reject)(const Place& place, int bytes, int alignment);
-  /// Precedes an access to shared memory. For a Write, `value` points to the new bytes.
+  /// Precedes an access in a checked kernel. For a Write, `value` points to the new bytes.
   void (*access)(const Place& place, int bytes, Use use, const void* value, int halves);
   /// Follows an atomic. `polls` says that it left the memory as it was and that the kernel uses what it found.
   void (*after_atomic)(const Place& place, bool acquires, bool releases, bool polls);

@@ -33,8 +33,21 @@ TG_FUNCTION char* locate(const Place& place, int bytes, int alignment) {
 TG_ACCESS char* reach(const Span& span, i64 offset, int line, int bytes, Use use, const void* value = nullptr) {
   const Place place = {span, offset, line};
   char* address = locate(place, bytes, bytes);
-  if (TG_CHECKED && span.space == Space::Shared) host->access(place, bytes, use, value, kWholeByte);
+  if (!TG_CHECKED || span.space == Space::Unwatched) return address;
+  // Most accesses read registers that were written, and need nothing more.
+  int plain = 0;
+  if (span.space == Space::Local && use == Use::Read) {
+    while (plain < bytes && address[span.bytes + plain] == kWritten) plain++;
+  }
+  if (plain < bytes) host->access(place, bytes, use, value, kWholeByte);
   return address;
+}
+
+// The arrays of a thread start as all ones, which is a NaN in every float type, unless a byte might be a bool.
+template <class T, int Count>
+TG_FUNCTION void leave_unwritten(T (&elements)[Count], Mark* marks) {
+  __builtin_memset((void*)elements, sizeof(T) > 1 ? 0xff : 0, sizeof(elements));
+  __builtin_memset(marks, kUnwritten, sizeof(elements));
 }
 
 template <class T>
@@ -46,9 +59,12 @@ struct Pointer {
   TG_FUNCTION char* reach(int bytes, Use use, const void* value = nullptr) const {
     return tg::reach(span, offset, line, bytes, use, value);
   }
+  // So that `*pointer = value` is a write.
+  TG_FUNCTION Pointer operator*() const { return *this; }
+  TG_FUNCTION void operator=(typename Plain<T>::Type value) const { *(T*)reach(sizeof(T), Use::Write, &value) = value; }
 };
 
-// Indexing counts as a read, so kernels write shared memory through `store`.
+// Indexing counts as a read, so a checked kernel writes through a Pointer.
 template <class T>
 struct Array {
   Span span;
@@ -68,9 +84,9 @@ using Aliased = Array<T>;
 template <class T, int Count>
 struct Local : Array<T> {
   alignas(16) T elements[Count];
+  Mark marks[TG_CHECKED ? sizeof(elements) : 1];
   TG_FUNCTION Local(int line = __builtin_LINE()) : Array<T>{{(char*)elements, sizeof(elements), Space::Local, line}} {
-    // All ones is a NaN in every float type, so a result that depends on an unset element shows it.
-    if (TG_CHECKED) __builtin_memset(elements, sizeof(T) > 1 ? 0xff : 0, sizeof(elements));
+    if (TG_CHECKED) leave_unwritten(elements, marks);
   }
 #if !TG_CHECKED
   TG_FUNCTION T& operator[](i64 index) { return elements[index]; }
@@ -93,7 +109,7 @@ TG_FUNCTION Array<To> view(const Array<From>& array) {
 // Of a variable.
 template <class To, class From>
 TG_FUNCTION Array<To> view(From* variable, int line = __builtin_LINE()) {
-  return {{(char*)variable, sizeof(From), Space::Local, line}};
+  return {{(char*)variable, sizeof(From), Space::Unwatched, line}};
 }
 
 // For foreign source, whose own accesses are not checked.
@@ -117,7 +133,8 @@ TG_FUNCTION void move(Pointer<To> to, Pointer<From> from) {
 
 template <Combiner How, Order Ordering, bool Returns, class T>
 TG_SERVICE T update(Pointer<T> at, T value) {
-  T* address = (T*)at.reach(sizeof(T), Use::AtomicUpdate);
+  // A 4-bit element is stored by clearing its bits and then setting some, whatever the word held.
+  T* address = (T*)at.reach(sizeof(T), How == And && !Returns ? Use::AtomicStore : Use::AtomicUpdate);
   T before, after;
   __atomic_load(address, &before, __ATOMIC_RELAXED);
   do {

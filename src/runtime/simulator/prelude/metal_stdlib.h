@@ -33,7 +33,7 @@ struct Pointer {
   explicit Pointer(const Pointer<Other, In>& other) : place(other.place) {}
   template <class Variable>
   explicit Pointer(Variable* variable, int line = __builtin_LINE()) requires(In == Space::Local)
-      : Pointer(Span{(char*)variable, sizeof(Variable), In, line}) {}
+      : Pointer(Span{(char*)variable, sizeof(Variable), Space::Unwatched, line}) {}
 
   __attribute__((noinline)) Pointer operator+(Index index) const {
     Pointer moved = *this;
@@ -105,13 +105,14 @@ inline int lane() { return sim::host->position(sim::Position::Thread) % 32; }
 
 namespace tg {
 
-// In place of a thread's array. All ones is a NaN in every float type, so a use of an unset element shows.
+// In place of a thread's array.
 template <class T, int Count>
 struct Local : checked::Thread<T> {
   alignas(16) T elements[Count];
+  sim::Mark marks[sizeof(elements)];
   __attribute__((noinline)) Local(int line = __builtin_LINE())
       : checked::Thread<T>(sim::Span{(char*)elements, sizeof(elements), sim::Space::Local, line}) {
-    __builtin_memset((void*)elements, sizeof(T) > 1 ? 0xff : 0, sizeof(elements));
+    sim::leave_unwritten(elements, marks);
   }
 };
 
@@ -239,16 +240,24 @@ typedef atomic<uint> atomic_uint;
 typedef atomic<float> atomic_float;
 
 // The word that holds a buffer's last narrow elements may reach past its end, into the padding that the device has.
+// `is_part` says that only one of them may be meant. It then races only where it changes a byte.
 template <class T, sim::Space In, class Change>
-T update(const checked::Pointer<atomic<T>, In>& at, sim::Use use, Change change) {
+T update(const checked::Pointer<atomic<T>, In>& at, sim::Use use, bool is_part, Change change) {
   const sim::Place& place = at.place;
   const int bytes = int(sim::max(sim::i64(1), sim::min(sim::i64(sizeof(T)), place.span.bytes - place.offset)));
   if (place.offset % sizeof(T) != 0) sim::host->reject(place, bytes, sizeof(T));
   char* address = sim::locate(place, bytes, 1);
-  if (In == sim::Space::Shared) sim::host->access(place, bytes, use, nullptr, sim::kWholeByte);
   T before = 0;
   __builtin_memcpy(&before, address, bytes);
   const T after = change(before);
+  if (In == sim::Space::Shared || !is_part) {
+    sim::host->access(place, bytes, use, nullptr, sim::kWholeByte);
+  } else if (use != sim::Use::AtomicLoad) {
+    for (int byte = 0; byte < bytes; byte++) {
+      const int halves = address[byte] != ((const char*)&after)[byte] ? sim::kWholeByte : 0;
+      sim::host->access({place.span, place.offset + byte, place.line}, 1, sim::Use::AtomicStore, nullptr, halves);
+    }
+  }
   if (use != sim::Use::AtomicLoad) __builtin_memcpy(address, &after, bytes);
   sim::host->after_atomic(place, false, false, use == sim::Use::AtomicLoad);
   return before;
@@ -257,23 +266,23 @@ T update(const checked::Pointer<atomic<T>, In>& at, sim::Use use, Change change)
   template <class T, sim::Space In>                                                                               \
   T atomic_##name##_explicit(checked::Pointer<atomic<T>, In> at, typename atomic<T>::Value value, memory_order) { \
     static_assert(T(0.5) == 0 || In == sim::Space::Global, "Metal has float atomics in device memory only");      \
-    return update(at, sim::Use::use, [=](T old) { return T(result); });                                           \
+    return update(at, sim::Use::use, false, [=](T old) { return T(result); });                                    \
   }
 TG_ATOMIC(fetch_add, AtomicUpdate, old + value)
 TG_ATOMIC(fetch_max, AtomicUpdate, sim::max(old, value))
 TG_ATOMIC(fetch_min, AtomicUpdate, sim::min(old, value))
-TG_ATOMIC(fetch_and, AtomicUpdate, old& value)
+TG_ATOMIC(fetch_and, AtomicStore, old& value)
 TG_ATOMIC(fetch_or, AtomicUpdate, old | value)
 TG_ATOMIC(store, AtomicStore, value)
 template <class T, sim::Space In>
 T atomic_load_explicit(checked::Pointer<atomic<T>, In> at, memory_order) {
-  return update(at, sim::Use::AtomicLoad, [](T old) { return old; });
+  return update(at, sim::Use::AtomicLoad, T(-1) > 0, [](T old) { return old; });
 }
 template <sim::Space In>
 bool atomic_compare_exchange_weak_explicit(checked::Pointer<atomic_uint, In> at, uint* expected, uint value,
                                            memory_order, memory_order) {
   const uint wanted = *expected;
-  *expected = update(at, sim::Use::AtomicUpdate, [=](uint old) { return old == wanted ? value : old; });
+  *expected = update(at, sim::Use::AtomicUpdate, true, [=](uint old) { return old == wanted ? value : old; });
   return *expected == wanted;
 }
 
