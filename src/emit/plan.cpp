@@ -149,7 +149,7 @@ Artifact::Launch plan_launch(const Launch& launch, const Program& program) {
           .threads = launch.threads,
           .shared_bytes = launch.shared_bytes,
           .persistent = launch.persistent,
-          .cooperative = meets_other_blocks};
+          .cooperative = meets_other_blocks || launch.blocks_wait};
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 #pragma once
 
 // The part of the CUDA driver's binary interface that Tegula uses, as of CUDA 12.0. Declaring it here lets one build,
-// made without the toolkit, serve machines with and without a GPU. tests/python/runtime/test_cuda_runtime.py holds it against
-// cuda.h.
+// made without the toolkit, serve machines with and without a GPU. tests/python/runtime/test_cuda_runtime.py holds it
+// against cuda.h.
 
 #include <array>
 #include <cstddef>
@@ -16,6 +16,7 @@ using Handle = void*;
 using Address = unsigned long long;
 
 constexpr Result kOutOfMemory = 2;
+constexpr Result kCooperativeLaunchTooLarge = 720;
 
 enum class DeviceAttribute : int {
   Processors = 16,

@@ -108,13 +108,19 @@ class CubinModule final : public Module {
       arguments.push_back(&maps[index]);
     }
     LaunchAttribute cooperative{LaunchAttribute::Kind::Cooperative, {1}};
-    const LaunchConfig config{.grid = {static_cast<unsigned>(blocks), 1, 1},
-                              .block = {static_cast<unsigned>(launch.threads), 1, 1},
-                              .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
-                              .stream = call.stream,
-                              .attributes = &cooperative,
-                              .attribute_count = launch.cooperative ? 1U : 0U};
-    gpu.check(gpu.api.launch(&config, entry.function, arguments.data(), nullptr), name_, "the launch");
+    LaunchConfig config{.grid = {static_cast<unsigned>(blocks), 1, 1},
+                        .block = {static_cast<unsigned>(launch.threads), 1, 1},
+                        .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
+                        .stream = call.stream,
+                        .attributes = &cooperative,
+                        .attribute_count = launch.cooperative ? 1U : 0U};
+    Result result = gpu.api.launch(&config, entry.function, arguments.data(), nullptr);
+    // A stream or a context may have only some of the processors. Any number of persistent blocks will do the work.
+    while (result == kCooperativeLaunchTooLarge && launch.persistent && config.grid[0] > 1) {
+      config.grid[0] -= ceil_divide(config.grid[0], 16);
+      result = gpu.api.launch(&config, entry.function, arguments.data(), nullptr);
+    }
+    gpu.check(result, name_, "the launch");
     gpu.note_launch(name_);
     if (call.stream != nullptr) used_other_streams.store(true, std::memory_order_relaxed);
   }

@@ -4,7 +4,8 @@
 // in a workspace and raise a flag; the owner adds them in a fixed order and goes on with the epilogue. All owners run
 // the same steps at the same time, as do the helpers of one part, so they still share their loads in the cache.
 //
-// Helpers have the lowest block indices and never wait, so an owner waits only for blocks that started before it.
+// CUDA starts blocks in no promised order, so an owner could wait for ever for a helper that has no processor. The
+// launch is therefore cooperative, which does promise that all of its blocks run at once.
 #include "passes/schedule/last_wave/split.h"
 
 #include <algorithm>
@@ -105,6 +106,7 @@ std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<Copy
   };
   const Buffer flags = make_flags(slots);
   launch.workspaces.push_back(flags);
+  launch.blocks_wait = true;
   std::vector<Exchange> exchanges;
   Stmts clears;
   for (const Gemm& gemm : sums->gemms) {

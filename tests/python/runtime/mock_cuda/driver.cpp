@@ -80,6 +80,7 @@ extern "C" {
 // Set by the tests.
 int mock_words = 0;       ///< How many arguments of a launch to note.
 int mock_copy_bytes = 0;  ///< How much a kernel copies.
+int mock_room = 0;        ///< If set, the most blocks that a cooperative launch may have.
 int mock_fault = 0;       ///< What launching and waiting return.
 
 /// The calls since the last time.
@@ -191,6 +192,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     const CUlaunchAttribute& attribute = config->attrs[index];
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cooperative = attribute.value.cooperative;
   }
+  if (cooperative != 0 && mock_room != 0 && config->gridDimX > static_cast<unsigned>(mock_room))
+    return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
   milliseconds += config->gridDimX;
   std::vector<uint64_t> words;
   for (int index = 0; index < mock_words; ++index) words.push_back(*static_cast<uint64_t*>(arguments[index]));

@@ -32,7 +32,7 @@ def events(call=None):
 @pytest.fixture(autouse=True)
 def clean_driver():
     gc.collect()
-    configure(words=0, copy_bytes=0, fault=0)
+    configure(words=0, copy_bytes=0, fault=0, room=0)
     events()
     yield
     context = ctypes.c_void_p()
@@ -298,6 +298,29 @@ def test_a_hopper_gemm_gets_its_tensor_maps_at_each_call_and_a_grid_that_fits():
         assert launch["words"][4:] == [event["address"] for event in maps[:2]]
         assert launch["shared"] == kernel.report.shared_bytes > 48 * 1024
         assert launch["blocks"] == 4
+
+
+def test_a_split_last_wave_launches_only_blocks_that_all_run_at_once():
+    @T.prim_func
+    def deep(A: T.Tensor((64, 8192), "float16"), B: T.Tensor((8192, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, b = (T.alloc_shared((64, 64), "float16") for _ in range(2))
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(128, num_stages=3):
+                T.copy(A[0, k * 64], a)
+                T.copy(B[k * 64, 0], b)
+                T.gemm(a, b, c)
+            T.copy(c, C)
+
+    kernel = tegula.compile(deep)
+    arrays = [OnDevice(np.zeros(parameter.shape, str(parameter.dtype))) for parameter in kernel.params]
+    kernel(*arrays)
+    (usual,) = events("launch")
+    assert usual["cooperative"] == 1 and usual["blocks"] > 2
+    configure(room=2)
+    kernel(*arrays)
+    assert [(launch["blocks"], launch["cooperative"]) for launch in events("launch")] == [(2, 1)]
 
 
 def test_a_cached_cubin_launches_and_keeps_its_report():
