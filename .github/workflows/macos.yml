@@ -18,5 +18,5 @@ jobs:
           xcrun metal --version || xcodebuild -downloadComponent MetalToolchain
           ./run python tests/python/targets/metal_check/write_texts.py build/msl
           for text in build/msl/metal/*.metal; do xcrun metal -std=metal3.0 -c "$text" -o "$text.air"; done
-          for text in build/msl/metal4/*.metal; do xcrun metal -std=metal4.0 -c "$text" -o "$text.air"; done
+          for text in build/msl/metal4/*.metal; do xcrun metal -std=metal4.0 -mmacosx-version-min=26.2 -c "$text" -o "$text.air"; done
       - run: ./run selftest --target metal4

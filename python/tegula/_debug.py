@@ -44,6 +44,6 @@ def compile_edited(
     return _compile(func, target=target, pass_configs=pass_configs, simulate=simulate, source=source)
 
 
-def assemble(lowered: LoweredKernel, flags: Sequence[str] = ()) -> Assembled:
-    """Compiles CUDA text with NVRTC for its own architecture. Needs no GPU."""
-    return Assembled(*_core.assemble(lowered._lowered, list(flags)))
+def assemble(lowered: LoweredKernel, flags: Sequence[str] = (), cuda_version: int | None = None) -> Assembled:
+    """Compiles CUDA text with NVRTC for its own architecture, as for a driver of that major version. Needs no GPU."""
+    return Assembled(*_core.assemble(lowered._lowered, list(flags), cuda_version))

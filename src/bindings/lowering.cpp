@@ -54,16 +54,17 @@ void bind_lowering(nb::module_& module) {
   module.def("metal_probe_source", &metal_probe_source);
   module.def(
       "assemble",
-      [](const Lowered& lowered, const std::vector<std::string>& flags) {
+      [](const Lowered& lowered, const std::vector<std::string>& flags, std::optional<int> cuda_version) {
         Report report = lowered.report;
         std::string cubin;
         {
           const nb::gil_scoped_release without_gil;
-          cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report);
+          cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report,
+                                      cuda_version.value_or(INT_MAX));
         }
         return std::pair(as_bytes(cubin), report);
       },
-      "lowered"_a, "flags"_a);
+      "lowered"_a, "flags"_a, "cuda_version"_a.none());
 
   module.def("enable_cache", &enable_cache);
   module.def("cache_folder", [] { return as_bytes(cache_folder()); });

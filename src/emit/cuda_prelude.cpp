@@ -10,8 +10,18 @@ namespace tegula {
 namespace {
 
 constexpr std::string_view kHeading = R"(#define TG_FUNCTION __device__ __forceinline__
-#if __CUDA_ARCH__ >= 890
+#define TG_CUDA_VERSION (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__)
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && TG_CUDA_VERSION >= 1201)
 #define TG_NATIVE_FLOAT8
+#endif
+)";
+
+/// On sm_120, a load that might go to another block of a cluster is a call of a library function. PTX can say that it
+/// does not from CUDA 12.8 on, as can every compiler that knows that architecture.
+constexpr std::string_view kBulkLoadSpaces = R"(#if TG_CUDA_VERSION >= 1208
+#define TG_TO_OWN_BLOCK "shared::cta.global"
+#else
+#define TG_TO_OWN_BLOCK "shared::cluster.global"
 #endif
 )";
 
@@ -192,7 +202,8 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   const std::string global = text("[{}, {{{}}}]", map, join(innermost_first));
 
   std::string opcode = text("cp.async.bulk.tensor.{}d.", move.corner.size());
-  opcode += move.barrier ? "shared::cluster.global.mbarrier::complete_tx::bytes" : "global.shared::cta.bulk_group";
+  opcode += move.barrier ? R"(" TG_TO_OWN_BLOCK ".mbarrier::complete_tx::bytes)" : "global.shared::cta.bulk_group";
+  if (move.barrier) definitions_.emplace(kBulkLoadSpaces);
   std::vector<std::string> arguments{global, shared};
   if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", "shared_address(barrier)"))};
   if (move.eviction != Eviction::Normal) {

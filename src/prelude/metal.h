@@ -140,6 +140,12 @@ TG_FUNCTION void simdgroup_product(thread float* c, thread T* a, thread T* b) {
 // for:
 }  // namespace tg
 // for: tensor_product
+// For an older system, Apple's header sizes the operands' tensors wrongly, and products are wrong in silence.
+#if defined(__METAL_VERSION__) && defined(__ENVIRONMENT_OS_VERSION_MIN_REQUIRED__)
+#if __ENVIRONMENT_OS_VERSION_MIN_REQUIRED__ < 260200
+#error "this kernel needs a deployment target of macOS 26.2 or later: pass -mmacosx-version-min=26.2"
+#endif
+#endif
 #include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
 
 namespace tg {

@@ -56,9 +56,9 @@ const MatrixUnit* unit_of(const MatrixShape& shape, int threads) {
 
 }  // namespace
 
-int tile_alignment(const MatrixUnit& unit, DType type) {
+int tile_alignment(const MatrixUnit& unit, DType type, int line) {
   if (unit.family == Family::Wmma) return std::min(2 * kWidestAlignment, unit.k * bytes_of(type));
-  return std::min(kWidestAlignment, std::max({unit.m, unit.n, unit.k}) * bytes_of(type));
+  return std::min(kWidestAlignment, line * bytes_of(type));
 }
 
 std::vector<MatrixShape> VulkanLimits::default_shapes() {

@@ -24,8 +24,8 @@ struct VulkanLimits {
 };
 
 /// The bytes that the address of an opaque unit's tile of `type` must be a multiple of. Vulkan asks for the lesser of
-/// 16 bytes and a tile's line.
-int tile_alignment(const MatrixUnit& unit, DType type);
+/// 16 bytes and a tile's `line`: the elements of its row, or of its column if it is column-major.
+int tile_alignment(const MatrixUnit& unit, DType type, int line);
 
 /// `name` is "vulkan", perhaps with +khr, +nv or +fma. Throws UnsupportedError if the device lacks the forced family.
 Target vulkan_target(std::string_view name, const VulkanLimits& device = {});

@@ -88,7 +88,8 @@ template <class Transfer>
 Operands Writer::memory_operands(const Transfer& transfer) {
   const Buffer& array = transfer.tile.buffer;
   const Buffer& memory = transfer.start.buffer;
-  const int bytes = tile_alignment(*facts_of(array).unit, array->type);
+  const MatrixTiles& tiles = facts_of(array);
+  const int bytes = tile_alignment(*tiles.unit, array->type, transfer.column_major ? tiles.rows() : tiles.columns());
   const Unit unit = Unit::of_bytes(bytes);
   const Id start = pointer(memory, unit, index_in(transfer.start, 8 * bytes));
   const Id stride = value(cast(DType::Int32, index_in({memory, {transfer.stride}, true}, 8 * bytes)));

@@ -64,11 +64,11 @@ Stmt align_transfer(const Stmt& stmt, const Launch& launch, const Facts& facts, 
   Transfer transfer = *stmt.as<Transfer>();
   const Buffer& array = transfer.tile.buffer;
   const MatrixTiles& tiles = array->tiles.value();
-  if (is_aligned(*tiles.unit, transfer.start, transfer.stride, facts)) return stmt;
+  const int line = transfer.column_major ? tiles.rows() : tiles.columns();
+  if (is_aligned(*tiles.unit, transfer.start, line, transfer.stride, facts)) return stmt;
   const SourceLocation& where = stmt.where();
   constexpr bool kStores = std::is_same_v<Transfer, MatrixStore>;
   if (!staging.contains(array)) staging[array] = make_warp_tiles(array, launch);
-  const int line = transfer.column_major ? tiles.rows() : tiles.columns();
   const int lanes = tiles.unit->threads;
   const Stmt copy = repeat("step", tiles.rows() * tiles.columns() / lanes, [&](const Expr& step) {
     const Expr position = step * lanes + launch.lane;
@@ -79,7 +79,7 @@ Stmt align_transfer(const Stmt& stmt, const Launch& launch, const Facts& facts, 
   });
   report.copies.push_back(
       {where, text("{} {} {}", transfer.start.buffer->name, kStores ? "<-" : "->", array->name), "staged",
-       text("the tile is not known to be aligned to {} bytes", tile_alignment(*tiles.unit, array->type))});
+       text("the tile is not known to be aligned to {} bytes", tile_alignment(*tiles.unit, array->type, line))});
   transfer.start = {staging[array], {launch.warp, 0}};
   transfer.stride = line;
   const Stmt aligned(transfer, where);
@@ -103,7 +103,10 @@ Launch feed_opaque_units(Launch launch, const Context& context) {
     if (stmt.is<MatrixStore>()) return align_transfer<MatrixStore>(stmt, launch, site.facts, staging, context.report);
     // Every tile of an operand is aligned if the first is, and a step along its rows keeps that.
     const auto is_misaligned = [&](const Gemm& gemm, const Region& operand) {
-      return !is_aligned(*gemm.unit, {operand.buffer, operand.starts}, row_pitch(operand.buffer), site.facts);
+      const MatrixUnit& unit = *gemm.unit;
+      const int line =
+          &operand == &gemm.a ? (gemm.transpose_a ? unit.m : unit.k) : (gemm.transpose_b ? unit.k : unit.n);
+      return !is_aligned(unit, {operand.buffer, operand.starts}, line, row_pitch(operand.buffer), site.facts);
     };
     return is_opaque(stmt.as<Gemm>()) ? stage_operands_of(stmt, is_misaligned, true) : stmt;
   });

@@ -22,10 +22,10 @@ int64_t row_pitch(const Buffer& buffer) {
   return buffer->shape.back()->integer + root(buffer)->placement.padding_bytes / bytes_of(buffer->type);
 }
 
-bool is_aligned(const MatrixUnit& unit, const Element& start, const Expr& stride, const Facts& facts) {
+bool is_aligned(const MatrixUnit& unit, const Element& start, int line, const Expr& stride, const Facts& facts) {
   const Buffer& owner = root(start.buffer);
   const int bytes = bytes_of(start.buffer->type);
-  const int alignment = tile_alignment(unit, start.buffer->type);
+  const int alignment = tile_alignment(unit, start.buffer->type, line);
   if (owner->order || owner->placement.swizzle_bytes != 0) return false;
   // Memory planning starts every buffer that can hold a tile on a line.
   const bool on_line = owner->scope == Scope::Shared && storage_bytes(owner) >= Placement::kLineBytes;

@@ -9,8 +9,8 @@ inline bool is_opaque(const Gemm* gemm) { return gemm != nullptr && gemm->unit !
 
 /// The elements from one row of a shared buffer that is not swizzled to the next.
 int64_t row_pitch(const Buffer& buffer);
-/// Whether the unit can be proved able to reach a tile at `start` whose lines are `stride` elements apart.
-bool is_aligned(const MatrixUnit& unit, const Element& start, const Expr& stride, const Facts& facts);
+/// Whether the unit can be proved able to reach a tile at `start` whose lines of `line` elements are `stride` apart.
+bool is_aligned(const MatrixUnit& unit, const Element& start, int line, const Expr& stride, const Facts& facts);
 /// Shared memory with a tile for each warp of the block, which only that warp touches, between barriers of its own.
 Buffer make_warp_tiles(const Buffer& array, const Launch& launch);
 

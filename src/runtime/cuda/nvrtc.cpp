@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 
+#include "runtime/cuda/compiler_need.h"
 #include "runtime/cuda/headers.h"
 #include "runtime/identity.h"
 #include "runtime/shared_library.h"
@@ -42,6 +43,31 @@ std::vector<std::string> prefixes_for(int version) {
   return prefixes;
 }
 
+/// The copies of NVRTC that can be seen without opening one, which takes many times as long as a load from the cache.
+struct Installed {
+  std::vector<std::string> places;  ///< Paths, and names for the loader; the preferred one first.
+  std::string identity;
+};
+
+Installed find_installed(int newest_version) {
+  Installed found;
+  std::vector<std::string> last;
+  for (const int version : kVersions) {
+    if (version > newest_version) continue;
+    for (const std::string& prefix : prefixes_for(version)) {
+      const std::string place = text("{}libnvrtc.so.{}", prefix, version);
+      const std::string path = find_library(place);
+      if (!path.empty()) found.identity += file_identity(path);
+      // The loader also searches folders that only it knows of.
+      if (!path.empty() || prefix.empty()) found.places.push_back(place);
+      // Once another copy is open, the loader answers to the name with that one.
+      if (!path.empty() && prefix.empty()) last.push_back(path);
+    }
+  }
+  found.places.insert(found.places.end(), last.begin(), last.end());
+  return found;
+}
+
 /// Carries an interrupt's exception round NVRTC, whose threads ask `should_cancel` as it works.
 struct Interruption {
   std::atomic<bool> happened = false;
@@ -60,44 +86,46 @@ struct Interruption {
 
 class Nvrtc {
  public:
-  /// Libraries stay open until the process ends.
-  static const Nvrtc& get(int newest_version) {
-    auto& [mutex, opened] = registry();
-    const std::lock_guard lock(mutex);
+  /// The first that is recent enough for `need`. Libraries stay open until the process ends.
+  static const Nvrtc& get(int newest_version, const CompilerNeed& need = {}) {
+    Registry& known = registry();
+    const std::lock_guard lock(known.mutex);
     std::vector<std::string> names;
     for (const int version : kVersions) {
-      if (version > newest_version) continue;
-      if (opened.contains(version)) return opened.at(version);
-      names.push_back(text("libnvrtc.so.{}", version));
-      for (const std::string& prefix : prefixes_for(version)) {
-        const SharedLibrary library(prefix + names.back());
-        if (library) return opened.try_emplace(version, library, prefix).first->second;
-      }
+      if (version <= newest_version) names.push_back(text("libnvrtc.so.{}", version));
     }
-    throw UnsupportedError({}, "compiling for CUDA needs NVRTC, and {} was not found", join(names, " or "))
-        .hint(text("run `pip install {}`, or set CUDA_HOME to a CUDA toolkit",
-                   newest_version == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc"));
+    const Nvrtc* best = nullptr;
+    for (const std::string& place : known.installed_for(newest_version).places) {
+      if (!known.opened.contains(place)) {
+        const SharedLibrary library(place);
+        if (!library) continue;
+        known.opened.emplace(place, std::make_unique<Nvrtc>(library, place.substr(0, place.rfind('/') + 1)));
+      }
+      const Nvrtc& nvrtc = *known.opened.at(place);
+      if (nvrtc.version_ >= need.version) return nvrtc;
+      if (best == nullptr || nvrtc.version_ > best->version_) best = &nvrtc;
+    }
+    const std::string remedy = text("run `pip install --upgrade {}`, or set CUDA_HOME to a CUDA toolkit",
+                                    newest_version == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc");
+    if (best == nullptr) {
+      throw UnsupportedError({}, "compiling for CUDA needs NVRTC, and {} was not found", join(names, " or "))
+          .hint(remedy);
+    }
+    throw UnsupportedError({}, "{} needs NVRTC {}.{} or later, but the newest that was found is {}", need.reason,
+                           need.version[0], need.version[1], best->name())
+        .hint(need.version[0] > newest_version ? text("install a driver for CUDA {} first", need.version[0]) : remedy);
   }
 
-  /// Of the file that `get` has opened, or would open: opening it takes many times as long as a load from the cache.
+  /// Of all the files that `get` chooses from.
   static std::string identity(int newest_version) {
-    auto& [mutex, opened] = registry();
-    std::unique_lock lock(mutex);
-    for (const int version : kVersions) {
-      if (version > newest_version) continue;
-      if (opened.contains(version)) return opened.at(version).identity_;
-      for (const std::string& prefix : prefixes_for(version)) {
-        const std::string path = find_library(text("{}libnvrtc.so.{}", prefix, version));
-        if (!path.empty()) return file_identity(path);
-      }
-    }
+    std::unique_lock lock(registry().mutex);
+    const std::string all = registry().installed_for(newest_version).identity;
     lock.unlock();
-    return get(newest_version).identity_;
+    return all.empty() ? file_identity(get(newest_version).path()) : all;
   }
 
   Nvrtc(const SharedLibrary& library, const std::string& prefix)
       : library_(library),
-        identity_(file_identity(library_path(library.get<void*>("nvrtcVersion")))),
         version_(version_of(library)),
         // NVRTC asks the loader for this by name, which fails in a folder that the loader does not search.
         builtins_(text("{}libnvrtc-builtins.so.{}.{}", prefix, version_[0], version_[1])) {}
@@ -143,7 +171,18 @@ class Nvrtc {
 
  private:
   using Program = void*;
-  using Registry = std::pair<std::mutex, std::map<int, Nvrtc>>;
+  struct Registry {
+    std::mutex mutex;
+    std::map<int, Installed> installed;
+    std::map<std::string, std::unique_ptr<const Nvrtc>> opened;
+
+    /// They are kept, since opening one changes what the loader finds under its name.
+    const Installed& installed_for(int newest_version) {
+      Installed& found = installed[std::min(newest_version, kVersions.front())];
+      if (found.identity.empty()) found = find_installed(newest_version);
+      return found;
+    }
+  };
 
   static Registry& registry() {
     static auto& all = *new Registry;
@@ -165,7 +204,6 @@ class Nvrtc {
   }
 
   SharedLibrary library_;
-  std::string identity_;
   std::array<int, 2> version_;
   SharedLibrary builtins_;
 };
@@ -204,7 +242,7 @@ std::string nvrtc_identity(int cuda_version) { return Nvrtc::identity(cuda_versi
 
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version) {
-  const Nvrtc& nvrtc = Nvrtc::get(cuda_version);
+  const Nvrtc& nvrtc = Nvrtc::get(cuda_version, compiler_need(artifact.source, architecture));
   std::vector<std::string> options{"--gpu-architecture=" + architecture, "--ptxas-options=-v",
                                    "--device-as-default-execution-space"};
   if (nvrtc.is_at_least(12, 4)) options.emplace_back("--minimal");

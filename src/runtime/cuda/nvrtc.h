@@ -16,14 +16,14 @@ void set_package_folders(std::vector<std::string> folders);
 /// launch's registers and spills, in `report`. Opens no device.
 ///
 /// NVRTC is opened at the first need; `cuda_version` is the newest major version that will do. Throws UnsupportedError
-/// if there is none.
+/// if there is none that knows the architecture and the text's instructions.
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version = INT_MAX);
 
-/// The version and the file of the NVRTC that `compile_cubin` would use.
+/// The version and the file of the NVRTC that `compile_cubin` prefers.
 std::string nvrtc_name(int cuda_version);
 
-/// Changes with the NVRTC that `compile_cubin` would use, patch releases included.
+/// Changes with any NVRTC that `compile_cubin` might use, patch releases included.
 std::string nvrtc_identity(int cuda_version);
 
 }  // namespace tegula::cuda

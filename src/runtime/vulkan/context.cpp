@@ -22,8 +22,21 @@ struct Bfloat16Features {
   VkBool32 type = 0, dot_product = 0, cooperative_matrix = 0;
 };
 
+#ifdef __APPLE__
+constexpr const char* kLoaderName = "libvulkan.1.dylib";
+#else
+constexpr const char* kLoaderName = "libvulkan.so.1";
+#endif
+
+/// The loader hides a driver that implements only part of Vulkan, as MoltenVK does, unless it is given this extension
+/// and flag.
+constexpr const char* kPortabilityEnumeration = "VK_KHR_portability_enumeration";
+constexpr VkInstanceCreateFlags kEnumeratePortability = 1;
+/// Such a device has this extension, which must be enabled.
+constexpr const char* kPortabilitySubset = "VK_KHR_portability_subset";
+
 struct Instance {
-  SharedLibrary loader{"libvulkan.so.1"};
+  SharedLibrary loader{kLoaderName};
   PFN_vkGetInstanceProcAddr find = nullptr;
   VkInstance handle = nullptr;
 
@@ -51,6 +64,10 @@ std::vector<Entry> listed(const List& list, const Entry& blank = {}) {
   return entries;
 }
 
+bool offers(const std::vector<VkExtensionProperties>& extensions, std::string_view name) {
+  return std::ranges::any_of(extensions, [&](const VkExtensionProperties& one) { return name == one.extensionName; });
+}
+
 [[noreturn]] void refuse(const std::string& reason) {
   throw UnsupportedError({}, "{}", reason).hint("install a Vulkan 1.3 driver; Mesa's lavapipe needs no GPU");
 }
@@ -60,7 +77,15 @@ void open_instance(Instance& instance) {
   instance.find = instance.loader.get<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr");
   const VkApplicationInfo application{
       .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "tegula", .apiVersion = VK_API_VERSION_1_3};
-  const VkInstanceCreateInfo request{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &application};
+  const auto list = reinterpret_cast<PFN_vkEnumerateInstanceExtensionProperties>(
+      instance.find(nullptr, "vkEnumerateInstanceExtensionProperties"));
+  const bool portable =
+      offers(listed<VkExtensionProperties>([&](auto... to) { list(nullptr, to...); }), kPortabilityEnumeration);
+  const VkInstanceCreateInfo request{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
+                                     .flags = portable ? kEnumeratePortability : 0,
+                                     .pApplicationInfo = &application,
+                                     .enabledExtensionCount = portable ? 1U : 0U,
+                                     .ppEnabledExtensionNames = &kPortabilityEnumeration};
   const VkResult result =
       instance.loader.get<PFN_vkCreateInstance>("vkCreateInstance")(&request, nullptr, &instance.handle);
   if (result != VK_SUCCESS) refuse(text("the Vulkan loader found no driver (VkResult {})", static_cast<int>(result)));
@@ -114,10 +139,7 @@ class Features {
     const auto offered = listed<VkExtensionProperties>(
         [&](auto... to) { api.EnumerateDeviceExtensionProperties(device, nullptr, to...); });
     const auto chain = [&](auto& features, const char* extension) {
-      const auto is_it = [&](const VkExtensionProperties& one) {
-        return std::string_view(one.extensionName) == extension;
-      };
-      if (extension != nullptr && std::ranges::none_of(offered, is_it)) return;
+      if (extension != nullptr && !offers(offered, extension)) return;
       if (extension != nullptr) extensions.push_back(extension);
       features.pNext = std::exchange(core.pNext, &features);
     };
@@ -129,6 +151,7 @@ class Features {
     chain(atomics, "VK_EXT_shader_atomic_float");
     chain(shared, "VK_KHR_workgroup_memory_explicit_layout");
     chain(bfloat16, "VK_KHR_shader_bfloat16");
+    if (offers(offered, kPortabilitySubset)) extensions.push_back(kPortabilitySubset);
     api.GetPhysicalDeviceFeatures2(device, &core);
     // Kernels guard their own accesses.
     core.features.robustBufferAccess = v13.robustImageAccess = VK_FALSE;

@@ -1,4 +1,4 @@
-"""What every user of the package meets: its docstrings, its import, and how it finds NVRTC."""
+"""What every user of the package meets: its docstrings and its import."""
 
 import enum
 import inspect
@@ -66,23 +66,3 @@ from tegula import *
 assert ops.matmul and autotune is autotuner.autotune and callable(plot_layout) and callable(custom_op)
 """
     assert run_python(code).split() == []
-
-
-# Says where it is, by refusing every program with its own folder as the log.
-NVRTC = """
-#include <string.h>
-int nvrtcVersion(int* major, int* minor) { *major = MAJOR; *minor = 0; return 0; }
-int nvrtcCreateProgram(void) { return 0; }
-int nvrtcDestroyProgram(void) { return 0; }
-int nvrtcCompileProgram(void) { return 1; }
-int nvrtcGetProgramLogSize(void* program, size_t* size) { *size = sizeof FOLDER; return 0; }
-int nvrtcGetProgramLog(void* program, char* log) { strcpy(log, FOLDER); return 0; }
-"""
-ASSEMBLE = """
-import runpy, sys, tegula
-from tegula import _debug
-try:
-    _debug.assemble(tegula.lower(runpy.run_path(sys.argv[1])["softmax"], "cuda:sm_80"))
-except tegula.Error as error:
-    print(error)
-"""

@@ -51,7 +51,7 @@ def test_scenarios_against_a_mock_driver(mock_driver):
 MOCK_NVRTC = """
 #include <cstring>
 extern "C" {
-int nvrtcVersion(int* major, int* minor) { *major = MAJOR, *minor = 0; return 0; }
+int nvrtcVersion(int* major, int* minor) { *major = MAJOR, *minor = MINOR; return 0; }
 int nvrtcCreateProgram() { return 0; }
 int nvrtcDestroyProgram() { return 0; }
 int nvrtcCompileProgram() { return 1; }
@@ -60,10 +60,23 @@ int nvrtcGetProgramLog(void*, char* log) { std::strcpy(log, FOLDER); return 0; }
 }
 """
 LOADER = Path("/lib64/ld-linux-x86-64.so.2")
+needs_loader = pytest.mark.skipif(not LOADER.exists(), reason="it asks glibc's loader to overlook the system's NVRTC")
+
+
+def make_nvrtc(root, folder, major, minor=0):
+    (root / folder).mkdir(parents=True)
+    flags = [
+        f"-DMAJOR={major}",
+        f"-DMINOR={minor}",
+        f'-DFOLDER="{folder}"',
+        "-o",
+        root / folder / f"libnvrtc.so.{major}",
+    ]
+    subprocess.run(["c++", "-shared", "-fPIC", *flags, "-xc++", "-"], input=MOCK_NVRTC, text=True, check=True)
 
 
 @needs_toolkit
-@pytest.mark.skipif(not LOADER.exists(), reason="it asks glibc's loader to overlook the system's NVRTC")
+@needs_loader
 @pytest.mark.parametrize(
     "major, folder, variable",
     [
@@ -74,9 +87,7 @@ LOADER = Path("/lib64/ld-linux-x86-64.so.2")
     ],
 )
 def test_nvrtc_is_found_in_a_pip_package_or_a_toolkit(major, folder, variable, mock_driver, tmp_path):
-    (tmp_path / folder).mkdir(parents=True)
-    flags = [f"-DMAJOR={major}", f'-DFOLDER="{folder}"', "-o", tmp_path / folder / f"libnvrtc.so.{major}"]
-    subprocess.run(["c++", "-shared", "-fPIC", *flags, "-xc++", "-"], input=MOCK_NVRTC, text=True, check=True)
+    make_nvrtc(tmp_path, folder, major)
     environment = {"PYTHONPATH": str(Path(tegula.__file__).parents[1]), "LD_LIBRARY_PATH": mock_driver}
     environment[variable] = os.pathsep.join(filter(None, [str(tmp_path), environment.get(variable)]))
     environment |= {"MOCK_CUDA_VERSION": f"{major}000", "TEGULA_CACHE_DIR": os.environ["TEGULA_CACHE_DIR"]}
@@ -85,6 +96,68 @@ def test_nvrtc_is_found_in_a_pip_package_or_a_toolkit(major, folder, variable, m
     command = [LOADER, "--inhibit-cache", sys.executable, script, tmp_path / "unwritten"]
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.stderr.endswith(f"NVRTC could not compile `softmax` for sm_90a:\n{folder}\n")
+
+
+CHOICES = """
+import sys, tegula, tegula.language as T
+from tegula import _core, _debug
+
+def product(dtype):
+    @T.prim_func
+    def main(A: T.Tensor((16, 32), dtype), C: T.Tensor((16, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            sums = T.alloc_fragment((16, 16), "float32")
+            T.gemm(A, A, sums, transpose_B=True, clear_accum=True)
+            T.copy(sums, C)
+    return main
+
+_core.set_package_folders(sys.argv[2:])
+for case in sys.argv[1].split():
+    architecture, dtype = case.split(":")
+    try:
+        _debug.assemble(tegula.lower(product(dtype), "cuda:" + architecture), cuda_version=12)
+    except tegula.Error as error:
+        print(repr(str(error)))
+"""
+
+
+@needs_loader
+@pytest.mark.skipif(Path("/usr/local/cuda/lib64/libnvrtc.so.12").exists(), reason="the toolkit's NVRTC would be chosen")
+def test_the_first_nvrtc_that_knows_the_gpu_and_the_instruction_is_chosen(tmp_path):
+    make_nvrtc(tmp_path, "lib64", 12, 1)
+    make_nvrtc(tmp_path, "nvidia/cuda_nvrtc/lib", 12, 8)
+    expected = {
+        "sm_89:float16": "lib64",
+        "sm_89:float8_e4m3": "nvidia/cuda_nvrtc/lib",
+        "sm_90:float8_e4m3": "lib64",
+        "sm_120:float16": "nvidia/cuda_nvrtc/lib",
+        "sm_110:float16": "sm_110 needs NVRTC 13.0 or later, but the newest that was found is 12.",
+    }
+    (tmp_path / "choices.py").write_text(CHOICES)
+    environment = {"PYTHONPATH": str(Path(tegula.__file__).parents[1]), "CUDA_HOME": str(tmp_path)}
+    environment |= {name: os.environ[name] for name in ("LD_PRELOAD", "ASAN_OPTIONS") if name in os.environ}
+    command = [LOADER, "--inhibit-cache", sys.executable, tmp_path / "choices.py", " ".join(expected), tmp_path]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    for said, wanted in zip(run.stdout.splitlines(), expected.values(), strict=True):
+        assert wanted in said
+
+
+@needs_toolkit
+def test_a_bulk_load_for_sm_120_is_an_instruction_and_not_a_call():
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, 64), "float16")
+            sums = T.alloc_fragment((64, 64), "float32")
+            T.clear(sums)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(A[k * 64, 0], tile)
+                T.gemm(tile, tile, sums)
+            T.copy(sums, C)
+
+    lowered = tegula.lower(main, "cuda:sm_120")
+    assert "tg::bulk_load" in lowered.kernel_source
+    assert b"syscall" not in _debug.assemble(lowered)[0]
 
 
 @needs_toolkit

@@ -4,6 +4,7 @@ import math
 import re
 import runpy
 import shutil
+import subprocess
 from pathlib import Path
 
 import ml_dtypes
@@ -243,6 +244,17 @@ def test_the_simulator_reports_planted_faults_by_line(pattern, replacement, faul
 def test_the_static_check_finds_planted_faults(target, old, new):
     source = tegula.lower(matmul(64, 64, 64, 64, 64, 32, 2, 128), target).kernel_source
     assert old in source and faults(source.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    "target, system, refused", [("metal4", 260100, True), ("metal4", 260200, False), ("metal", 130000, False)]
+)
+def test_cooperative_tensors_refuse_a_deployment_target_that_miscompiles_them(target, system, refused):
+    source = tegula.lower(matmul(64, 64, 64, 64, 64, 32, 2, 128), target).kernel_source
+    macros = ["-D__METAL_VERSION__=400", f"-D__ENVIRONMENT_OS_VERSION_MIN_REQUIRED__={system}"]
+    command = ["c++", "-E", "-w", *macros, f"-I{HERE / 'metal_check'}", "-xc++", "-"]
+    run = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert (run.returncode != 0, "macOS 26.2" in run.stderr) == (refused, refused)
 
 
 @pytest.mark.skipif(not CAN_CHECK, reason="it needs a clang with the SPIR target")
