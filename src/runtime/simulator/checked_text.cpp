@@ -99,7 +99,10 @@ std::string with_checked_writes(std::string_view listing, bool everywhere) {
   for (std::string line; std::getline(lines, line); respelt += line + '\n') {
     const size_t indent = line.find_first_not_of(' ');
     if (indent == kAbsent || line[indent] == '/' || line[indent] == '#') continue;
-    if (line.starts_with("extern \"C\" __global__ ") || line.starts_with("[[max_total_threads")) in_kernel = true;
+    // A kernel in foreign source is left alone, since its statements may have any form.
+    in_kernel =
+        in_kernel || line.starts_with("[[max_total_threads") ||
+        (line.starts_with("extern \"C\" __global__ void __launch_bounds__(") && line.find(')') + 1 == line.size());
     if (in_kernel) variables.respell(line, indent);
     if (in_kernel || everywhere) respell_write(line, indent);
     if (line == "}") in_kernel = false;

@@ -7,7 +7,8 @@
 
 namespace tegula::simulator {
 
-Listing::Listing(std::string_view kernels, const Artifact& artifact) {
+Listing::Listing(std::string_view kernels, const Artifact& artifact)
+    : has_fences_(kernels.find("__threadfence(") != std::string_view::npos) {
   for (size_t start = 0; start < kernels.size();) {
     const size_t end = std::min(kernels.find('\n', start), kernels.size());
     start = std::min(kernels.find_first_not_of(' ', start), end);

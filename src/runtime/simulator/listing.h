@@ -20,10 +20,13 @@ class Listing {
   std::string name(const Span& buffer) const;
   /// Whether the line loads ahead of the test that decides if the value is wanted.
   bool is_speculative(int line) const;
+  /// Whether it calls CUDA's `__threadfence`.
+  bool has_fences() const { return has_fences_; }
   /// At least the size of all of a thread's arrays.
   size_t local_bytes() const;
 
  private:
+  bool has_fences_;
   std::vector<std::string> lines_;
   std::vector<std::string> tensors_;
 };

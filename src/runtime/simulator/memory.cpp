@@ -1,4 +1,5 @@
 // Checks of accesses, and the reports of those that fail.
+#include <algorithm>
 #include <cstring>
 
 #include "runtime/simulator/marks.h"
@@ -101,6 +102,8 @@ void access(const Place& place, int bytes, Use use, const void* value, int halve
 void after_atomic(const Place& place, bool acquires, bool releases, bool polls) {
   Thread& thread = running();
   Machine& machine = machine_of(thread);
+  // A fence lends its order to the relaxed atomics around it. Taking it to do so for all of them reports no false race.
+  if (machine.grid.listing.has_fences()) acquires = releases = true;
   if (machine.grid.checked && (acquires || releases)) {
     Signal& flag =
         (place.span.space == Space::Shared ? thread.block->flags : machine.flags)[place.span.base + place.offset];
@@ -112,6 +115,11 @@ void after_atomic(const Place& place, bool acquires, bool releases, bool polls) 
   } else {
     machine.note_progress();
   }
+}
+
+void lend(const Span& buffer) {
+  if (buffer.space == Space::Local) std::fill_n(marks_at(*running().block, {buffer}), buffer.bytes, kWritten);
+  if (buffer.origin < 0) machine_of(running()).grid.global.tensors[-1 - buffer.origin].starts_unwritten = false;
 }
 
 char* shared_memory(long long offset, long long bytes, int line) {

@@ -38,6 +38,7 @@ void access(const Place& place, int bytes, Use use, const void* value, int halve
 /// `access` on behalf of another thread of the warp.
 void access_as(Thread& thread, const Place& place, int bytes, Use use, const void* value, int halves = kWholeByte);
 void after_atomic(const Place& place, bool acquires, bool releases, bool polls);
+void lend(const Span& buffer);
 char* shared_memory(long long offset, long long bytes, int line);
 /// Where the hardware puts the byte at a shared-memory address, under a swizzle of 32, 64 or 128 bytes, or none (0).
 int64_t swizzled(int64_t address, int swizzle_bytes);

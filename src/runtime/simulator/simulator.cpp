@@ -113,6 +113,7 @@ constexpr Host kHost{
     .bulk_store = bulk_store,
     .mma = mma,
     .wgmma = wgmma,
+    .lend = lend,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {

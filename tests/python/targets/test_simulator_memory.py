@@ -73,7 +73,7 @@ def test_threads_of_a_block_race_in_global_memory_unless_they_agree_or_meet():
     assert marked("load") in report and "with no barrier in between" in report
 
 
-@pytest.mark.parametrize("order", ["acq_rel", "relaxed"])
+@pytest.mark.parametrize("order", ["acq_rel", "relaxed", "fenced"])
 def test_the_last_block_may_read_what_the_others_released(order):
     @T.prim_func
     def main(parts: T.Tensor((5, THREADS), "int32"), done: T.Tensor((1,), "int32"), out: T.Tensor((THREADS,), "int32")):
@@ -81,9 +81,11 @@ def test_the_last_block_may_read_what_the_others_released(order):
             ticket = T.alloc_shared((1,), "int32")
             thread = T.get_thread_binding()
             parts[block, thread] = block * thread
+            if order == "fenced":
+                T.call_extern("handle", "__threadfence")
             T.sync_threads()
             if thread == 0:
-                ticket[0] = T.atomic_add(done[0], 1, memory_order=order, return_prev=True)
+                ticket[0] = T.atomic_add(done[0], 1, memory_order=order.replace("fenced", "relaxed"), return_prev=True)
             T.sync_threads()
             if ticket[0] == 4:
                 total = T.alloc_var("int32", init=0)

@@ -9,6 +9,7 @@
 #define TG_LINE int line = __builtin_LINE()
 
 #define __syncthreads tg::sync_block
+#define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 
 #include <stdio.h>
 

@@ -101,6 +101,9 @@ struct Host {
   void (*bulk_store)(const Place& from, const Box& box);
   void (*mma)(const Product& product);
   void (*wgmma)(const Product& product);
+
+  /// Foreign source gets the address of this buffer, and may write any of it unseen.
+  void (*lend)(const Span& buffer);
 };
 
 }  // namespace tegula::simulator

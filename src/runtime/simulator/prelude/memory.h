@@ -115,6 +115,7 @@ TG_FUNCTION Array<To> view(From* variable, int line = __builtin_LINE()) {
 // For foreign source, whose own accesses are not checked.
 template <class T>
 TG_FUNCTION T* address(Pointer<T> at) {
+  if (TG_CHECKED) host->lend(at.span);
   return (T*)locate(at.place(), sizeof(T), sizeof(T));
 }
 
