@@ -15,7 +15,8 @@ bool is_front_end(nb::handle frame) {
   const nb::object name = frame.attr("f_globals").attr("get")("__name__");
   if (!nb::isinstance<nb::str>(name)) return false;
   const auto module = nb::cast<std::string_view>(name);
-  return module.starts_with("tegula.language") || module == "tegula.jit.function" || module == "tegula.layout";
+  return module.starts_with("tegula.language") || module == "tegula.jit.function" || module == "tegula.jit._keys" ||
+         module == "tegula.layout";
 }
 
 SourceLocation line_of(const nb::str& file, int line) {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -133,6 +133,26 @@ def _widened(value: Any, beside: Any, dtype: str) -> Any:
     return value.to(beside.device) if is_torch(beside) else value.cpu().numpy()
 
 
+def _flattened(name: str, actual: Any, expected: Any) -> tuple[Any, Any, tuple[int, ...]]:
+    """Both as lists of one type, and their shape."""
+    dtype = "float32" if dtype_name(actual).startswith(("float8", "float16", "bfloat16")) else "float64"
+    ours, theirs = _widened(actual, actual, dtype), _widened(expected, actual, dtype)
+    shape = tuple(ours.shape)
+    if shape != tuple(theirs.shape) and (shape, theirs.ndim) != ((1,), 0):
+        raise AssertionError(f"`{name}` has the shape {shape}, but {tuple(theirs.shape)} was expected")
+    return ours.reshape(-1), theirs.reshape(-1), shape
+
+
+def _finite_sizes(values: Any) -> Any:
+    sizes = abs(values)
+    return sizes[sizes < np.inf]
+
+
+def count_equal(first: Any, second: Any) -> int:
+    ours, theirs, _ = _flattened("", first, second)
+    return int((ours == theirs).sum())
+
+
 @dataclass(frozen=True)
 class Tolerance:
     """An element matches within `atol + rtol * |expected|`, and `ratio` of them may fail to."""
@@ -140,23 +160,38 @@ class Tolerance:
     rtol: float
     atol: float
     ratio: float
+    scales: bool = field(default=False, repr=False)  # A tuning key holds the repr, which must not change.
+    """Whether `atol` shrinks with a result whose elements are all below 1."""
 
     def __post_init__(self) -> None:
-        for name, value in zip(("rtol", "atol", "max_mismatched_ratio"), vars(self).values(), strict=True):
+        for name, value in zip(
+            ("rtol", "atol", "max_mismatched_ratio"), (self.rtol, self.atol, self.ratio), strict=True
+        ):
             if not isinstance(value, (int, float, np.number)) or not value >= 0:
                 raise Error(f"{name} must be a number that is not negative, but got {value!r}")
 
+    def _atol_for(self, expected: Any) -> float:
+        sizes = _finite_sizes(expected) if self.scales else ()
+        return self.atol * min(1, (float(sizes.max()) if len(sizes) else 0) or 1)
+
+    def excess(self, name: str, actual: Any, expected: Any) -> float:
+        """The worst element's error, over its allowance. An element near zero is allowed what a typical one is."""
+        ours, theirs, _ = _flattened(name, actual, expected)
+        sizes = _finite_sizes(theirs)
+        floor = max(self._atol_for(theirs), self.rtol * float(sizes.mean()) if len(sizes) else 0)
+        differs = ~((ours == theirs) | ((ours != ours) & (theirs != theirs)))
+        with np.errstate(all="ignore"):
+            errors = (abs(ours - theirs) / (floor + self.rtol * abs(theirs)))[differs]
+        worst = float(errors.max()) if len(errors) else 0
+        return np.inf if np.isnan(worst) else worst
+
     def check(self, name: str, actual: Any, expected: Any) -> None:
         """Raises AssertionError unless they match. NaN matches only NaN, and is never let through by `ratio`."""
-        dtype = "float32" if dtype_name(actual).startswith(("float8", "float16", "bfloat16")) else "float64"
-        ours, theirs = _widened(actual, actual, dtype), _widened(expected, actual, dtype)
-        shape = tuple(ours.shape)
-        if shape != tuple(theirs.shape) and (shape, theirs.ndim) != ((1,), 0):
-            raise AssertionError(f"`{name}` has the shape {shape}, but {tuple(theirs.shape)} was expected")
-        ours, theirs = ours.reshape(-1), theirs.reshape(-1)
+        ours, theirs, shape = _flattened(name, actual, expected)
+        atol = self._atol_for(theirs)
         with np.errstate(all="ignore"):
             distance = abs(ours - theirs)
-            near = (distance <= self.atol + self.rtol * abs(theirs)) & (distance < np.inf)
+            near = (distance <= atol + self.rtol * abs(theirs)) & (distance < np.inf)
         differs = ~(near | (ours == theirs) | ((ours != ours) & (theirs != theirs)))
         spoilt = differs & (ours != ours)
         count = int(differs.sum())
@@ -164,6 +199,6 @@ class Tolerance:
             first = int(((spoilt if spoilt.any() else differs) * 1).argmax())
             place = ", ".join(str(index) for index in np.unravel_index(first, shape))
             raise AssertionError(
-                f"{count} of the {len(ours)} elements of `{name}` differ (rtol={self.rtol}, atol={self.atol}): "
+                f"{count} of the {len(ours)} elements of `{name}` differ (rtol={self.rtol}, atol={atol:.3g}): "
                 f"{name}[{place}] is {float(ours[first]):.6g}, but {float(theirs[first]):.6g} was expected"
             )

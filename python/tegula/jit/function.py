@@ -7,15 +7,14 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
-import numpy as np
-
 from tegula import _core
-from tegula._immutable import Immutable
+from tegula._immutable import Immutable, by_name
 from tegula.interop.device_array import DeviceArray
+from tegula.jit._keys import Table, key_of
 from tegula.jit._surroundings import Surroundings
 from tegula.jit.kernel import JITKernel, compile
 from tegula.language._decorators import wrappers
@@ -25,35 +24,13 @@ from tegula.language._functions import PrimFunc, Program
 from tegula.language._interface import Interface, SizesLocated, SizeSource
 from tegula.language._memory import TensorType
 from tegula.language._source import plain_function
-from tegula.language._values import Expr
-
-
-def _key(name: str, value: Any) -> object:
-    """Equal for values that give the same program. `1`, `1.0` and `True` differ."""
-    kind = type(value)
-    if kind is int or value is None or isinstance(value, str):
-        return value
-    if isinstance(value, (float, np.floating)):
-        return kind, float(value).hex()
-    if isinstance(value, (tuple, list)):
-        return kind, *(_key(name, item) for item in value)
-    if isinstance(value, dict):
-        return kind, *((_key(name, label), _key(name, item)) for label, item in value.items())
-    if isinstance(value, (set, frozenset)):
-        return kind, frozenset(_key(name, item) for item in value)
-    if isinstance(value, Expr):
-        return kind, value.dtype, str(value)
-    if is_dataclass(value) and not isinstance(value, type) and "__eq__" in vars(kind):
-        return kind, *(_key(name, getattr(value, entry.name)) for entry in fields(value) if entry.compare)
-    if not isinstance(value, Hashable):
-        raise error(
-            f"the compile-time argument `{name}` is a {kind.__name__}, which cannot be a cache key",
-            "pass numbers, strings or tuples, or annotate it with T.Tensor(...) to pass it at run time",
-        )
-    return kind, value
 
 
 def _read_size(name: str, source: SizeSource, tensor: Any) -> int:
+    return _read_units(name, source, tensor) * (1 if isinstance(tensor, TensorType) else source.packing)
+
+
+def _read_units(name: str, source: SizeSource, tensor: Any) -> int:
     try:
         if not source.is_stride:
             return int(tensor.shape[source.axis])
@@ -92,7 +69,7 @@ class _Made:
     """What a function has given while its globals and closure have stayed the same."""
 
     surroundings: Surroundings
-    families: dict[Hashable, _Family] = field(default_factory=dict)
+    families: Table[_Family] = field(default_factory=Table)
 
 
 class JITFunction(Immutable):
@@ -127,6 +104,9 @@ class JITFunction(Immutable):
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> Any:
+        return by_name(self) or (JITFunction, (self.func, self._options))
+
     def _current(self) -> _Made:
         made = self._made
         if made is None or made.surroundings.have_changed():
@@ -157,15 +137,16 @@ class JITFunction(Immutable):
         given = self._bind(arguments, keywords)
         # A tensor given as None is a compile-time value, so that a program can have optional inputs.
         fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
-        key: Hashable = frozenset([(name, _key(name, value)) for name, value in fixed.items()])
+        key: Hashable = frozenset([(name, key_of(name, value)) for name, value in fixed.items()])
         if self._is_decorated:  # A wrapper can tell a keyword from a position, and either from a default.
             key = key, len(arguments), frozenset(keywords)
         made = self._current()
         family = made.families.get(key)
+        if family is not None and family.surroundings and family.surroundings.have_changed():
+            made.families.pop(key, None)
+            family = None
         if family is None:
-            family = made.families.setdefault(key, _Family(made.surroundings.of_arguments(fixed)))
-        elif family.surroundings and family.surroundings.have_changed():
-            family = made.families[key] = _Family(made.surroundings.of_arguments(fixed))
+            family = made.families.put(key, _Family(made.surroundings.of_arguments(fixed)))
         while True:
             sizes = {
                 name: _read_size(name, source, given[source.parameter])

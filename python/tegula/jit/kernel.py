@@ -5,8 +5,10 @@ from __future__ import annotations
 import operator
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tegula import _core
@@ -95,6 +97,7 @@ class JITKernel(LoweredKernel):
 
     prim_func: PrimFunc | None = None
     """The program, unless the kernel came from `load`."""
+    _is_simulated = False
 
     def __init__(self, kernel: _core.Kernel) -> None:
         super().__init__(kernel.lowered)
@@ -119,6 +122,17 @@ class JITKernel(LoweredKernel):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Exports it to one file, for `tegula.load` or a C++ program. A simulated one is saved for the real device."""
         self._kernel.save(_path_bytes(path))
+
+    def __reduce__(self) -> Any:
+        """It is pickled as the file that `save` writes."""
+        if self._is_simulated:
+            raise Error(
+                f"{self!r} is simulated, so it cannot be pickled\n  hint: pickle the jit function that makes it"
+            )
+        with tempfile.TemporaryDirectory() as folder:
+            self.save(path := Path(folder, "kernel.tegula"))
+            tuning = {name: getattr(self, name) for name in ("config", "latency", "ref_latency", "trials")}
+            return _unpickled, (path.read_bytes(),), tuning
 
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         """Checks and times this kernel, on inputs of that kind."""
@@ -206,6 +220,13 @@ def load(path: str | os.PathLike[str]) -> JITKernel:
     return kernel
 
 
+def _unpickled(exported: bytes) -> JITKernel:
+    """Pickles name this function, so it must stay where it is."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.tegula")).write_bytes(exported)
+        return load(path)
+
+
 def _path_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
         return os.fsencode(path)
@@ -226,6 +247,7 @@ def _compile(
     outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
     kernel = JITKernel(_core.Kernel(*origin, simulated, all_flags(func, pass_configs, compile_flags), outputs, source))
     kernel._origin, kernel.prim_func = origin, func
+    kernel._is_simulated = simulated and kernel.target != "cpu"
     if kernel.target.startswith("metal") and not simulated:
         kernel._call = Launcher(
             kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, compile_flags, False)._kernel

@@ -23,4 +23,4 @@ __all__ = [_name for _name in dir() if not _name.startswith("_")]
 
 
 def __getattr__(name: str) -> _Any:
-    return _refused_name(name)
+    return _refused_name(name, __all__)

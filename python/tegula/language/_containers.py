@@ -2,7 +2,7 @@
 
 A display such as `(m[0], m[1])` becomes a snapshot once it is bound or added with `+=`. Until then a loop over it, or a
 macro that is passed it, reaches the variables of `m`. A list or dict made from entries, such as `[m[0], m[2]]`, holds
-the same variables. A property's setter is a plain function, so it stores nothing by itself.
+the same variables. A variable that has a name of its own goes into a container as the value that it has then.
 
 A set or a dict finds a run-time key by identity, not by value, if that key is itself a member, or if the look-up is
 outside a launch and the key is no scalar parameter.
@@ -12,26 +12,53 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from tegula.language._errors import error
 from tegula.language._math import if_then_else
-from tegula.language._state import State
+from tegula.language._state import ABSENT, State
 from tegula.language._trace import current
 from tegula.language._values import Expr, Variable, truth
 
 SCALARS = (Expr, int, float, np.number, np.bool_)
-_CHANGING_METHODS = {"append", "extend", "insert", "pop", "remove", "reverse", "sort", "clear", "update", "setdefault"}
+CONTAINERS = (list, deque, dict, OrderedDict, defaultdict, set)
+# fmt: off
+_CHANGING_METHODS = {
+    "append", "appendleft", "extend", "extendleft", "insert", "pop", "popleft", "popitem", "remove", "reverse",
+    "rotate", "sort", "clear", "update", "setdefault", "add", "discard", "__setitem__", "__delitem__",
+}
+# fmt: on
+_READING_METHODS = {"copy", "count", "index", "items", "keys", "values"}
 
 
 def entry_key(owner: Any, index: Any) -> Any:
-    """The key under which a list or a dict keeps `owner[index]`, or None if that is no single entry."""
-    if isinstance(owner, list):
+    """The key under which a list, a dict or an array keeps `owner[index]`, or None if that is no single entry."""
+    if isinstance(owner, (list, deque)):
         return int(index) % len(owner) if owner and isinstance(index, (int, np.integer)) else None
+    if isinstance(owner, np.ndarray):
+        indices = index if isinstance(index, tuple) else (index,)
+        if owner.size and len(indices) == owner.ndim and all(isinstance(part, (int, np.integer)) for part in indices):
+            return tuple(int(part) % extent for part, extent in zip(indices, owner.shape, strict=True))
     return index if isinstance(owner, dict) else None
+
+
+def note_write(state: State, owner: Any, key: Any, old: Any, new: Any, updates: bool = False) -> None:
+    state.write(owner, key, old, new, updates, may_be_cached=not isinstance(new, Expr))
+
+
+def read_whole(state: State, owner: Any, only_length: bool = False) -> None:
+    """Notes that a container is about to be gone through."""
+    if isinstance(owner, CONTAINERS):
+        if isinstance(owner, (list, deque)):
+            state.read(owner, len)
+        else:
+            state.read_keys(owner)
+        for key in () if only_length else range(len(owner)) if isinstance(owner, (list, deque)) else owner:
+            state.read(owner, key)
 
 
 # ---- The variables in them.
@@ -47,6 +74,19 @@ def keep(state: State, value: Any, owner: Any = None) -> None:
             if isinstance(item, Variable) and not item._named:
                 item._listed = True
             keep(state, item, value)
+
+
+def by_value(value: Any, depth: int = 2) -> Any:
+    """What a container takes of `value`: for a variable that has a name of its own, the value that it has now."""
+    if isinstance(value, Variable):
+        return +value if value._named and not value._listed else value
+    if type(value) not in (tuple, list, dict) or depth == 0:
+        return value
+    old = list(value.values() if isinstance(value, dict) else value)
+    new = [by_value(item, depth - 1) for item in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    return dict(zip(value, new, strict=True)) if isinstance(value, dict) else type(value)(new)
 
 
 def map_new(state: State, function: Callable[[Any], Any], value: Any) -> Any:
@@ -102,8 +142,12 @@ def check_key(key: Any, owner: Any) -> None:
         raise error(f"a dict cannot be indexed by the run-time value {key!r}", "use .get(key, default)")
 
 
-def contains(item: Any, owner: Any, is_set_display: bool = False) -> Any:
+def contains(state: State, item: Any, owner: Any, is_set_display: bool = False) -> Any:
     """`item in owner`. A set that is written out there comes as a tuple, which keeps its order."""
+    if isinstance(owner, (dict, set)) and isinstance(item, Hashable):
+        state.read(owner, item, may_be_absent=True)
+    else:
+        read_whole(state, owner)
     if type(owner) in (tuple, list) and _is_run_time((item, *owner)):
         matches = _matches(item, owner)
     elif not (matches := _hidden_matches(item, owner)):
@@ -116,7 +160,9 @@ def contains(item: Any, owner: Any, is_set_display: bool = False) -> Any:
 
 def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
     result = owner.get(key, default)
-    state.read(owner, key)
+    state.read(owner, key, may_be_absent=True)
+    if key not in owner and default is not None:
+        state.stand_in(owner, key, default)
     keep(state, owner.get(key), owner)
     for equal, member in _hidden_matches(key, owner):
         state.read(owner, member)
@@ -128,40 +174,55 @@ def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) 
 
 
 def _entries(owner: Any, keys: Iterable[Any]) -> dict[Any, Any]:
-    return {key: owner[key] for key in keys if (key < len(owner) if isinstance(owner, list) else key in owner)}
+    if isinstance(owner, (list, deque)):
+        return {key: owner[key] for key in keys if key < len(owner)}
+    return {key: isinstance(owner, set) or owner[key] for key in keys if key in owner}
 
 
 def _keys_at_risk(owner: Any, name: str, arguments: tuple[Any, ...], length: int) -> Iterable[Any]:
-    """Those whose entries a method may assign. `length` is what the list had before the call."""
-    if isinstance(owner, list):
-        return range(length if name in ("append", "extend") or (name == "pop" and not arguments) else 0, len(owner))
-    return list(arguments[0]) if name == "update" else arguments[:1]
+    """Those whose entries a method may assign. `length` is what the container had before the call."""
+    if isinstance(owner, (list, deque)):
+        is_at_end = name in ("append", "extend") or (name == "pop" and not arguments)
+        return range(length if is_at_end and getattr(owner, "maxlen", None) is None else 0, len(owner))
+    if name == "update":
+        return [key for keys in arguments for key in keys]
+    return arguments[:1] or list(owner)
 
 
 def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: Any) -> Any:
-    """Calls a method of a list or a dict, and notes the entries that it assigns."""
-    if name in ("pop", "setdefault") and arguments:
+    """Calls a method of a container, and notes the entries that it assigns."""
+    is_sequence = isinstance(owner, (list, deque))
+    if name in ("pop", "setdefault") and arguments and not is_sequence:
         check_key(arguments[0], owner)
-    if name == "update":
+        state.read(owner, arguments[0], may_be_absent=True)
+    if name == "update" and isinstance(owner, dict):
         arguments, keywords = (dict(*arguments, **keywords),), {}
+    elif name in ("extend", "extendleft", "update"):
+        arguments = tuple(map(list, arguments))
+    arguments = tuple(map(by_value, arguments))
     length = len(owner)
     before = _entries(owner, _keys_at_risk(owner, name, arguments, length))
     result = getattr(owner, name)(*arguments, **keywords)
     after = _entries(owner, _keys_at_risk(owner, name, arguments, length))
     for key, new in after.items():
-        if new is not before.get(key):
+        if new is not before.get(key, ABSENT):
             keep(state, [new])
-            state.write(owner, key, before.get(key), owner[key])
-    if isinstance(owner, list):
+            note_write(state, owner, key, before.get(key, ABSENT), new)
+    if is_sequence:
         if name != "clear":
-            state.read(owner, len, updates=name != "pop")
+            state.read(owner, len, updates=not name.startswith("pop"))
         state.write(owner, len, length, len(owner), updates=name != "clear")
+    else:
+        for key in before.keys() - after.keys():
+            state.write(owner, key, before[key], ABSENT)
     return result
 
 
 def method(state: State, owner: Any, name: str) -> Any:
-    """`owner.name`, for a list or a dict."""
+    """`owner.name`, for one of the `CONTAINERS`."""
     found = getattr(owner, name)
     if name in _CHANGING_METHODS:
         return functools.partial(change, state, owner, name)
+    if name in _READING_METHODS:
+        read_whole(state, owner)
     return functools.partial(_get, state, owner) if name == "get" else found

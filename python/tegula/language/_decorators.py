@@ -13,7 +13,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from tegula._immutable import Immutable
-from tegula.language._errors import warn
+from tegula.language._errors import error
 from tegula.language._source import closure_values, place_of
 
 _Callable = Callable[..., Any]
@@ -67,15 +67,15 @@ def decorated(func: _Callable, body: _Callable) -> _Callable | None:
 
     outermost: _Callable = traced
     for wrapper in reversed(wrappers(func)):
-        if _holds(wrapper, wrapper.__wrapped__):
-            outermost = _redirected(wrapper, wrapper.__wrapped__, {id(wrapper.__wrapped__): outermost})
-        else:
+        if not _holds(wrapper, wrapper.__wrapped__):
             name = wrapper.__code__.co_name if isinstance(wrapper, FunctionType) else type(wrapper).__name__
-            warn(
-                f"the wrapper `{name}` around `{function.__name__}` is not run",
-                "write it as an inner function that calls the decorator's parameter, under functools.wraps",
-                place_of(function),
+            raise error(
+                f"the wrapper `{name}` around `{function.__name__}` cannot be run round its traced body",
+                "write it as an inner function that calls the decorator's parameter, under functools.wraps; a macro "
+                "can also go under the decorator instead of over it",
+                where=place_of(function),
             )
+        outermost = _redirected(wrapper, wrapper.__wrapped__, {id(wrapper.__wrapped__): outermost})
     if outermost is traced:
         return None
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tegula.language._errors import core, error, shown, unsupported
+from tegula.language._errors import closest, core, error, shown, unsupported
 
 _ALIASES = {
     "half": "float16",
@@ -40,7 +40,18 @@ def _name_of(value: Any) -> str:
         return str(value).removeprefix("torch.")
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return str(np.dtype(value).name)
-    raise error(f"{shown(value)} is not a dtype")
+    hint = "a shape is one argument, so write it as a tuple: (rows, columns)" if isinstance(value, int) else ""
+    raise error(f"{shown(value)} is not a dtype", hint)
+
+
+def _spelled_out(name: str) -> str:
+    """A hint for an abbreviation such as "fp16"."""
+    words = {"f": "float", "fp": "float", "bf": "bfloat", "i": "int", "s": "int", "u": "uint"}
+    short = re.fullmatch(r"([a-z]+)(\d+.*)", name.lower().rpartition(".")[2])
+    full = words.get(short[1], short[1]) + short[2] if short else name
+    common = ["bool", "int8", "int32", "uint8", "float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2"]
+    meant = full if is_dtype_name(full) else closest(full, common)
+    return f"did you mean {meant!r}?" if meant else "write one such as 'float32' or 'int8'"
 
 
 class DType(str):
@@ -53,7 +64,7 @@ class DType(str):
         name = _name_of(value)
         name = _ALIASES.get(name, name)
         if not is_dtype_name(name):
-            raise error(f"there is no dtype {name!r}")
+            raise error(f"there is no dtype {name!r}", _spelled_out(name))
         return super().__new__(cls, name)
 
     @property

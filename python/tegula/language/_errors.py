@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import reprlib
-import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from tegula import _core
@@ -18,6 +18,17 @@ class WrongType(_core.Error, TypeError):
     """A TypeError in a traced function, such as a keyword that an operation does not take."""
 
 
+class WrongName(_core.Error, AttributeError):
+    """An AttributeError in a traced function, such as a name that the language does not have."""
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` may be a misspelling of."""
+    import difflib  # Slow to import, and needed only for a mistake.
+
+    return next(iter(difflib.get_close_matches(name, list(known), n=1)), None)
+
+
 def error(problem: str, hint: str = "", *, where: str = "", kind: type[Exception] = _core.Error) -> Exception:
     where = where or core.user_line()
     is_own = where.startswith(_PACKAGE + os.sep)  # The tuner or the command line made the call, for the user.
@@ -26,11 +37,6 @@ def error(problem: str, hint: str = "", *, where: str = "", kind: type[Exception
 
 def unsupported(problem: str, hint: str = "") -> Exception:
     return error(problem, hint, kind=_core.UnsupportedError)
-
-
-def warn(problem: str, hint: str, where: str = "") -> None:
-    """For what is most likely a mistake, but cannot be told from a rare right use."""
-    warnings.warn(f"{where or core.user_line()}: {problem}\n  hint: {hint}", RuntimeWarning, stacklevel=2)
 
 
 def shown(value: object) -> str:

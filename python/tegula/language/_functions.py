@@ -14,16 +14,17 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from tegula import _core
-from tegula._immutable import Immutable
+from tegula._immutable import Immutable, by_name
 from tegula.language._decorators import decorated
 from tegula.language._dtype import is_dtype_name
-from tegula.language._errors import WrongType, core, error, shown
+from tegula.language._errors import WrongName, WrongType, core, error, shown
 from tegula.language._interface import Interface, Undeclared, as_parameter_type
 from tegula.language._memory import Ref, Tensor
 from tegula.language._parameters import KernelParam
-from tegula.language._rewrite import parameter_names, rewritten
+from tegula.language._rewrite import rewritten
 from tegula.language._scope import Scope
 from tegula.language._source import closure_values, definition_of, enclosing_values, place_of, plain_function
+from tegula.language._syntax import parameter_names
 from tegula.language._trace import Trace, aside, builder, current, is_tracing, tracing
 from tegula.language._values import Point, Variable
 
@@ -91,10 +92,6 @@ class _UnboundName(_core.Error, UnboundLocalError):
     """A NameError in a traced function."""
 
 
-class _WrongName(_core.Error, AttributeError):
-    """An AttributeError in a traced function, such as a name that the language does not have."""
-
-
 def _line_of(failure: Exception) -> str:
     """The user's innermost line in a traceback."""
     frames = reversed(list(traceback.walk_tb(failure.__traceback__)))
@@ -125,7 +122,7 @@ def _worded_errors(trace: Trace, function: FunctionType) -> Iterator[None]:
     except (TypeError, AttributeError) as failure:
         if isinstance(failure, _core.Error):
             raise
-        kind = WrongType if isinstance(failure, TypeError) else _WrongName
+        kind = WrongType if isinstance(failure, TypeError) else WrongName
         raise error(str(failure), where=_line_of(failure), kind=kind) from failure
     except RecursionError:
         raise error("macros or blocks nest deeper than Python allows", where=place_of(function)) from None
@@ -220,9 +217,13 @@ class Macro(Immutable):
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> Any:
+        return by_name(self) or (Macro, (inspect.unwrap(self, stop=lambda inner: inner is not self),))
+
     def _passed(self, scope: Scope, name: str, value: Any) -> Any:
         annotation = self._signature.parameters[name].annotation
         if annotation is not Ref and not (isinstance(annotation, str) and annotation.rpartition(".")[2] == "Ref"):
+            scope.given[name] = value
             return scope.snapshot(name, value, copies=False)
         if not isinstance(value, Point):
             raise error(f"the T.Ref parameter `{name}` takes a T.alloc_var or an element, not {shown(value)}")

@@ -15,6 +15,8 @@ from tegula.language._values import Buffer, Expr
 
 __all__ = ["const", "empty"]
 
+_PACKED = ("int4", "uint4", "float4_e2m1fn")
+
 
 class Undeclared:
     """Stands for a run-time parameter until its annotation is reached."""
@@ -46,6 +48,8 @@ class SizeSource:
     parameter: str
     is_stride: bool
     axis: int
+    packing: int = 1
+    """The elements that each unit of the argument's size stands for."""
 
 
 class SizesLocated(BaseException):
@@ -107,7 +111,9 @@ class Interface(Signature):
             for is_stride, sizes in enumerate([kind.shape, kind.strides]):
                 for axis, size in enumerate(sizes):
                     if size is symbol:
-                        self._sources.setdefault(name, SizeSource(parameter, bool(is_stride), axis))
+                        # An array of 4-bit elements counts bytes: along its last axis, and between its rows.
+                        counts_bytes = kind.dtype in _PACKED and (axis == len(sizes) - 1) != is_stride
+                        self._sources.setdefault(name, SizeSource(parameter, bool(is_stride), axis, 1 + counts_bytes))
         if self._unknown and len(self._sources) == len(self._unknown):
             raise SizesLocated(self._sources)
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import fnmatch
+from collections.abc import Iterable
 from typing import NoReturn
 
 from tegula import _core
-from tegula.language._errors import error, unsupported
+from tegula.language._errors import closest, error, unsupported
 
 _INSTEAD = {
     "T.gemm and T.copy": (
@@ -60,8 +61,10 @@ class Refused:
         return (type(self._name, (), {"__new__": staticmethod(self)}),)
 
 
-def refused(name: str) -> Refused:
+def refused(name: str, known: Iterable[str]) -> Refused:
     for instead, patterns in _INSTEAD.items():
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return Refused(f"T.{name}", instead)
-    raise AttributeError(f"module 'tegula.language' has no attribute {name!r}")
+    close = None if name.startswith("_") else closest(name, known)
+    hint = f"\n  hint: did you mean T.{close}?" if close else ""
+    raise AttributeError(f"module 'tegula.language' has no attribute {name!r}{hint}")

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import builtins
 import copy
-import inspect
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tegula import _core
-from tegula.language._containers import SCALARS, change, check_key, contains, entry_key, keep, map_new, method
+from tegula.language._access import Access, home
+from tegula.language._containers import SCALARS, keep, map_new
 from tegula.language._control import Loop, ThreadIndex, serial
 from tegula.language._errors import core, error, plain_text
-from tegula.language._math import Select, if_then_else
-from tegula.language._trace import Block, Trace, builder
-from tegula.language._values import Buffer, Expr, Op, Variable, folded, node, store, truth
+from tegula.language._names import Names
+from tegula.language._trace import Trace, builder
+from tegula.language._values import Buffer, Expr, Variable, node, store, truth
 
 _MOST_UNROLLED = 100_000
 _MOST_UNROLLED_IN_ALL = 1_000_000
@@ -26,19 +24,10 @@ class _FailedAssertion(_core.Error, AssertionError):
     """An `assert` that failed while tracing."""
 
 
-class _Index:
-    def __getitem__(self, index: object) -> object:
-        return index
-
-
-def _home(read: Any) -> object:
-    """The cell or the globals where `read`, which is `lambda: name`, finds it."""
-    return read.__closure__[0] if read.__closure__ else read.__globals__
-
-
 class _Branch:
-    def __init__(self, trace: Trace, condition: Any) -> None:
+    def __init__(self, trace: Trace, condition: Any, tested: Sequence[object] = ()) -> None:
         self._trace = trace
+        self._tested = tested
         self._condition = truth(condition)
 
     def then(self) -> bool:
@@ -49,7 +38,7 @@ class _Branch:
                 f"`if` tests {self._condition!r} before its T.const sizes are known", "annotate the tensors first"
             )
         core.open_if(builder(), self._condition._node())
-        self._trace.open("branch", None)
+        self._trace.open("branch", None, self._tested)
         return True
 
     def otherwise(self) -> bool:
@@ -57,7 +46,7 @@ class _Branch:
             return not self._condition
         core.open_else(builder())
         self._trace.end()
-        self._trace.open("branch", None)
+        self._trace.open("branch", None, self._tested)
         return True
 
     def close(self) -> None:
@@ -125,9 +114,12 @@ class _Iteration:
             known.append(value)
             return None
 
+        self._trace.open("loop")  # Every round reads what the condition does.
         if core.open_while(builder(), make):
-            self._open(1)
+            self._opened = 1
+            self._trace.describe(None)
             return True
+        self._trace.dissolve()
         self._count_round()
         return known[0]
 
@@ -152,18 +144,20 @@ class _Iteration:
             self._trace.close()
 
 
-class Scope:
-    """The names of one call of a traced function."""
+class Scope(Access):
+    """The names and the control flow of one call of a traced function."""
 
-    index = _Index()
-    contains = staticmethod(contains)
+    _folds_choices = True
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        super().__init__(trace)
         self._depth = len(trace.blocks)
-        self._names: dict[str, tuple[Any, Block]] = {}
-        self._state = trace.state
-        self._held: list[Callable[[], None]] = []
+        self._names = Names(trace)
+        self.given: dict[str, Any] = {}
+        """The arguments of a macro that it took by value."""
+
+    def _for_plain_functions(self) -> Access:
+        return Access(self._trace)
 
     # ---- Names.
 
@@ -199,17 +193,11 @@ class Scope:
         keep(self._state, result)
         return result
 
-    def added(self, name: str, owner: Any, value: Any) -> Any:
-        """The right side of `owner += value` or the like, whose items a list or a dict takes as they are now."""
-        is_merged = type(owner) in (list, dict) and isinstance(value, Iterable)
-        return self.snapshot(name, type(owner)(value)) if is_merged else value
-
-    def introduce(self, name: str, value: Any) -> Any:
+    def introduce(self, name: str, value: Any, may_carry: bool = False) -> Any:
         """Binds a name without storing to what it was. A variable stays one."""
-        self._names[name] = (value, self._trace.blocks[-1])
+        self._names.bind(name, value, may_carry)
         if not isinstance(value, SCALARS):
             self._state.meet(value)
-        self._trace.expired.pop(name, None)
         self._trace.names = ()
         return value
 
@@ -223,53 +211,26 @@ class Scope:
         return True
 
     def assign(self, name: str, value: Any) -> Any:
-        old = self._names.get(name, (None,))[0]
-        return old if self._stored(old, value) else self.introduce(name, self.snapshot(name, value))
+        old = self._names.value(name)
+        return old if self._stored(old, value) else self.introduce(name, self.snapshot(name, value), may_carry=True)
 
-    def assign_outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
-        try:
-            old = read()
-        except NameError:
-            old = None
-        if self._stored(old, value):
-            return old
-        value = self.snapshot(name, value)
-        self._state.write(_home(read), name, old, value, updates)
+    def assign_parameter(self, name: str, value: Any, is_dead: bool) -> Any:
+        return self.lost(name, self.given.get(name), self.assign(name, value), is_dead)
+
+    def recall(self, value: Any, updates: bool, *names: str) -> Any:
+        """A read of the first name, and of the others by the inner function that it stands for."""
+        for name in names:
+            self._names.read(name, updates)
         return value
 
     def renew(self, value: Any, read: Callable[[], Any]) -> Any:
         """Comes before a function binds a name of its own that an inner one declares nonlocal."""
-        self._state.renew(_home(read))
+        self._state.renew(home(read))
         return value
-
-    def store(self, value: Any, owner: Any, index: Any, updates: bool) -> None:
-        if isinstance(owner, (Buffer, Expr)):
-            owner[index] = value
-            return
-        if isinstance(owner, list) and isinstance(index, slice):
-            change(self._state, owner, "__setitem__", index, self.snapshot("value", list(value)))
-            return
-        present = index in owner if isinstance(owner, Mapping) else isinstance(owner, Sequence)
-        old = owner[index] if present else None
-        if not self._stored(old, value):
-            owner[index] = value = self.snapshot("value", value)
-            if (key := entry_key(owner, index)) is not None:
-                self._state.write(owner, key, old, value, updates)
-
-    def store_attribute(self, value: Any, owner: Any, name: str, updates: bool) -> None:
-        old = inspect.getattr_static(owner, name, None)
-        if inspect.ismemberdescriptor(old) or isinstance(owner, tuple):
-            old = getattr(owner, name, None)
-        if isinstance(value, SCALARS) and self._stored(old, value):
-            return
-        value = self.snapshot("value", value)
-        setattr(owner, name, value)
-        self._state.write(owner, name, None if isinstance(old, property) else old, value, updates)
 
     def unpack(self, value: Any, snapshots: bool, starred: bool, *names: str) -> list[Any]:
         values = [value] if isinstance(value, Expr) else list(value)
-        for place in builtins.range(len(value)) if isinstance(value, list) else ():
-            self._state.read(value, place)
+        self.whole(value)
         if len(values) != len(names) and not starred:
             raise error(f"{len(names)} names are bound to {len(values)} {'value' if len(values) == 1 else 'values'}")
         if not snapshots:
@@ -286,73 +247,29 @@ class Scope:
         return map_new(self._state, lambda part: self._unpacked(name, part, type(item) is not tuple), item)
 
     def expired(self, name: str) -> bool:
-        block = self._names[name][1] if name in self._names else None
-        if block is None or not block.ended:
-            return False
-        del self._names[name]
-        self._trace.expired[name] = block.kind
-        return True
+        return self._names.expire(name)
 
     def declare(self, name: str, value: Any, annotation: Any) -> Any:
         return self.introduce(name, self._trace.signature.declare(value, annotation))
 
-    # ---- Reads. With `updates`, the value goes only into an augmented assignment to the same place.
-
-    def _found(self, value: Any, owner: Any, key: Any, updates: bool) -> Any:
-        if key is not None and not isinstance(value, ModuleType):
-            is_held = self._state.has_met(owner)  # as it is not in `v = make().total`
-            self._state.read(owner, key, updates)
-            if is_held or not isinstance(value, Variable):
+    def _found(self, value: Any, owner: Any, key: Any) -> Any:
+        if key is not None:
+            # A variable is not held in `v = make().total`.
+            if not isinstance(value, Variable) or self._state.has_met(owner):
                 keep(self._state, value, owner)
+            self._state.meet(owner)
         if isinstance(value, Variable) and value._listed:
             value = copy.copy(value)
             value._picked = True
         return value
 
-    def outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
-        return self._found(value, _home(read), name, updates)
-
-    def item(self, owner: Any, index: Any, updates: bool) -> Any:
-        if isinstance(owner, (Buffer, Expr)):
-            return owner[index]
-        check_key(index, owner)
-        return self._found(owner[index], owner, entry_key(owner, index), updates)
-
-    def attribute(self, owner: Any, name: str, updates: bool) -> Any:
-        if type(owner) in (list, dict, OrderedDict, defaultdict):
-            return method(self._state, owner, name)
-        return self._found(getattr(owner, name), owner, name, updates)
-
-    def whole(self, value: Any, only_length: bool = False) -> Any:
-        """A value that is about to be gone through."""
-        if isinstance(value, list):
-            self._state.check(value, *([len] if only_length else []))
-        return value
-
-    def hold(self, value: Any) -> Any:
-        """An operand. If a later one stores to a variable in it before `release`, that keeps the value it has now."""
-        on_store = {"_moment": self._trace.builder.now(), "_listed": False}
-        self._held.append(on_store.clear)
-        return self._watched(value, on_store)
-
-    def _watched(self, value: Any, on_store: dict[str, Any]) -> Any:
-        if isinstance(value, slice):
-            return slice(*self._watched((value.start, value.stop, value.step), on_store))
-        if not isinstance(value, Variable) or not value._named or value._moment is not None:
-            return map_new(self._state, lambda item: self._watched(item, on_store), value)
-        held = copy.copy(value)
-        value._watchers.append(lambda: vars(held).update(on_store))
-        return held
-
-    def release(self, last: Any, count: int) -> Any:
-        for _ in builtins.range(count):
-            self._held.pop()()
-        return last
-
     # ---- Control flow.
 
-    def branch(self, condition: Any) -> _Branch:
-        return _Branch(self._trace, condition)
+    def count_reads(self) -> int:
+        return len(self._trace.reads)
+
+    def branch(self, reads_before: int, condition: Any) -> _Branch:
+        return _Branch(self._trace, self.whole(condition, True), self._trace.reads[reads_before:])
 
     def range(self, function: Any) -> Any:
         return serial if function is builtins.range else function
@@ -391,50 +308,31 @@ class Scope:
         return Expr(chosen)
 
     def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        condition = truth(condition)
+        condition = truth(self.whole(condition, True))
         if isinstance(condition, bool):
             return then() if condition else otherwise()
         return self._either(condition, then, otherwise)
 
-    def chain(self, conjunction: bool, first: Any, *rest: Callable[[], Any]) -> Any:
-        """`first and ...`, or `first or ...`."""
+    def chain(self, conjunction: bool, tested: bool, first: Any, *rest: Callable[[], Any]) -> Any:
+        """`first and ...`, or `first or ...`. Where it is only `tested`, a bool does as well as Python's value."""
         if not rest:
             return first
-        condition = truth(first)
+        condition = truth(self.whole(first, True))
         if isinstance(condition, bool):
-            return self.chain(conjunction, rest[0](), *rest[1:]) if condition == conjunction else first
+            return self.chain(conjunction, tested, rest[0](), *rest[1:]) if condition == conjunction else first
 
         def remainder() -> Any:
-            value = truth(self.chain(conjunction, rest[0](), *rest[1:]))
+            value = self.chain(conjunction, tested, rest[0](), *rest[1:])
+            if not tested and isinstance(value, SCALARS) and not (type(value) is int and value in (0, 1)):
+                return value
+            value = truth(value)
             return value.astype("bool") if isinstance(value, Expr) else value
 
-        sides = (remainder, lambda: False) if conjunction else (lambda: True, remainder)
-        return self._either(condition, *sides)
-
-    def negate(self, value: Any) -> Any:
-        condition = truth(value)
-        return Expr(core.unary(Op.Not, condition._node())) if isinstance(condition, Expr) else not condition
+        if conjunction:
+            return self._either(condition, remainder, lambda: False)
+        return self._either(condition, lambda: True if tested or condition.dtype == "bool" else condition, remainder)
 
     def compare(self, left: Any, test: Callable[[Any, Any], Any], make: Callable[[], Any], *links: Any) -> Any:
         left, right = self.hold(left), self.release(make(), 1)
         rest = [lambda: self.compare(right, *links)] if links else []
-        return self.chain(True, test(left, right), *rest)
-
-    def call_lazily(self, function: Any, ready: tuple[Any, ...], /, *later: Callable[[], Any], **named: Any) -> Any:
-        """A call that may be of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
-        if function is not if_then_else and function is not Select:
-            values = [*map(self.hold, ready), *(self.hold(make()) for make in later)]
-            keywords = {name: self.hold(make()) for name, make in named.items()}
-            self.release(None, len(values) + len(keywords))
-            return function(*values, **keywords)
-        condition, then, otherwise = inspect.signature(function).bind(*ready, *later, **named).args
-        values = [condition if ready else condition()]
-
-        def side(make: Callable[[], Any]) -> Any:
-            values.append(make())
-            return node(values[-1])
-
-        chosen = core.choose_lazily(builder(), node(values[0]), lambda: side(then), lambda: side(otherwise))
-        if function is if_then_else and not named:
-            return folded(chosen) if chosen.type == "int32" else Expr(chosen)
-        return Expr(chosen) if any(isinstance(value, Expr) for value in values) else function(*values)
+        return self.chain(True, True, test(left, right), *rest)

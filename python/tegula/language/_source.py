@@ -9,22 +9,30 @@ import dis
 import functools
 import inspect
 import linecache
+import os
 import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from tegula.language._errors import error, shown
 
 _STARTED = time.time()
+STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_TEGULA = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _POSTPONED_ANNOTATIONS = __future__.annotations.compiler_flag
 _MOST_TEXTS = 8
 DEEPEST_SYNTAX = 500
 _texts: dict[str, tuple[str, ...]] = {}
 """What each file has been seen to hold, latest first."""
+
+
+def is_installed(file: str) -> bool:
+    """Whether it is a library's, which nobody edits while it runs."""
+    return file.startswith((STANDARD_LIBRARY, _TEGULA, "<frozen")) or "site-packages" in file or "dist-packages" in file
 
 
 def plain_function(function: Callable[..., Any], decorator: str) -> FunctionType:
@@ -101,6 +109,16 @@ def _is_edited(file: str) -> bool:
     return len(entry) > 1 and (entry[1] or 0) > _STARTED
 
 
+def _magic_cells() -> Iterator[str]:
+    """The bodies of IPython's cells under a magic such as `%%time`, latest first. Python has no file for those."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    for entry in reversed(list(linecache.cache.values())) if shell else ():
+        lines = entry[2] if len(entry) > 2 else []
+        if lines and lines[0].startswith("get_ipython().run_cell_magic("):
+            call: Any = ast.parse(lines[0], mode="eval").body
+            yield shell.transform_cell(call.args[-1].value)
+
+
 def find_definition(function: FunctionType) -> ast.FunctionDef | None:
     """The source of the code that Python runs, which is not in the file if that has been edited since its import."""
     code, file = function.__code__, function.__code__.co_filename
@@ -113,7 +131,7 @@ def find_definition(function: FunctionType) -> ast.FunctionDef | None:
     # An import hook, such as pytest's, may alter code. So it is compared only where there is doubt.
     if current and not _is_edited(file):
         return _definitions(current).get(place)
-    for text in (current, *texts):
+    for text in (current, *texts, *(_magic_cells() if file.startswith("<") else ())):
         with contextlib.suppress(SyntaxError, ValueError, KeyError):
             if _meaning(_codes(text, code.co_flags & _POSTPONED_ANNOTATIONS)[place]) == _meaning(code):
                 return _definitions(text).get(place)

@@ -1,30 +1,35 @@
 """Python's own state in a trace: entries, attributes and outer names.
 
 The body of a run-time loop or branch runs once as Python, however often the kernel takes it. So what it changes has no
-single value after it, nor in the loop's next round. Reading it then gives a warning: plain functions assign unseen, so
-it may have been set again.
+single value after it, nor in the loop's next round. Only reading it then is an error.
 """
 
 from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from tegula.language._errors import core, warn
+import numpy as np
 
-_HINT = "to carry a value, use T.alloc_var or a buffer; a loop over a list, such as list(range(n)), is unrolled"
+from tegula.language._errors import core, error
+
+CARRY_HINT = "to carry a value, use T.alloc_var or a buffer; a loop over a list, such as list(range(n)), is unrolled"
+ABSENT = object()
+"""What a place holds before it is made, and after it is deleted."""
 _SEVERAL = object()
 _Place = tuple[int, Any]
 
 
 def same(first: Any, second: Any) -> bool:
     """Whether they are one object, or numbers, strings or tuples that nothing tells apart."""
-    if type(first) is type(second) is tuple:
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is tuple:
         return len(first) == len(second) and all(map(same, first, second))
-    if type(first) is type(second) is float:
-        return bool(first.hex() == second.hex())
-    return first is second or (type(first) is type(second) and isinstance(first, (int, str)) and first == second)
+    if isinstance(first, (float, np.floating)):
+        return float(first).hex() == float(second).hex()
+    return isinstance(first, (int, str, bytes, np.integer, np.bool_)) and bool(first == second)
 
 
 @dataclass
@@ -45,57 +50,90 @@ class _Body:
     """Those whose old value goes only into their new one, as with a count of traces."""
 
 
+class _Write(NamedTuple):
+    value: Any
+    where: str
+    may_be_cached: bool
+
+
+class _Unknown(NamedTuple):
+    """A place with no single value."""
+
+    where: str
+    only_presence: bool
+    """Whether it has one value if it exists at all."""
+
+
 class State:
     def __init__(self) -> None:
         self._clock = itertools.count()
-        self._met: dict[int, tuple[int, object]] = {}
+        self._made: dict[int, tuple[int, object]] = {}
         """When each object was made, or -1 if before the trace. Each is held, so that its id stays its own."""
+        self._met: set[int] = set()
+        """The objects that a traced function holds."""
         self._bodies = [_Body(0)]
-        self._latest: dict[_Place, tuple[Any, str]] = {}
-        self._unknown: dict[int, dict[Any, str]] = {}
-        """The keys of each object that have no single value, and the lines that changed them."""
+        self._latest: dict[_Place, _Write] = {}
+        self._unknown: dict[int, dict[Any, _Unknown]] = {}
+        self._defaults: dict[_Place, Any] = {}
+
+    def date(self, value: object, owner: object = None) -> None:
+        """An object is taken to be as old as the `owner` that it is first found in, and new if it has none."""
+        if id(value) not in self._made:
+            made = next(self._clock) if owner is None else self._made.get(id(owner), (-1,))[0]
+            self._made[id(value)] = made, value
 
     def meet(self, value: object, owner: object = None) -> None:
-        """An object is taken to be as old as the `owner` that it is first found in, and new if it has none."""
-        if id(value) not in self._met:
-            made = next(self._clock) if owner is None else self._met.get(id(owner), (-1,))[0]
-            self._met[id(value)] = made, value
+        self.date(value, owner)
+        self._met.add(id(value))
 
     def has_met(self, value: object) -> bool:
         return id(value) in self._met
 
     def renew(self, owner: object) -> None:
-        self._met[id(owner)] = next(self._clock), owner
+        self._made[id(owner)] = next(self._clock), owner
         self._unknown.pop(id(owner), None)
 
-    def check(self, owner: object, *keys: Any) -> None:
-        """Warns of a read of these keys, or without any of the whole object, if it has no single value."""
-        unknown = self._unknown.get(id(owner), {})
-        for key in keys or unknown:
-            if key in unknown:
-                warn(f"this reads a Python value that a run-time loop or branch changes at {unknown[key]}", _HINT)
-
-    def read(self, owner: object, key: Any, updates: bool = False) -> None:
-        self.meet(owner, self)
+    def read(self, owner: object, key: Any, updates: bool = False, may_be_absent: bool = False) -> None:
+        self.date(owner)
         body, place = self._bodies[-1], (id(owner), key)
         if not updates:
-            self.check(owner, key)
+            unknown = self._unknown.get(id(owner), {}).get(key)
+            if unknown and (may_be_absent or not unknown.only_presence):
+                raise error(
+                    f"this reads a Python value that a run-time loop or branch changes at {unknown.where}", CARRY_HINT
+                )
             body.read.add(place)
         if place not in body.before:
             (body.updated if updates else body.used).add(place)
 
-    def write(self, owner: object, key: Any, old: Any, new: Any, updates: bool = False) -> None:
-        self.meet(owner, self)
+    def stand_in(self, owner: object, key: Any, default: Any) -> None:
+        """Comes after a read that took `default` for a missing entry, as a count does that starts from 0."""
+        self._defaults[id(owner), key] = default
+
+    def read_keys(self, owner: object) -> None:
+        """A read of which entries it has, which is wrong if one of them may not exist."""
+        for key, unknown in self._unknown.get(id(owner), {}).items():
+            if unknown.only_presence or self._latest[id(owner), key].value is ABSENT:
+                self.read(owner, key, may_be_absent=True)
+
+    def write(
+        self, owner: object, key: Any, old: Any, new: Any, updates: bool = False, may_be_cached: bool = True
+    ) -> None:
+        self.date(owner)
         unknown = self._unknown.get(id(owner), {})
+        old = self._defaults.pop((id(owner), key), old) if old is ABSENT else old
         self._bodies[-1].before.setdefault((id(owner), key), _SEVERAL if key in unknown else old)
-        self._latest[id(owner), key] = new, core.user_line()
+        self._latest[id(owner), key] = _Write(new, core.user_line(), may_be_cached)
         if not updates:
             unknown.pop(key, None)
 
-    def open(self, rounds: range | None, is_loop: bool) -> None:
-        """`rounds` has a loop's values, if they are known."""
-        repeats = is_loop and (rounds is None or bool(rounds[1:]))
-        self._bodies.append(_Body(next(self._clock), is_loop, repeats, not rounds))
+    def open(self) -> None:
+        self._bodies.append(_Body(next(self._clock)))
+
+    def describe(self, is_loop: bool, repeats: bool, skippable: bool) -> None:
+        """Says how often the innermost body runs."""
+        body = self._bodies[-1]
+        body.is_loop, body.repeats, body.skippable = is_loop, repeats, skippable
 
     def jump(self) -> None:
         next(body for body in reversed(self._bodies) if body.is_loop).skippable = True
@@ -106,12 +144,15 @@ class State:
         outer.used |= body.used - outer.before.keys()
         outer.updated |= body.updated - outer.before.keys()
         for place, old in body.before.items():
-            (owner, key), (new, where) = place, self._latest[place]
+            (owner, key), new = place, self._latest[place]
             outer.before.setdefault(place, old)
-            # To fill an empty place changes nothing that could have been used. Caches do that.
-            if old is None or same(old, new) or self._met[owner][0] >= body.start:
+            # A cache fills a place that it has found empty, and every later look-up would make the same value.
+            is_cached = (old is None or old is ABSENT) and place in body.used and new.may_be_cached
+            if is_cached or same(old, new.value) or self._made[owner][0] >= body.start:
                 continue
             if body.repeats and (place in body.used or (place in body.updated and place in body.read)):
-                warn("a run-time loop cannot carry this Python value to its next round", _HINT, where)
+                raise error(
+                    "a run-time loop cannot carry this Python value to its next round", CARRY_HINT, where=new.where
+                )
             if body.skippable or (body.repeats and place in body.updated):
-                self._unknown.setdefault(owner, {})[key] = where
+                self._unknown.setdefault(owner, {})[key] = _Unknown(new.where, old is ABSENT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,15 @@ class Block:
     """The body of a launch, a run-time loop or a run-time branch. Names bound in it end with it."""
 
     kind: str
+    start: int = 0
+    """How many reads of names came before it."""
+    tested: Sequence[object] = ()
+    """The reads in its condition."""
+    repeats: bool = False
     ended: bool = False
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    """Called when it ends."""
+    is_part_of: Block | None = None
 
 
 class Signature:
@@ -50,15 +58,36 @@ class Trace:
     """For each name that ended with its block, where it was bound."""
     pass_configs: dict[Any, object] = field(default_factory=dict)
     state: State = field(default_factory=State)
+    reads: list[object] = field(default_factory=list)
+    """The bindings of the local names that have been read, in order."""
+    unstored: tuple[object, Exception] | None = None
+    """The value that a function last gave to a parameter in place of a store, and the error if that is dropped."""
 
-    def open(self, kind: str, rounds: range | None = range(1)) -> None:
+    def open(self, kind: str, rounds: range | None = range(1), tested: Sequence[object] = ()) -> None:
         """`rounds` has one value for each time that the block runs, if that is known."""
-        self.blocks.append(Block(kind))
-        self.state.open(rounds, kind == "loop")
+        self.blocks.append(Block(kind, len(self.reads), tested))
+        self.state.open()
+        self.describe(rounds)
+
+    def describe(self, rounds: range | None) -> None:
+        block = self.blocks[-1]
+        block.repeats = block.kind == "loop" and (rounds is None or bool(rounds[1:]))
+        self.state.describe(block.kind == "loop", block.repeats, not rounds)
 
     def end(self) -> None:
-        self.blocks.pop().ended = True
+        block = self.blocks.pop()
+        block.ended = True
+        while block.checks:
+            block.checks.pop(0)()
         self.state.close()
+
+    def dissolve(self) -> None:
+        """Ends a block that has turned out to be none. What was made in it belongs to the enclosing one."""
+        self.blocks.pop().is_part_of = self.blocks[-1]
+        self.state.close()
+
+    def is_open(self, block: Block) -> bool:
+        return self.is_open(block.is_part_of) if block.is_part_of else block in self.blocks
 
     def close(self) -> None:
         self.end()

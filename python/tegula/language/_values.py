@@ -4,16 +4,37 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from tegula.language._dtype import DType
-from tegula.language._errors import WrongType, core, error, shown, unsupported, warn
+from tegula.language._errors import WrongName, WrongType, core, error, shown, unsupported
 from tegula.language._trace import builder, current, is_tracing
 
 Op = core.Op
 _FLOAT32 = DType("float32")._code
+
+
+# What to write for a member that NumPy's or PyTorch's arrays have.
+_MEMBERS = {
+    "use .astype(dtype) or T.cast on an element; T.copy converts a tile": "to type float half double bfloat16 int long",
+    "use T.reduce_sum, T.reduce_max or their kin on a tile": "sum mean max min amax amin prod any all",
+    "use .shape": "size numel ndim dim",
+    "use T.reshape or T.view": "reshape view flatten squeeze unsqueeze",
+    "use T.transpose, or the transpose_A and transpose_B of T.gemm": "T t transpose permute",
+    "use T.fill or T.clear": "fill fill_ zero_",
+    "use T.copy": "copy copy_ clone",
+    "use T.gemm": "dot matmul mm",
+    "use T.{} on an element": "abs ceil clamp cos exp exp2 floor log log2 pow round rsqrt sigmoid sin sqrt tanh",
+}
+
+
+def _no_member(value: object, name: str) -> Exception:
+    if name.startswith("_"):
+        return AttributeError(name)
+    hint = next((hint for hint, names in _MEMBERS.items() if name in names.split()), "")
+    return error(f"{value!r} has no member `{name}`", hint.format(name), kind=WrongName)
 
 
 def node(value: Any) -> Any:
@@ -31,6 +52,10 @@ def node(value: Any) -> Any:
     if isinstance(value, Address):
         raise value.refusal()
     hint = "index it, or use a tile operation" if isinstance(value, Buffer) else ""
+    if isinstance(value, (tuple, list)):
+        hint = "to give one extent for each axis, spread it with a star, as in T.Parallel(*A.shape)"
+    elif hasattr(type(value), "__dlpack__"):
+        hint = "pass the array to the kernel as a parameter, annotated with T.Tensor(shape, dtype)"
     raise error(f"a scalar is needed here, not {shown(value)}", hint)
 
 
@@ -185,6 +210,14 @@ class Expr:
         real: float | None = self._node().real
         return float(self.__index__()) if real is None else real
 
+    def __round__(self, digits: object = None) -> NoReturn:
+        raise error(f"Python cannot round {self!r}, which is known only at run time", "write T.round", kind=WrongType)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise _no_member(self, name)
+
     def __getitem__(self, index: Any) -> Expr:
         raise error(f"the scalar {self!r} cannot be indexed")
 
@@ -238,6 +271,7 @@ class Variable(Point):
     def __init__(self, operand: Any, dtype: DType, *, named: bool) -> None:
         super().__init__(operand, dtype)
         self._moment = None  # naming it loads it
+        self._block = current().blocks[-1]
         self._named = named  # from then on, binding it to a name takes a snapshot
         self._listed = False  # it was made for a container, whose shallow copies hold it too
         self._picked = False  # it is such a one, read from there as `m[0]`
@@ -325,9 +359,19 @@ class Buffer(_Place):
     def _is_no_scalar(self, *_: object) -> NoReturn:
         raise error(f"{self!r} is not a scalar or a Python sequence", "work on its elements in a T.Parallel loop")
 
+    def __len__(self) -> NoReturn:
+        raise error(f"{self!r} has no len()", f"use {self.name}.shape[0]", kind=WrongType)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise _no_member(self, name)
+
     def __eq__(self, other: object) -> bool:
         if isinstance(other, (int, float, np.number, Expr)):
-            warn(f"{self!r} is a buffer, so it equals no number", "index it to test an element")
+            raise error(
+                f"{self!r} cannot be compared with a number", "index it, or use None to mean that there is none"
+            )
         return self is other
 
     __hash__ = object.__hash__

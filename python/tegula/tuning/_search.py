@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import sys
 import threading
@@ -27,6 +28,9 @@ from tegula.tuning._trial import Results, Runner, gpu_of
 from tegula.tuning._tuning_file import Record, Trial
 
 _MOST_FAILURES_SHOWN = 10
+# The share of elements that may mismatch is for noise, which every candidate has. So a candidate fails if its worst
+# element is out by more than the first of these times its allowance, and by the second times the best candidate's.
+_NOISE, _FAR_WORSE = 2, 4
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,9 @@ class Settings:
     supply_type: TensorSupplyType = TensorSupplyType.Auto
     ref_prog: Callable[..., Any] | None = None
     supply_prog: Callable[..., Any] | None = None
-    rtol: float = 1e-2
-    atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
+    rtol: float | None = None
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
     skip_check: bool = False
     manual_check_prog: Callable[..., Any] | None = None
     cache_input_tensors: bool = False
@@ -54,7 +58,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "plan", Plan(self.warmup, self.rep, backend=self.backend, return_mode="median"))
-        object.__setattr__(self, "tolerance", Tolerance(self.rtol, self.atol, self.max_mismatched_ratio))
+        rtol, atol, ratio = (
+            0.01 if each is None else each for each in (self.rtol, self.atol, self.max_mismatched_ratio)
+        )
+        object.__setattr__(self, "tolerance", Tolerance(rtol, atol, ratio, scales=self.atol is None))
         if self.timeout is not None and not (isinstance(self.timeout, (int, float)) and self.timeout >= 0):
             raise Error(f"timeout must be a number of seconds, but got {self.timeout!r}")
         if not (isinstance(self.early_stop_factor, (int, float)) and self.early_stop_factor >= 1):
@@ -65,6 +72,11 @@ class Settings:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise Error(f"{name} must be a function, but got {getattr(self, name)!r}")
 
+    @property
+    def defaults(self) -> list[str]:
+        """The tolerances that are stricter for not being given."""
+        return [name for name in ("atol", "max_mismatched_ratio") if getattr(self, name) is None]
+
 
 @dataclass(eq=False)
 class Candidate:
@@ -74,6 +86,7 @@ class Candidate:
     options: dict[str, Any]  # For `compile`.
     failure: str | None = None
     latency: float | None = None
+    excess: float = 0  # Its worst element's error, over the allowance.
     program: PrimFunc = field(init=False)
     kernel: JITKernel = field(init=False)
     runner: Runner = field(init=False)
@@ -116,6 +129,9 @@ class Search:
         self._candidates = candidates
         self._settings = settings
         self._given = None if inputs is None else [_arrays.adopted(value) for value in inputs]
+        checks_by_default = settings.max_mismatched_ratio is None and settings.manual_check_prog is None
+        self._ranks_errors = checks_by_default and not settings.skip_check
+        self._most_excess = math.inf
         self.was_disturbed = False  # By a kernel that timed out, and went on running.
 
     def run(self) -> Record:
@@ -126,18 +142,23 @@ class Search:
             self._supply()
             if not self._settings.skip_check:
                 self._find_answers()
-            for candidate in _progress(self._left(), len(self._left()), f"Timing {self._name}"):
+            for candidate in self._left():
                 self._check(candidate)
-                if candidate.failure is None:
-                    with candidate.attempt("fails to run"):
-                        candidate.latency = self._time(candidate)
-                    logger.info("%s %s: %s ms", self._name, candidate.config, candidate.latency)
+            self._most_excess = max(_NOISE, _FAR_WORSE * min((each.excess for each in self._left()), default=0))
+            for candidate in self._left():
+                self._check_accuracy(candidate)
+            for candidate in _progress(self._left(), len(self._left()), f"Timing {self._name}"):
+                with candidate.attempt("fails to run"):
+                    self._require_idle_gpu(candidate)
+                    candidate.latency = self._time(candidate)
+                logger.info("%s %s: %s ms", self._name, candidate.config, candidate.latency)
             best = self._best()
             reference = self._settings.ref_prog
             ref_latency = reference and best.runner.time_function(reference, best.inputs, self._settings.plan)
         if failures := self._failures():
             logger.warning("Tuning `%s` left out some configurations:\n%s", self._name, failures)
-        return Record([Trial(each.config, each.latency, each.failure) for each in self._candidates], ref_latency)
+        trials = [Trial(each.config, each.latency, each.failure) for each in self._candidates]
+        return Record(trials, ref_latency, self._settings.defaults)
 
     def _time(self, candidate: Candidate) -> Any:
         settings = self._settings
@@ -239,28 +260,38 @@ class Search:
                 answers[id(candidate.inputs)] = candidate.runner.expected(self._settings.ref_prog, candidate.inputs)
             candidate.expected = answers[id(candidate.inputs)]
 
-    def _comparable(self) -> set[int]:
-        """The parameters that are the same in every candidate, unlike scratch whose shape is tuned."""
-        common = set()
-        for index, column in enumerate(zip_longest(*(candidate.runner.parameters for candidate in self._left()))):
-            if column.count(column[0]) == len(column):
-                common.add(index)
-            elif name := next((each.name for each in column if each is not None and each.written), None):
-                logger.warning("`%s` has a different type in some configurations, so only ref_prog can check it", name)
-        return common
+    def _comparable(self, candidates: list[Candidate]) -> set[int]:
+        """The results that are alike in all of them, unlike scratch whose shape is tuned."""
+        columns = enumerate(zip_longest(*(candidate.runner.parameters for candidate in candidates)))
+        return {index for index, column in columns if column.count(column[0]) == len(column) and column[0].written}
 
-    def _vote(self) -> None:
-        """With no reference, the answer is the one that most candidates give."""
+    def _parties(
+        self, candidates: list[Candidate], common: set[int], agrees: Callable[[Candidate, Results, Results], bool]
+    ) -> list[tuple[Results, list[Candidate]]]:
+        """The different answers, each with the candidates that give it."""
         parties: list[tuple[Results, list[Candidate]]] = []
-        common = self._comparable()
-        for candidate in self._left():
+        for candidate in candidates:
             with candidate.attempt("fails to run"):
                 results = {index: value for index, value in self._run(candidate).items() if index in common}
-                party = next((members for answer, members in parties if self._agrees(candidate, results, answer)), None)
+                party = next((members for answer, members in parties if agrees(candidate, results, answer)), None)
                 if party is None:
                     parties.append((results, [candidate]))
                 else:
                     party.append(candidate)
+        return parties
+
+    def _vote(self) -> None:
+        """With no reference, the answer is the one that most candidates give."""
+        groups: dict[str, list[Candidate]] = {}
+        is_one_group = bool(self._comparable(self._left()))  # Else those with results of one shape vote by themselves.
+        for candidate in self._left():
+            groups.setdefault("" if is_one_group else repr(candidate.runner.parameters), []).append(candidate)
+        for group in groups.values():
+            self._vote_among(group)
+
+    def _vote_among(self, candidates: list[Candidate]) -> None:
+        common = self._comparable(candidates)
+        parties = self._parties(candidates, common, self._agrees)
         parties.sort(key=lambda party: -len(party[1]))
         if len(parties) > 1 and len(parties[0][1]) == len(parties[1][1]):
             (answer, [first, *_]), (other, [second, *_]) = parties[:2]
@@ -270,12 +301,34 @@ class Search:
                 f"the configurations of `{self._name}` give different results, and none has a majority. Against "
                 f"{first.config}, {second.config} {second.failure}\n  hint: give ref_prog, to say which is right"
             )
-        for candidate in self._left():
-            candidate.expected = parties[0][0]
+        if parties:
+            answer = self._closest_answer(parties[0][1], common) or parties[0][0]
+            for candidate in candidates:
+                candidate.expected = answer
 
-    def _run(self, candidate: Candidate) -> Results:
+    def _closest_answer(self, majority: list[Candidate], common: set[int]) -> Results | None:
+        """Their answers may differ in a few elements. The best leaves the fewest as they were, then has most votes."""
+        if not self._ranks_errors or len(majority) == 1:
+            return None
+        parties = self._parties(majority, common, lambda *compared: self._excess(*compared) <= _NOISE)
+
+        def merit(party: tuple[Results, list[Candidate]]) -> tuple[int, int]:
+            answer, members = party
+            before = members[0].runner.arguments(members[0].inputs)
+            return -sum(_arrays.count_equal(value, before[index]) for index, value in answer.items()), len(members)
+
+        return max(parties, key=merit)[0] if len(parties) > 1 else None
+
+    def _excess(self, candidate: Candidate, results: Results, expected: Results) -> float:
+        excess, parameters = self._settings.tolerance.excess, candidate.runner.parameters
+        return max((excess(parameters[index].name, results[index], expected[index]) for index in expected), default=0)
+
+    def _require_idle_gpu(self, candidate: Candidate) -> None:
         if self.was_disturbed and candidate.runner.kernel.device != "cpu":
             raise Error("the GPU is still busy with a configuration that timed out")
+
+    def _run(self, candidate: Candidate) -> Results:
+        self._require_idle_gpu(candidate)
         device = gpu_of(candidate.inputs)
         torch = sys.modules.get("torch")
 
@@ -317,6 +370,16 @@ class Search:
             results = self._run(candidate)
             with candidate.attempt("is wrong" if self._settings.ref_prog else "differs from most others"):
                 self._compare(candidate, results, candidate.expected)
+                if self._ranks_errors:
+                    candidate.excess = self._excess(candidate, results, candidate.expected)
+        self._check_accuracy(candidate)
+
+    def _check_accuracy(self, candidate: Candidate) -> None:
+        if candidate.failure is None and candidate.excess > self._most_excess:
+            candidate.latency = None
+            candidate.failure = (
+                f"is far less accurate than another: an element is out by {candidate.excess:.3g} times the tolerance"
+            )
 
     def _best(self) -> Candidate:
         """The fastest that passes a second check. A race may not, nor anything on a GPU that has had a fault."""

@@ -31,6 +31,8 @@ class Record(NamedTuple):
 
     trials: list[Trial]
     ref_latency: float | None
+    defaults: object = None
+    """The tolerances that were left to the tuner, which the key does not tell. None in a file that does not say."""
 
     def ranking(self) -> list[int]:
         """The trials that passed, fastest first."""
@@ -67,7 +69,7 @@ def read(path: Path, key: str) -> Record | None:
         if (document["format"], document["version"], document["key"]) != (_FORMAT, _VERSION, key):
             return None
         trials = [_trial(entry) for entry in document["candidates"]]
-        record = Record(trials, _milliseconds(document.get("reference_milliseconds")))
+        record = Record(trials, _milliseconds(document.get("reference_milliseconds")), document.get("defaults"))
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
     return record if record.ranking() else None
@@ -85,7 +87,7 @@ def write(path: Path, key: str, record: Record, about: dict[str, object]) -> Non
         for config, latency, failure in record.trials
     ]
     document = {"format": _FORMAT, "version": _VERSION, "key": key, **about}
-    document |= {"reference_milliseconds": record.ref_latency, "candidates": candidates}
+    document |= {"reference_milliseconds": record.ref_latency, "defaults": record.defaults, "candidates": candidates}
     part = None
     try:
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 
 from tegula import _core
 from tegula._core import Error
-from tegula._immutable import Immutable
+from tegula._immutable import Immutable, by_name
 from tegula._settings import logger, simulate_or_default, target_or_default
 from tegula.interop import _arrays
+from tegula.jit._keys import Table, key_of
 from tegula.jit._request import all_flags, output_indices, request
 from tegula.jit._surroundings import Surroundings
-from tegula.jit.function import JITFunction, _key, jit
+from tegula.jit.function import JITFunction, jit
 from tegula.jit.kernel import JITKernel
 from tegula.language import PrimFunc
 from tegula.tuning import _tuning_file
@@ -109,7 +110,9 @@ def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Se
         key = hashlib.sha256(json.dumps([about, checks, [_digest(each) for each in candidates]]).encode()).hexdigest()
         path = _tuning_file.path_for(key)
         record = path and _tuning_file.read(path, key)
-        if record and len(record.trials) == len(candidates):
+        if record and record.defaults not in (None, settings.defaults):
+            logger.info("%s was tuned with other tolerances", name)
+        elif record and len(record.trials) == len(candidates):
             best = candidates[record.ranking()[0]]
             with best.attempt("does not compile"):
                 best.kernel = best.compile()
@@ -146,9 +149,9 @@ class TunedFunction(Immutable):
         self._name = function.func.__name__
         self._configs = configs if callable(configs) else _listed(configs)
         self._settings = settings
-        self._kernels: dict[Hashable, tuple[tuple[JITKernel, list[str]], Surroundings | None]] = {}
+        self._kernels: Table[tuple[tuple[JITKernel, list[str]], Surroundings | None]] = Table()
         self._made: object = None  # Of the jit function, when those were chosen.
-        self._winners: dict[Hashable, dict[str, Any] | None] = {}
+        self._winners: Table[dict[str, Any] | None] = Table()
         names = settings.do_not_specialize or ()
         self._unspecialised = {names} if isinstance(names, str) else set(names)
         for name in self._unspecialised - function.signature.parameters.keys():
@@ -156,6 +159,9 @@ class TunedFunction(Immutable):
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        return by_name(self) or (TunedFunction, (self._function, self._configs, self._settings))
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         given = self._given(arguments, keywords)
@@ -201,11 +207,11 @@ class TunedFunction(Immutable):
         """The kernel for a call, and the names of its run-time arguments."""
         run_time = self._function._run_time
         forms = [
-            (name, _form(value) if name in run_time and _is_value(value) else (_key(name, value),))
+            (name, _form(value) if name in run_time and _is_value(value) else (key_of(name, value),))
             for name, value in given.items()
         ]
         if (made := self._function._current()) is not self._made:
-            self._made, self._kernels, self._winners = made, {}, {}
+            self._made, self._kernels, self._winners = made, Table(), Table()
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
         if known := self._kernels.get(key):
             if not (known[1] and known[1].have_changed()):
@@ -214,10 +220,10 @@ class TunedFunction(Immutable):
         family = frozenset(form for form in forms if form[0] not in self._unspecialised)
         found = self._choose(arguments, keywords, given, self._winners.get(family))
         if self._unspecialised:
-            self._winners[family] = found[0].config
+            self._winners.put(family, found[0].config)
         values = self._function._defaults | (found[0].config or {}) | given
         fixed = {name: value for name, value in values.items() if name not in run_time}
-        return self._kernels.setdefault(key, (found, made.surroundings.of_arguments(fixed)))[0]
+        return self._kernels.put(key, (found, made.surroundings.of_arguments(fixed)))[0]
 
     def _choose(
         self, arguments: tuple[Any, ...], keywords: dict[str, Any], given: dict[str, Any], winner: dict[str, Any] | None
@@ -236,7 +242,7 @@ class TunedFunction(Immutable):
 
         # What the call gives holds for every configuration, which may make some of them the same.
         merged = [{name: given.get(name, value) for name, value in config.items()} for config in configs]
-        distinct = {_key("configs", config): config for config in merged}
+        distinct = {key_of("configs", config): config for config in merged}
         candidates = [Candidate(config, dict(function._options)) for config in distinct.values()]
         names: dict[int, list[str]] = {}
         for candidate in candidates:
@@ -271,7 +277,8 @@ def autotune(func: JITFunction | None = None, *, configs: _Configs | None = None
         warmup, rep: Milliseconds to warm each candidate up, and to time it: 25 and 100.
         timeout: Seconds after which the compile or a run of a candidate counts as failed: 100.
         ref_prog: Takes the kernel's arguments and returns its outputs. Without it, the majority is right.
-        rtol, atol, max_mismatched_ratio: As in `Profiler.assert_allclose`: 0.01 each.
+        rtol, atol, max_mismatched_ratio: As in `Profiler.assert_allclose`: 0.01 each. Unless `atol` is given, it
+            shrinks with a small result. Unless the ratio is given, a candidate far less accurate than another fails.
         manual_check_prog: In place of those. Takes a list of outputs and a list of the expected, and raises.
         skip_check: Whether to take the fastest, right or wrong.
         supply_type: What fills the inputs, where the call and `set_autotune_inputs` give none.

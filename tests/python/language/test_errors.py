@@ -60,7 +60,7 @@ MISTAKES = [
     ("kept = []\nif block:\n  kept.append(I[1])\n  I[1] = 0\nI[0] = kept[0]", 5, "`I[1]` was read inside"),
     ("I[0] = T.dynamic('other')", 1, "`other` has no value here"),
     ("while True:\n  I[0] = 1", 1, "while True"),
-    ("count = 0\nwhile count < I[0]:\n  count += 1\n  X[0, 0] = 1", 2, "nothing in this loop changes"),
+    ("count = 0\nwhile count < I[0]:\n  X[0, 0] = 1", 2, "nothing in this loop changes"),
     ("for value in (1, 2):\n  if block:\n    break", 3, "an unrolled loop"),
     ("for i in range(4):\n  pass\nelse:\n  pass", 1, "cannot have an `else`"),
     ("for i in range(0, 4, 0):\n  pass", 1, "step cannot be 0"),

@@ -41,7 +41,8 @@ def traced(folder, body):
 
 BUMP = "k = 0\n@T.macro\ndef bump():\n  nonlocal k\n  k += 1\n"
 CHANGED, CARRIED = "a run-time loop or branch changes at", "cannot carry"
-# The body of a kernel, the line of it that is warned of, and words of the message.
+REBINDS, LOST = "and then rebinds it", "the parameter `v`, which does not store"
+# The body of a kernel, the line of it that is refused, and words of the message.
 MISTAKES = [
     ("for i in range(3):\n  Y[i] = pair[0]\n  pair[0], pair[-1] = pair[1], pair[0]", 3, CARRIED),
     ("for i in range(3):\n  a, b = pair\n  pair[:] = b, a", 3, CARRIED),
@@ -58,12 +59,36 @@ MISTAKES = [
     ("for i in range(2):\n  pair.append(3)\nfor x in pair:\n  Y[0] += x", 3, CHANGED),
     (BUMP + "if X[0]:\n  bump()\nY[0] = k", 8, CHANGED),
     ("for i in range(2):\n  tick()\nY[0] = count", 3, CHANGED),
+    ("if X[0]:\n  table['b'] = 5\nY[0] = table.get('b', 0)", 3, CHANGED),
+    ("if X[0]:\n  del table['a']\nY[0] = len(table)", 3, CHANGED),
+    ("alias = pair\nif X[0]:\n  alias += [3]\nY[0] = pair[-1]", 4, CHANGED),
+    ("seen = set()\nif X[0]:\n  seen.add(1)\nY[0] = 1 in seen", 4, CHANGED),
+    ("own.b = None\nif X[0]:\n  own.b = 5\nY[0] = own.b or 0", 4, CHANGED),
+    ("for i in range(3):\n  table['b'] = table.get('b', 0) + 1\nY[0] = table['b']", 2, CARRIED),
+    ("for i in range(3):\n  Y[i] = len(out)\n  out.append(1)", 3, CARRIED),
+    ("steps = iter(pair)\nfor i in range(2):\n  Y[i] = next(steps)", 3, CARRIED),
+    ("import numpy\nat = numpy.zeros(1, int)\nfor i in range(2):\n  Y[at[0]] = 1\n  at[0] += 1", 5, CARRIED),
+    ("def take(of):\n  of.a += 2\n  return of.a\nfor i in range(2):\n  Y[i] = take(own)", 2, CARRIED),
+    ("def fetch():\n  return own.a\nif X[0]:\n  own.a = 5\nY[0] = fetch()", 2, CHANGED),
+    ("own.b = None\nfor i in range(3):\n  if own.b is not None:\n    Y[i] = own.b\n  own.b = X[i]", 5, CARRIED),
+    ("total = 0\nfor i in range(3):\n  total = total + X[i]\n  Y[i] = total", 3, REBINDS),
+    ("at = mode\nfor i in range(3):\n  Y[at] = 1\n  at += 2", 4, REBINDS),
+    ("last = None\nfor i in range(3):\n  Y[i] = 0 if last is None else last\n  last = X[i]", 4, REBINDS),
+    ("old, new = X, Y\nfor i in range(3):\n  new[0] = old[0]\n  old, new = new, old", 4, REBINDS),
+    ("best = X[0]\nfor i in range(3):\n  if X[i] > best:\n    best = X[i]\n    Y[0] = best", 4, REBINDS),
+    ("at = X[0]\nwhile Y[at] > 0:\n  Y[0] = 0\n  at += 1", 4, REBINDS),
+    ("at = 0\nplace = lambda: at\nfor i in range(3):\n  Y[place()] = 1\n  at += 1", 5, REBINDS),
+    ("def add(v, x):\n  v += x\nadd(T.alloc_var('int32'), X[0])", 2, LOST),
+    ("def add(v):\n  for x in pair:\n    v = v + x\nadd(Y[0])", 3, LOST),
+    ("def add(v):\n  v += 1\n  v *= 2\n  return v\nadd(Y[0])", 2, LOST),
+    ("@T.macro\ndef add(v):\n  v += 1\nadd(Y[0])", 3, LOST),
+    ("if X == 1:\n  Y[0] = 1", 1, "`X` cannot be compared with a number"),
 ]
 
 
 @pytest.mark.parametrize(("body", "line", "words"), MISTAKES)
-def test_what_one_trace_cannot_express_gives_a_warning(body, line, words, tmp_path):
-    with pytest.warns(RuntimeWarning, match=f"program.py:{PROGRAM.count(chr(10)) + line}: .*{words}"):
+def test_what_one_trace_cannot_express_is_refused(body, line, words, tmp_path):
+    with pytest.raises(tegula.Error, match=f"program.py:{PROGRAM.count(chr(10)) + line}: .*{words}"):
         traced(tmp_path, body)
 
 
@@ -80,7 +105,6 @@ def results(folder, body):
     return y[: names["shared"].size].tolist()
 
 
-@pytest.mark.filterwarnings("error")
 def test_python_state_that_has_one_value_is_left_alone(tmp_path):
     body = f"""{BUMP}
 total, cache = T.alloc_var("int32"), {{}}
@@ -109,7 +133,7 @@ def test_a_variable_is_read_where_it_is_named(tmp_path):
 v = T.alloc_var("int32")
 for _ in [0, 1, 2]:
   v += 1
-  out.append(+v)
+  out.append(v)
 out.append(v + add_ten(v))
 out.append(T.min(v, 99 + add_ten(v)))
 out.append(v < 25 + add_ten(v) < 99)
@@ -119,15 +143,16 @@ out.append(+v)
 v[0] = 0
 sums = []
 for start in [100, 200]:
-  one = T.alloc_var("int32", start)
-  sums.append(one)
+  sums.append(T.alloc_var("int32", start))
 for i in range(n):
   sums[1] += X[i]
 last = T.alloc_var("int32")
 out += sums
-out.append(last)  # The variable itself.
-last = 9"""
-    assert results(tmp_path, body) == [1, 2, 3, 4, 13, 1, 33, 1, 44, 100, 205, 9]
+record = types.SimpleNamespace(a=last)
+table.update(a=last)
+last = 9
+out += [record.a, table["a"]]"""
+    assert results(tmp_path, body) == [1, 2, 3, 4, 13, 1, 33, 1, 44, 100, 205, 0, 0]
 
 
 def test_membership_and_logic_give_what_python_would(tmp_path):
@@ -143,13 +168,71 @@ out += [scale, block, n in {{3, 4}}]"""
     assert results(tmp_path, body) == [*expected, 5, 4, 1]
 
 
-def test_logic_on_run_time_values_gives_a_bool(tmp_path):
-    assert results(tmp_path, "out += [X[0] or 7, X[1] and 8, X[0] and 8]") == [1, 1, 0]
+def test_and_and_or_give_one_of_their_operands(tmp_path):
+    expressions = "[x or 7, x and 8, x or x + 1 or 9, x and x + 1 and 9, 6 // (x or 1), x > 2 or x, (x or 0.5) * 2]"
+    expected = [value for x in (0, 3, 2) for value in eval(expressions, {"x": x})]
+    assert results(tmp_path, f"for x in [X[0], X[1], X[2]]:\n  out += {expressions}") == expected
 
 
-def test_a_buffer_equals_no_number_and_says_so(tmp_path):
-    with pytest.warns(RuntimeWarning, match=r"program.py:\d+: .*`X`.* equals no number"):
-        assert results(tmp_path, "out += [int(X == 0), int(1.5 != X)]") == [0, 1]
+def test_a_name_that_no_round_hands_on_may_be_rebound(tmp_path):
+    body = """
+total, base, scale, spare, unused = T.alloc_var("int32"), X[1], 2, 0, 0
+for i in range(n):
+  spare = X[i]  # Bound before it is read.
+  spare = spare * scale
+  scale, old = 100, scale  # Put back.
+  scale = old
+  unused += 1
+  total += spare + base + sum([base for base in [1000]])
+  if X[i] == 2:
+    base = X[i] * 50  # The branch's own.
+    total += base
+out.append(total)"""
+    assert results(tmp_path, body) == [10 + 9 + 3000 + 100]
+
+
+def test_a_plain_function_stores_to_the_variables_that_it_reaches(tmp_path):
+    body = """
+class Running:
+  def __init__(self):
+    self.most, self.parts = T.alloc_var("int32"), [T.alloc_var("int32", 1), T.alloc_var("int32", 2)]
+  def add(self, x, *, step=1):
+    before = self.most
+    self.most = T.max(self.most, x)
+    self.parts[0], self.parts[1] = self.parts[1] + step, self.parts[0]
+    return self.most - before
+def count(x):
+  nonlocal calls
+  calls += x in {0, 2}
+def square(x):
+  x *= x
+  return x
+running, calls, gains = Running(), T.alloc_var("int32"), T.alloc_var("int32")
+for i in range(n):
+  gains += running.add(X[i])
+  count(X[i])
+out += [running.most, *running.parts, square(gains), gains, calls]"""
+    assert results(tmp_path, body) == [3, 4, 2, 9, 3, 2]
+
+
+def test_a_plain_function_may_keep_caches_and_fresh_state(tmp_path):
+    body = """
+def doubled(x):
+  if x not in table:
+    parts = []
+    for _ in range(2):
+      parts.append(x)
+    table[x] = sum(parts)
+  return table[x]
+def reset():
+  own.a = 4
+total = T.alloc_var("int32")
+for i in range(n):
+  total += doubled(5)
+  own.a = 9
+reset()
+out += [total, doubled(5), own.a]"""
+    assert results(tmp_path, body) == [30, 10, 4]
 
 
 def test_a_count_that_the_kernel_never_reads_may_be_spelled_out(tmp_path):
@@ -169,7 +252,6 @@ ADD = "@T.macro\ndef add(held, key, x):\n  held[key] += x\n"
 CELLS = 'm = [T.alloc_var("int32", 1), T.alloc_var("int32", 2)]\n'
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "copying",
     [
@@ -185,34 +267,30 @@ def test_a_new_container_is_a_snapshot_of_variables(copying, tmp_path):
     assert results(tmp_path, body) == [1, 2, 6, 5]
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "holding",
     [
-        "held = []\nheld.append(v)",
-        "held = {}\nheld.update({0: v})",
+        "held = {}\nheld.update({0: T.alloc_var('int32')})",
         "held = {}\nheld[0] = T.alloc_var('int32')",
         "held = []\nheld.append(T.alloc_var('int32'))",
         "held = []\nheld += [T.alloc_var('int32')]",
         "held = [T.alloc_var('int32')]\nheld = held + [T.alloc_var('int32')]",
         "held = (T.alloc_var('int32'),) * 2",
         "own = types.SimpleNamespace(a=[T.alloc_var('int32')])\nheld = own.a",
-        "table.setdefault('b', []).append(v)\nheld = table.get('b')",
+        "table.setdefault('b', []).append(T.alloc_var('int32'))\nheld = table.get('b')",
     ],
 )
 def test_an_existing_container_goes_on_holding_its_variables(holding, tmp_path):
-    body = f"""{ADD}v = T.alloc_var("int32")
-{holding}
+    body = f"""{ADD}{holding}
 before, alias = held[0], held
 for i in range(n):
   add(alias, 0, X[i])
 for x in held:
   pass
-out += [before, held[0], v]"""
-    assert results(tmp_path, body) == [0, 5, 0 if "alloc_var" in holding else 5]
+out += [before, held[0]]"""
+    assert results(tmp_path, body) == [0, 5]
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("shallow", ["list(m)", "[*m]", "m.copy()", "m[:1] + m[1:]", "[m[k] for k in range(2)]"])
 def test_shallow_copies_loops_and_macros_reach_the_variables_of_a_list(shallow, tmp_path):
     body = f"""{ADD}{CELLS}same, named = {shallow}, dict(first=m[0])
@@ -230,7 +308,6 @@ out += same + m"""
     assert results(tmp_path, body) == [3015, 3335] * 2
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     "holding",
     [
@@ -347,6 +424,16 @@ def test_every_spelling_of_a_choice_runs_one_side(choice, side, tmp_path):
     assert results(tmp_path, body) == [-1, 1, 10]
 
 
+def test_a_choice_in_a_plain_function_runs_one_side(tmp_path):
+    body = """
+def slot_if(wanted):
+  return T.if_then_else(wanted, T.atomic_add(Y[20], 1, return_prev=True), -1)
+Y[20] = 0
+out += [slot_if(X[0] > 0), slot_if(X[1] > 0), slot_if(X[2] > 0)]
+out.append(Y[20])"""
+    assert results(tmp_path, body) == [-1, 0, 1, 2]
+
+
 def test_a_call_that_is_no_choice_runs_its_arguments_in_order(tmp_path):
     body = """
 v, gather = T.alloc_var("int32"), lambda a, b, function: [+a, b, +function]
@@ -384,3 +471,25 @@ def test_a_point_is_the_corner_of_an_atomic_tile_only_as_its_destination(tmp_pat
 def test_a_choice_is_a_python_number_only_among_python_numbers(tmp_path):
     body = "out += [T.Select(True, T.int32(3), 0).astype('int8'), int(type(T.Select(False, 1, len(pair))) is int)]"
     assert results(tmp_path, body) == [3, 1]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        ("Y[0] = numpy.exp(X[0])", "write T.exp"),
+        ("Y[0] = numpy.maximum(X, 0)", "write T.max on its elements"),
+        ("Y[0] = math.sqrt(X[0])", "write T.sqrt"),
+        ("Y[0] = round(X[0])", "write T.round"),
+        ("Y[0] = len(X)", r"use X\.shape\[0\]"),
+        ("Y[0] = X.mean()", "use T.reduce_sum"),
+        ("Y[0] = X[0].float()", "astype"),
+        ("Y[0] = numpy.ones(4)[X[0]]", "pass the array to the kernel"),
+        ("T.Parallel(Y.shape)", "spread it with a star"),
+        ("T.alloc_shared(8, 8, 'int32')", "write it as a tuple"),
+        ("T.cast(X[0], 'bf16')", "did you mean 'bfloat16'"),
+        ("T.reduce_summ(X, Y)", "did you mean T.reduce_sum"),
+    ],
+)
+def test_habits_from_numpy_and_pytorch_get_advice(mistake, advice, tmp_path):
+    with pytest.raises(tegula.Error, match=f"(?s)program.py:{PROGRAM.count(chr(10)) + 2}: .*hint: .*{advice}"):
+        traced(tmp_path, f"import math, numpy\n{mistake}")

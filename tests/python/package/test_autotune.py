@@ -290,7 +290,7 @@ def test_a_file_of_version_1_is_still_read(cache_folder, timings, caplog):
     path.write_text(SAMPLE.read_text()[:-20])
     assert tuned([FAST, WRONG, SLOW], ref_prog=twice)().config == FAST
     assert f"{path} is damaged" in caplog.text
-    assert json.loads(path.read_text()).keys() == sample.keys()
+    assert json.loads(path.read_text()).keys() == {*sample, "defaults"}
 
 
 def test_a_folder_that_cannot_be_written_costs_a_warning(cache_folder):
@@ -334,3 +334,24 @@ def test_no_damage_to_its_bytes_makes_the_reader_raise(tmp_path):
     for encoding in ("utf-8-sig", "utf-16"):  # As an editor may save it.
         path.write_text(whole.decode(), encoding, newline="\r\n")
         assert _tuning_file.read(path, key) == _tuning_file.read(SAMPLE, key) is not None
+
+
+def shrunk(size=1000, covered=1000, scale=1e-3, detour=0):
+    @T.prim_func
+    def main(A: T.Tensor(size), B: T.Tensor(size)):
+        double(A, B, covered, scale, detour, None)
+
+    return main
+
+
+@pytest.mark.parametrize("reference", [lambda a: a * 1e-3, None], ids=["reference", "vote"])
+def test_by_default_a_few_missing_elements_or_small_wrong_ones_lose(reference):
+    ragged, halved = {"covered": 996}, {"scale": 5e-4}
+    tuner = AutoTuner.from_kernel(shrunk, [ragged, halved, SLOW]).set_compile_args(target="cpu")
+    result = tuner.set_profile_args(
+        ref_prog=reference, supply_prog=lambda _: [np.linspace(1, 2, 1000, dtype="f4"), np.zeros(1000, "f4")]
+    ).run(**QUICK)
+    assert result.config == SLOW
+    assert "far less accurate" in result.trials[0].failure and "elements of `B` differ" in result.trials[1].failure
+    lenient = tuner.run(atol=0.01, max_mismatched_ratio=0.01, **QUICK)
+    assert [trial.failure for trial in lenient.trials] == [None] * 3

@@ -5,7 +5,10 @@ import copy
 import dataclasses
 import functools
 import gc
+import linecache
+import pickle
 import runpy
+import sys
 import types
 import weakref
 
@@ -310,6 +313,95 @@ def test_an_edited_entry_is_traced_again():
     check_that_it_follows(lambda: chain["data"], lambda value: chain.maps.insert(0, {"data": value}))
 
 
+def test_an_edit_behind_an_alias_a_computed_key_or_a_method_is_traced_again():
+    entries, nested, items, table = {"a": 0}, {"inner": [0]}, [0, 0], np.zeros(10_000, "int32")
+    settings, key = types.SimpleNamespace(size=0, steps=0), "a"
+
+    def size_of(holder):
+        return holder.size
+
+    check_that_it_follows(lambda: entries.get("a"), lambda value: entries.update(a=value))
+    check_that_it_follows(lambda: entries[key], lambda value: entries.update(a=value))
+    check_that_it_follows(lambda: nested.get("inner")[0], functools.partial(nested["inner"].__setitem__, 0))
+    check_that_it_follows(lambda: sum(items), functools.partial(items.__setitem__, 1))
+    check_that_it_follows(lambda: int(table[9_000]), functools.partial(table.__setitem__, 9_000))
+    check_that_it_follows(lambda: size_of(settings), functools.partial(setattr, settings, "size"))
+    check_that_it_follows(lambda: getattr(settings, key * 2), functools.partial(setattr, settings, "aa"))
+
+    function = tegula.jit(lambda: filler(size_of(settings)))
+    program = function.get_tir()
+    settings.steps += 1  # No function names it.
+    assert function.get_tir() is program
+
+
+def test_functions_that_add_to_one_log_do_not_outdate_each_other():
+    log = []
+    first, second = (tegula.jit(lambda: log.append(1) or filler(len(log) * 0)) for _ in range(2))
+    for function in (first, second, first, second):
+        function.get_tir()
+    assert len(log) == 2
+
+
+def test_an_array_that_compares_by_identity_is_no_compile_time_value():
+    class Tensor:
+        __dlpack__ = None
+
+    with pytest.raises(tegula.Error, match=r"`value` is a Tensor.*\n.*annotate it"):
+        tegula.jit(filler).get_tir(Tensor())
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_method_does_not_keep_its_object_alive(tuned):
+    def scaled(self, unused=0):
+        return filler(self.part.factor + self.weight.shape[0])
+
+    method = tegula.jit(scaled, target="cpu")
+    method = tegula.autotune(configs=[{"unused": 1}], warmup=0, rep=0)(method) if tuned else method
+    layer = type("Layer", (), {"scaled": method})()
+    layer.weight, layer.part = np.zeros(4), type("Part", (), {})()
+    layer.part.factor, layer.part.parent = 2, layer
+    assert layer.scaled() is layer.scaled()
+    weight = weakref.ref(layer.weight)
+    del layer
+    gc.collect()
+    assert weight() is None
+
+
+def test_kernels_and_jit_functions_can_be_pickled():
+    unnamed = tegula.jit(filler, target="cpu", out_idx=0)
+    tuned = tegula.autotune(configs=[{"value": 3}], warmup=0, rep=0)(unnamed)
+    function, other, tuner, kernel = pickle.loads(pickle.dumps([affine, unnamed, tuned, tuned()]))
+    assert function is affine and kernel.config == {"value": 3}
+    assert other(3)().tolist() == tuner()().tolist() == kernel().tolist() == [3] * 4
+    with pytest.raises(tegula.Error, match="simulated"):
+        pickle.dumps(tegula.compile(filler(3), target="cuda:sm_80", simulate=True))
+
+
+def test_a_const_size_of_a_packed_tensor_counts_elements():
+    @tegula.jit(target="cpu")
+    def unpack(W):
+        rows, columns = T.const("rows, columns")
+        W: T.Tensor((rows, columns), T.int4)
+        Y = T.empty((rows, columns), T.int8)
+        with T.Kernel(1):
+            T.copy(W, Y)
+        return Y
+
+    assert unpack(np.full((3, 4), 0x21, "uint8")).tolist() == [[1, 2] * 4] * 3
+    assert unpack.get_tir(T.Tensor((3, 8), T.int4)) is unpack.get_tir(np.zeros((3, 4), "uint8"))
+
+
+def test_a_function_under_a_cell_magic_has_its_source(monkeypatch):
+    """IPython keeps such a cell only as a call of the magic, and compiles its body under a name of its own."""
+    cell = "@T.prim_func\ndef main(Y: T.Tensor(4)):\n    with T.Kernel(1):\n        T.fill(Y, 7)\n"
+    line = f"get_ipython().run_cell_magic('time', '', {cell!r})\n"
+    shell = types.SimpleNamespace(transform_cell=str)
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(line), None, [line], "<cell>"))
+    exec(compile(cell, "<timed exec>", "exec"), names := {"T": T})
+    assert str(names["main"]).partition("#")[0] == str(filler(7)).partition("#")[0]
+
+
 def test_only_the_trace_runs_a_mappings_own_code():
     reads = []
 
@@ -480,8 +572,7 @@ def test_what_a_wrapper_reads_of_an_argument_is_watched():
         assert str(function.get_tir(settings)) == str(filler(settings.value))
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_wrapper_that_cannot_be_run_gives_a_warning():
+def test_a_wrapper_that_cannot_be_run_is_refused():
     class Timed:
         def __init__(self, function):
             functools.update_wrapper(self, function)
@@ -494,8 +585,8 @@ def test_a_wrapper_that_cannot_be_run_gives_a_warning():
             T.fill(Y, 1)
 
     plain = str(T.prim_func(main))
-    with pytest.warns(RuntimeWarning, match="test_jit.py.*`Timed` around `main` is not run"):
-        assert str(T.prim_func(Timed(main))) == plain
+    with pytest.raises(tegula.Error, match=r"test_jit.py.*`Timed` around `main` cannot be run"):
+        T.prim_func(Timed(main))
     for transparent in (staticmethod, functools.cache, T.macro, tegula.jit):
         assert str(T.prim_func(transparent(main))) == plain
 

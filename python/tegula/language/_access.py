@@ -1,0 +1,285 @@
+"""What the reads, stores and calls of a rewritten function become.
+
+A plain function gets no more than this. It runs as Python, but what it does to variables and to Python's own state is
+seen, so that nothing is lost in silence. A traced function gets a `Scope`, which adds names and control flow.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from tegula.language import _containers, _mistakes
+from tegula.language._containers import CONTAINERS, SCALARS, by_value, entry_key, map_new, note_write, read_whole
+from tegula.language._errors import core, error
+from tegula.language._math import Select, if_then_else
+from tegula.language._plain import observed
+from tegula.language._state import ABSENT
+from tegula.language._trace import Trace, builder
+from tegula.language._values import Buffer, Expr, Op, Point, Variable, folded, node, store, truth
+
+_POSITION = object()
+"""The key under which an iterator's progress is noted."""
+
+
+class _Index:
+    def __getitem__(self, index: object) -> object:
+        return index
+
+
+def home(read: Any) -> object:
+    """The cell or the globals where `read`, which is `lambda: name`, finds it."""
+    return read.__closure__[0] if read.__closure__ else read.__globals__
+
+
+def _is_record(kind: object) -> bool:
+    """Whether it is a class whose instances only hold what they are given."""
+    if not isinstance(kind, type):
+        return False
+    return kind in (dict, SimpleNamespace) or dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+
+
+class Access:
+    index = _Index()
+    _folds_choices = False
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._state = trace.state
+        self._held: list[Callable[[], None]] = []
+        self._lent: list[tuple[Variable, Any]] = []
+        """The variables that plain functions have read from entries and attributes, and when."""
+
+    # ---- Stores.
+
+    def snapshot(self, name: str, value: Any, copies: bool = True) -> Any:
+        """What an entry or an attribute takes of `value`."""
+        return by_value(value, depth=0)
+
+    def _stored(self, old: Any, value: Any) -> bool:
+        """Stores `value` if `old` is a variable, unless `value` is a new variable or no scalar."""
+        if not isinstance(old, Variable) or not isinstance(value, SCALARS) or not self._trace.is_open(old._block):
+            return False
+        if isinstance(value, Variable) and not value._named:
+            return False
+        store(old, value)
+        for lent, moment in self._lent:  # As in Python, the assignment does not change what was read before it.
+            if lent._written is old._written and lent._moment is None:
+                lent._moment, lent._named, lent._listed = moment, True, False
+        self._lent = [pair for pair in self._lent if pair[0]._moment is None]
+        return True
+
+    def assign_outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
+        try:
+            old = read()
+        except NameError:
+            old = ABSENT
+        if self._stored(old, value):
+            return old
+        value = self.snapshot(name, value)
+        note_write(self._state, home(read), name, old, value, updates)
+        return value
+
+    def store(self, value: Any, owner: Any, index: Any, updates: bool) -> None:
+        if isinstance(owner, (Buffer, Expr)):
+            owner[index] = value
+            return
+        if isinstance(owner, list) and isinstance(index, slice):
+            _containers.change(self._state, owner, "__setitem__", index, self.snapshot("value", list(value)))
+            return
+        _mistakes.check_index(owner, index)
+        present = index in owner if isinstance(owner, Mapping) else isinstance(owner, (Sequence, np.ndarray))
+        old = owner[index] if present else ABSENT
+        if not self._stored(old, value):
+            owner[index] = value = self.snapshot("value", value)
+            if (key := entry_key(owner, index)) is not None:
+                note_write(self._state, owner, key, old, value, updates)
+
+    def store_attribute(self, value: Any, owner: Any, name: str, updates: bool) -> None:
+        old = inspect.getattr_static(owner, name, ABSENT)
+        if isinstance(old, property) and old.fset:
+            self.callee(old.fset)(owner, self.snapshot("value", value))
+            return
+        if inspect.ismemberdescriptor(old) or isinstance(owner, tuple):
+            old = getattr(owner, name, ABSENT)
+        if isinstance(value, SCALARS) and self._stored(old, value):
+            return
+        value = self.snapshot("value", value)
+        setattr(owner, name, value)
+        note_write(self._state, owner, name, old, value, updates)
+
+    def delete(self, owner: Any, index: Any) -> None:
+        if isinstance(owner, CONTAINERS):
+            _containers.change(self._state, owner, "__delitem__", index)
+        else:
+            del owner[index]
+
+    def added(self, name: str, owner: Any, value: Any) -> Any:
+        """The right side of `owner += value` or the like, whose items a list or a dict takes as they are now."""
+        if type(owner) not in (list, dict) or not isinstance(value, Iterable):
+            return value
+        items = by_value(self.snapshot(name, type(owner)(value)))
+        if isinstance(owner, list):
+            self._state.read(owner, len, updates=True)
+            self._state.write(owner, len, len(owner), len(owner) + len(items), updates=True)
+        else:
+            for key, item in items.items():
+                note_write(self._state, owner, key, owner.get(key, ABSENT), item)
+        return items
+
+    def values(self, items: Iterable[Any]) -> list[Any]:
+        """What is about to be stored to several places, taken before the first store."""
+        return [+item if isinstance(item, Variable) and item._named else item for item in items]
+
+    def lost(self, name: str, old: Any, value: Any, is_dead: bool) -> Any:
+        """Comes before a function rebinds a parameter that was given `old`. `is_dead` if nothing reads it later."""
+        if isinstance(old, Point) and isinstance(value, SCALARS):
+            failure = error(
+                f"this assigns to the parameter `{name}`, which does not store to {old!r}",
+                f"decorate the function with @T.macro and annotate `{name}: T.Ref`, or use the value that it returns",
+            )
+            if is_dead:
+                raise failure
+            self._trace.unstored = value, failure
+        elif self._trace.unstored is not None and self._trace.unstored[0] is old:
+            self._trace.unstored = value, self._trace.unstored[1]
+        return value
+
+    def discard(self, value: Any) -> None:
+        """The result of a call that is a statement."""
+        unstored = self._trace.unstored
+        if unstored is not None and isinstance(value, Expr) and value is unstored[0]:
+            raise unstored[1]
+
+    # ---- Reads. With `updates`, the value goes only into an augmented assignment to the same place.
+
+    def _found(self, value: Any, owner: Any, key: Any) -> Any:
+        if not isinstance(value, Variable):
+            if not isinstance(value, (*SCALARS, str)):
+                self._state.date(value, owner)
+            return value
+        lent = copy.copy(value)
+        self._lent.append((lent, self._trace.builder.now()))
+        return lent
+
+    def outer(self, name: str, value: Any, read: Callable[[], Any], updates: bool) -> Any:
+        if isinstance(value, ModuleType):
+            return value
+        owner = home(read)
+        self._state.date(owner, self._state)
+        self._state.read(owner, name, updates)
+        return self._found(value, owner, name)
+
+    def item(self, owner: Any, index: Any, updates: bool) -> Any:
+        if isinstance(owner, (Buffer, Expr)):
+            return owner[index]
+        _mistakes.check_index(owner, index)
+        _containers.check_key(index, owner)
+        key = entry_key(owner, index)
+        if key is not None:
+            self._state.read(owner, key, updates)
+            if isinstance(owner, list) and index < 0:
+                self._state.read(owner, len)
+        elif isinstance(index, slice):
+            read_whole(self._state, owner, only_length=index.stop is not None)
+        return self._found(owner[index], owner, key)
+
+    def attribute(self, owner: Any, name: str, updates: bool) -> Any:
+        if isinstance(owner, (Buffer, Expr)):
+            return getattr(owner, name)
+        if type(owner) in CONTAINERS:
+            return _containers.method(self._state, owner, name)
+        if isinstance(owner, ModuleType):
+            self._state.date(owner, self._state)
+        self._state.read(owner, name, updates)
+        member = getattr(type(owner), name, None)
+        if type(member) is property and member.fget and (getter := self.callee(member.fget)) is not member.fget:
+            return self._found(getter(owner), owner, name)
+        return self._found(getattr(owner, name), owner, name)
+
+    def whole(self, value: Any, only_length: bool = False) -> Any:
+        """A value that is about to be gone through."""
+        read_whole(self._state, value, only_length)
+        return value
+
+    def contains(self, item: Any, owner: Any, is_set_display: bool = False) -> Any:
+        return _containers.contains(self._state, item, owner, is_set_display)
+
+    def negate(self, value: Any) -> Any:
+        condition = truth(self.whole(value, True))
+        return Expr(core.unary(Op.Not, condition._node())) if isinstance(condition, Expr) else not condition
+
+    def hold(self, value: Any) -> Any:
+        """An operand. If a later one stores to a variable in it before `release`, that keeps the value it has now."""
+        on_store = {"_moment": self._trace.builder.now(), "_listed": False}
+        self._held.append(on_store.clear)
+        return self._watched(value, on_store)
+
+    def _watched(self, value: Any, on_store: dict[str, Any]) -> Any:
+        if isinstance(value, slice):
+            return slice(*self._watched((value.start, value.stop, value.step), on_store))
+        if not isinstance(value, Variable) or not value._named or value._moment is not None:
+            return map_new(self._state, lambda item: self._watched(item, on_store), value)
+        held = copy.copy(value)
+        value._watchers.append(lambda: vars(held).update(on_store))
+        return held
+
+    def release(self, last: Any, count: int) -> Any:
+        for _ in range(count):
+            self._held.pop()()
+        return last
+
+    # ---- Calls.
+
+    def _for_plain_functions(self) -> Access:
+        return self
+
+    def callee(self, function: Any) -> Any:
+        """What to call in place of `function`."""
+        kind = type(function)
+        if function is next:
+            return self._next
+        if not self._trace.builder.in_launch:
+            return function
+        if kind is FunctionType:
+            return observed(function, self._for_plain_functions)
+        if kind is MethodType:
+            return MethodType(self.callee(function.__func__), function.__self__)
+        if kind is functools.partial and function.func is not _containers.change:
+            return functools.partial(self.callee(function.func), *function.args, **function.keywords)
+        if _is_record(function):
+            return lambda *arguments, **keywords: function(*by_value(arguments), **by_value(keywords))
+        if type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
+            return MethodType(self.callee(call), function)
+        return _mistakes.checked(function)
+
+    def _next(self, iterator: Iterator[Any], *default: Any) -> Any:
+        self._state.read(iterator, _POSITION)
+        self._state.write(iterator, _POSITION, object(), object())
+        return next(iterator, *default)
+
+    def call_lazily(self, function: Any, ready: tuple[Any, ...], /, *later: Callable[[], Any], **named: Any) -> Any:
+        """A call that may be of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
+        if function is not if_then_else and function is not Select:
+            values = [*map(self.hold, ready), *(self.hold(make()) for make in later)]
+            keywords = {name: self.hold(make()) for name, make in named.items()}
+            self.release(None, len(values) + len(keywords))
+            return self.callee(function)(*values, **keywords)
+        condition, then, otherwise = inspect.signature(function).bind(*ready, *later, **named).args
+        values = [condition if ready else condition()]
+
+        def side(make: Callable[[], Any]) -> Any:
+            values.append(make())
+            return node(values[-1])
+
+        chosen = core.choose_lazily(builder(), node(values[0]), lambda: side(then), lambda: side(otherwise))
+        if self._folds_choices and function is if_then_else and not named:
+            return folded(chosen) if chosen.type == "int32" else Expr(chosen)
+        return Expr(chosen) if any(isinstance(value, Expr) for value in values) else function(*values)
