@@ -3,11 +3,13 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "analysis/work.h"
 #include "bindings/module.h"
 #include "driver/encoding.h"
 #include "driver/headers.h"
 #include "driver/kernel.h"
 #include "driver/program_key.h"
+#include "ir/foreign_calls.h"
 #include "ir/print.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/metal/probe.h"
@@ -50,6 +52,22 @@ void bind_lowering(nb::module_& module) {
   module.def("inline_headers", [](Program program, std::vector<std::string> flags) {
     inline_headers(program, flags);
     return program;
+  });
+  module.def("foreign_calls", [](const Program& program) {
+    nb::list calls;
+    for (const Stmt& call : foreign_calls(program)) {
+      nb::list values;
+      for (const Foreign::Argument& argument : call.as<Foreign>()->arguments) {
+        values.append(argument.value ? nb::cast(argument.value) : nb::none());
+      }
+      calls.append(nb::make_tuple(call.as<Foreign>()->symbol, values));
+    }
+    return calls;
+  });
+  module.def("drop_foreign_calls", &drop_foreign_calls);
+  module.def("count_tile_work", [](const Program& program) {
+    const TileWork work = count_tile_work(program);
+    return nb::make_tuple(work.flops, work.global_bytes);
   });
   module.def("metal_probe_source", &metal_probe_source);
   module.def(

@@ -8,7 +8,7 @@
 #include <set>
 #include <sstream>
 
-#include "ir/visit.h"
+#include "ir/foreign_calls.h"
 #include "support/source_text.h"
 
 namespace tegula {
@@ -157,12 +157,7 @@ void refuse_missing_templates(const Stmts& calls, const std::vector<std::string>
 }  // namespace
 
 void inline_headers(Program& program, std::vector<std::string>& flags) {
-  Stmts calls;
-  for (const Launch& launch : program.launches) {
-    walk(launch.body, [&](const Stmt& stmt) {
-      if (stmt.is<Foreign>()) calls.push_back(stmt);
-    });
-  }
+  const Stmts calls = foreign_calls(program);
   if (calls.empty()) return program.sources.clear();
 
   std::vector<fs::path> folders;

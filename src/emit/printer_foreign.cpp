@@ -1,6 +1,6 @@
 // The user's own source, and calls into it. That source knows element types by TileLang's names.
 #include "emit/printer.h"
-#include "ir/visit.h"
+#include "ir/foreign_calls.h"
 #include "support/source_text.h"
 
 namespace tegula {
@@ -23,16 +23,11 @@ bool is_held_as_bits(DType type) { return is_float(type) && bits_of(type) < 32; 
 }  // namespace
 
 void Printer::print_sources(const Program& program, std::string_view prelude) {
-  bool calls = false;
-  for (const Launch& launch : program.launches) {
-    walk(launch.body, [&](const Stmt& stmt) {
-      const auto* call = stmt.as<Foreign>();
-      if (call == nullptr) return;
-      calls = true;
-      for (const std::string_view word : identifiers_in(call->symbol)) reserve(std::string(word));
-    });
+  const Stmts calls = foreign_calls(program);
+  if (calls.empty()) return;
+  for (const Stmt& call : calls) {
+    for (const std::string_view word : identifiers_in(call.as<Foreign>()->symbol)) reserve(std::string(word));
   }
-  if (!calls) return;
   text_ += prelude;
   for (const std::string& source : program.sources) {
     const std::vector<std::string_view> words = identifiers_in(source);

@@ -7,6 +7,7 @@ import functools
 import importlib
 import importlib.util
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ import tegula
 from tegula.compat._hardware import capability, has_cuda, has_metal
 from tegula.interop import _arrays
 from tegula.language._errors import error
+from tegula.language._parameters import KernelParam
 
 
 def _assert_close(
@@ -42,10 +44,13 @@ def _tensor_supply(supply_type: Any = tegula.TensorSupplyType.Integer) -> Callab
     streams = itertools.count()
 
     def supply(parameter: Any) -> Any:
-        if parameter.strides is None:
+        shape = parameter.shape
+        if not shape or not all(isinstance(size, int) for size in shape):
             raise error(f"no input can be made for `{parameter.name}`, which is a scalar or has a dynamic size")
-        device = "cuda" if has_cuda() else "cpu"
-        return _arrays.make(supply_type, parameter.shape, parameter.strides, parameter.dtype, device, next(streams))
+        strides = parameter.strides if isinstance(parameter, KernelParam) else None
+        strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        dtype = tegula.language.dtype(parameter.dtype)
+        return _arrays.make(supply_type, shape, strides, dtype, "cuda" if has_cuda() else "cpu", next(streams))
 
     return supply
 

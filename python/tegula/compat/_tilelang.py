@@ -19,7 +19,7 @@ from typing import Any
 import tegula
 import tegula.language as T
 from tegula import layout
-from tegula.compat import _hardware, _testing
+from tegula.compat import _analyzer, _hardware, _testing, _visitors
 from tegula.compat._modules import StandIn, add_module
 from tegula.compat._startup.sitecustomize import TILELANG_VERSION
 from tegula.interop import _arrays
@@ -140,7 +140,7 @@ for _own, _parts in _PARTS.items():
         vars(add_module(f"tegula.{_part}"))["_source"] = _source
 for _package in _PACKAGES.split():
     add_module(f"tegula.{_package}")
-for _table in (_helpers(), _hardware.helpers(), _testing.helpers()):
+for _table in (_helpers(), _analyzer.helpers(), _hardware.helpers(), _testing.helpers(), _visitors.helpers()):
     for _modules, _names in _table.items():
         for _module in _modules.split(" "):
             vars(add_module(f"tegula{_module}")).update(_names)

@@ -21,6 +21,8 @@ __all__ = [
     "call_extern",
     "call_pure_extern",
     "import_source",
+    "tvm_access_ptr",
+    "type_annotation",
 ]
 
 
@@ -39,6 +41,21 @@ def access_ptr(
 ) -> Address:
     """The place of an element, or of a buffer's or a region's first. A foreign function only reads through an "r"."""
     return pointer(base, access_type, offset, whole(ignore_last_ndim, "ignore_last_ndim", 0))
+
+
+def type_annotation(dtype: Any) -> DType:
+    """The dtype, for T.tvm_access_ptr."""
+    return DType(dtype)
+
+
+def tvm_access_ptr(ptype: Any, data: Any, offset: Any, extent: Any, rw_mask: int) -> Address:
+    """T.access_ptr of the element that lies `offset` elements of `ptype` after the start of `data`."""
+    buffer = data._buffer if isinstance(data, Storage) else data
+    operand(buffer, "T.tvm_access_ptr")
+    wanted, own = DType(ptype).bits, buffer.dtype.bits
+    if wanted % own:
+        raise unsupported(f"an offset in {ptype} may split an element of {shown(buffer)}", "point into a T.view of it")
+    return pointer(buffer, rw_mask, offset * (wanted // own))
 
 
 def import_source(source: str | None = None) -> None:

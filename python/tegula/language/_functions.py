@@ -58,6 +58,17 @@ class PrimFunc(Immutable):
         """It holds the program's name, under "global_symbol"."""
         return {"global_symbol": self.program.name}
 
+    ret_type = None
+
+    @property
+    def body(self) -> PrimFunc:
+        """What TVM's visitors take: the program itself."""
+        return self
+
+    def with_body(self, body: PrimFunc) -> PrimFunc:
+        """The program that a visitor made of this one."""
+        return body
+
     def show(self) -> None:
         """Prints the program."""
         print(self.script())

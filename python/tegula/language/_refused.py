@@ -15,8 +15,8 @@ _INSTEAD = {
         "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* async_copy tma_load* tma_store_arrive "
         "*_descriptor* *_desc wgmma_mma warpgroup_* deallocate_tmem mbarrier_*expect_tx"
     ),
-    "T.call_extern and T.access_ptr": "call_*packed* tvm_access_ptr",
-    "T.reduce_* or T.warp_reduce_*": "attr evaluate comm_reducer tvm_thread_allreduce call_intrin reduce",
+    "T.call_extern and T.access_ptr": "call_*packed*",
+    "T.reduce_* or T.warp_reduce_*": "evaluate call_intrin",
     "a dense T.gemm": "*gemm_sp",
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
     "T.Persistent": "*TileScheduler",
@@ -29,6 +29,10 @@ _INSTEAD = {
 
 class _Missing(_core.UnsupportedError, AttributeError):
     """Code that searches every module, as pickle does, passes over an AttributeError."""
+
+
+class PartOfProgram:
+    """What a visitor is shown. Asking whether it is of a refused kind means that the visitor needs to see more."""
 
 
 class Refused:
@@ -55,7 +59,7 @@ class Refused:
     __iter__ = __call__
 
     def __instancecheck__(self, instance: object) -> bool:
-        return False
+        return isinstance(instance, PartOfProgram) and self()
 
     def __mro_entries__(self, bases: object) -> tuple[type]:
         return (type(self._name, (), {"__new__": staticmethod(self)}),)

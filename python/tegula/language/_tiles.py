@@ -15,7 +15,7 @@ from tegula.language._values import Buffer, Expr, node, nodes, operand, optional
 __all__ = [
     "GemmWarpPolicy", "all_of", "any_of", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
     "atomic_min", "atomic_or", "atomic_store", "c2d_im2col", "clear", "copy", "cummax", "cumsum", "fill",
-    "finalize_reducer", "gemm", "im2col", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
+    "finalize_reducer", "gemm", "im2col", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
     "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "tma_copy",
     "tma_store_wait", "transpose", "wait_wgmma", "wgmma_gemm",
 ]
@@ -164,6 +164,14 @@ def _reduction(name: str) -> Callable[..., None]:
 reduce_sum, reduce_max, reduce_min = map(_reduction, ["sum", "max", "min"])
 reduce_abssum, reduce_absmax = map(_reduction, ["abssum", "absmax"])
 reduce_bitand, reduce_bitor, reduce_bitxor = map(_reduction, ["bitand", "bitor", "bitxor"])
+
+
+def reduce(
+    buffer: Any, out: Any, reduce_type: str, dim: int, clear: bool, batch: int = 1, annotations: object = None
+) -> None:
+    """The T.reduce_* that `reduce_type` names."""
+    kinds = "sum", "max", "min", "abssum", "absmax", "bitand", "bitor", "bitxor"
+    _reduction(one_of(reduce_type, "reduce_type", kinds))(buffer, out, dim, clear, batch)
 
 
 def _scan(op: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:

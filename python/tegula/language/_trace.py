@@ -57,6 +57,8 @@ class Trace:
     expired: dict[str, str] = field(default_factory=dict)
     """For each name that ended with its block, where it was bound."""
     pass_configs: dict[Any, object] = field(default_factory=dict)
+    reducer: Any = None
+    """That of the enclosing T.attr."""
     state: State = field(default_factory=State)
     reads: list[object] = field(default_factory=list)
     """The bindings of the local names that have been read, in order."""

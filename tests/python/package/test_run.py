@@ -113,7 +113,7 @@ def test_tilelangs_insides_can_be_imported_and_are_refused_at_the_line_of_use(ru
         from tvm.arith import Analyzer
         class Visitor(PyStmtExprVisitor): pass
         def annotated(first: IndexMap | None, second: Analyzer[int]): return isinstance(first, IndexMap)
-        for name in IndexMap, Visitor, Analyzer, tilelang.tools.Analyzer:
+        for name in IndexMap, Visitor, Analyzer, tilelang.tools.lower_trace:
             try:
                 name(annotated(1, 2))
             except tegula.UnsupportedError as error:
@@ -148,6 +148,50 @@ def test_a_library_finds_the_modules_version_and_target_that_it_asks_for(run):
             print(nvcc.get_target_compute_version(), target_is_ampere(target), target_is_hopper(target))
     """
     assert printed(run(["main.py"], {"main.py": script})) == ["0.1.16 0.1.16 None", "llvm batch", "8.9 True False"]
+
+
+def test_a_visitor_strips_marker_calls_and_the_analyzer_counts_work(run):
+    script = """
+        import types
+        import numpy as np
+        import tilelang
+        import tilelang.language as T
+        import tvm.tirx as tx
+        from tilelang.tools import Analyzer
+        from tvm.tirx.stmt_functor import ir_transform, post_order_visit
+
+        @T.prim_func
+        def program(X: T.Tensor((2, 48, 16), "float32"), Y: T.Tensor((2, 16, 16), "float32")):
+            with T.Kernel(2, prelude="void bump(float* at) { *at += 1; }") as block:
+                tile, total = T.alloc_shared((16, 16), "float32"), T.alloc_fragment((16, 16), "float32")
+                for k in T.serial(3):
+                    T.call_extern("handle", "marker", 7, k)
+                    T.copy(X[block, k * 16, 0], tile)
+                    T.gemm(tile, tile, total, clear_accum=k == 0)
+                T.copy(total, Y[block, :, :])
+                for i in T.Parallel(16):
+                    at = T.tvm_access_ptr(T.type_annotation("int64"), Y.data, 128 * block + i, 1, 3)
+                    T.call_extern("handle", "bump", at)
+
+        def strip(node):
+            is_marker = isinstance(node, tx.Evaluate) and node.value.args[0].value == "marker"
+            return tx.Evaluate(0) if is_marker else None
+
+        stripped = tx.PrimFunc(program.params, ir_transform(program.body, None, strip), program.ret_type)
+        y = tilelang.compile(stripped, out_idx=1)(np.ones((2, 48, 16), "float32")).reshape(2, -1)
+        print(y[1, :4].tolist(), y.sum() - 48 * y.size)
+        result = Analyzer.analysis(stripped, types.SimpleNamespace(_bytes_per_second=lambda: 1e9))
+        print(result.total_flops, result.total_global_bytes)
+        try:
+            post_order_visit(program.body, lambda node: isinstance(node, tx.For))
+        except tilelang.UnsupportedError as failure:
+            print(str(failure).splitlines()[0].split(": ")[-1])
+    """
+    assert printed(run(["script.py"], {"script.py": script})) == [
+        "[49.0, 48.0, 49.0, 48.0] 32.0",
+        f"{2 * 3 * 2 * 16**3} {2 * 4 * 16 * 16 * 4}",
+        "tvm.tirx.For is not supported",
+    ]
 
 
 def test_tilelangs_tests_run_with_pytorchs_tensors(run):
