@@ -1,41 +1,9 @@
-"""RMS normalisation, a few rows for each block, with the number of rows read at the call."""
-
-import math
+"""Checks RMS normalisation against NumPy."""
 
 import numpy as np
 
 import tegula
-import tegula.language as T
-
-
-def rms_norm(width, threads=256, epsilon=1e-6, *, block_rows=1, block_width=None, dtype="float16", gain_dtype=None):
-    """A row longer than `block_width` is read twice, in pieces. One that fits stays in registers."""
-    matrix = T.Tensor((T.dynamic("rows"), width), dtype)
-    block_width = block_width or width
-    pieces = tegula.cdiv(width, block_width)
-    run = math.gcd(width, 16 // T.dtype(dtype).bytes)  # No longer a vector than every row is aligned for.
-
-    @T.prim_func
-    def normalise(X: matrix, Gain: T.Tensor((width,), gain_dtype or dtype), Y: matrix):
-        with T.Kernel(T.ceildiv(X.shape[0], block_rows), threads=threads) as block:
-            x = T.alloc_fragment((block_rows, block_width), "float32")
-            squares = T.alloc_fragment((block_rows, block_width), "float32")
-            total = T.alloc_fragment((block_rows,), "float32")
-            top = block * block_rows
-            T.clear(total)
-            for piece in T.serial(pieces):
-                T.copy(X[top, piece * block_width], x, coalesced_width=run)
-                for i, j in T.Parallel(block_rows, block_width):
-                    squares[i, j] = x[i, j] * x[i, j]
-                T.reduce_sum(squares, total, clear=False)
-            for piece in T.serial(pieces):
-                left = piece * block_width
-                if pieces > 1:
-                    T.copy(X[top, left], x, coalesced_width=run)
-                for i, j in T.Parallel(block_rows, block_width):
-                    Y[top + i, left + j] = x[i, j] * T.rsqrt(total[i] / width + epsilon) * Gain[left + j]
-
-    return normalise
+from tegula.ops.programs.rms_norm import rms_norm
 
 
 def main():

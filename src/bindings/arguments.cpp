@@ -34,7 +34,6 @@ struct Constants {
   nb::handle scalar_type = from_numpy("generic");
   nb::handle array_struct = interned("__array_struct__");
   nb::handle dtype = interned("dtype");
-  nb::handle is_neg = interned("is_neg");
   nb::handle element_types = nb::dict().release();  ///< From NumPy's dtypes to DType, or to a description.
 };
 
@@ -180,8 +179,9 @@ Argument read_tensor(const dlpack::Tensor& from) {
                   .device = device_of(from.device_kind, from.device_index)};
   int64_t dense = 1;
   for (int axis = from.rank - 1; axis >= 0; --axis) {
-    tensor.byte_strides[axis] = volume({from.strides != nullptr ? from.strides[axis] : dense, tensor.element_bytes});
-    dense = volume({dense, from.shape[axis]});
+    tensor.byte_strides[axis] =
+        saturating_product(from.strides != nullptr ? from.strides[axis] : dense, tensor.element_bytes);
+    dense = saturating_product(dense, from.shape[axis]);
   }
   if (!tensor.type) {
     tensor.description =
@@ -248,17 +248,34 @@ Argument read_capsule(nb::handle capsule) {
 
 }  // namespace
 
-CallArguments::CallArguments(std::vector<nb::handle> objects) : arguments_(objects.size()) {
+CallArguments::CallArguments(std::span<const nb::handle> objects) : arguments_(objects.size()) {
+  std::optional<Torch::WithoutModes> without_modes;
+  for (size_t index = 0; index < objects.size(); ++index) {
+    if (!objects[index] || !read_directly(objects[index], arguments_[index])) continue;
+    if (arguments_[index].kind != Kind::Tensor || is_instance(objects[index], Constants::get().array_type)) continue;
+    if (!without_modes) without_modes.emplace(*(torch_ = &Torch::get()));
+    check_torch(objects[index], arguments_[index]);
+  }
   // Other arrays come last, since they must be told which stream will use them.
+  const auto is_left = [&](size_t index) { return objects[index] && arguments_[index].kind == Kind::Absent; };
   for (size_t index = 0; index < objects.size(); ++index) {
-    if (objects[index] && read_directly(objects[index], arguments_[index])) objects[index] = {};
-  }
-  for (const nb::handle object : objects) {
-    if (object) join_cupy(object);
+    if (is_left(index)) join_cupy(objects[index]);
   }
   for (size_t index = 0; index < objects.size(); ++index) {
-    if (objects[index]) read_exported(objects[index], arguments_[index]);
+    if (is_left(index)) read_exported(objects[index], arguments_[index]);
   }
+}
+
+void CallArguments::check_torch(nb::handle object, Argument& argument) try {
+  any_needs_gradient_ = any_needs_gradient_ || torch_->needs_gradient(object);
+  if (torch_->is_negated(object)) {
+    argument = unusable("a view whose negation is pending (call resolve_neg() on it)");
+  } else if (argument.device.kind != Device::Kind::Other && !torch_->is_stored(object, argument)) {
+    argument = unusable("one whose storage has been freed, or is too small for its shape");
+  }
+} catch (const nb::python_error& error) {
+  if (!error.matches(PyExc_Exception)) throw;
+  argument = unreadable(object, error);
 }
 
 void CallArguments::supply(size_t index, nb::handle object) {
@@ -295,6 +312,8 @@ bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
   const Constants& constants = Constants::get();
   if (PyLong_Check(object.ptr())) {
     argument = read_integer(object);
+  } else if (object.is_none()) {
+    argument = {.kind = Kind::None, .description = "None"};
   } else if (PyFloat_Check(object.ptr())) {
     argument = {.kind = Kind::Number, .real = PyFloat_AsDouble(object.ptr())};
   } else if (is_instance(object, constants.array_type)) {
@@ -307,9 +326,7 @@ bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
   } else {
     const TensorType type = describe_type(object.type());
     if (!type.is_torch) return false;
-    if (object.attr(constants.is_neg)().is(Py_True)) {
-      argument = unusable("a view whose negation is pending (call resolve_neg() on it)");
-    } else if (type.exchange != nullptr) {
+    if (type.exchange != nullptr) {
       dlpack::Tensor tensor{};
       if (type.exchange->borrow(object.ptr(), &tensor) != 0) nb::raise_python_error();
       argument = read_tensor(tensor);
@@ -347,7 +364,7 @@ void CallArguments::read_exported(nb::handle object, Argument& argument) try {
     return;
   }
   if (!nb::hasattr(object, "__dlpack__") || !nb::hasattr(object, "__dlpack_device__")) {
-    argument = unusable(object.is_none() ? "None" : text("an object of type {}", name_of_type(object)));
+    argument = unusable(text("an object of type {}", name_of_type(object)));
     return;
   }
   const auto kind = static_cast<dlpack::DeviceKind>(nb::cast<int>(nb::int_(object.attr("__dlpack_device__")()[0])));
@@ -356,9 +373,10 @@ void CallArguments::read_exported(nb::handle object, Argument& argument) try {
   if (device_of(kind, 0).kind == Device::Kind::Cuda)
     user = nb::int_(std::max<uintptr_t>(1, reinterpret_cast<uintptr_t>(stream())));
   argument = read_capsule(kept_.emplace_back(export_capsule(object, user)));
-  // No work can be added to JAX's streams.
-  if (argument.device.kind == Device::Kind::Cuda && belongs_to(object, "jax", "Array"))
-    awaited_gpu_ = argument.device.index;
+  if (!belongs_to(object, "jax", "Array")) return;
+  // JAX's arrays are immutable, though its older capsules do not say so, and no work can be added to its streams.
+  argument.read_only = true;
+  if (argument.device.kind == Device::Kind::Cuda) awaited_gpu_ = argument.device.index;
 } catch (const nb::python_error& error) {
   if (!error.matches(PyExc_Exception)) throw;
   argument = unreadable(object, error);

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bindings/torch.h"
 #include "runtime/argument.h"
 #include "runtime/device_block.h"
 
@@ -16,12 +17,15 @@ namespace tegula {
 class CallArguments {
  public:
   /// A null object is an absent argument.
-  explicit CallArguments(std::vector<nanobind::handle> objects);
+  explicit CallArguments(std::span<const nanobind::handle> objects);
 
   /// Fills in an absent argument.
   void supply(size_t index, nanobind::handle object);
 
   const std::vector<Argument>& arguments() const { return arguments_; }
+  /// Null unless some tensor is PyTorch's.
+  const Torch* torch() const { return torch_; }
+  bool any_needs_gradient() const { return any_needs_gradient_; }
   /// The current stream on the tensors' GPU: PyTorch's if one of them is PyTorch's, else CuPy's if one is CuPy's, else
   /// the default stream.
   void* stream() const { return stream_.value_or(nullptr); }
@@ -33,11 +37,14 @@ class CallArguments {
 
  private:
   bool read_directly(nanobind::handle object, Argument& argument);
+  void check_torch(nanobind::handle object, Argument& argument);
   void join_cupy(nanobind::handle object);
   void read_exported(nanobind::handle object, Argument& argument);
 
   std::vector<Argument> arguments_;
   std::optional<void*> stream_;
+  const Torch* torch_ = nullptr;
+  bool any_needs_gradient_ = false;
   std::optional<int> torch_gpu_;
   std::optional<int> awaited_gpu_;
   std::vector<nanobind::object> kept_;  ///< Capsules and workspaces.

@@ -22,7 +22,7 @@ namespace tegula {
 namespace {
 
 /// `host` is a dense array of bytes.
-uint64_t address_of(nb::handle host) { return CallArguments({host}).arguments().front().address; }
+uint64_t address_of(nb::handle host) { return CallArguments({&host, 1}).arguments().front().address; }
 
 void bind_device_memory(nb::module_& module) {
   nb::class_<DeviceBlock>(module, "DeviceBlock")

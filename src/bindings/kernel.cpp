@@ -130,18 +130,33 @@ class CallableKernel {
   }
 
  private:
-  /// Calls `use` without the GIL, and returns the outputs that were allocated for it.
+  /// Calls `use` without the GIL, and returns the outputs that were allocated for it. An input that is also an
+  /// output is copied first, if the kernel needs that.
   template <class Use>
   nb::object with_arguments(const nb::tuple& given, const Use& use) const {
-    const std::vector<nb::handle> objects = spread(given);
-    CallArguments arguments(objects);
-    nb::object result = outputs().empty() ? nb::none() : allocate_outputs(objects, arguments);
-    {
-      const nb::gil_scoped_release without_gil;
-      use(arguments);
-      arguments.finish(lowered().artifact.name);
+    std::vector<nb::handle> objects = spread(given);
+    std::vector<nb::object> copies;
+    while (true) {
+      try {
+        CallArguments arguments(objects);
+        const Artifact& artifact = lowered().artifact;
+        const Torch* torch = arguments.torch();
+        if (torch != nullptr) torch->check_unwatched(artifact.name, given);
+        nb::object result = outputs().empty() ? nb::none() : allocate_outputs(objects, arguments);
+        {
+          const nb::gil_scoped_release without_gil;
+          use(arguments);
+          arguments.finish(artifact.name);
+        }
+        if (torch != nullptr) torch->note_writes(artifact, objects, result, arguments.any_needs_gradient());
+        return result;
+      } catch (const OverwrittenInput& clash) {
+        nb::handle& input = objects[clash.parameter];
+        copies.push_back(nb::module_::import_("tegula.interop._arrays").attr("copy")(input));
+        if (copies.back().is(input)) throw;
+        input = copies.back();
+      }
     }
-    return result;
   }
 
   std::vector<nb::handle> every_object(const nb::tuple& all) const {

@@ -23,11 +23,38 @@ Exprs sizes_of(const Buffer& tensor) {
   return sizes;
 }
 
-bool stands_alone(const Var& symbol, const std::vector<Parameter>& parameters) {
-  return std::ranges::any_of(parameters, [&](const Parameter& parameter) {
-    return parameter.tensor &&
-           std::ranges::any_of(sizes_of(parameter.tensor), [&](const Expr& size) { return same(size, symbol); });
+/// Whether `size` is a number times `symbol` plus another, given the symbols that are `known`.
+bool determines(const Expr& size, const Var& symbol, const std::set<int64_t>& known) {
+  bool is_linear = uses(size, symbol);
+  walk(size, [&](const Expr& part) {
+    const auto has_symbol = [&](const Expr& operand) { return uses(operand, symbol); };
+    const bool squares = part->op == Op::Multiply && std::ranges::all_of(part->operands, has_symbol);
+    is_linear &= part->op == Op::Variable
+                     ? has_symbol(part) || known.contains(part->integer)
+                     : !squares && (can_overflow(part->op) || part->op == Op::Cast || !has_symbol(part));
   });
+  return is_linear;
+}
+
+/// A call finds each dynamic size from one extent or stride, once the others in that are known.
+void require_solvable_sizes(const Program& program) {
+  std::set<int64_t> known;
+  Exprs sizes;
+  for (const Parameter& parameter : program.parameters) {
+    if (!parameter.tensor) known.insert(parameter.scalar->integer);
+    for (const Expr& size : parameter.tensor ? sizes_of(parameter.tensor) : Exprs()) sizes.push_back(size);
+  }
+  std::vector<Var> unknown = program.symbols;
+  const auto solve = [&](const Var& symbol) {
+    return std::ranges::any_of(sizes, [&](const Expr& size) { return determines(size, symbol, known); }) &&
+           known.insert(symbol->integer).second;
+  };
+  while (std::erase_if(unknown, solve) > 0) {
+  }
+  if (unknown.empty()) return;
+  throw Error(program.where, "the dynamic size `{}` cannot be read from the arguments", unknown.front()->name)
+      .hint(text("let some extent or stride of a parameter be `{0}`, or as simple as `2 * {0} + 1`",
+                 unknown.front()->name));
 }
 
 /// Whether every path through `stmt` ends in a break or continue of a loop around it.
@@ -99,11 +126,7 @@ Program Builder::finish(const std::vector<int>& order) {
   Program program = program_;
   program.parameters.clear();
   for (const int index : order) program.parameters.push_back(program_.parameters.at(index));
-  for (const Var& symbol : program.symbols) {
-    if (stands_alone(symbol, program.parameters)) continue;
-    throw Error(program.where, "the dynamic size `{}` cannot be read from the arguments", symbol->name)
-        .hint("let it stand alone in the shape or strides of some parameter");
-  }
+  require_solvable_sizes(program);
   BufferMap replacements;
   for (const auto& [buffer, node] : notes.changed) replacements[buffer] = make_buffer(node);
   return replacements.empty() ? program : replace_buffers(std::move(program), replacements);

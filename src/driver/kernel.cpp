@@ -1,39 +1,14 @@
 #include "driver/kernel.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "driver/backend.h"
 #include "driver/headers.h"
+#include "driver/outputs.h"
 #include "driver/vulkan_probe.h"
-#include "ir/print.h"
 #include "runtime/cuda/gpu.h"
 
 namespace tegula {
-namespace {
-
-/// The parameters that `out_idx` names, in its order.
-std::vector<size_t> find_outputs(const Program& program, const std::vector<int64_t>& out_idx) {
-  const auto count = static_cast<int64_t>(program.parameters.size());
-  std::vector<size_t> outputs;
-  for (const int64_t given : out_idx) {
-    if (given < -count || given >= count) {
-      throw Error(program.where, "out_idx has {}, but `{}` has {} parameters", given, program.name, count);
-    }
-    const size_t index = floor_modulo(given, count);
-    const Parameter& parameter = program.parameters[index];
-    if (!parameter.tensor) {
-      throw Error(program.where, "out_idx has {}, but parameter `{}` is a scalar", given, to_string(parameter.scalar));
-    }
-    if (std::ranges::count(outputs, index) != 0) {
-      throw Error(program.where, "out_idx names parameter `{}` twice", parameter.tensor->name);
-    }
-    outputs.push_back(index);
-  }
-  return outputs;
-}
-
-}  // namespace
 
 Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int64_t>& out_idx)
     : program_(std::move(program)),
@@ -41,6 +16,7 @@ Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int6
       destination_(settings_.target, !settings_.simulate) {
   std::vector<size_t> outputs = find_outputs(program_, out_idx);
   inline_headers(program_, settings_.flags);
+  program_ = start_accumulators(std::move(program_), outputs);
   if (destination_.is_cuda() && !settings_.simulate) gpu_ = &cuda::Gpu::current();
   usual_ = compile(Variant::Aligned, gpu_);
   start({engine_for(lowered().target, settings_.simulate), lowered().artifact, std::move(usual_.binary)}, gpu_,

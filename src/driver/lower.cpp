@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "analysis/effects.h"
+#include "analysis/in_place.h"
 #include "emit/emit.h"
 #include "emit/plan.h"
 
@@ -26,6 +27,34 @@ std::vector<Artifact::Requirement> take_requirements(Program& program) {
   return requirements;
 }
 
+/// Notes what a call may leave out or pass twice. That is judged on the user's program, so that it is the same for
+/// every target.
+void describe_uses(const Program& program, Artifact& artifact) {
+  BufferSet named(program.workspaces.begin(), program.workspaces.end());
+  std::set<const ExprNode*> needed;
+  const auto need = [&](const Expr& expr) { walk(expr, [&](const Expr& part) { needed.insert(part.get()); }); };
+  for (const Launch& launch : program.launches) {
+    named.merge(buffers_in(launch.body));
+    std::ranges::for_each(launch.grid, need);
+    walk(block({block(launch.requirements), launch.body}), [&](const Stmt& stmt) {
+      if (!stmt.is<Assume>()) visit_fields(stmt, {.expr = need});
+    });
+  }
+  for (const Buffer& buffer : named) {
+    std::ranges::for_each(buffer->shape, need);
+    std::ranges::for_each(buffer->strides, need);
+  }
+  std::vector<std::vector<int>> clashes = find_clashes(program);
+  for (size_t index = 0; index < program.parameters.size(); ++index) {
+    const Buffer& tensor = program.parameters[index].tensor;
+    artifact.parameters[index].unused = tensor && !named.contains(tensor);
+    artifact.parameters[index].clashes = std::move(clashes[index]);
+  }
+  for (size_t index = 0; index < program.symbols.size(); ++index) {
+    artifact.symbols[index].unused = !needed.contains(program.symbols[index].get());
+  }
+}
+
 }  // namespace
 
 Target target_for(const Program& program, const Target& target) {
@@ -40,6 +69,7 @@ Lowered lower(const Program& program, const Target& target, Variant variant, con
   lowered.artifact =
       emit(run_pipeline(std::move(rest), lowered.target, variant, lowered.report, observer), lowered.target);
   lowered.artifact.requirements = std::move(requirements);
+  describe_uses(program, lowered.artifact);
   lowered.report.launches.clear();
   for (const Artifact::Launch& launch : lowered.artifact.launches) {
     lowered.report.launches.push_back({.threads = launch.threads, .shared_bytes = launch.shared_bytes});

@@ -68,6 +68,26 @@ ByteRange Argument::span() const {
   return range;
 }
 
+bool overlaps_itself(const Argument& tensor) {
+  const size_t rank = tensor.shape.size();
+  const auto step = [&](size_t axis) { return std::abs(tensor.byte_strides[axis]); };
+  for (size_t axis = 0; axis < rank; ++axis) {
+    // Of the axes on which two such elements differ, let this be the one with the longest step. The others undo it.
+    const auto is_shorter = [&](size_t other) { return std::pair(step(other), other) < std::pair(step(axis), axis); };
+    int64_t reach = 0;
+    for (size_t other = 0; other < rank; ++other)
+      reach += is_shorter(other) ? step(other) * (tensor.shape[other] - 1) : 0;
+    if (tensor.shape[axis] == 1 || step(axis) > reach) continue;
+    SumSearch search;
+    search.add(step(axis), tensor.shape[axis] - 2);
+    for (size_t other = 0; other < rank; ++other) {
+      if (is_shorter(other)) search.add(step(other), 2 * (tensor.shape[other] - 1));
+    }
+    if (search.may_reach(reach - step(axis))) return true;
+  }
+  return false;
+}
+
 bool same_elements(const Argument& a, const Argument& b) {
   if (a.address != b.address || a.element_bytes != b.element_bytes || a.shape != b.shape) return false;
   for (size_t axis = 0; axis < a.shape.size(); ++axis) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -21,6 +22,12 @@ struct Device {
 /// "cpu", "cuda:0" or "vulkan".
 std::string to_string(const Device& device);
 
+/// As `volume`, without its list: every call of a kernel multiplies strides.
+inline int64_t saturating_product(int64_t a, int64_t b) {
+  int64_t product = 0;
+  return __builtin_mul_overflow(a, b, &product) ? INT64_MAX : product;
+}
+
 /// The addresses from `first` up to, but without, `last`.
 struct ByteRange {
   uint64_t first = 0;
@@ -31,6 +38,7 @@ struct ByteRange {
 struct Argument {
   enum class Kind : uint8_t {
     Absent,  ///< An output that is still to be allocated.
+    None,    ///< No tensor, for a parameter that the kernel never touches.
     Tensor,
     Number,
     Other,
@@ -53,11 +61,13 @@ struct Argument {
   Device device;
   bool read_only = false;
 
-  bool is_empty() const { return volume(shape) == 0; }
+  bool is_empty() const { return std::ranges::find(shape, 0) != shape.end(); }
   /// The bytes from a tensor's lowest element to the end of its highest.
   ByteRange span() const;
 };
 
+/// Whether two elements of a tensor have one address. Its strides are multiples of an element.
+bool overlaps_itself(const Argument& tensor);
 /// Whether two tensors are the same elements in the same order.
 bool same_elements(const Argument& a, const Argument& b);
 /// Whether two tensors have a byte in common. Views that interleave, such as two halves of each row, have none. Strides

@@ -33,6 +33,24 @@ bool is_packed(DType type) { return bits_of(type) < 8; }
 __int128 least_of(DType type) { return is_signed(type) ? -(__int128{1} << (bits_of(type) - 1)) : 0; }
 __int128 most_of(DType type) { return type == DType::Bool ? 1 : least_of(type) + (__int128{1} << bits_of(type)) - 1; }
 
+/// Whether the symbol is only added, subtracted, and multiplied by what lacks it.
+bool is_linear_in(const Formula& formula, size_t symbol) {
+  std::vector<bool> has_it;
+  for (const Formula::Step& step : formula.steps) {
+    if (step.op <= Formula::Op::Symbol) {
+      has_it.push_back(step.op == Formula::Op::Symbol && step.operand == symbol);
+      continue;
+    }
+    const bool right = has_it.back();
+    has_it.pop_back();
+    const bool left = has_it.back();
+    if (step.op == Formula::Op::Multiply ? left && right : step.op > Formula::Op::Multiply && (left || right))
+      return false;
+    has_it.back() = left || right;
+  }
+  return true;
+}
+
 /// A tensor's extents and strides in elements of the parameter's type. Packed elements pair up along the last axis.
 class Elements {
  public:
@@ -96,6 +114,8 @@ class Binder {
     return parameter(index).is_tensor && arguments_[index].kind == Kind::Tensor;
   }
 
+  bool has_none() const { return std::ranges::count(arguments_, Kind::None, &Argument::kind) != 0; }
+
   template <class... Values>
   Error refusal(size_t index, fmt::format_string<const Values&...> pattern, const Values&... values) const {
     return Error({}, "{}(): parameter `{}` {}", artifact_.name, parameter(index).name, text(pattern, values...));
@@ -107,10 +127,11 @@ class Binder {
       const bool is_pointer = parameter(index).type == DType::UInt64 && argument.kind == Kind::Tensor;
       return is_pointer ? address_of(index) : scalar_bits(index);
     }
-    if (argument.kind == Kind::Absent) return 0;
+    if (argument.kind == Kind::Absent || (argument.kind == Kind::None && parameter(index).unused)) return 0;
     if (argument.kind != Kind::Tensor) {
       throw refusal(index, "must be a tensor, but got {}", describe(argument))
-          .hint("pass a NumPy array, a PyTorch tensor or another DLPack array");
+          .hint(argument.kind == Kind::None ? "only a tensor that the kernel never touches may be None"
+                                            : "pass a NumPy array, a PyTorch tensor or another DLPack array");
     }
     check_elements(index);
     return address_of(index);
@@ -236,34 +257,36 @@ class Binder {
     });
     if (std::ranges::count(givers_, kNobody) != 0) guess_symbols();
     for (size_t symbol = 0; symbol < symbols.size(); ++symbol) {
-      if (givers_[symbol] == kNobody) {
+      if (givers_[symbol] == kNobody && !(symbols[symbol].unused && has_none())) {
         throw Error({}, "{}(): no argument gives the size `{}`", artifact_.name, symbols[symbol].name)
-            .hint("pass the output that has it, instead of naming it in out_idx");
+            .hint("pass a tensor that has it, instead of None or naming that in out_idx");
       }
       if (symbols[symbol].parameter < 0) binding_.words.push_back(binding_.symbols[symbol]);
     }
   }
 
-  /// For symbols that stand alone only in an absent output, or in a stride that is never stepped.
+  /// For symbols that no extent or stepped stride is by itself. It solves as if each formula were linear, such as
+  /// `n + 1`, and the check of the shapes refutes a wrong guess.
   void guess_symbols() {
-    // Solves as if the formula were linear, such as `n + 1`. The check of the shapes refutes a wrong guess.
-    for_each_size([&](size_t index, const Formula& formula, int64_t value, bool steps) {
-      const auto symbol = only_unknown(formula);
-      if (!symbol || !steps) return;
-      const auto at = [&](int64_t guess) {
-        binding_.symbols[*symbol] = guess;
-        return formula.evaluate(binding_.symbols);
-      };
-      const int64_t slope = at(2) - at(1);
-      const bool is_linear = slope != 0 && std::ranges::all_of(formula.steps, [](const Formula::Step& step) {
-                               return step.op <= Formula::Op::Multiply;
-                             });
-      if (is_linear) give(*symbol, index, std::max<int64_t>(0, (value - at(0)) / slope));
-    });
-    for_each_size([&](size_t index, const Formula& formula, int64_t value, bool /*steps*/) {
-      const auto symbol = only_unknown(formula);
-      if (symbol && formula.steps.size() == 1) give(*symbol, index, fits(*symbol, value) ? value : 0);
-    });
+    // A size that says nothing of its symbol, such as a stride that is never stepped, is the last resort.
+    for (bool must_tell = true; std::ranges::count(givers_, kNobody) != 0;) {
+      bool has_given = false;
+      for_each_size([&](size_t index, const Formula& formula, int64_t value, bool steps) {
+        const auto symbol = only_unknown(formula);
+        if (!symbol || !is_linear_in(formula, *symbol)) return;
+        const auto at = [&](int64_t guess) {
+          binding_.symbols[*symbol] = guess;
+          return formula.evaluate(binding_.symbols);
+        };
+        const int64_t slope = at(1) - at(0);
+        const int64_t guess = slope == 0 ? 0 : std::max<int64_t>(0, (value - at(0)) / slope);
+        if (must_tell ? !steps || slope == 0 : has_given) return;
+        give(*symbol, index, steps || fits(*symbol, guess) ? guess : 0);
+        has_given = true;
+      });
+      if (!has_given && !must_tell) return;
+      must_tell = has_given;
+    }
   }
 
   Shape values_of(const std::vector<Formula>& formulas) const {
@@ -276,7 +299,7 @@ class Binder {
   std::string origins_of(const Formula& formula) const {
     std::vector<std::string> parts;
     for (const Formula::Step& step : formula.steps) {
-      if (step.op != Formula::Op::Symbol) continue;
+      if (step.op != Formula::Op::Symbol || givers_[step.operand] == kNobody) continue;
       const std::string part = text("{} = {}, from `{}`", artifact_.symbols[step.operand].name,
                                     binding_.symbols[step.operand], parameter(givers_[step.operand]).name);
       if (std::ranges::count(parts, part) == 0) parts.push_back(part);
@@ -328,20 +351,36 @@ class Binder {
 
   void check_output(size_t index) const {
     const Argument& output = arguments_[index];
-    if (output.read_only) throw refusal(index, "is written by the kernel and must be writable, but is read-only");
+    if (output.read_only) {
+      throw refusal(index, "is written by the kernel and must be writable, but is read-only")
+          .hint("let the call allocate it, with out_idx or T.empty");
+    }
     if (output.is_empty()) return;
-    for (size_t axis = 0; axis < output.shape.size(); ++axis) {
-      if (output.shape[axis] > 1 && output.byte_strides[axis] == 0) {
-        throw refusal(index, "is written by the kernel, but its elements overlap: axis {} has stride 0", axis);
-      }
+    if (overlaps_itself(output)) {
+      throw refusal(index, "is written by the kernel, but its elements overlap: it has shape {} and byte strides {}",
+                    tuple_of(output.shape), tuple_of(output.byte_strides));
     }
     for (size_t other = 0; other < arguments_.size(); ++other) {
-      if (other == index || !is_given_tensor(other)) continue;
+      if (other == index || !is_given_tensor(other) || parameter(other).unused) continue;
       if (parameter(index).may_overlap && parameter(other).may_overlap) continue;
-      if (same_elements(output, arguments_[other]) || !share_memory(output, arguments_[other])) continue;
-      throw refusal(index, "is written by the kernel, but partly overlaps `{}`", parameter(other).name)
-          .hint("pass separate tensors, or the very same one to an elementwise kernel");
+      if (same_elements(output, arguments_[other])) {
+        if (std::ranges::count(parameter(index).clashes, other) != 0) refuse_clash(index, other);
+      } else if (share_memory(output, arguments_[other])) {
+        throw refusal(index, "is written by the kernel, but partly overlaps `{}`", parameter(other).name)
+            .hint("pass separate tensors, or the very same one");
+      }
     }
+  }
+
+  [[noreturn]] void refuse_clash(size_t output, size_t other) const {
+    const std::string& name = parameter(other).name;
+    if (parameter(other).written) {
+      throw refusal(output, "is the same tensor as `{}`, and the kernel writes both", name).hint("pass two tensors");
+    }
+    throw OverwrittenInput{
+        refusal(output, "is the same tensor as `{}`, which the kernel may overwrite before it has read it", name)
+            .hint(text("pass a copy as `{}`", name)),
+        other};
   }
 
   const Artifact& artifact_;
@@ -377,7 +416,7 @@ Argument tensor_for(const Parameter& parameter, std::span<const int64_t> symbols
     const int64_t stride = parameter.strides[axis].evaluate(symbols);
     if (extent < 0) throw Error({}, "axis {} of `{}` would have the negative extent {}", axis, parameter.name, extent);
     tensor.shape.push_back(packed && axis + 1 == parameter.shape.size() ? ceil_divide(extent, 2) : extent);
-    tensor.byte_strides.push_back(packed ? ceil_divide(stride, 2) : volume({stride, tensor.element_bytes}));
+    tensor.byte_strides.push_back(packed ? ceil_divide(stride, 2) : saturating_product(stride, tensor.element_bytes));
     reach += std::abs(static_cast<double>(stride)) * static_cast<double>(extent - 1);
   }
   if (!tensor.is_empty() &&

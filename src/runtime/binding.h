@@ -5,6 +5,7 @@
 
 #include "runtime/argument.h"
 #include "support/artifact.h"
+#include "support/error.h"
 
 namespace tegula {
 
@@ -14,6 +15,12 @@ struct Binding {
   std::vector<uint64_t> words;
   std::vector<int64_t> symbols;
   Device device;  ///< Where all the tensors are; the host if there is none.
+};
+
+/// The refusal of a call that would be right with a copy of one input, which is also an output.
+struct OverwrittenInput : Error {
+  OverwrittenInput(const Error& error, size_t parameter) : Error(error), parameter(parameter) {}
+  size_t parameter;
 };
 
 /// Checks one argument for each parameter, and reads the symbols from them. Throws an Error that names the parameter,

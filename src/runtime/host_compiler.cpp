@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
@@ -99,26 +100,9 @@ class TemporaryFolder {
   std::vector<std::string> files_;
 };
 
-/// The wait status of a process group's leader. An interrupt ends the group.
-int wait_for(pid_t child) {
-  // Where the process ignores SIGCHLD there is no status to collect, and the missing library reports a failure.
-  int status = 0;
-  try {
-    while (waitpid(child, &status, WNOHANG) == 0) {
-      allow_interrupt();
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-  } catch (...) {
-    kill(-child, SIGTERM);  // A compiler then removes its temporary files.
-    while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-    }
-    throw;
-  }
-  return status;
-}
-
-/// Runs a program, with no shell, sending all that it prints to the file `log`. Returns its wait status.
-int run_program(std::vector<std::string> command, const std::string& log) {
+/// Starts a program, with no shell, in the process group `group`, or in one of its own if that is 0. It reads the
+/// descriptor `input`, and all that it prints goes to the file `log`.
+pid_t start_program(std::vector<std::string> command, pid_t group, int input, const std::string& log) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
   for (std::string& word : command) arguments.push_back(word.data());
@@ -126,20 +110,67 @@ int run_program(std::vector<std::string> command, const std::string& log) {
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  if (input >= 0) {
+    posix_spawn_file_actions_adddup2(&actions, input, STDIN_FILENO);
+  } else {
+    posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  }
   posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, S_IRUSR | S_IWUSR);
   posix_spawn_file_actions_adddup2(&actions, STDOUT_FILENO, STDERR_FILENO);
-  // In a group of its own, the programs that it starts can be stopped with it.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
+  posix_spawnattr_setpgroup(&attributes, group);
   pid_t child = 0;
   const int failure = posix_spawn(&child, arguments.front(), &actions, &attributes, arguments.data(), environ);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
-  if (failure != 0) throw UnsupportedError({}, "cannot start the C++ compiler {}: {}", command[0], reason_for(failure));
-  return wait_for(child);
+  if (failure != 0) throw UnsupportedError({}, "cannot start {} to compile: {}", command[0], reason_for(failure));
+  return child;
 }
+
+void reap(pid_t child) {
+  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
+  }
+}
+
+/// A process group that ends when this process does, whatever ends it. Its leader waits for a pipe to close.
+class ProcessGroup {
+ public:
+  ProcessGroup() {
+    if (pipe(ends_.data()) != 0) throw Error({}, "cannot make a pipe: {}", reason_for(errno));
+    for (const int end : ends_) fcntl(end, F_SETFD, FD_CLOEXEC);
+  }
+  ProcessGroup(const ProcessGroup&) = delete;
+  ProcessGroup& operator=(const ProcessGroup&) = delete;
+  ~ProcessGroup() {
+    if (leader_ != 0 && kill(leader_, SIGKILL) == 0) reap(leader_);
+    for (const int end : ends_) close(end);
+  }
+
+  /// Runs a program in it, and returns its wait status. An interrupt ends the group.
+  int run(std::vector<std::string> command, const std::string& log) {
+    leader_ = start_program({"/bin/sh", "-c", "read nothing; kill 0"}, 0, ends_[0], log);
+    const pid_t child = start_program(std::move(command), leader_, -1, log);
+    // Where the process ignores SIGCHLD there is no status to collect, and the missing library reports a failure.
+    int status = 0;
+    try {
+      while (waitpid(child, &status, WNOHANG) == 0) {
+        allow_interrupt();
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+    } catch (...) {
+      kill(-leader_, SIGTERM);  // A compiler then removes its temporary files.
+      reap(child);
+      throw;
+    }
+    return status;
+  }
+
+ private:
+  std::array<int, 2> ends_{};
+  pid_t leader_ = 0;
+};
 
 std::string start_of_file(const std::string& path) {
   std::string start(kLongestLog, '\0');
@@ -165,7 +196,7 @@ std::string compile_shared_library(std::string_view source, const std::vector<st
 
   command.insert(command.end(), {"-std=c++20", "-fPIC", "-shared", "-pipe", "-o", output, input});
   command.insert(command.end(), flags.begin(), flags.end());
-  const int status = run_program(command, log);
+  const int status = ProcessGroup().run(command, log);
   if (WIFSIGNALED(status))
     throw Error({}, "the C++ compiler {} was stopped by signal {}", command[0], WTERMSIG(status));
   if (status != 0 || access(output.c_str(), F_OK) != 0) {

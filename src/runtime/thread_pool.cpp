@@ -5,14 +5,18 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <csignal>
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "support/environment.h"
+#include "support/integers.h"
+#include "support/interrupt.h"
 
 namespace tegula {
 namespace {
@@ -20,6 +24,8 @@ namespace {
 constexpr int kMostWorkers = 1024;
 /// Kernels keep their tiles in scratch memory, but a thread's default stack is as small as 128 KiB on some systems.
 constexpr size_t kStackBytes = size_t{8} << 20;
+constexpr std::chrono::milliseconds kQuick(20);
+constexpr int64_t kLongestRange = 4096;
 
 struct Job {
   const std::function<void(int64_t, int64_t)>& work;
@@ -29,14 +35,22 @@ struct Job {
   std::exception_ptr failure;
   int helpers = 0;  ///< Guarded by the pool's mutex.
 
-  /// Takes ranges until none is left. They shrink, so that taking is rare and the threads still end together.
+  /// Takes ranges until none is left. They grow while they are quick, so that taking is rare and an interrupt is still
+  /// heeded soon, and shrink towards the end, so that the threads finish together.
   void drain() {
+    const auto start = std::chrono::steady_clock::now();
+    auto before = start;
+    int64_t longest = 1;
     int64_t first = next.load();
     while (first < count) {
-      const int64_t last = first + std::max<int64_t>(1, (count - first) / (int64_t{4} * worker_count()));
+      const int64_t last = first + std::clamp<int64_t>((count - first) / (int64_t{4} * worker_count()), 1, longest);
       if (!next.compare_exchange_weak(first, last)) continue;
       try {
         work(first, last);
+        const auto now = std::chrono::steady_clock::now();
+        const bool was_quick = now - std::exchange(before, now) < kQuick;
+        longest = was_quick ? std::min(4 * longest, kLongestRange) : ceil_divide(longest, 2);
+        if (now - start > kQuick) allow_interrupt();
       } catch (...) {
         if (!failed.exchange(true)) failure = std::current_exception();
         next = count;
@@ -132,9 +146,9 @@ int worker_count() {
 
 void parallel_for(int64_t count, const std::function<void(int64_t first, int64_t last)>& work) {
   if (count <= 0) return;
-  if (count == 1 || worker_count() == 1) return work(0, count);
+  if (count == 1) return work(0, count);
   Job job{.work = work, .count = count};
-  Pool::get().run(job);
+  worker_count() == 1 ? job.drain() : Pool::get().run(job);
   if (job.failure) std::rethrow_exception(job.failure);
 }
 

@@ -9,7 +9,7 @@ namespace tegula {
 int worker_count();
 
 /// Calls `work(first, last)` on disjoint ranges that cover [0, count), and returns when all have ended. `last` is
-/// exclusive. The first exception is thrown again here, and ranges not yet started are then dropped.
+/// exclusive. The first exception, or an interrupt, is thrown here, and ranges not yet started are then dropped.
 ///
 /// The caller works too, helped by a pool that starts at the first need, and again in the child of a fork. Any number
 /// of threads may call at once.

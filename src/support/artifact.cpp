@@ -27,7 +27,7 @@ int64_t apply(Formula::Op op, int64_t a, int64_t b) {
 
 }  // namespace
 
-int64_t Formula::evaluate(std::span<const int64_t> symbols) const {
+int64_t Formula::evaluate_steps(std::span<const int64_t> symbols) const {
   // Every call of a kernel evaluates formulas, so the usual ones allocate nothing.
   std::array<int64_t, 16> small_stack{};
   std::vector<int64_t> large_stack(steps.size() > small_stack.size() ? steps.size() : 0);

@@ -19,7 +19,11 @@ struct Formula {
   };
   std::vector<Step> steps;
 
-  int64_t evaluate(std::span<const int64_t> symbols) const;
+  int64_t evaluate(std::span<const int64_t> symbols) const {
+    if (steps.size() != 1) return evaluate_steps(symbols);
+    return steps[0].op == Op::Constant ? steps[0].operand : symbols[steps[0].operand];
+  }
+  int64_t evaluate_steps(std::span<const int64_t> symbols) const;
 };
 
 /// Code and the plan to launch it: all that a runtime needs.
@@ -34,7 +38,8 @@ struct Artifact {
   struct Symbol {
     std::string name;
     DType type = DType::Int32;
-    int parameter = -1;  ///< The scalar parameter that gives it; -1 for a size, which is read from the tensors.
+    int parameter = -1;   ///< The scalar parameter that gives it; -1 for a size, which is read from the tensors.
+    bool unused = false;  ///< It is only in the types of unused parameters.
   };
   struct Parameter {
     std::string name;
@@ -45,6 +50,8 @@ struct Artifact {
     std::vector<Formula> shape;
     std::vector<Formula> strides;  ///< In elements.
     int alignment = 0;             ///< What the address must be a multiple of, if the code views it as a wider type.
+    bool unused = false;           ///< The code never touches it, so a call may give none.
+    std::vector<int> clashes;      ///< The parameters that must not be the same tensor as this one, which is written.
   };
   /// A TMA descriptor, encoded at each call. Axes run outermost first, and the last has stride 1.
   struct TensorMap {

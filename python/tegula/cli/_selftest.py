@@ -10,6 +10,7 @@ import runpy
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -17,15 +18,17 @@ import numpy as np
 
 import tegula
 from tegula import _core
-from tegula.cli._example_files import EXAMPLES, example
+from tegula.ops.programs.gemm import matmul
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the examples; a checkout has them at its top.
+EXAMPLES = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parents[1] / "examples"
 _SECONDS = 600
 _UNSUPPORTED = 77
 
 
 def _products(place: Callable[[Any], Any], fetch: Callable[[Any], Any], types: Sequence[Any]) -> None:
     """A ragged GEMM on small integers, whose every sum is exact."""
-    matmul = example("gemm").matmul
     rng = np.random.default_rng(0)
     for dtype in map(np.dtype, types):
         a, b = (rng.integers(-1, 2, shape).astype(dtype) for shape in [(100, 72), (72, 136)])

@@ -65,6 +65,10 @@ class Launcher:
                 "  hint: upgrade it, or move the tensors to the host"
             )
 
+        from tegula.interop import _torch  # It imports PyTorch.
+
+        name = self._kernel.lowered.name
+        _torch.check_unwatched(name, given)
         arguments: list[Any] = list(given)
         outputs = self._allocate_outputs(torch, arguments)
         for index in sorted(outputs):
@@ -88,6 +92,11 @@ class Launcher:
         if failures and (failure := values[-1].item()):
             raise _core.Error(failures[failure - 1].decode(errors="replace"))
         results = list(outputs.values())
+        pairs = zip(arguments, self._kernel.parameters, strict=True)
+        written = [one for one, (_, _, is_written, *_) in pairs if is_written and _is_on_mps(torch, one)]
+        _torch.increment_versions(written)
+        if torch.is_grad_enabled() and any(getattr(one, "requires_grad", False) for one in given):
+            _torch.block_gradients(name, given, written, None)
         return results[0] if len(results) == 1 else results or None
 
     def _compile(self, torch: Any, source: str) -> bool:

@@ -177,7 +177,7 @@ def compile(
 
     Args:
         func: The program.
-        out_idx: The parameters that each call allocates, uninitialised, and returns. Negative ones count from the end.
+        out_idx: The parameters that each call allocates and returns. Negative ones count from the end.
         execution_backend: Has no effect.
         target: "auto", "cpu", "cuda", "cuda:sm_XX", "vulkan", "metal" or "metal4".
             The default is $TEGULA_TARGET, else "auto".

@@ -1,11 +1,13 @@
-"""Compiles the examples' programs for `tegula.ops`, and keeps the kernels.
+"""Compiles the programs of `tegula.ops`, and keeps the kernels.
 
 A size is compiled in if it belongs to a model, as a width or a number of heads does, and read at the call if it belongs
-to the data. The latter only choose among a few tiles.
+to the data. The latter only choose among a few tiles. Where it could be either, it is compiled in until it keeps
+changing.
 """
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import os
@@ -15,11 +17,17 @@ from typing import Any
 import tegula.language as T
 from tegula import _core
 from tegula._settings import simulate_or_default
-from tegula.cli._example_files import example
 from tegula.jit.kernel import JITKernel, compile
 from tegula.jit.pass_config import PassConfigKey
+from tegula.math import next_power_of_2
 from tegula.ops import _tiles
 from tegula.ops._views import Place
+from tegula.ops.programs.attention import attention as attention_program
+from tegula.ops.programs.decode import decode as decode_program
+from tegula.ops.programs.gemm import matmul as matmul_program
+from tegula.ops.programs.gemm_batched import matmul_batched
+from tegula.ops.programs.rms_norm import rms_norm as rms_norm_program
+from tegula.ops.programs.softmax import softmax as softmax_program
 
 _FAST_MATH = {"tl.enable_fast_math": True}
 _REMEMBERED_SHAPES = 4096
@@ -44,6 +52,26 @@ def _compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
     return lambda *arguments: choose(os.environ.get("TEGULA_SIMULATE"), *arguments)
 
 
+class _Size:
+    """The values that one size of an operation has taken."""
+
+    def __init__(self) -> None:
+        self._compiled_in: set[int] = set()
+        self._latest: collections.deque[int] = collections.deque(maxlen=64)
+
+    def __call__(self, value: int) -> int:
+        """`value` if it should be compiled in, or else 0: after three near it, or nine that are round as a model's."""
+        if value not in self._compiled_in:
+            near = [other for other in set(self._latest) if other != value and value < 2 * other < 4 * value]
+            if sum(3 if other % 64 else 1 for other in near) < 9:
+                self._compiled_in.add(value)
+            self._latest.append(value)
+        return value if value in self._compiled_in else 0
+
+
+_M, _N, _K, _NORM_WIDTH, _SOFTMAX_WIDTH = (_Size() for _ in range(5))
+
+
 def _strided() -> Callable[..., Any]:
     """Stands for T.Tensor, and reads every stride but the last at the call."""
     numbers = itertools.count()
@@ -57,17 +85,18 @@ def _matmul_program(
 ) -> Any:
     batch, M, N, K = (size or T.dynamic(name) for name, size in zip(("batch", "M", "N", "K"), sizes, strict=True))
     if transposes is None:
-        program = example("gemm").matmul(M, N, K, *tile, dtype)
+        program = matmul_program(M, N, K, *tile, dtype)
     else:
-        program = example("gemm_batched").matmul_batched(batch, M, N, K, *transposes, *tile, dtype)
+        program = matmul_batched(batch, M, N, K, *transposes, *tile, dtype)
     program.pass_configs[PassConfigKey.DISABLE_SPLIT_SUMS] = not splits
     return program
 
 
 @_compiled
 def matmul(device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int, transposes: _Transposes) -> Any:
-    # A size of 0 is read at the call. The length of a stored row never is, since it decides which copies are legal.
-    sizes = (M, N, K if transposes[1] else 0) if transposes and transposes[0] else (0, N, K)
+    # A size of 0 is read at the call. The length of a stored row seldom is, since it decides which copies are legal.
+    transpose_a, transpose_b = transposes or (False, False)
+    sizes = _M(M) if transpose_a else 0, _N(N), _K(K) if transpose_b or not transpose_a else 0
     tile = _tiles.gemm(device, dtype, batch, M, N)
     # Splitting sums costs a workspace at each call, and the tile seldom leaves it enough idle blocks to gain.
     splits = 2 * tile.blocks(batch, M, N) <= device.processors and K >= _LEAST_SPLIT_DEPTH
@@ -80,7 +109,7 @@ def _attention_program(
     heads, kv_heads, dim = sizes
     batch, length, kv_length = T.dynamic("batch, length, kv_length")
     keywords = {"kv_length": kv_length, "scale": scale, "dtype": dtype, "tensor": _strided()}
-    return example("attention").attention(batch, heads, kv_heads, length, dim, causal, **tile._asdict(), **keywords)
+    return attention_program(batch, heads, kv_heads, length, dim, causal, **tile._asdict(), **keywords)
 
 
 @_compiled
@@ -104,7 +133,7 @@ def _decode_program(dtype: str, sizes: tuple[int, ...], scale: float | None, til
     # Enough parts to fill the device, but few short ones, since each lengthens the merge.
     splits = T.clamp(tile.blocks // T.max(1, batch * kv_heads), 1, T.max(4, T.ceildiv(length, 8 * tile.block_N)))
     keywords = {"length": length, "batch": (batch, kv_heads), "scale": scale, "dtype": dtype, "tensor": _strided()}
-    return example("decode").decode(heads // kv_heads, dim, splits, tile.block_N, block_D=tile.block_D, **keywords)
+    return decode_program(heads // kv_heads, dim, splits, tile.block_N, block_D=tile.block_D, **keywords)
 
 
 @_compiled
@@ -113,18 +142,22 @@ def decode(device: _tiles.Device, dtype: str, sizes: tuple[int, ...], scale: flo
 
 
 def _rms_norm_program(dtype: str, gain_dtype: str, width: int, eps: float, tile: _tiles.Rows) -> Any:
-    return example("rms_norm").rms_norm(width, epsilon=eps, dtype=dtype, gain_dtype=gain_dtype, **tile._asdict())
+    keywords = {"epsilon": eps, "dtype": dtype, "gain_dtype": gain_dtype}
+    return rms_norm_program(width or T.dynamic("width"), **keywords, **tile._asdict())
 
 
 @_compiled
 def rms_norm(device: _tiles.Device, dtype: str, gain_dtype: str, width: int, eps: float) -> Any:
-    return _rms_norm_program, dtype, gain_dtype, width, eps, _tiles.rows(device, width)
+    known = _NORM_WIDTH(width)
+    return _rms_norm_program, dtype, gain_dtype, known, eps, _tiles.rows(device, known or next_power_of_2(width))
 
 
 def _softmax_program(dtype: str, width: int, tile: _tiles.Rows) -> Any:
-    return example("softmax").softmax.get_tir(width=width, dtype=dtype, **tile._asdict())
+    size: dict[str, int] = {"width": width} if width else {"any_width": True}
+    return softmax_program.get_tir(dtype=dtype, **size, **tile._asdict())
 
 
 @_compiled
 def softmax(device: _tiles.Device, dtype: str, width: int) -> Any:
-    return _softmax_program, dtype, width, _tiles.rows(device, width)
+    known = _SOFTMAX_WIDTH(width)
+    return _softmax_program, dtype, known, _tiles.rows(device, known or next_power_of_2(width))

@@ -38,7 +38,7 @@ def planned(count: int) -> Callable[[Callable[..., Call]], Callable[..., Any]]:
                 for index, extents, strides in plan.views:
                     arrays[index] = arrays[index].as_strided(extents, strides)
                 result = plan.kernel(*arrays)
-                return result if plan.shape is None else result.view(plan.shape)
+                return result if plan.shape is None else result.resize_(plan.shape)
 
             kernel, operands, shape = prepare(*arguments)
             result = kernel(*operands)
@@ -48,7 +48,8 @@ def planned(count: int) -> Callable[[Callable[..., Call]], Callable[..., Any]]:
                     plans.clear()
                 views = [(index, operand.shape, operand.stride()) for index, operand in changed]
                 plans[key] = _Plan(kernel, views, None if result.shape == shape else shape)
-            return shaped(result, shape)
+            # PyTorch limits what may be done in place to a view.
+            return result.resize_(shape) if is_torch(result) else shaped(result, shape)
 
         return run
 

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <charconv>
 #include <cstdio>
+#include <filesystem>
 #include <random>
 #include <system_error>
 
@@ -35,6 +36,19 @@ uint32_t crc32(std::string_view bytes) {
 
 void check_path(const std::string& path) {
   if (path.find('\0') != std::string::npos) throw Error({}, "a path cannot hold a null character");
+}
+
+/// The file that opening `path` would write, which need not exist yet.
+std::string behind_links(const std::string& path) {
+  constexpr int kMostLinks = 40;
+  std::filesystem::path target = path;
+  for (int links = 0; links < kMostLinks; ++links) {
+    std::error_code is_no_link;
+    const std::filesystem::path next = std::filesystem::read_symlink(target, is_no_link);
+    if (is_no_link) return target;
+    target = target.parent_path() / next;
+  }
+  throw Error({}, "cannot write {}: {}", path, std::generic_category().message(ELOOP));
 }
 
 /// Stops early in a file of another kind, which may be huge or endless.
@@ -84,16 +98,18 @@ Bundle parse(std::string_view rest) {
 
 void write_bundle(const Bundle& bundle, const std::string& path) {
   check_path(path);
-  if (struct stat status{}; stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
-    throw Error({}, "cannot write {}: it is a directory or a device", path);
-  }
+  struct stat old {};
+  const bool exists = stat(path.c_str(), &old) == 0;
+  if (exists && !S_ISREG(old.st_mode)) throw Error({}, "cannot write {}: it is a directory or a device", path);
+  const std::string target = behind_links(path);
   validate(bundle);
   const std::string contents = bencode(tree_of(bundle));
   const std::string bytes = text("{}{} {} {}\n", kMagic, kFormat, contents.size(), crc32(contents)) + contents;
-  const std::string part = text("{}.tegula-{:x}", path.substr(0, path.rfind('/') + 1), std::random_device()());
+  const std::string part = text("{}.tegula-{:x}", target.substr(0, target.rfind('/') + 1), std::random_device()());
   const File file(std::fopen(part.c_str(), "wbxe"), std::fclose);
-  if (file && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() && std::fflush(file.get()) == 0 &&
-      std::rename(part.c_str(), path.c_str()) == 0) {
+  const bool is_ready = file && (!exists || fchmod(fileno(file.get()), old.st_mode & 0777) == 0);
+  if (is_ready && std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size() &&
+      std::fflush(file.get()) == 0 && std::rename(part.c_str(), target.c_str()) == 0) {
     return;
   }
   const std::string reason = std::generic_category().message(errno);

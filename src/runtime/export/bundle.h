@@ -28,7 +28,7 @@ struct Bundle {
   std::vector<Edition> editions;  ///< Best first.
 };
 
-/// Replaces the file in one step, so that a reader never sees a part of it.
+/// Replaces the file in one step, so that a reader never sees a part of it. Links to it and its mode stay.
 void write_bundle(const Bundle& bundle, const std::string& path);
 /// Whatever the file holds, this gives a bundle whose plans are safe to follow, or throws an Error. It runs no code.
 Bundle read_bundle(const std::string& path);

@@ -13,9 +13,11 @@
 // Plan         `name`, `target`, `source`, `spirv`, `assumptions`, and lists of `symbols`, `parameters`, `workspaces`,
 //              `launches`, `messages` and `requirements`.
 // Symbol       `name` and `type`. `parameter` is the scalar that gives it, or -1 for a size read from the tensors.
+//              If it is `unused`, no argument need give it.
 // Parameter    `name`, `type` (the language's name), `is_tensor`, `written` and `may_overlap`. `shape` and `strides`
 //              are Formulas, in elements. `alignment` is what the address must be a multiple of, if more than an
-//              element. A workspace has the same fields.
+//              element. An `unused` one may be None. `clashes` are the parameters that must not be the same tensor. A
+//              workspace has the same fields.
 // Launch       `entry`, `blocks` (a Formula), `threads`, `shared_bytes` and `tensor_maps`. If it is `persistent`, fewer
 //              blocks may be launched. If it is `cooperative`, all must be resident.
 // Tensor map   `tensor` (counting parameters, then workspaces), `element_bytes`, `shape`, `strides`, `box` and
@@ -80,13 +82,15 @@ auto fields(Tag<Formula::Step>) {
 auto fields(Tag<Formula>) { return all(field("steps", &Formula::steps)); }
 auto fields(Tag<Artifact::Symbol>) {
   using Self = Artifact::Symbol;
-  return all(field("name", &Self::name), field("type", &Self::type), field("parameter", &Self::parameter));
+  return all(field("name", &Self::name), field("type", &Self::type), field("parameter", &Self::parameter),
+             field("unused", &Self::unused));
 }
 auto fields(Tag<Artifact::Parameter>) {
   using Self = Artifact::Parameter;
   return all(field("name", &Self::name), field("type", &Self::type), field("is_tensor", &Self::is_tensor),
              field("written", &Self::written), field("may_overlap", &Self::may_overlap), field("shape", &Self::shape),
-             field("strides", &Self::strides), field("alignment", &Self::alignment));
+             field("strides", &Self::strides), field("alignment", &Self::alignment), field("unused", &Self::unused),
+             field("clashes", &Self::clashes));
 }
 auto fields(Tag<Artifact::TensorMap>) {
   using Self = Artifact::TensorMap;

@@ -124,6 +124,7 @@ class MetalModule final : public Module {
       const bool is_workspace = slot >= first_workspace;
       if (!is_workspace && (slot >= artifact_.parameters.size() || !artifact_.parameters[slot].is_tensor))
         return std::optional<ByteRange>();
+      if (!is_workspace && artifact_.parameters[slot].unused) return std::optional(ByteRange());
       Argument tensor = tensor_for(
           is_workspace ? artifact_.workspaces[slot - first_workspace] : artifact_.parameters[slot], call.symbols);
       tensor.address = call.words[slot];

@@ -37,7 +37,7 @@ void Machine::run() {
         Thread* thread = ready_.front();
         ready_.pop_front();
         resume(*thread);
-        if (grid.checked && ++turns % kTurnsBetweenInterrupts == 0) allow_interrupt();
+        if (++turns % kTurnsBetweenInterrupts == 0) allow_interrupt();
       }
       if (!resident_.empty()) report_deadlock();
     }
@@ -45,6 +45,9 @@ void Machine::run() {
     grid.next_block = grid.blocks;
     if (lasting_suspicion_) throw Error(*lasting_suspicion_);
     report_suspicion();
+    throw;
+  } catch (...) {
+    grid.next_block = grid.blocks;
     throw;
   }
   if (lasting_suspicion_) throw Error(*lasting_suspicion_);

@@ -6,8 +6,8 @@ import pytest
 
 import tegula
 from tegula import _core, ops
-from tegula.cli._example_files import example
 from tegula.ops import _kernels, _tiles
+from tegula.ops.programs.attention import attention
 
 BFLOAT16 = ml_dtypes.bfloat16
 HOPPER = _tiles.Device("wgmma", known_processors=132, shared_bytes=227 << 10, max_threads=1024)
@@ -87,6 +87,38 @@ def test_new_lengths_need_no_compile(rng, cache_folder):
     assert compiled == sorted(cache_folder.rglob("*")) != []
 
 
+def test_a_growing_cache_soon_needs_no_compile(rng, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(
+        _kernels, "compile", lambda *given, **more: compiled.append(1) or tegula.compile(*given, **more)
+    )
+    for length in range(1100, 1112):
+        if length == 1105:
+            compiled.clear()
+        keys, x = integers(rng, length, 8), rng.standard_normal((2, length), "float32")
+        check_product(integers(rng, 1, 8), keys.T)
+        check_product(integers(rng, 1, length), keys)
+        np.testing.assert_allclose(ops.softmax(x), softmax(x), rtol=1e-4)
+        np.testing.assert_allclose(ops.rms_norm(x, x[0], 0), x * x[0] / np.sqrt((x * x).mean(1))[:, None], rtol=1e-4)
+    assert not compiled
+
+
+def test_a_width_that_is_read_at_the_call_may_need_several_pieces(compile_for, rng):
+    program = _kernels._softmax_program("float32", 0, _tiles.Rows(2, 64, 32))
+    kernel = compile_for(program)
+    for width in (61, 150):
+        x = rng.standard_normal((3, width), "float32")
+        np.testing.assert_allclose(kernel(x), softmax(x), rtol=1e-4)
+
+
+def test_attention_picks_the_best_key_when_scores_are_huge(everywhere, rng):
+    q, k, v = rng.standard_normal((3, 1, 1, 32, 32)).astype(BFLOAT16)
+    best = v[0, 0][(q[0, 0].astype("float32") @ k[0, 0].astype("float32").T).argmax(1)]
+    for size in (2**10, 2**14, 2**17, 2**40):
+        found = ops.attention((q * size).astype(BFLOAT16), (k * size).astype(BFLOAT16), v)[0, 0]
+        np.testing.assert_allclose(found.astype("float32"), best.astype("float32"), rtol=2**-7)
+
+
 def test_attention_takes_grouped_heads_and_more_keys_than_queries(everywhere, rng):
     check_attention(rng, 2, 4, 2, 70, 150, 40, causal=True)
 
@@ -143,7 +175,7 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
 def test_hopper_keeps_its_schedule_with_run_time_lengths_and_strides():
     tile = _tiles.attention(HOPPER, "bfloat16", 64, 4096, 128, causal=True)
     program = _kernels._attention_program("bfloat16", (16, 4, 128), True, None, tile)
-    fixed = example("attention").attention(4, 16, 4, 4096, 128, causal=True)
+    fixed = attention(4, 16, 4, 4096, 128, causal=True)
     found, expected = ([e.choice for e in tegula.lower(one, "cuda:sm_90a").report.schedule] for one in (program, fixed))
     assert found == expected
     assert "issued one iteration late" in found

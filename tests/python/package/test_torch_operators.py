@@ -221,3 +221,23 @@ def test_a_graph_replays_the_operations():
         x.normal_()
         graph.replay()
         torch.testing.assert_close(found, layer(x, gain, weight, Reference), rtol=1e-2, atol=1e-3)
+
+
+def test_a_result_can_be_changed_in_place_and_is_cast_as_pytorchs_own(device):
+    x, weight = torch.randn(2, 4, 16, device=device, requires_grad=True), torch.randn(16, 16, device=device)
+    gradients = []
+    for product in (ops.matmul, ops.matmul, torch.matmul):
+        y = product(x, weight)
+        y += 1
+        gradients += torch.autograd.grad(y.relu_().square().sum(), x)
+    torch.testing.assert_close(gradients[:2], gradients[2:] * 2, rtol=1e-4, atol=1e-4)
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(ops.matmul(x.bfloat16(), weight), x @ weight)
+        torch.testing.assert_close(ops.softmax(x.bfloat16()), x.bfloat16().softmax(-1))
+
+
+def test_make_fx_records_an_operation(device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    x = torch.randn(4, 16, device=device)
+    torch.testing.assert_close(make_fx(lambda x: ops.softmax(x))(torch.ones_like(x))(x), x.softmax(-1))

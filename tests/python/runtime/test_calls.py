@@ -164,7 +164,7 @@ def test_an_output_may_be_its_input_or_interleave_with_it_but_not_partly_overlap
     np.testing.assert_array_equal(memory, np.hstack([before[:, :32] * 2, before[:, :32] * 6]))
     with pytest.raises(tegula.Error, match="partly overlaps `A`"):
         strided(memory[:, :32], memory[:, 31:63], 1)
-    with pytest.raises(tegula.Error, match="axis 0 has stride 0"):
+    with pytest.raises(tegula.Error, match="its elements overlap"):
         strided(before, as_strided(memory, (4, 64), (0, 4)), 1)
     with pytest.raises(tegula.Error, match="`A` makes the size `a_step` -64"):
         strided(before[::-1], memory, 1)
@@ -190,7 +190,8 @@ def test_overlap_is_decided_as_numpy_decides_it(rng):
             refused = False
         except tegula.Error:
             refused = True
-        assert refused == np.shares_memory(a, b)
+        places = np.add.outer(*(np.arange(extent) * stride for extent, stride in zip(shape, b.strides, strict=True)))
+        assert refused == (np.shares_memory(a, b) or np.unique(places).size < b.size)
         verdicts.add(refused)
     assert verdicts == {False, True}
 

@@ -225,6 +225,17 @@ def test_a_vulkan_device_without_float_atomics_compiles_its_own_and_refuses_anot
     subprocess.run([sys.executable, "-c", WITHOUT_FLOAT_ATOMICS, path], env=os.environ | hiding, cwd=here, check=True)
 
 
+def test_saving_keeps_a_files_mode_and_the_links_to_it(tmp_path):
+    kernel, private = tegula.compile(reverse, target="cpu"), tmp_path / "private"
+    private.write_bytes(b"old")
+    private.chmod(0o600)
+    for name, target in [("link", "private"), ("dangling", "fresh")]:
+        (tmp_path / name).symlink_to(target)
+        kernel.save(tmp_path / name)
+        assert (tmp_path / name).is_symlink() and tegula.load(tmp_path / target).target == "cpu"
+    assert private.stat().st_mode & 0o777 == 0o600
+
+
 def test_paths_that_cannot_be_used_are_named(tmp_path, load, version_1):
     kernel = load(version_1["tasks"])
     for path, reason in [(tmp_path / "no/folder", "No such file"), (tmp_path, "directory"), ("a\0b", "null")]:

@@ -40,16 +40,15 @@ def test_cupys_arrays_are_used_in_its_current_stream():
         np.testing.assert_array_equal(found.get(), 1 << 23)
 
 
-def test_jaxs_arrays_are_read_made_and_written():
+def test_jaxs_arrays_are_read_and_made_but_never_written():
     jnp = pytest.importorskip("jax.numpy")
     count = tegula.compile(count_slowly, out_idx=-1)
     results = [count(jnp.full(256, value, "float32")) for value in (1, 2)]
     assert all(isinstance(result, jnp.ndarray) for result in results)
     np.testing.assert_array_equal(results[1] - results[0], 1 << 22)
     np.testing.assert_array_equal(count(jnp.ones(256)), 1 << 22)
-    given = jnp.zeros(256)
-    tegula.compile(count_slowly)(jnp.ones(256), given)
-    np.testing.assert_array_equal(given, 1 << 22)
+    with pytest.raises(tegula.Error, match="`B` is written by the kernel and must be writable"):
+        tegula.compile(count_slowly)(jnp.ones(256), jnp.zeros(256))
 
 
 @pytest.mark.parametrize("name", ["cupy", "jax.numpy"])

@@ -201,6 +201,23 @@ def test_ctrl_c_ends_the_hosts_compilers_and_leaves_nothing_behind(work, tmp_pat
     assert list(scratch.iterdir()) == list(cache_folder.glob("*/*")) == []
 
 
+@needs_linux
+def test_the_hosts_compiler_ends_with_a_process_that_is_killed(tmp_path):
+    compiler, started = tmp_path / "compiler", tmp_path / "compiler.started"
+    compiler.write_text('#!/bin/sh\nsleep 100 &\necho $! > "$0.part"\nmv "$0.part" "$0.started"\nwait\n')
+    compiler.chmod(0o700)
+    settings = os.environ | {"CXX": str(compiler), "TMPDIR": str(tmp_path)}
+    child = python("tegula.compile(scaling(2), target='cpu')", env=settings)
+    while child.poll() is None and not started.exists():
+        time.sleep(0.01)
+    child.kill()
+    child.wait()
+    for _ in range(2000):
+        if is_running(started.read_text().strip()):
+            time.sleep(0.01)
+    assert not is_running(started.read_text().strip())
+
+
 class Stop(Exception):
     pass
 
@@ -266,6 +283,23 @@ def test_a_signal_stops_an_endless_simulation(interrupt_soon):
         interrupt_soon()
         kernel(np.zeros(64, "int64"))
     kernel(np.full(64, -1, "int64"))
+
+
+@pytest.mark.parametrize("names_threads", [False, True])
+def test_a_signal_stops_a_cpu_kernel_between_blocks(names_threads, interrupt_soon):
+    @T.prim_func
+    def slow(Done: T.Tensor((10**6,), "float32")):
+        with T.Kernel(10**6, threads=32) as block:
+            x = T.alloc_var("float32", init=T.shfl_xor(block, 1) if names_threads else block)
+            for _ in T.serial(10**4):
+                x = T.sin(x) + 2
+            Done[block] = x
+
+    kernel, done = tegula.compile(slow, target="cpu"), np.zeros(10**6, "float32")
+    with pytest.raises(Stop):
+        interrupt_soon()
+        kernel(done)
+    assert 0 < np.count_nonzero(done) < 10**5
 
 
 def test_a_stopped_thread_leaves_the_passes():

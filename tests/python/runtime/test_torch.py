@@ -63,6 +63,70 @@ def test_tensors_whose_memory_is_not_their_value_are_refused(add, device):
             add(good, bad)
 
 
+@pytest.fixture(scope="module")
+def add_into(device):
+    return tegula.compile(add_program(), target=device)
+
+
+def test_a_backward_pass_through_a_kernel_raises(add, add_into, device):
+    x, buffer = torch.ones(8, device=device, requires_grad=True), torch.zeros(16, device=device)
+    add_into(x, x, buffer[8:])
+    node = buffer.grad_fn
+    add_into(x, x, buffer[:8])
+    assert buffer.grad_fn is node
+    for result in (add(x, x), buffer[:8]):
+        assert result.tolist() == [2] * 8
+        with pytest.raises(tegula.Error, match=r"the backward pass reached a result of add\(\)"):
+            (x + result).sum().backward()
+    with torch.no_grad():
+        assert not add(x, x).requires_grad
+    add_into(x, x, x)
+    assert x.is_leaf and x.tolist() == [2] * 8
+
+
+def test_autograd_notices_that_a_saved_tensor_was_overwritten(add_into, device):
+    weight, (x, y) = torch.ones(8, device=device, requires_grad=True), [torch.ones(8, device=device) for _ in "xy"]
+    loss = (weight * x).sum()
+    add_into(x, x, y)
+    loss.backward(retain_graph=True)
+    add_into(y, y, x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode(), torch.device(device):
+        add_into(y, y, result := torch.empty(8))
+        assert result.tolist() == [4] * 8 and torch.empty(1).device.type == device
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_kernel_is_never_left_out_of_a_trace_or_a_tangent(add, device):
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils.flop_counter import FlopCounterMode
+
+    class Twice(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: add(x, x))
+
+    ones, x = torch.ones(8, device=device), torch.arange(8.0, device=device)
+    operator = tegula.custom_op(f"traced::add_{device}", add)
+    for record in (lambda f: make_fx(f)(ones), lambda f: torch.jit.trace(f, ones)):
+        with pytest.raises(tegula.Error, match=r"cannot record a kernel\n.*custom_op"):
+            record(lambda x: add(x, x))
+        assert torch.equal(record(lambda x: operator(x, x))(x), 2 * x)
+    assert torch.equal(torch.jit.trace(lambda x: Twice.apply(x), ones)(x), 2 * x)
+    with FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level():
+        assert torch.equal(add(x, x), 2 * x)
+        with pytest.raises(tegula.Error, match="no forward-mode derivative"):
+            add(x, torch.autograd.forward_ad.make_dual(x, ones))
+
+
+def test_a_tensor_must_lie_inside_its_storage(add, device):
+    for size in (0, 4 * 15):
+        flat = torch.ones(16, device=device)
+        view = flat[8:]
+        flat.untyped_storage().resize_(size)
+        with pytest.raises(tegula.Error, match=r"`A` .* storage has been freed, or is too small"):
+            add(view, view)
+
+
 @needs_gpu
 def test_a_call_joins_the_current_stream(add, device):
     a, b = torch.zeros(2, 1 << 16, device=device)

@@ -221,15 +221,16 @@ def test_a_device_array_is_read_and_freed_only_after_the_work_of_other_streams(c
     assert [event["call"] for event in events()] == ["wait for all", "download", "wait", "wait for all", "free"]
 
 
-def test_jax_arrays_are_waited_for_as_inputs_and_as_outputs(copy, monkeypatch):
+def test_jax_arrays_are_waited_for_and_never_written(copy, monkeypatch):
     class Array(OnDevice):
         pass
 
     monkeypatch.setitem(sys.modules, "jax", SimpleNamespace(Array=Array))
     a, b = vectors()
-    for tensors in [(Array(a), OnDevice(b)), (OnDevice(a), Array(b))]:
-        copy(*tensors, 1.0)
-        assert [event["call"] for event in events()][-2:] == ["launch", "wait"]
+    copy(Array(a), OnDevice(b), 1.0)
+    assert [event["call"] for event in events()][-2:] == ["launch", "wait"]
+    with pytest.raises(tegula.Error, match="`B` is written by the kernel and must be writable"):
+        copy(Array(a), Array(b), 1.0)
 
 
 @pytest.mark.parametrize("device, calls", [(0, []), (1, ["wait"])], ids=["with a pool", "without"])

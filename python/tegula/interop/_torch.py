@@ -1,0 +1,74 @@
+"""Keeps autograd and PyTorch's tracers from leaving a kernel out in silence. The first call on a tensor imports it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from tegula._core import Error, UnsupportedError
+
+torch: Any = importlib.import_module("torch")
+
+# The extension uses these at each call.
+Tensor = torch.Tensor
+forward_ad = torch.autograd.forward_ad
+dispatch_modes = torch._C._len_torch_dispatch_stack
+has_function_mode = torch._C._is_torch_function_mode_enabled
+without_function_modes = torch._C.DisableTorchFunction
+is_tracing = torch._C._is_tracing
+is_grad_enabled = torch.is_grad_enabled
+
+
+def _increment_each(tensors: Sequence[Any]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch._C._increment_version(tensor)
+
+
+increment_versions = torch._C._increment_version if torch.__version__ >= (2, 5) else _increment_each
+
+_HINT = "\n  hint: register the kernel with tegula.custom_op"
+
+
+def check_unwatched(kernel: str, arguments: Sequence[Any]) -> None:
+    """Raises if a graph that is being recorded, or a forward-mode derivative, would lack the kernel."""
+    # An autograd.Function turns forward mode off for its body, and torch.jit.trace records it whole.
+    is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    if is_tracing() and not is_in_function:
+        raise Error(f"{kernel}(): torch.jit.trace cannot record a kernel{_HINT}")
+    modes = map(torch._C._get_dispatch_stack_at, range(dispatch_modes()))
+    if any(getattr(mode, "is_infra_mode", bool)() for mode in modes):
+        raise Error(f"{kernel}(): make_fx and torch.export cannot record a kernel{_HINT}")
+    if any(isinstance(one, Tensor) and forward_ad.unpack_dual(one).tangent is not None for one in arguments):
+        raise UnsupportedError(f"{kernel}() has no forward-mode derivative, but an argument has a tangent")
+
+
+class KernelOutput(torch.autograd.Function):  # type: ignore[misc]
+    """Stands for a kernel in the graph of one of its results."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Any, kernel: str, *_sources: Any) -> Any:
+        ctx.kernel = kernel
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *_gradients: Any) -> Any:
+        raise Error(
+            f"the backward pass reached a result of {ctx.kernel}(), and autograd cannot see inside a kernel"
+            f"{_HINT} and a backward kernel, or detach() its inputs if it is meant as a constant"
+        )
+
+
+def block_gradients(kernel: str, arguments: Sequence[Any], written: Sequence[Any], allocated: Any) -> None:
+    """Gives each result a backward that raises, since its gradient would otherwise be dropped."""
+    sources = [one for one in arguments if isinstance(one, Tensor) and one.requires_grad]
+    for result in [*written, *(allocated if isinstance(allocated, list) else [allocated])]:
+        if not isinstance(result, Tensor) or not result.is_floating_point() or result.is_inference():
+            continue
+        whole = result if result._base is None else result._base
+        # A parameter that is updated stays a leaf, and a buffer that is used again needs no second node.
+        if whole.requires_grad and (whole.is_leaf or type(whole.grad_fn).__name__ == "KernelOutputBackward"):
+            continue
+        KernelOutput.apply(whole, kernel, *sources)

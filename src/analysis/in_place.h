@@ -1,0 +1,18 @@
+// Whether a call may pass one tensor for two parameters.
+#pragma once
+
+#include <vector>
+
+#include "ir/program.h"
+
+namespace tegula {
+
+/// For each parameter that the program writes, the parameters that must be other tensors than it, because the result
+/// would else differ from that of separate tensors.
+///
+/// Two may be one tensor if each element is read only by the block that writes it, and first. That holds in an
+/// elementwise or row-wise kernel, and not in a product, a stencil or a transposition. It takes for granted that no
+/// two blocks write the same element.
+std::vector<std::vector<int>> find_clashes(const Program& program);
+
+}  // namespace tegula

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <span>
+#include <string>
+
+#include "runtime/argument.h"
+#include "support/artifact.h"
+
+namespace tegula {
+
+/// What a call must ask and tell PyTorch, which cannot see inside a kernel. The usual answers take no Python frame, and
+/// the others are left to `tegula.interop._torch`. Needs the GIL.
+class Torch {
+ public:
+  /// While one lives, tensors answer for themselves. Otherwise a mode, such as that of `torch.set_default_device`,
+  /// would run Python code for each question.
+  class WithoutModes {
+   public:
+    explicit WithoutModes(const Torch& torch);
+    WithoutModes(const WithoutModes&) = delete;
+    WithoutModes& operator=(const WithoutModes&) = delete;
+    ~WithoutModes();
+
+   private:
+    nanobind::object guard_;
+  };
+
+  /// PyTorch must have been imported.
+  static const Torch& get();
+
+  bool is_negated(nanobind::handle tensor) const;
+  bool needs_gradient(nanobind::handle tensor) const;
+  /// Whether its storage holds all of `elements`. FSDP, for one, frees the storage under live tensors.
+  bool is_stored(nanobind::handle tensor, const Argument& elements) const;
+
+  /// Raises if PyTorch is recording a graph that would lack the kernel, or if an argument has a tangent.
+  void check_unwatched(const std::string& kernel, nanobind::handle arguments) const;
+  /// Tells autograd that the kernel has written its outputs. `given` has an object for each parameter, null for those
+  /// that were `allocated`.
+  void note_writes(const Artifact& kernel, std::span<const nanobind::handle> given, nanobind::handle allocated,
+                   bool any_needs_gradient) const;
+
+ private:
+  Torch();
+
+  nanobind::object helpers_;
+  nanobind::object tensor_type_, forward_ad_;
+  nanobind::object has_function_mode_, dispatch_modes_, is_tracing_, is_grad_enabled_, increment_versions_;
+  nanobind::str is_neg_, requires_grad_, untyped_storage_, data_ptr_, nbytes_, current_level_;
+};
+
+}  // namespace tegula
