@@ -9,6 +9,7 @@ from tegula._settings import disable_cache, enable_cache, is_cache_enabled, set_
 from tegula.compat import _modules
 from tegula.interop.device_array import DeviceArray, to_device
 from tegula.jit import jit
+from tegula.jit.function import par_compile
 from tegula.jit.kernel import JITKernel, LoweredKernel, compile, load, lower
 from tegula.jit.pass_config import PassConfigKey
 from tegula.math import cdiv, next_power_of_2
@@ -71,6 +72,7 @@ __all__ = [
     "math",
     "next_power_of_2",
     "ops",
+    "par_compile",
     "plot_layout",
     "profiler",
     "set_log_level",

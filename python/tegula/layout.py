@@ -13,6 +13,8 @@ __all__ = [
     "Layout",
     "make_full_bank_swizzled_layout",
     "make_fully_replicated_layout_fragment",
+    "make_gemm_fragment_8x8",
+    "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout",
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
@@ -59,3 +61,13 @@ def make_fully_replicated_layout_fragment(buffer: Buffer, threads: int) -> Fragm
     """Each of `threads` threads holds every element."""
     operand(buffer, "this layout")
     return Fragment(buffer.shape, forward_thread_fn=lambda *_: 0).replicate(whole(threads, "threads", 1))
+
+
+def make_gemm_fragment_8x8() -> Fragment:
+    """One matrix as `ldmatrix` leaves it: each lane holds two neighbours in a row."""
+    return Fragment((8, 8), forward_fn=lambda row, column: (4 * row + column // 2, column % 2))
+
+
+def make_gemm_fragment_8x8_transposed() -> Fragment:
+    """Each lane holds two neighbours in a column."""
+    return Fragment((8, 8), forward_fn=lambda row, column: (4 * column + row // 2, row % 2))

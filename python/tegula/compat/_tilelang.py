@@ -77,7 +77,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
                 layout.make_linear_layout if is_smooth else layout.make_swizzled_layout
             )(shared_buf)
         },
-        ".jit": {"JITImpl": JITFunction},
+        ".jit": {"JITImpl": JITFunction, "par_compile": tegula.par_compile},
         ".tools": {"plot_layout": tegula.plot_layout},
         ".transform .transform.pass_config": {"PassConfigKey": tegula.PassConfigKey},
         ".transform .transform.simplify": {"simplify_prim_func": lambda func: func},

@@ -235,22 +235,45 @@ class JITFunction(Immutable):
         ignore_error: bool = False,
     ) -> list[Any]:
         """A kernel for each dict of keywords or tuple of arguments; with `ignore_error`, None for one that fails."""
-        from concurrent.futures import ThreadPoolExecutor  # Slow to import, and needed only here.
+        return _in_parallel(
+            lambda config: self.compile(**config) if isinstance(config, Mapping) else self.compile(*config),
+            configs,
+            num_workers,
+            ignore_error,
+        )
 
-        def one(config: Mapping[str, Any] | tuple[Any, ...]) -> JITKernel | None:
-            try:
-                return self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
-            except _core.Error:
-                if not ignore_error:
-                    raise
-                return None
 
-        stop = _core.StopFlag()
-        with ThreadPoolExecutor(num_workers or os.cpu_count(), initializer=stop.heed) as pool:
-            try:
-                return list(pool.map(one, configs))
-            finally:
-                stop.set()  # After an error or Ctrl-C, nobody waits for the rest.
+def _in_parallel(
+    make: Callable[[Any], JITKernel], items: Iterable[Any], workers: int | None, ignore_error: bool
+) -> list[Any]:
+    from concurrent.futures import ThreadPoolExecutor  # Slow to import, and needed only here.
+
+    def one(item: Any) -> JITKernel | None:
+        try:
+            return make(item)
+        except _core.Error:
+            if not ignore_error:
+                raise
+            return None
+
+    stop = _core.StopFlag()
+    with ThreadPoolExecutor(workers or os.cpu_count(), initializer=stop.heed) as pool:
+        try:
+            return list(pool.map(one, items))
+        finally:
+            stop.set()  # After an error or Ctrl-C, nobody waits for the rest.
+
+
+def par_compile(
+    funcs: Iterable[PrimFunc],
+    *arguments: Any,
+    num_workers: int | None = None,
+    ignore_error: bool = False,
+    executor: str = "thread",
+    **options: Any,
+) -> list[Any]:
+    """`tegula.compile` of each program, on several threads; with `ignore_error`, None for one that fails."""
+    return _in_parallel(lambda func: compile(func, *arguments, **options), funcs, num_workers, ignore_error)
 
 
 def jit(
@@ -264,7 +287,8 @@ def jit(
     pass_configs: Mapping[Any, object] | None = None,
     compile_flags: str | list[str] | None = None,
     simulate: bool | None = None,
+    debug_root_path: object = None,
 ) -> Any:
     """Decorates a function, bare or with the keywords of `tegula.compile`. See `JITFunction`."""
-    options = {name: value for name, value in locals().items() if name != "func"}
+    options = {name: value for name, value in locals().items() if name not in ("func", "debug_root_path")}
     return functools.partial(JITFunction, options=options) if func is None else JITFunction(func, options)

@@ -23,6 +23,7 @@ __all__ = [
     "dec_max_nreg",
     "disable_warp_group_reg_alloc",
     "fence_proxy_async",
+    "func_attr",
     "inc_max_nreg",
     "no_set_max_nreg",
     "set_max_nreg",
@@ -80,6 +81,11 @@ def annotate_l2_hit_ratio(l2_hit_ratio_map: Mapping[Any, float]) -> None:
         name = operand(tensor, "T.annotate_l2_hit_ratio").name
         if not isinstance(ratio, (int, float)) or not 0 <= ratio <= 1:
             raise error(f"the hit ratio of `{name}` must be from 0 to 1, not {shown(ratio)}")
+
+
+def func_attr(attrs: Mapping[str, object]) -> None:
+    """Has no effect."""
+    _items(attrs, "T.func_attr")
 
 
 def annotate_min_blocks_per_sm(n: int) -> None:

@@ -47,7 +47,7 @@ class Kernel(_Body):
     def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None) -> None:
         self._prelude = prelude
         current().signature.reach_launch()
-        self._grid = nodes(grid)
+        self._grid = nodes(grid or 1)
         self._threads = wholes(128 if threads is None else threads, "threads")
 
     def __enter__(self) -> Any:
@@ -143,6 +143,7 @@ def Pipelined(
     stage: Sequence[int] | None = None,
     sync: object = None,
     group: Sequence[Sequence[int]] | None = None,
+    annotations: object = None,
 ) -> Loop:
     """T.serial, with a hint to keep `num_stages` copies of each loaded tile in flight."""
     schedule = core.Schedule(
@@ -211,7 +212,14 @@ def grid(*extents: Any) -> Loop:
     return Loop(begin, len(extents))
 
 
-def Persistent(domain: Sequence[Any], wave_size: Any, index: Any, group_size: Any = 8) -> Loop:
+def Persistent(
+    domain: Sequence[Any],
+    wave_size: Any,
+    index: Any,
+    group_size: Any = 8,
+    num_stages: int = 0,
+    annotations: object = None,
+) -> Loop:
     """A loop over the points of `domain`, of which block `index` of `wave_size` takes every `wave_size`-th."""
     extents, others = _as_now(domain), _as_now([wave_size, index, group_size])
     return Loop(lambda active, _: core.open_persistent(active, nodes(extents), *nodes(others)))

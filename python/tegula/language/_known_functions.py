@@ -69,10 +69,6 @@ def _permute_bytes(low: Any, high: Any, selector: Any) -> Any:
     return picked[0] | picked[1] | picked[2] | picked[3]
 
 
-def _first_set_bit(value: Any) -> Any:
-    return value.dtype.bits - _math.clz(value & -value)
-
-
 def _shuffle(function: _Function) -> _Function:
     return lambda mask, value, lane, width=32: function(value, lane, width, mask)
 
@@ -98,7 +94,7 @@ def _scalar_functions() -> dict[str, tuple[int, _Function]]:
         table[f"__float2int_{mode}"] = _on("float32", _whole_number(to_whole, "int32"))
         table[f"__float2uint_{mode}"] = _on("float32", _whole_number(to_whole, "uint32"))
     for suffix, dtype in (("", "uint32"), ("ll", "uint64")):
-        for name, function in (("popc", _math.popcount), ("clz", _math.clz), ("ffs", _first_set_bit)):
+        for name, function in (("popc", _math.popcount), ("clz", _math.clz), ("ffs", _math.__ffs)):
             table[f"__{name}{suffix}"] = _on(dtype, function)
     return table | {
         "fmaf": table["__fmaf_rn"],
@@ -114,6 +110,7 @@ def _scalar_functions() -> dict[str, tuple[int, _Function]]:
         "__umulhi": _on("uint32", lambda a, b: converted(a, "uint64") * b >> 32, 2),
         "__mulhi": _on("int32", lambda a, b: converted(a, "int64") * b >> 32, 2),
         "__byte_perm": _on("uint32", _permute_bytes, 3),
+        "__fns": (3, _math.__fns),
         "min": (2, _math.min),
         "max": (2, _math.max),
     }

@@ -16,14 +16,95 @@ from tegula.language._values import Expr, Op, converted, node, nodes
 
 # fmt: off
 __all__ = [
-    "And", "Cast", "Not", "Or", "Select", "__cos", "__exp", "__exp10", "__log", "__log2", "__log10", "__sin", "__tan",
-    "abs", "acos", "acosh", "align_up", "asin", "asinh", "atan", "atan2", "atanh", "bitwise_and", "bitwise_not",
-    "bitwise_or", "bitwise_xor", "cast", "cdiv", "ceil", "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "erf",
-    "exp", "exp2", "exp10", "floor", "floordiv", "floormod", "fmod", "hypot", "ieee_add", "ieee_fdiv", "ieee_fmaf",
-    "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub", "if_then_else", "index_to_coordinates",
-    "infinity", "isfinite", "isinf", "isnan", "ldexp", "log", "log1p", "log2", "log10", "max", "max_value", "min",
-    "min_value", "nearbyint", "popcount", "pow", "reinterpret", "round", "rsqrt", "shift_left", "shift_right",
-    "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh", "trunc", "truncdiv", "truncmod",
+    "And",
+    "Cast",
+    "Not",
+    "Or",
+    "Select",
+    "__cos",
+    "__exp",
+    "__exp10",
+    "__ffs",
+    "__fns",
+    "__ldg",
+    "__log",
+    "__log2",
+    "__log10",
+    "__sin",
+    "__tan",
+    "abs",
+    "acos",
+    "acosh",
+    "align_up",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
+    "cast",
+    "cdiv",
+    "ceil",
+    "ceildiv",
+    "clamp",
+    "clamp_symmetric",
+    "clz",
+    "copysign",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "exp2",
+    "exp10",
+    "floor",
+    "floordiv",
+    "floormod",
+    "fmod",
+    "hypot",
+    "ieee_add",
+    "ieee_fdiv",
+    "ieee_fmaf",
+    "ieee_frcp",
+    "ieee_frsqrt",
+    "ieee_fsqrt",
+    "ieee_mul",
+    "ieee_sub",
+    "if_then_else",
+    "index_to_coordinates",
+    "infinity",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "ldexp",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "max",
+    "max_value",
+    "min",
+    "min_value",
+    "nearbyint",
+    "popcount",
+    "pow",
+    "reinterpret",
+    "round",
+    "rsqrt",
+    "shift_left",
+    "shift_right",
+    "sigmoid",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+    "trunc",
+    "truncdiv",
+    "truncmod",
+    "where",
 ]
 # fmt: on
 
@@ -110,7 +191,7 @@ def abs(x: Any) -> Any:
     return builtins.abs(x if _is_python_integer(x) else Expr(node(x)))
 
 
-def if_then_else(cond: Any, t: Any, f: Any) -> Any:
+def if_then_else(cond: Any, t: Any, f: Any, *, dtype: object = None) -> Any:
     """`t` if `cond` holds, else `f`, promoted to one type. Only the chosen one is evaluated."""
     if all(map(_is_python_integer, (cond, t, f))):
         return t if cond else f
@@ -122,12 +203,30 @@ def Select(condition: Any, true_value: Any, false_value: Any) -> Any:
     return if_then_else(condition, true_value, false_value)
 
 
-def cast(value: Any, dtype: Any) -> Expr:
-    """Converts: to the nearest even float, toward zero to an integer, and wrapping between integers."""
-    return converted(value, dtype)
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """T.if_then_else."""
+    return if_then_else(condition, x, y)
 
 
-def Cast(dtype: Any, value: Any) -> Expr:
+def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:
+    """Converts: to the nearest even float, toward zero to an integer, and wrapping between integers.
+
+    With `round="rn"`, a tfloat32 keeps only its own 10 bits of fraction.
+    """
+    target = DType(dtype)
+    if round not in ("", "rn") or rbits is not None or (round and "float" not in target):
+        raise unsupported(f"T.cast to {target} has no rounding {round!r}", "round the value before the cast")
+    if not sat and target.bits <= 8 and "float" in target:
+        raise unsupported(f"T.cast to {target} always saturates", "leave `sat` out")
+    result = converted(value, target)
+    if not round or target != "tfloat32":
+        return result
+    bits, highest = reinterpret(result, "uint32"), (2 - 2**-10) * 2.0**127
+    nearest = reinterpret((bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13, target)
+    return converted(if_then_else(isnan(result), result, clamp(nearest, -highest, highest) if sat else nearest), target)
+
+
+def Cast(dtype: Any, value: Any, annotations: object = None) -> Expr:
     """T.cast, with the type first."""
     return converted(value, dtype)
 
@@ -175,7 +274,7 @@ _MEANINGS = {
 
 
 def _function(name: str, count: int = 1) -> Callable[..., Expr]:
-    def function(*operands: Any) -> Expr:
+    def function(*operands: Any, dtype: object = None) -> Expr:
         if len(operands) != count:
             raise error(f"T.{name} takes {count} {'operand' if count == 1 else 'operands'}, not {len(operands)}")
         return Expr(core.function(name, nodes(operands)))
@@ -199,11 +298,44 @@ __exp, __exp10, __log, __log2, __log10 = map(_function, ["__exp", "__exp10", "__
 __sin, __cos, __tan, ieee_frsqrt = map(_function, ["__sin", "__cos", "__tan", "ieee_frsqrt"])
 
 
-def round(x: Any, rounding_mode: str = "ties-to-even") -> Expr:
-    """The nearest whole number; of two, the even one."""
-    if rounding_mode != "ties-to-even":
-        raise unsupported(f"T.round has no rounding_mode {rounding_mode!r}", "use T.floor, T.ceil or T.trunc")
-    return nearbyint(x)
+def round(x: Any, rounding_mode: str | None = "ties-to-even") -> Expr:
+    """The nearest whole number; of two, the even one, or with "ties-away-from-zero" the larger."""
+    x = Expr(node(x))
+    mode = one_of(rounding_mode or "ties-to-even", "rounding_mode", ("ties-to-even", "ties-away-from-zero"))
+    if mode == "ties-to-even" or "float" not in x.dtype:
+        return nearbyint(x)
+    wide = x if x.dtype.bits >= 32 else x.astype("float32")
+    size = abs(wide)
+    return copysign(floor(size) + (size - floor(size) >= 0.5), wide).astype(x.dtype)
+
+
+def clamp_symmetric(x: Any, limit: Any) -> Expr:
+    """`x` held between `-limit` and `limit`. NaN in either gives NaN."""
+    x = Expr(node(x))
+    limit = converted(limit, x.dtype)
+    return converted(if_then_else(Or(isnan(x), isnan(limit)), x + limit, copysign(min(abs(x), limit), x)), x.dtype)
+
+
+def __ffs(value: Any) -> Expr:
+    """The place of the lowest set bit, counted from 1, or 0 if there is none."""
+    bits = converted(value, "uint64" if Expr(node(value)).dtype.bits == 64 else "uint32")
+    return converted(bits.dtype.bits - clz(bits & -bits), "int32")
+
+
+def __fns(mask: Any, base: Any, offset: Any) -> Expr:
+    """The place of the `offset`-th set bit from `base` up, or for a negative one down. All ones if there is none."""
+    mask, base, offset = converted(mask, "uint32"), converted(base, "int32"), converted(offset, "int32")
+    ones = converted(0xFFFFFFFF, "uint32")
+    below = converted(popcount(mask & ~(ones << base)), "int32")
+    is_set = converted(mask >> base & 1, "int32")
+    rank = if_then_else(offset > 0, below + offset - 1, below + offset + is_set - (offset == 0))
+    place = sum(converted(popcount(mask & ones >> shift), "int32") <= rank for shift in range(32))
+    return converted(if_then_else((rank < 0) | (place == 32) | ((offset == 0) & (is_set == 0)), -1, place), "uint32")
+
+
+def __ldg(load_or_buf: Any, index: Any = None) -> Expr:
+    """The element's value. Tegula itself finds the tensors that a kernel only reads."""
+    return Expr(node(load_or_buf if index is None else load_or_buf[index]))
 
 
 def _exact(name: str, rounding_mode: str, *operands: Any) -> Expr:

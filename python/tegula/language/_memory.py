@@ -75,9 +75,7 @@ class _TensorTypes:
             return TensorType(_sequence(shape), DType(dtype), () if strides is None else _sequence(strides))
         if not isinstance(data, Storage):
             return make_tensor(data, shape, dtype, strides)
-        if strides is not None:
-            raise unsupported("a view cannot have strides")
-        return view(data._buffer, shape, dtype)
+        return view(data._buffer, shape, dtype, strides)
 
     def __getitem__(self, arguments: Any) -> Any:
         typed = isinstance(arguments, tuple) and len(arguments) == 2 and not isinstance(arguments[1], (int, Expr))
@@ -147,7 +145,7 @@ def alloc_var(dtype: Any, init: Any = None, scope: str = "local.var") -> Any:
     return Variable(cell._operand, cell.dtype, named=False)
 
 
-def alloc_global(shape: Any, dtype: Any = "float32", scope: str = "global") -> _Buffer:
+def alloc_global(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: object = None) -> _Buffer:
     """Uninitialised scratch that the function's launches share."""
     if scope != "global":
         return _allocate("buffer", shape, dtype, scope)
@@ -181,8 +179,10 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     return _Buffer(core.place_tensor(builder(), tensor._operand, node(ptr)), tensor.dtype)
 
 
-def view(src: Any, shape: Any = None, dtype: Any = None) -> _Buffer:
+def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> _Buffer:
     """A row-major alias with the same number of bits."""
+    if strides is not None:
+        raise unsupported("a view cannot have strides", "index the buffer itself")
     source = operand(src, "a view")
     element = src.dtype if dtype is None else DType(dtype)
     extents = source.shape if shape is None else nodes(shape)

@@ -19,7 +19,6 @@ _INSTEAD = {
     "T.reduce_* or T.warp_reduce_*": "evaluate call_intrin",
     "a dense T.gemm": "*gemm_sp",
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
-    "T.Persistent": "*TileScheduler",
     "T.ws, T.sync_* and T.shfl_*": (
         "activemask match_*_sync named_barrier_arrive shuffle_elect sync_global syncthreads_* tvm_storage_sync "
         "tvm_warp_* WarpSpecialize"

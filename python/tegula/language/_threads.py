@@ -23,6 +23,7 @@ __all__ = [
 
 _LANES: int = core.LANES
 _EVERY_LANE = 0xFFFFFFFF
+_PHILOX = "curandStatePhilox4_32_10_t"
 
 
 def get_thread_binding(dim: int = 0) -> Expr:
@@ -184,7 +185,7 @@ def dp4a(A: Any, B: Any, C: Any) -> None:
     core.dot_four(builder(), *(operand(value, "T.dp4a") for value in (A, B, C)))
 
 
-def print(obj: Any = None, msg: str = "") -> None:
+def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int = 0) -> None:
     """Prints a scalar from each thread that gets here, or each element of a buffer once."""
     if isinstance(obj, Buffer):
         core.print_elements(builder(), plain_text(msg), obj._operand)
@@ -199,8 +200,10 @@ def device_assert(condition: Any, msg: str = "") -> None:
     core.require(builder(), node(condition), plain_text(msg or condition))
 
 
-def rng_init(seed: Any, seq: Any = None, off: Any = 0) -> None:
+def rng_init(seed: Any, seq: Any = None, off: Any = 0, generator: str = _PHILOX) -> None:
     """Starts this thread's Philox stream `seq`, by default its number in the grid, at position `off`."""
+    if generator != _PHILOX:
+        raise unsupported(f"there is no generator {shown(generator)}", f"use {_PHILOX!r}, the default")
     core.seed_generator(builder(), node(seed), optional_node(seq), node(off))
 
 

@@ -59,12 +59,12 @@ def tma_store_wait(count: int = 0) -> None:
     core.wait_for_queue(builder(), core.Queue.stores, whole(count, "count"))
 
 
-def fill(buffer: Any, value: Any) -> None:
+def fill(buffer: Any, value: Any, annotations: object = None) -> None:
     """Sets every element of a buffer or a region."""
     core.fill(builder(), operand(buffer, "T.fill"), node(value))
 
 
-def clear(buffer: Any) -> None:
+def clear(buffer: Any, annotations: object = None) -> None:
     """Sets every element of a buffer or a region to 0."""
     core.fill(builder(), operand(buffer, "T.clear"), node(0))
 
@@ -116,10 +116,13 @@ def _product(*, user_waits: bool) -> Callable[..., None]:
         clear_accum: Any = False,
         k_pack: int = 1,
         annotations: object = None,
+        mbar: Any = None,
     ) -> None:
         """`C += op(A) @ op(B)`; with `clear_accum`, `C =`."""
         if whole(policy, "policy") not in list(GemmWarpPolicy):
             raise error(f"policy must be a T.GemmWarpPolicy, not {shown(policy)}")
+        if mbar is not None:
+            raise unsupported("T.gemm has no `mbar`, which is Blackwell's", "leave it out, and do not wait for it")
         whole(k_pack, "k_pack", 1)
         matrices = (operand(matrix, "T.gemm") for matrix in (A, B, C))
         transposed = flag(transpose_A, "transpose_A"), flag(transpose_B, "transpose_B")

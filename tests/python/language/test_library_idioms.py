@@ -1,0 +1,74 @@
+"""Smaller parts of the language that libraries use."""
+
+import numpy as np
+
+import tegula
+import tegula.language as T
+from tegula.layout import make_gemm_fragment_8x8, make_gemm_fragment_8x8_transposed
+
+
+def nth_set_bit(mask, base, offset):
+    places = range(base, 32) if offset > 0 else range(base, -1, -1) if offset else [base]
+    found = [place for place in places if mask >> place & 1]
+    return (found[max(abs(offset) - 1, 0) :] or [2**32 - 1])[0]
+
+
+def test_roundings_and_bit_searches(compile_for, rng):
+    @T.prim_func
+    def program(
+        X: T.Tensor((64,), "float32"),
+        M: T.Tensor((64,), "uint32"),
+        Y: T.Tensor((4, 64), "float32"),
+        B: T.Tensor((2, 64), "uint32"),
+    ):
+        T.func_attr({"tir.noalias": True})
+        with T.Kernel(threads=32):
+            for i in T.Parallel(64):
+                x = T.__ldg(X[i])
+                Y[0, i] = T.round(x, "ties-away-from-zero")
+                Y[1, i] = T.clamp_symmetric(x, 2)
+                Y[2, i] = T.cast(x, "tfloat32", round="rn", sat=False)
+                Y[3, i] = T.where(x > 0, T.floor(x, dtype="float32"), -1)
+                B[0, i] = T.__ffs(M[i])
+                B[1, i] = T.__fns(M[i], i % 32, i % 7 - 3)
+
+    x = np.concatenate([[0.5, -2.5, 0.49999997, np.nan, 1 + 2**-11, 1 + 3 * 2**-11], rng.uniform(1, 9, 58)])
+    x, masks = x.astype("float32"), rng.integers(0, 2**32, 64, dtype="uint32") * (np.arange(64) > 0)
+    y, found = compile_for(program, out_idx=[2, 3])(x, masks)
+    away = np.copysign(np.floor(abs(x.astype("float64")) + 0.5), x)
+    np.testing.assert_array_equal(y, [away, x.clip(-2, 2), x.astype("float16"), np.where(x > 0, np.floor(x), -1)])
+    np.testing.assert_array_equal(found[0], [(mask & -mask).bit_length() for mask in masks.tolist()])
+    np.testing.assert_array_equal(found[1], [nth_set_bit(int(masks[i]), i % 32, i % 7 - 3) for i in range(64)])
+
+
+@T.meta_class
+class Tally:
+    def __init__(self):
+        self.count = T.alloc_var("int32")
+
+    def add_odd(self, value):
+        if value % 2 == 1:
+            self.count[0] += 1
+
+
+def test_a_scheduler_walks_panels_and_a_meta_class_branches(compile_for):
+    @T.prim_func
+    def program(Places: T.Tensor((3, 5), "int32"), Odd: T.Tensor((4,), "int32")):
+        with T.Kernel(4, threads=1) as block:
+            walk, tally = T.PersistentTileScheduler(3, 5, num_workers=4, swizzle_size=2), Tally()
+            walk.init(block)
+            while walk.valid():
+                Places[walk.m_idx, walk.n_idx] = walk.current_iter * 4 + block
+                tally.add_odd(walk.linear_idx)
+                walk.next_tile()
+            Odd[block] = tally.count[0]
+
+    (kernel,) = tegula.par_compile([program], out_idx=[0, 1], **compile_for.keywords)
+    places, odd = kernel()
+    np.testing.assert_array_equal(places, [[0, 1, 6, 7, 12], [2, 3, 8, 9, 13], [4, 5, 10, 11, 14]])
+    np.testing.assert_array_equal(odd, [0, 4, 0, 3])
+
+
+def test_the_layouts_of_one_matrix_are_each_others_transpose():
+    assert make_gemm_fragment_8x8().map_forward_thread(3, 5) == 14
+    assert make_gemm_fragment_8x8_transposed().map_forward_thread(5, 3) == 14
