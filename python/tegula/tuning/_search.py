@@ -14,8 +14,6 @@ from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
-from tqdm import tqdm
-
 from tegula._core import Error
 from tegula._settings import logger, processors
 from tegula.interop import _arrays
@@ -107,6 +105,8 @@ class Candidate:
 
 def _progress(candidates: Iterable[Candidate], total: int, title: str) -> Iterable[Candidate]:
     silent = not logger.isEnabledFor(logging.WARNING) or sys.stderr is None or total == 0
+    from tqdm import tqdm  # Slow to import, and needed only here.
+
     return tqdm(candidates, total=total, desc=title, disable=silent)
 
 

@@ -228,7 +228,7 @@ def test_mistakes_outside_a_launch():
         if count:
             pass
 
-    def derived(X: T.Tensor(n + 1)):
+    def derived(X: T.Tensor(n // 2)):
         pass
 
     def bare(X):
