@@ -5,6 +5,7 @@
 #include "bindings/module.h"
 #include "builder/buffers.h"
 #include "builder/layouts.h"
+#include "builder/returns.h"
 #include "builder/scalars.h"
 #include "ir/print.h"
 
@@ -155,7 +156,7 @@ void bind_program(nb::module_& module) {
            })
       .def("finish", &Builder::finish)
       .def("open_launch", &Builder::open_launch)
-      .def("close", &Builder::close)
+      .def("close", &close_block)
       .def("bind", &Builder::bind)
       .def("now", &Builder::now)
       .def("as_of", &Builder::as_of)

@@ -8,6 +8,7 @@
 #include "builder/foreign.h"
 #include "builder/matrices.h"
 #include "builder/reducers.h"
+#include "builder/returns.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
 #include "builder/tiles.h"
@@ -100,7 +101,11 @@ void bind_control(nb::module_& module) {
   nb::class_<Bounds>(module, "Bounds").def(nb::init<Expr, Expr, Expr>());
   nb::class_<Schedule>(module, "Schedule").def(nb::init<int, Shape, Shape, bool>());
   module.def("open_if", &open_if);
-  module.def("open_else", &open_else);
+  module.def("open_else", [](Builder& builder) {
+    close_remainders(builder);
+    open_else(builder);
+  });
+  module.def("thread_return", &thread_return);
   module.def("open_groups", &open_groups);
   module.def("choose_lazily", &choose_lazily);
   module.def("open_serial", &open_serial);

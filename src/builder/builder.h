@@ -42,9 +42,10 @@ struct Frame {
   std::vector<Step> steps;
   std::set<int64_t> variables;  ///< Defined here, as are `buffers`.
   BufferSet buffers;
-  Expr condition;            ///< Of a Branch; in a loop or a lazy operand, what holds if it runs at all.
-  std::optional<Stmt> then;  ///< Set in a Branch's second side.
-  BufferSet gathering;       ///< The reducers that were gathering when it began.
+  Expr condition;             ///< Of a Branch; in a loop or a lazy operand, what holds if it runs at all.
+  std::optional<Stmt> then;   ///< Set in a Branch's second side.
+  bool is_remainder = false;  ///< It is such a side, which holds what follows a branch that returned.
+  BufferSet gathering;        ///< The reducers that were gathering when it began.
   /// Makes the statement that the finished block stands for.
   std::function<Stmt(const Frame&)> wrap;
 };
@@ -83,6 +84,7 @@ struct Notes {
   ByBuffer<TileClaims> tiles;
   ByBuffer<DType> widened;  ///< Tiles of a 4-bit type, which keep each element in its carrier.
   ByBuffer<Assert> views;   ///< What must hold where a view is used, if that depends on the call's arguments.
+  Buffer returned;          ///< This launch's flag of the threads that have returned.
   Buffer generator;         ///< This launch's random number state.
 
   BufferNode& change(const Buffer& buffer) { return changed.try_emplace(buffer, *buffer).first->second; }

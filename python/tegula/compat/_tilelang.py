@@ -37,7 +37,7 @@ _PARTS = {
     "language": """cpu.language cuda.language metal.language tvm.script.tir tvm.script.tirx tvm.tir tvm.tir.expr
         tvm.tir.op tvm.tirx tvm.tirx.expr tvm.tirx.op dtypes language.allocate language.atomic language.builtin
         language.dtypes language.eager language.eager.builder language.kernel language.loop language.proxy
-        language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base""",
+        language.meta language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base""",
     "layout": "layout.fragment layout.layout layout.swizzle",
     "profiler": "profiler.bench",
 }
@@ -88,8 +88,6 @@ def _helpers() -> dict[str, dict[str, Any]]:
             "Buffer": _values.Buffer,
             "BufferLoad": _values.Point,
             "BufferRegion": _values.Buffer,
-            "Max": T.max,
-            "Min": T.min,
             "all": lambda *conditions: functools.reduce(operator.and_, conditions),
             "any": lambda *conditions: functools.reduce(operator.or_, conditions),
             "const": lambda value, dtype=None: T.cast(value, dtype or type(value)),

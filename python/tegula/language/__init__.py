@@ -6,6 +6,7 @@ from tegula.language._annotations import *  # noqa: F403
 from tegula.language._attributes import *  # noqa: F403
 from tegula.language._control import *  # noqa: F403
 from tegula.language._dtype_names import *  # noqa: F403
+from tegula.language._expressions import *  # noqa: F403
 from tegula.language._foreign import *  # noqa: F403
 from tegula.language._functions import *  # noqa: F403
 from tegula.language._interface import *  # noqa: F403
@@ -15,6 +16,7 @@ from tegula.language._matrices import *  # noqa: F403
 from tegula.language._memory import *  # noqa: F403
 from tegula.language._refused import refused as _refused_name
 from tegula.language._schedulers import *  # noqa: F403
+from tegula.language._statements import *  # noqa: F403
 from tegula.language._threads import *  # noqa: F403
 from tegula.language._tiles import *  # noqa: F403
 from tegula.language._values import Expr as _Expr

@@ -34,3 +34,4 @@ int = _DType("int")
 uint = _DType("uint")
 long = _DType("long")
 ptr = _DType("ptr")
+handle = ptr

@@ -19,14 +19,14 @@ from tegula.language._decorators import decorated
 from tegula.language._dtype import is_dtype_name
 from tegula.language._errors import WrongName, WrongType, core, error, shown
 from tegula.language._interface import Interface, Undeclared, as_parameter_type
-from tegula.language._memory import Ref, Tensor
+from tegula.language._memory import Ref, StridedTensor, Tensor, Var
 from tegula.language._parameters import KernelParam
 from tegula.language._rewrite import rewritten
 from tegula.language._scope import Scope
 from tegula.language._source import closure_values, definition_of, enclosing_values, place_of, plain_function
 from tegula.language._syntax import parameter_names
 from tegula.language._trace import Trace, aside, builder, current, is_tracing, tracing
-from tegula.language._values import Point, Variable
+from tegula.language._values import Buffer, Point, Variable
 
 __all__ = ["PrimFunc", "macro", "prim_func"]
 
@@ -183,7 +183,7 @@ class Program:
                     "use that name in the function's body too, or remove `from __future__ import annotations`",
                     where=place_of(self.function),
                 ) from None
-        return None if annotation is Tensor else annotation
+        return None if annotation is Tensor or annotation is StridedTensor else annotation
 
     def trace(self, arguments: Mapping[str, Any], interface: Interface, call: _Call = ((), {})) -> PrimFunc:
         """`arguments` has the compile-time parameters; the others are run-time ones. Decorators are given `call`."""
@@ -233,9 +233,14 @@ class Macro(Immutable):
 
     def _passed(self, scope: Scope, name: str, value: Any) -> Any:
         annotation = self._signature.parameters[name].annotation
-        if annotation is not Ref and not (isinstance(annotation, str) and annotation.rpartition(".")[2] == "Ref"):
+        spelling = annotation.rpartition(".")[2] if isinstance(annotation, str) else None
+        # Many annotate with TVM's class Var only to say that the argument is a scalar.
+        is_variable = isinstance(value, Point) and (annotation is Var or spelling == "Var")
+        if not (annotation is Ref or spelling == "Ref" or is_variable):
             scope.given[name] = value
             return scope.snapshot(name, value, copies=False)
+        if isinstance(value, Buffer) and not value._written.is_whole:
+            return scope.snapshot(name, value)
         if not isinstance(value, Point):
             raise error(f"the T.Ref parameter `{name}` takes a T.alloc_var or an element, not {shown(value)}")
         reference = Variable(core.pinned(builder(), value._operand), value.dtype, named=True)

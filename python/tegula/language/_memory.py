@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, one_of, plain_text, shown, unsupported, wholes
@@ -16,10 +19,13 @@ __all__ = [
     "Buffer",
     "FragmentBuffer",
     "LocalBuffer",
+    "Ptr",
     "Ref",
     "SharedBuffer",
+    "SizeVar",
     "StridedTensor",
     "Tensor",
+    "Var",
     "alloc_barrier",
     "alloc_buffer",
     "alloc_fragment",
@@ -28,8 +34,10 @@ __all__ = [
     "alloc_reducer",
     "alloc_shared",
     "alloc_var",
+    "decl_buffer",
     "dynamic",
     "make_tensor",
+    "make_tensor_from_addr",
     "reshape",
     "symbolic",
     "view",
@@ -69,7 +77,7 @@ class _TensorTypes:
     """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: a dense row-major tensor. With `data`, a view."""
 
     def __call__(
-        self, shape: Any, dtype: Any = "float32", data: Any = None, *, strides: Any = None, scope: str = "global"
+        self, shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, *, scope: str | None = None
     ) -> Any:
         if data is None:
             return TensorType(_sequence(shape), DType(dtype), () if strides is None else _sequence(strides))
@@ -78,20 +86,65 @@ class _TensorTypes:
         return view(data._buffer, shape, dtype, strides)
 
     def __getitem__(self, arguments: Any) -> Any:
-        typed = isinstance(arguments, tuple) and len(arguments) == 2 and not isinstance(arguments[1], (int, Expr))
-        return self(*arguments) if typed else self(arguments)
+        if not isinstance(arguments, tuple) or all(isinstance(each, (int, np.integer, Expr)) for each in arguments):
+            return self(arguments)
+        return self(*arguments)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, _Buffer)
+
+    def __or__(self, other: object) -> _TensorTypes:
+        return self
+
+    __ror__ = __or__
+
+    def from_ptr(self, pointer_var: Any, shape: Any, dtype: Any = "float32", strides: Any = None) -> _Buffer:
+        """T.make_tensor."""
+        return make_tensor(pointer_var, shape, dtype, strides)
+
+
+class _StridedTensorTypes(_TensorTypes):
+    """`T.StridedTensor(shape, strides, dtype)`, or the same in square brackets: a tensor with strides, in elements."""
+
+    def __call__(  # type: ignore[override]
+        self, shape: Any, strides: Any, dtype: Any = "float32", scope: str | None = None, *, data: Any = None
+    ) -> Any:
+        return super().__call__(shape, dtype, data, strides)
+
+
+def _is_dense(shape: tuple[Any, ...], strides: tuple[Any, ...]) -> bool:
+    dense = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return len(strides) == len(dense) and all(
+        Expr(node(a - b))._known() == 0 for a, b in zip(strides, dense, strict=True)
+    )
 
 
 Tensor = Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = _TensorTypes()
+StridedTensor = _StridedTensorTypes()
 
 
 class Ref:
     """Annotates a macro's parameter that takes a variable or an element by reference."""
 
 
-def StridedTensor(shape: Any, strides: Any, dtype: Any = "float32") -> Any:
-    """A tensor with strides, in elements."""
-    return TensorType(_sequence(shape), DType(dtype), _sequence(strides))
+class _Symbols(type):
+    def __call__(cls, name: str, dtype: Any = "int32", span: None = None) -> Any:
+        return dynamic(name, dtype)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Expr) and str(value).isidentifier() and not isinstance(value, Variable)
+
+
+class Var(metaclass=_Symbols):
+    """`T.Var(name, dtype)` is T.dynamic. As the annotation of a macro's parameter, it is T.Ref."""
+
+
+SizeVar = Var
+
+
+def Ptr(dtype: Any = None, storage_scope: str = "global") -> DType:
+    """T.ptr, the type of an address."""
+    return DType("ptr")
 
 
 def split_names(names: Any, operation: str) -> list[str]:
@@ -179,11 +232,26 @@ def make_tensor(ptr: Any, shape: Any, dtype: Any = "float32", strides: Any = Non
     return _Buffer(core.place_tensor(builder(), tensor._operand, node(ptr)), tensor.dtype)
 
 
+def make_tensor_from_addr(
+    addr: Any, shape: Any, dtype: Any = "float32", strides: Any = None, storage_scope: str = "global"
+) -> _Buffer:
+    """T.make_tensor."""
+    one_of(storage_scope, "the storage_scope of a tensor at an address", ("global",))
+    return make_tensor(addr, shape, dtype, strides)
+
+
+def decl_buffer(
+    shape: Any, dtype: Any = "float32", data: Any = None, strides: Any = None, *, scope: str = "global"
+) -> Any:
+    """T.Tensor's view of `data`, or without that a new buffer in `scope`."""
+    return alloc_global(shape, dtype, scope) if data is None else Tensor(shape, dtype, data, strides)
+
+
 def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) -> _Buffer:
     """A row-major alias with the same number of bits."""
-    if strides is not None:
-        raise unsupported("a view cannot have strides", "index the buffer itself")
     source = operand(src, "a view")
+    if strides is not None and not _is_dense(_sequence(src.shape if shape is None else shape), _sequence(strides)):
+        raise unsupported("a view cannot have strides other than a dense tensor's", "index the buffer itself")
     element = src.dtype if dtype is None else DType(dtype)
     extents = source.shape if shape is None else nodes(shape)
     return _Buffer(core.view(builder(), next_name(source.name), source, extents, element._code), element)

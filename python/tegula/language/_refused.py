@@ -16,7 +16,7 @@ _INSTEAD = {
         "*_descriptor* *_desc wgmma_mma warpgroup_* deallocate_tmem mbarrier_*expect_tx"
     ),
     "T.call_extern and T.access_ptr": "call_*packed*",
-    "T.reduce_* or T.warp_reduce_*": "evaluate call_intrin",
+    "T.reduce_* or T.warp_reduce_*": "call_intrin",
     "a dense T.gemm": "*gemm_sp",
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
     "T.ws, T.sync_* and T.shfl_*": (

@@ -62,6 +62,8 @@ class Trace:
     state: State = field(default_factory=State)
     reads: list[object] = field(default_factory=list)
     """The bindings of the local names that have been read, in order."""
+    choices: list[Any] = field(default_factory=list)
+    """The T.If blocks that are open."""
     unstored: tuple[object, Exception] | None = None
     """The value that a function last gave to a parameter in place of a store, and the error if that is dropped."""
 

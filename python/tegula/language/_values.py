@@ -137,6 +137,19 @@ class Expr:
         """Its text, which for a dynamic size or a variable is the name."""
         return str(self)
 
+    @property
+    def value(self) -> int | float:
+        """The Python number that a constant is."""
+        real: float | None = self._node().real
+        found = self._known() if real is None else real
+        if found is None:
+            raise _no_member(self, "value")
+        return found
+
+    def equal(self, other: Any) -> Any:
+        """`self == other`."""
+        return self == other
+
     def astype(self, dtype: Any) -> Expr:
         """T.cast to `dtype`."""
         return converted(self, dtype)
