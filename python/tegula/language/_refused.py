@@ -6,8 +6,7 @@ import fnmatch
 from collections.abc import Iterable
 from typing import NoReturn
 
-from tegula import _core
-from tegula.language._errors import closest, error, unsupported
+from tegula.language._errors import closest, unsupported
 
 _INSTEAD = {
     "T.gemm and T.copy": (
@@ -26,16 +25,12 @@ _INSTEAD = {
 }
 
 
-class _Missing(_core.UnsupportedError, AttributeError):
-    """Code that searches every module, as pickle does, passes over an AttributeError."""
-
-
 class PartOfProgram:
     """What a visitor is shown. Asking whether it is of a refused kind means that the visitor needs to see more."""
 
 
 class Refused:
-    """Raises UnsupportedError when it is called or looked into."""
+    """Raises UnsupportedError when it is called. Its members are refused likewise, so a library may patch them."""
 
     def __init__(self, name: str, instead: str) -> None:
         self._name = name
@@ -44,10 +39,13 @@ class Refused:
     def __call__(self, *arguments: object, **keywords: object) -> NoReturn:
         raise unsupported(f"{self._name} is not supported", f"use {self._instead}")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
+    def __getattr__(self, name: str) -> Refused:
+        if name.startswith("__") or "_name" not in vars(self):
             raise AttributeError(name)
-        raise error(f"{self._name} is not supported", f"use {self._instead}", kind=_Missing)
+        return Refused(f"{self._name}.{name}", self._instead)
+
+    def __bool__(self) -> bool:
+        return False
 
     # An annotation or a test of a value's class does not use it.
 
