@@ -12,12 +12,12 @@
 
 namespace tegula::v1::language {
 
-inline constexpr DType boolean = DType::Bool, int4 = DType::Int4, int8 = DType::Int8, int16 = DType::Int16,
-                       int32 = DType::Int32, int64 = DType::Int64, uint8 = DType::UInt8, uint16 = DType::UInt16,
-                       uint32 = DType::UInt32, uint64 = DType::UInt64, float4_e2m1fn = DType::Float4E2M1,
-                       float8_e4m3fn = DType::Float8E4M3, float8_e5m2 = DType::Float8E5M2,
-                       float8_e8m0fnu = DType::Float8E8M0, float16 = DType::Float16, bfloat16 = DType::BFloat16,
-                       float32 = DType::Float32, float64 = DType::Float64;
+inline constexpr DType boolean = DType::Bool, int4 = DType::Int4, uint4 = DType::UInt4, int8 = DType::Int8,
+                       int16 = DType::Int16, int32 = DType::Int32, int64 = DType::Int64, uint8 = DType::UInt8,
+                       uint16 = DType::UInt16, uint32 = DType::UInt32, uint64 = DType::UInt64,
+                       float4_e2m1fn = DType::Float4E2M1, float8_e4m3fn = DType::Float8E4M3,
+                       float8_e5m2 = DType::Float8E5M2, float8_e8m0fnu = DType::Float8E8M0, float16 = DType::Float16,
+                       bfloat16 = DType::BFloat16, float32 = DType::Float32, float64 = DType::Float64;
 
 class Element;
 class Variable;

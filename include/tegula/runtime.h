@@ -59,6 +59,7 @@ enum class DType : uint8_t {
   BFloat16,
   Float32,
   Float64,
+  UInt4,
 };
 
 /// Where a tensor's memory is.

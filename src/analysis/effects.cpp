@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analysis/shares.h"
 #include "ir/dispatch.h"
 #include "ir/traits.h"
 
@@ -154,7 +155,8 @@ Effects effects_of(const Expr& expr) {
 
 bool names_threads(const Launch& launch) {
   return uses(launch.body, launch.thread) || counts_threads(launch.body) ||
-         any_of(launch.body, [](const Stmt& stmt) { return traits_of(stmt).names_threads; });
+         any_of(launch.body, [](const Stmt& stmt) { return traits_of(stmt).names_threads; }) ||
+         std::ranges::any_of(shares_in(launch), &Share::is_kept);
 }
 
 }  // namespace tegula

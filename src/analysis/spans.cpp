@@ -14,13 +14,15 @@ Expr span_of(const Buffer& tensor) {
   return span;
 }
 
+bool may_be_huge(const Buffer& tensor, const Program& program) {
+  if (tensor->at_address) return program.may_place_huge;
+  const Expr span = span_of(tensor);
+  if (const auto known = span.constant()) return *known > kSmallSpan;
+  return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
+}
+
 bool may_be_huge(const Program& program) {
-  const auto is_huge = [&](const Buffer& tensor) {
-    if (!tensor) return false;
-    const Expr span = span_of(tensor);
-    if (const auto known = span.constant()) return *known > kSmallSpan;
-    return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
-  };
+  const auto is_huge = [&](const Buffer& tensor) { return tensor && may_be_huge(tensor, program); };
   return program.may_place_huge || std::ranges::any_of(program.workspaces, is_huge) ||
          std::ranges::any_of(program.parameters, is_huge, &Parameter::tensor);
 }

@@ -12,5 +12,7 @@ constexpr int64_t kSmallSpan = int64_t{1} << 30;
 Expr span_of(const Buffer& tensor);
 /// Whether the program's assumptions leave room for a tensor with offsets beyond 32 bits.
 bool may_be_huge(const Program& program);
+/// The same for one of its tensors.
+bool may_be_huge(const Buffer& tensor, const Program& program);
 
 }  // namespace tegula

@@ -132,7 +132,7 @@ std::optional<DType> type_of(const dlpack::Tensor& tensor) {
     Code code;
     DType type;
   };
-  static constexpr std::array<Row, 18> kRows{{
+  static constexpr std::array<Row, 19> kRows{{
       {Code::Float, DType::Float16},
       {Code::Float, DType::Float32},
       {Code::BFloat, DType::BFloat16},
@@ -142,6 +142,7 @@ std::optional<DType> type_of(const dlpack::Tensor& tensor) {
       {Code::Int, DType::Int16},
       {Code::Int, DType::Int32},
       {Code::Int, DType::Int64},
+      {Code::UInt, DType::UInt4},
       {Code::UInt, DType::UInt8},
       {Code::UInt, DType::UInt16},
       {Code::UInt, DType::UInt32},

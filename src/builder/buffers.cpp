@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "analysis/spans.h"
-#include "builder/packed.h"
 #include "builder/reducers.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
@@ -46,6 +45,17 @@ Shape tile_shape(Builder& builder, const std::string& name, Scope scope, const E
     shape.push_back(*value);
   }
   return shape.empty() ? Shape{1} : shape;
+}
+
+/// A call checks the sizes and strides that are not constants, since it is given whole bytes.
+void check_packed_strides(const BufferNode& tensor) {
+  const auto is_odd = [](const Expr& size) { return size.constant().value_or(0) % 2 != 0; };
+  const Exprs& strides = tensor.strides;
+  if (strides.back().is(1) && !is_odd(tensor.shape.back()) && std::none_of(strides.begin(), strides.end() - 1, is_odd))
+    return;
+  throw Error(tensor.where, "`{}` of shape {} has the strides {}, but rows of {} must be whole, consecutive bytes",
+              tensor.name, describe(tensor.shape), describe(strides), name_of(tensor.type))
+      .hint("make the last stride 1, and the other strides and the last extent even");
 }
 
 /// Whether `position` is negative for certain.
@@ -100,14 +110,12 @@ Buffer make_tensor(const std::string& name, DType type, const Exprs& shape, cons
   if (!strides.empty() && strides.size() != shape.size()) {
     throw Error(where, "`{}` has {} axes but {} strides", name, shape.size(), strides.size());
   }
-  if (!strides.empty() && bits_of(type) < 8) {
-    throw UnsupportedError(where, "`{}` has strides, but a tensor of {} must be dense", name, name_of(type));
-  }
   BufferNode node{.name = name,
                   .type = type,
                   .shape = checked_sizes(name, shape, where),
                   .strides = checked_sizes(name, strides, where),
                   .where = where};
+  if (!strides.empty() && bits_of(type) < 8) check_packed_strides(node);
   Shape known{bytes_of(type)};
   for (const Expr& extent : node.shape) known.push_back(extent.constant().value_or(1));
   if (volume(known) > INT64_MAX / 16) throw Error(where, "no memory holds `{}` of shape {}", name, describe(shape));
@@ -140,8 +148,14 @@ Buffer allocate(Builder& builder, const std::string& name, DType type, Scope sco
                 noun_for(scope), name, describe(shape), name_of(type), kLargestAllocation >> 20)
         .hint("work through it in smaller tiles, or use T.alloc_global");
   }
-  Buffer buffer = make_buffer(name, carrier(type), scope, shape, builder.where);
-  if (carrier(type) != type) builder.notes.widened[buffer] = type;
+  BufferNode node{.name = name,
+                  .type = carrier(type),
+                  .scope = scope,
+                  .shape = {shape.begin(), shape.end()},
+                  .where = builder.where};
+  if (node.type != type) node.narrowed = type;
+  node.loops_around = static_cast<int>(std::ranges::count(builder.frames(), Frame::Kind::Loop, &Frame::kind));
+  Buffer buffer = make_buffer(std::move(node));
   builder.top().buffers.insert(buffer);
   if (scope == Scope::Local) builder.emit({Allocate{buffer}, builder.where});
   return buffer;
@@ -151,15 +165,12 @@ Element scratch(Builder& builder, const std::string& name, DType type) {
   return {allocate(builder, name, type, Scope::Local, {1}), {0}};
 }
 
-DType declared_type(const Builder& builder, const Buffer& buffer) {
-  const auto widened = builder.notes.widened.find(root(buffer));
-  return widened == builder.notes.widened.end() ? buffer->type : widened->second;
-}
+DType declared_type(const Buffer& buffer) { return root(buffer)->narrowed.value_or(buffer->type); }
 
 Buffer make_view(Builder& builder, const std::string& name, const Operand& source, const Exprs& shape, DType type) {
   const Buffer viewed = whole_buffer(builder, source, "a view");
   const Buffer& base = root(viewed);
-  const DType old_type = declared_type(builder, viewed);
+  const DType old_type = declared_type(viewed);
   if (!base->strides.empty()) throw Error(builder.where, "`{}` has strides, so it cannot be viewed", base->name);
   if (!base->arrivals.empty()) throw Error(builder.where, "the barrier `{}` cannot be viewed", base->name);
   if (old_type != viewed->type && type != old_type) {
@@ -318,8 +329,14 @@ Expr read(const Element& element, const SourceLocation& where) {
 Stmt write(Builder& builder, const Element& element, const Expr& value) {
   const Buffer& buffer = element.buffer;
   if (!buffer->arrivals.empty()) throw Error(builder.where, "the barrier `{}` cannot be stored to", buffer->name);
-  if (bits_of(buffer->type) < 8) return write_packed(element, value, builder.facts(), builder.where);
-  return {Store{element, convert(value, declared_type(builder, buffer))}, builder.where};
+  const Expr converted = convert(value, declared_type(buffer));
+  if (bits_of(buffer->type) >= 8) return {Store{element, converted}, builder.where};
+  if (buffer->scope != Scope::Global && buffer->scope != Scope::Shared) {
+    throw UnsupportedError(builder.where, "the {} view `{}` of a {} cannot be stored to", name_of(buffer->type),
+                           buffer->name, noun_for(buffer->scope))
+        .hint(text("allocate it as {}, or pack the bytes by hand", name_of(buffer->type)));
+  }
+  return write_packed(element, converted, builder.facts(), builder.where);
 }
 
 void store(Builder& builder, const Operand& point, const Expr& value) {

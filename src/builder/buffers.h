@@ -39,7 +39,7 @@ Buffer allocate(Builder& builder, const std::string& name, DType type, Scope sco
 Element scratch(Builder& builder, const std::string& name, DType type);
 Buffer make_view(Builder& builder, const std::string& name, const Operand& source, const Exprs& shape, DType type);
 /// The element type that the user declared.
-DType declared_type(const Builder& builder, const Buffer& buffer);
+DType declared_type(const Buffer& buffer);
 
 /// Indexes all axes of a buffer, or the sliced ones of a region. `builder` is null outside a trace.
 Operand subscript(const Operand& operand, const std::vector<Subscript>& subscripts, const Builder* builder,

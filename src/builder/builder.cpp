@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "builder/annotations.h"
+#include "builder/reducers.h"
 #include "builder/scalars.h"
 #include "builder/witness.h"
 #include "ir/print.h"
@@ -113,8 +114,12 @@ void Builder::add_parameter(const Parameter& parameter) {
 void Builder::add_workspace(const Buffer& buffer) {
   if (frames_.size() > 1) throw Error(where, "the global scratch `{}` must be made outside T.Kernel", buffer->name);
   for (const Expr& size : sizes_of(buffer)) check(size);
+  add_hidden_workspace(buffer);
+}
+
+void Builder::add_hidden_workspace(const Buffer& buffer) {
   program_.workspaces.push_back(buffer);
-  top().buffers.insert(buffer);
+  frames_.front().buffers.insert(buffer);
 }
 
 void Builder::add_source(const std::string& source) {
@@ -134,7 +139,8 @@ Program Builder::finish(const std::vector<int>& order) {
 
 Exprs Builder::open_launch(const Exprs& grid, const Shape& threads, const std::vector<std::string>& names) {
   if (frames_.size() > 1) throw Error(where, "T.Kernel cannot be inside another T.Kernel");
-  if (grid.empty() || grid.size() > 3) throw Error(where, "T.Kernel takes 1 to 3 extents, not {}", grid.size());
+  if (grid.empty()) return open_launch({1}, threads, names);
+  if (grid.size() > 3) throw Error(where, "T.Kernel takes at most 3 extents, not {}", grid.size());
   if (threads.empty() || threads.size() > 3 || std::ranges::min(threads) < 1) {
     throw Error(where, "threads must be 1 to 3 positive numbers, not {}", describe(threads));
   }
@@ -163,7 +169,7 @@ Exprs Builder::open_launch(const Exprs& grid, const Shape& threads, const std::v
   const Stmts prologue = top().body;
   Frame& frame = open(Frame::Kind::Launch, [this](const Frame& finished) {
     program_.launches.back().body = apply_global_layouts(block(finished.body), notes.global_layouts);
-    refuse_witnessed_overruns(program_.launches.back());
+    settle_overruns(*this, program_.launches.back());
     notes.global_layouts.clear();
     notes.generator = nullptr;
     return Stmt();
@@ -227,9 +233,7 @@ Frame& Builder::open(Frame::Kind kind, std::function<Stmt(const Frame&)> wrap) {
               .threads = top().threads,
               .axes = top().axes,
               .wrap = std::move(wrap)};
-  for (const auto& [buffer, reducer] : notes.reducers) {
-    if (reducer.gathering) frame.gathering.insert(buffer);
-  }
+  for (const auto& [buffer, reducer] : notes.reducers) frame.reducers[buffer] = reducer.is_final();
   return frames_.emplace_back(std::move(frame));
 }
 
@@ -242,8 +246,9 @@ Frame Builder::take() {
 
 void Builder::close() {
   const Frame frame = take();
-  append(frame.wrap(frame));
-  for (auto& [buffer, reducer] : notes.reducers) reducer.gathering &= reducer.until_loop != frame.id;
+  const Stmt stmt = frame.wrap(frame);
+  join_reducers(*this, frame, stmt);
+  append(stmt);
 }
 
 void Builder::add(const Stmt& stmt) {
@@ -336,15 +341,7 @@ void Builder::check(const Buffer& buffer, bool as_tiles) const {
     throw Error(where, "`{}` is an array of matrix tiles, which only matrix operations can touch", buffer->name)
         .hint("store the tile to shared memory, and work on it there");
   }
-  const auto reducer = notes.reducers.find(root(buffer));
-  // A later branch may repeat the test under which it was finalised.
-  const auto may_repeat_test = [&](const Frame& frame) {
-    return frame.kind == Frame::Kind::Branch && reducer->second.parted_by != 0 && frame.id > reducer->second.parted_by;
-  };
-  if (reducer != notes.reducers.end() && reducer->second.gathering && std::ranges::none_of(frames_, may_repeat_test)) {
-    throw Error(where, "the reducer `{}` holds only partial results here", buffer->name)
-        .hint("update it with T.reducer_update, and read it after T.finalize_reducer");
-  }
+  check_reducer_read(*this, buffer);
 }
 
 Expr Builder::let(const std::string& name, const Expr& value) {

@@ -45,7 +45,7 @@ struct Frame {
   Expr condition;             ///< Of a Branch; in a loop or a lazy operand, what holds if it runs at all.
   std::optional<Stmt> then;   ///< Set in a Branch's second side.
   bool is_remainder = false;  ///< It is such a side, which holds what follows a branch that returned.
-  BufferSet gathering;        ///< The reducers that were gathering when it began.
+  std::map<Buffer, Expr, BufferOrder> reducers;  ///< Where each held its results when the block began.
   /// Makes the statement that the finished block stands for.
   std::function<Stmt(const Frame&)> wrap;
 };
@@ -55,10 +55,11 @@ struct Reducer {
   Buffer partial;
   Combiner combiner = Combiner::Add;
   bool gathering = false;  ///< Between its initialisation and its finalisation.
-  /// Set if only one side of a branch finalised it: that branch, and the loop round it, by whose end that side may have
-  /// run.
-  int64_t parted_by = 0;
-  int64_t until_loop = 0;
+  /// While it is gathering: a condition under which it has been finalised all the same, by one side of a branch.
+  Expr finalised_if = boolean(false);
+
+  /// Where it holds its results.
+  Expr is_final() const { return gathering ? finalised_if : boolean(true); }
 };
 
 /// What the uses of an array of matrix tiles have said of it so far, and where.
@@ -82,10 +83,9 @@ struct Notes {
   ByBuffer<IndexMap> global_layouts;  ///< In this launch.
   ByBuffer<Reducer> reducers;
   ByBuffer<TileClaims> tiles;
-  ByBuffer<DType> widened;  ///< Tiles of a 4-bit type, which keep each element in its carrier.
-  ByBuffer<Assert> views;   ///< What must hold where a view is used, if that depends on the call's arguments.
-  Buffer returned;          ///< This launch's flag of the threads that have returned.
-  Buffer generator;         ///< This launch's random number state.
+  ByBuffer<Assert> views;  ///< What must hold where a view is used, if that depends on the call's arguments.
+  Buffer returned;         ///< This launch's flag of the threads that have returned.
+  Buffer generator;        ///< This launch's random number state.
 
   BufferNode& change(const Buffer& buffer) { return changed.try_emplace(buffer, *buffer).first->second; }
 };
@@ -106,6 +106,8 @@ class Builder {
   /// Foreign source, which is kept once however often it is given.
   void add_source(const std::string& source);
   const Program& program() const { return program_; }
+  /// A workspace that an operation inside a launch needs.
+  void add_hidden_workspace(const Buffer& buffer);
   void note_huge_tensor() { program_.may_place_huge = true; }
   /// `order` lists the parameters, by their place among the calls of `add_parameter`.
   Program finish(const std::vector<int>& order);

@@ -217,6 +217,53 @@ Expr points_are_independent(const Transfer& transfer, const Facts& facts) {
   return either(either(apart, in_place), extents.size() == 1 ? equal(drift, 0) : boolean(extents.empty()));
 }
 
+/// Whether two differently shaped views are proved to pair each element with itself, or to use different parts of every
+/// row.
+bool keep_apart_in_rows(const Transfer& transfer, Facts facts) {
+  Exprs point;
+  for (const Expr& extent : transfer.extents) facts = facts.within(point.emplace_back(Var("i", extent->type)), extent);
+  const auto first_bit = [&](const Side& side) {
+    return bits_spanned({side.buffer, side.at(point).indices}, {}).first;
+  };
+  const Expr read = first_bit(transfer.from);
+  const Expr written = first_bit(transfer.to);
+  const int read_bits = bits_of(transfer.from.buffer->type);
+  const int written_bits = bits_of(transfer.to.buffer->type);
+  if (read_bits == written_bits && facts.prove(equal(read, written))) return true;
+  for (const Side* side : {&transfer.from, &transfer.to}) {
+    Expr pitch = integer(bits_of(side->buffer->type), DType::Int64);
+    for (size_t axis = side->starts.size(); axis-- > 1;) {
+      pitch = pitch * side->buffer->shape[axis];
+      if (pitch.constant().value_or(0) < 1) break;
+      const Interval reads = facts.bounds(read % pitch);
+      const Interval writes = facts.bounds(written % pitch);
+      if (std::max(reads.most + read_bits, writes.most + written_bits) > pitch->integer) continue;
+      if (reads.most + read_bits <= writes.least || writes.most + written_bits <= reads.least) return true;
+    }
+  }
+  return false;
+}
+
+/// A part of a new workspace that only this block uses, with room for the transfer's source.
+Side room_in_workspace(Builder& builder, const Transfer& transfer, const Shape& most) {
+  const Launch& launch = builder.launch("a copy");
+  const Buffer& source = transfer.from.buffer;
+  BufferNode node{.name = source->name + "_copy", .type = carrier(source->type), .where = builder.where};
+  Side room{.starts = {launch.blocks.begin(), launch.blocks.end()}};
+  for (const Expr& blocks : launch.grid) node.shape.push_back(maximum(blocks, 0));
+  for (size_t axis = 0; axis < most.size(); ++axis) {
+    const Expr& extent = transfer.extents[axis];
+    const Expr& length = source->shape[transfer.from.axes[axis]];
+    const Expr limit = builder.is_known_at_call(length) ? minimum(length, most[axis]) : Expr(most[axis]);
+    room.axes.push_back(node.shape.size());
+    room.starts.emplace_back(0);
+    node.shape.push_back(builder.is_known_at_call(extent) ? maximum(extent, 0) : limit);
+  }
+  room.buffer = make_buffer(std::move(node));
+  builder.add_hidden_workspace(room.buffer);
+  return room;
+}
+
 using Deliver = std::function<Stmt(const Element&, const Expr&)>;
 
 Stmt each_point(Builder& builder, const Transfer& transfer, const CopyOptions& options, const Deliver& deliver) {
@@ -258,11 +305,20 @@ Stmt despite_overlap(Builder& builder, const Transfer& transfer, const CopyOptio
     const int64_t length = is_global ? INT32_MAX : *source->shape[transfer.from.axes[axis]].constant();
     shape.push_back(std::clamp<int64_t>(builder.facts().bounds(transfer.extents[axis]).most, 1, length));
   }
+  const auto keep = [&](const Element& to, const Expr& value) { return assign(to, value, builder.where); };
+  const auto by_way_of = [&](const Side& kept) {
+    return block({each_point(builder, {transfer.from, kept, transfer.extents}, options, keep),
+                  each_point(builder, {kept, transfer.to, transfer.extents}, options, deliver)});
+  };
   if (is_global && volume(shape) > kMostKeptElements) {
-    const Assert check{independent, text("the two parts of `{}` overlap", source->name)};
-    if (!lie_alike(transfer)) return direct;  // Their spans may interleave without meeting.
-    if (transfer.from.axes != transfer.to.axes) return block({builder.require(check), direct});
-    return {If{independent, direct, slide(builder, transfer, deliver)}, builder.where};
+    if (!lie_alike(transfer)) {
+      if (keep_apart_in_rows(transfer, builder.facts())) return direct;
+    } else if (transfer.from.axes == transfer.to.axes) {
+      return {If{independent, direct, slide(builder, transfer, deliver)}, builder.where};
+    } else if (!independent.is(0)) {
+      return block({builder.require({independent, text("the two parts of `{}` overlap", source->name)}), direct});
+    }
+    return by_way_of(room_in_workspace(builder, transfer, shape));
   }
   const Scope scope = transfer.is_per_thread() ? Scope::Local : Scope::Fragment;
   Side kept{make_buffer(source->name + "_copy", carrier(source->type), scope, shape.empty() ? Shape{1} : shape,
@@ -270,18 +326,15 @@ Stmt despite_overlap(Builder& builder, const Transfer& transfer, const CopyOptio
   kept.starts.assign(kept.buffer->shape.size(), 0);
   for (size_t axis = 0; axis < shape.size(); ++axis) kept.axes.push_back(axis);
   builder.top().buffers.insert(kept.buffer);
-  const auto keep = [&](const Element& to, const Expr& value) { return assign(to, value, builder.where); };
-  return block({scope == Scope::Local ? Stmt(Allocate{kept.buffer}, builder.where) : Stmt(),
-                each_point(builder, {transfer.from, kept, transfer.extents}, options, keep),
-                each_point(builder, {kept, transfer.to, transfer.extents}, options, deliver)});
+  return block({scope == Scope::Local ? Stmt(Allocate{kept.buffer}, builder.where) : Stmt(), by_way_of(kept)});
 }
 
 /// Whether a Copy statement can express the transfer.
-bool is_plain(const Builder& builder, const Transfer& transfer) {
-  const DType target = declared_type(builder, transfer.to.buffer);
+bool is_plain(const Transfer& transfer) {
+  const DType target = declared_type(transfer.to.buffer);
   return transfer.is_constant() && !transfer.is_per_thread() && bits_of(transfer.from.buffer->type) >= 8 &&
          bits_of(transfer.to.buffer->type) >= 8 &&
-         (bits_of(target) >= 8 || target == declared_type(builder, transfer.from.buffer));
+         (bits_of(target) >= 8 || target == declared_type(transfer.from.buffer));
 }
 
 Copy as_copy(Builder& builder, const Transfer& transfer, const CopyOptions& options) {
@@ -300,7 +353,7 @@ Copy as_copy(Builder& builder, const Transfer& transfer, const CopyOptions& opti
 Stmt atomic_at(Builder& builder, Atomic::Kind kind, const Element& element, const Expr& value, MemoryOrder order,
                const Var& previous = {}) {
   const Buffer& buffer = element.buffer;
-  const DType type = declared_type(builder, buffer);
+  const DType type = declared_type(buffer);
   if (nearness(buffer) > 1 || !buffer->arrivals.empty()) {
     throw Error(builder.where, "atomics work on global or shared memory, but `{}` is neither", buffer->name);
   }
@@ -328,8 +381,8 @@ void copy(Builder& builder, const Operand& from, const Operand& to, const CopyOp
   }
   const Transfer transfer = pair_up(builder, from, to, "T.copy");
   const auto deliver = [&](const Element& element, const Expr& value) { return write(builder, element, value); };
-  const Stmt direct = is_plain(builder, transfer) ? Stmt(as_copy(builder, transfer, options), builder.where)
-                                                  : each_point(builder, transfer, options, deliver);
+  const Stmt direct = is_plain(transfer) ? Stmt(as_copy(builder, transfer, options), builder.where)
+                                         : each_point(builder, transfer, options, deliver);
   builder.emit(despite_overlap(builder, transfer, options, deliver, direct));
 }
 
@@ -342,7 +395,7 @@ void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, c
   }
   if (loads && !barrier) throw Error(builder.where, "T.tma_copy into `{}` needs barrier=", to.name());
   const Transfer transfer = pair_up(builder, from, to, "T.tma_copy");
-  if (!is_plain(builder, transfer) || from.buffer->type != to.buffer->type) {
+  if (!is_plain(transfer) || from.buffer->type != to.buffer->type) {
     throw UnsupportedError(builder.where, "T.tma_copy from `{}` to `{}` needs constant extents and one unpacked dtype",
                            from.name(), to.name())
         .hint("use T.copy");
@@ -356,9 +409,9 @@ void fill(Builder& builder, const Operand& to, const Expr& value) {
   if (builder.notes.reducers.contains(to.buffer)) return start_reducer(builder, to, value);
   if (to.is_point()) return store(builder, to, value);
   const Transfer transfer = spread_over(builder, to, "T.fill");
-  Expr constant = builder.snapshot("value", convert(value, declared_type(builder, to.buffer)));
+  Expr constant = builder.snapshot("value", convert(value, declared_type(to.buffer)));
   if (!transfer.is_per_thread()) constant = agreed(builder, constant, "the value of T.fill", builder.where);
-  if (is_plain(builder, transfer)) {
+  if (is_plain(transfer)) {
     return builder.emit({Fill{transfer.to.region(transfer.extents), constant}, builder.where});
   }
   builder.emit(loop_over(builder, transfer, {},

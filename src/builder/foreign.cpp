@@ -58,7 +58,7 @@ Foreign::Argument pointer_argument(Builder& builder, const Pointer& pointer) {
                            buffer->name)
         .hint("pass its elements by value, or copy it to a T.alloc_local or T.alloc_shared buffer");
   }
-  if (bits_of(declared_type(builder, buffer)) < 8) {
+  if (bits_of(declared_type(buffer)) < 8) {
     throw UnsupportedError(builder.where, "the elements of `{}` are smaller than a byte, so they have no address",
                            buffer->name)
         .hint("declare it as uint8");

@@ -134,9 +134,9 @@ void move_tile(Builder& builder, TileUse tile, const Operand& point, const Expr&
   if (memory->scope != Scope::Global && memory->scope != Scope::Shared) {
     throw Error(where, "a matrix tile moves to and from global or shared memory, and `{}` is in neither", memory->name);
   }
-  if (declared_type(builder, memory) != own.buffer->type) {
+  if (declared_type(memory) != own.buffer->type) {
     throw Error(where, "`{}` holds {} and `{}` holds {}, and moving a matrix tile does not convert", own.buffer->name,
-                name_of(own.buffer->type), memory->name, name_of(declared_type(builder, memory)))
+                name_of(own.buffer->type), memory->name, name_of(declared_type(memory)))
         .hint("go by way of a shared buffer of the tile's type, and T.copy");
   }
   const Element start{memory, resolve_starts(builder, memory, point.starts, Exprs(point.starts.size(), 1))};

@@ -1,8 +1,11 @@
 #include "builder/reducers.h"
 
+#include "analysis/folds.h"
+#include "analysis/implication.h"
 #include "builder/scalars.h"
 #include "builder/threads.h"
 #include "ir/loops.h"
+#include "ir/print.h"
 
 namespace tegula::builder {
 namespace {
@@ -21,27 +24,27 @@ Reducer& gathering_reducer(Builder& builder, const Buffer& buffer, std::string_v
   return reducer;
 }
 
-void emit_update(Builder& builder, const Reducer& reducer, const Element& element, const Expr& value) {
+/// Whether `condition` follows from the tests of the open branches, or is otherwise known.
+bool follows_here(const Builder& builder, const Expr& condition) {
+  Exprs tests;
+  for (const Frame& frame : builder.frames()) {
+    if (frame.condition) tests.push_back(frame.then ? negation(frame.condition) : frame.condition);
+  }
+  return implies(tests, condition, builder.facts());
+}
+
+void set_final(Reducer& reducer, const Expr& condition) {
+  reducer.gathering = !condition.is(1);
+  reducer.finalised_if = condition;
+}
+
+void emit_update(Builder& builder, Reducer& reducer, const Element& element, const Expr& value) {
   if (builder.top().axes.empty()) {
     throw Error(builder.where, "the reducer `{}` can be updated only inside T.Parallel", element.buffer->name);
   }
   builder.emit({Update{{reducer.partial, element.indices}, convert(value, element.buffer->type), reducer.combiner},
                 builder.where});
-}
-
-/// The x for which `value` is `old` combined with x; null if it has another form.
-Expr contribution(const Expr& value, const Expr& old, Combiner combiner) {
-  const Op op = combine(combiner, old, old)->op;
-  const auto is_old = [&](const Expr& side) { return same(side->op == Op::Cast ? side->operands[0] : side, old); };
-  const bool subtracts = op == Op::Add && value->op == Op::Subtract;
-  if (value->op != op && !subtracts) return {};
-  for (int side = 0; side < (subtracts ? 1 : 2); ++side) {
-    const Expr& inner = value->operands[side];
-    Expr other = subtracts ? unary(Op::Negate, value->operands[1]) : value->operands[1 - side];
-    if (is_old(inner)) return other;
-    if (const Expr rest = contribution(inner, old, combiner)) return combine(combiner, rest, other);
-  }
-  return {};
+  if (!follows_here(builder, negation(reducer.finalised_if))) reducer.finalised_if = boolean(false);
 }
 
 /// A wider value that would lose against every integer of `type` must still lose once it has that type.
@@ -79,7 +82,7 @@ void start_reducer(Builder& builder, const Operand& operand, const Expr& value) 
   builder.emit(block({{Fill{Region::whole(visible), start}, builder.where},
                       {Fill{Region::whole(reducer.partial), neutral}, builder.where}}));
   reducer.gathering = true;
-  reducer.parted_by = reducer.until_loop = 0;
+  reducer.finalised_if = boolean(false);
 }
 
 void update_reducer(Builder& builder, const Operand& point, const Expr& value) {
@@ -104,22 +107,34 @@ void finalize_reducer(Builder& builder, const Operand& operand) {
 }
 
 void resume_reducers(Builder& builder, const Frame& first_side) {
-  int64_t loop = 0;
-  for (const Frame& frame : builder.frames()) loop = frame.kind == Frame::Kind::Loop ? frame.id : loop;
-  BufferSet unfinished;
-  for (auto& [buffer, reducer] : builder.notes.reducers) {
-    if (reducer.gathering) unfinished.insert(buffer);
-    reducer.gathering |= first_side.gathering.contains(buffer);
-  }
-  builder.top().wrap = [=, &builder, before = first_side.gathering, wrap = first_side.wrap](const Frame& finished) {
-    for (auto& [buffer, reducer] : builder.notes.reducers) {
-      if (reducer.gathering == unfinished.contains(buffer)) continue;
-      reducer.until_loop = before.contains(buffer) || !reducer.gathering ? loop : 0;
-      reducer.parted_by = finished.id;
-      reducer.gathering = true;
+  for (const auto& [buffer, before] : first_side.reducers) set_final(builder.notes.reducers.at(buffer), before);
+}
+
+void join_reducers(Builder& builder, const Frame& closed, const Stmt& stmt) {
+  for (const auto& [buffer, other_way] : closed.reducers) {
+    Reducer& reducer = builder.notes.reducers.at(buffer);
+    Expr condition = reducer.is_final();
+    if (same(condition, other_way)) continue;
+    if (const auto* loop = stmt.as<For>()) condition = substitute(condition, {{loop->variable, loop->extent - 1}});
+    if (closed.kind == Frame::Kind::Branch) {
+      const Expr taken = closed.then ? negation(closed.condition) : closed.condition;
+      condition = either(both(taken, condition), both(negation(taken), other_way));
     }
-    return wrap(finished);
-  };
+    set_final(reducer, follows_here(builder, condition) ? boolean(true) : condition);
+  }
+}
+
+void check_reducer_read(const Builder& builder, const Buffer& buffer) {
+  const auto found = builder.notes.reducers.find(root(buffer));
+  if (found == builder.notes.reducers.end() || follows_here(builder, found->second.is_final())) return;
+  const Expr& finalised_if = found->second.finalised_if;
+  if (finalised_if.is(0)) {
+    throw Error(builder.where, "the reducer `{}` holds only partial results here", buffer->name)
+        .hint("update it with T.reducer_update, and read it after T.finalize_reducer");
+  }
+  throw Error(builder.where, "the reducer `{}` holds only partial results here unless `{}`", buffer->name,
+              to_string(finalised_if))
+      .hint("read it under that same test, or call T.finalize_reducer outside the branch");
 }
 
 bool store_to_reducer(Builder& builder, const Element& element, const Expr& value) {

@@ -12,8 +12,12 @@ void update_reducer(Builder& builder, const Operand& point, const Expr& value);
 void finalize_reducer(Builder& builder, const Operand& reducer);
 /// If `element` belongs to a reducer that is gathering, emits `element = element op x` as an update.
 bool store_to_reducer(Builder& builder, const Element& element, const Expr& value);
-/// In the `else` just opened, and after it, a reducer is gathering if it may be so by either way of getting there.
+/// In the `else` just opened, reducers are as they were before the first side.
 void resume_reducers(Builder& builder, const Frame& first_side);
+/// After a branch, a reducer is as the side that was taken left it. After a loop, it is as the last iteration did.
+void join_reducers(Builder& builder, const Frame& closed, const Stmt& stmt);
+/// Refuses a use of a reducer that may not have been finalised.
+void check_reducer_read(const Builder& builder, const Buffer& buffer);
 
 /// Refuses a bitwise combiner on floats.
 void check_combiner(Combiner combiner, const Buffer& buffer, const SourceLocation& where);

@@ -19,14 +19,6 @@ Expr bounded(Expr expr, const SourceLocation& where) {
       .hint("bind its parts to names in a T.prim_func or T.macro, or use a loop");
 }
 
-/// Rounds to one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with its sign; a tie goes to the even code.
-Expr round_to_float4(const Expr& value) {
-  const Expr wide = cast(DType::Float32, value);
-  const Expr magnitude = minimum(call(Function::Abs, {wide}), real(6));
-  const Expr step = select(magnitude < real(2), real(0.5), select(magnitude < real(4), real(1), real(2)));
-  return call(Function::CopySign, {call(Function::Round, {magnitude / step}) * step, wide});
-}
-
 Expr floating(const Expr& value) { return is_float(value->type) ? value : cast(DType::Float32, value); }
 
 Expr on_bools(Op op, const Expr& a, const Expr& b) {
@@ -176,11 +168,6 @@ Expr integer_power(const Expr& base, int64_t exponent) {
 
 }  // namespace
 
-DType carrier(DType type) {
-  if (type == DType::Int4) return DType::Int8;
-  return type == DType::Float4E2M1 ? DType::Float16 : type;
-}
-
 DType promoted(DType a, DType b) {
   if (a == b || b == DType::Bool) return a;
   if (a == DType::Bool) return b;
@@ -193,10 +180,7 @@ DType promoted(DType a, DType b) {
 Expr convert(const Expr& value, DType type) {
   if (value->type == type) return value;
   if (type == DType::Bool) return truth(value);
-  if (type == DType::Float4E2M1) return cast(carrier(type), round_to_float4(value));
-  if (type == DType::Int4) {
-    return cast(carrier(type), (binary(Op::BitAnd, cast(DType::Int32, value), 15) ^ 8) - 8);
-  }
+  if (bits_of(type) < 8) return narrowed_to(type, value);
   // A literal keeps all its digits until it meets a type.
   if (value->op == Op::Real && value->type == DType::Float32 && type == DType::Float64) return real(value->real, type);
   return cast(type, value);
@@ -310,7 +294,7 @@ Expr limit_of(DType type, Limit limit, const SourceLocation& where) {
   if (type == DType::Bool) return boolean(highest);
   if (type == DType::Float8E8M0 && !highest) return real(0x1p-127, type);
   if (is_float(type)) return real(highest ? highest_finite(type) : -highest_finite(type), carrier(type));
-  if (is_unsigned(type)) return integer(highest ? wrap(-1, type) : 0, type);
+  if (is_unsigned(type)) return integer(highest ? wrap(-1, type) : 0, carrier(type));
   const int64_t most = INT64_MAX >> (64 - bits_of(type));
   return integer(highest ? most : -most - 1, carrier(type));
 }

@@ -3,13 +3,12 @@
 
 #include <string_view>
 
+#include "analysis/packed.h"
 #include "ir/expr.h"
 #include "support/error.h"
 
 namespace tegula::builder {
 
-/// The type in which values of `type` are computed. It differs only for the 4-bit types, which are storage formats.
-DType carrier(DType type);
 /// The type that two operands are converted to when they meet.
 DType promoted(DType a, DType b);
 /// `value` rounded or wrapped to `type`, as a value of `carrier(type)`.

@@ -81,7 +81,7 @@ int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& 
 }
 
 void check_result(Builder& builder, const Buffer& result) {
-  const DType type = declared_type(builder, result);
+  const DType type = declared_type(result);
   if (bits_of(type) >= 8) return;
   throw UnsupportedError(builder.where, "`{}` is {}, which only stores values", result->name, name_of(type))
       .hint("compute in a wider type, then T.copy");
@@ -103,6 +103,34 @@ Stmt reduce_in_thread(const Reduce& reduce, const SourceLocation& where) {
     return block({reduce.clear ? assign(result, identity(reduce.combiner, reduce.to->type), where) : Stmt(), fold});
   };
   return serial_nest({kept.begin(), kept.end()}, each_result, where);
+}
+
+/// Scans a region of run-time extents in a tile of the largest size that it can have, padded with the identity.
+void scan_padded(Builder& builder, const Operand& source, const Operand& target, int axis, Combiner combiner,
+                 bool reverse) {
+  const Operand from = pinned(builder, source);
+  const Operand to = pinned(builder, target);
+  Exprs shape;
+  for (const Expr& extent : from.box()) {
+    const int64_t length = *from.buffer->shape[shape.size()].constant();
+    shape.emplace_back(std::clamp<int64_t>(builder.facts().bounds(extent).most, 1, length));
+  }
+  const Buffer tile = allocate(builder, to.name() + "_scan", to.buffer->type, Scope::Shared, shape);
+  Operand padded{tile, Exprs(shape.size(), 0), shape};
+  fill(builder, padded, identity(combiner, to.buffer->type));
+  const Operand used{padded.buffer, padded.starts, from.extents};
+  copy(builder, from, used);
+  for (size_t index = 0; index < shape.size(); ++index)
+    padded.extents[index] = from.extents[index] ? shape[index] : Expr();
+  scan(builder, padded, padded, axis, combiner, reverse);
+  // A copy into a fragment would fill all of its region, even past the end of the source.
+  Operand written = to;
+  const Exprs lengths = used.shape();
+  auto length = lengths.begin();
+  for (Expr& extent : written.extents) {
+    if (extent && to.shape().size() == lengths.size()) extent = minimum(extent, *length++);
+  }
+  copy(builder, used, written);
 }
 
 }  // namespace
@@ -159,13 +187,17 @@ void reduce(Builder& builder, const Operand& from, const Operand& to, Reduce opt
 
 void scan(Builder& builder, const Operand& source, const Operand& target, int axis, Combiner combiner, bool reverse) {
   builder.require_team("a scan");
-  const Region from = region_of(builder, source, "a scan");
-  const Region to = region_of(builder, target, "a scan");
-  for (const Buffer& buffer : {from.buffer, to.buffer}) {
+  for (const Buffer& buffer : {source.buffer, target.buffer}) {
     if (buffer->scope == Scope::Shared || buffer->scope == Scope::Fragment) continue;
     throw Error(builder.where, "a scan takes shared buffers and fragments, but `{}` is neither", buffer->name);
   }
-  check_result(builder, to.buffer);
+  check_result(builder, target.buffer);
+  const auto is_variable = [&](const Expr& extent) { return !builder.facts().simplify(extent).constant(); };
+  if (std::ranges::any_of(source.shape(), is_variable) || std::ranges::any_of(target.shape(), is_variable)) {
+    return scan_padded(builder, source, target, axis, combiner, reverse);
+  }
+  const Region from = region_of(builder, source, "a scan");
+  const Region to = region_of(builder, target, "a scan");
   if (from.squeezed() != to.squeezed()) {
     throw Error(builder.where, "a scan of {} of `{}` cannot fill {} of `{}`", describe(source.shape()), source.name(),
                 describe(target.shape()), target.name());

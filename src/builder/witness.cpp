@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "analysis/evaluate.h"
-#include "builder/control.h"
+#include "analysis/overruns.h"
 #include "ir/jumps.h"
 #include "ir/print.h"
 
@@ -60,85 +60,153 @@ struct Points {
   }
 };
 
-void check_box(const Region& region, const Points& points, const SourceLocation& where) {
-  const Buffer& buffer = region.buffer;
-  if (buffer->scope == Scope::Global) return;
-  for (size_t axis = 0; axis < region.starts.size(); ++axis) {
-    const Expr& start = region.starts[axis];
-    const int64_t last_start = *buffer->shape[axis].constant() - region.extents[axis];
-    for (const int64_t value : points.values(start).value_or(Shape())) {
-      if (value >= 0 && value <= last_start) continue;
-      throw Error(where, "axis {} of `{}`, which has the shape {}, is accessed at {} when `{}` is {}", axis,
-                  buffer->name, describe(buffer->shape), value < 0 ? value : value + region.extents[axis] - 1,
-                  to_string(start), value)
-          .hint("only global tensors have a guard; test the index, or pad the buffer");
+/// One step on the way to a statement: into a loop, or past a test. A variable alone is unknown from there on.
+struct Waypoint {
+  Var variable;
+  Expr extent;
+  bool reaches_end = true;
+  Expr condition;
+};
+
+/// Whether a call can compute it, with the few operations that it has.
+bool is_simple_formula(const Expr& expr) {
+  const bool is_arithmetic = expr->op >= Op::Add && expr->op <= Op::Negate;
+  const bool is_logic = expr->op >= Op::Equal && expr->op <= Op::Select;
+  const bool is_widening = expr->op == Op::Cast && expr->type == DType::Int64;
+  return !is_float(expr->type) && (expr->operands.empty() || is_arithmetic || is_logic || is_widening) &&
+         std::ranges::all_of(expr->operands, is_simple_formula);
+}
+
+class Witness {
+ public:
+  Witness(const Builder& builder, Launch& launch) : builder_(builder), launch_(launch) {
+    path_.push_back({launch.thread, launch.threads});
+    for (size_t axis = 0; axis < launch.grid.size(); ++axis) path_.push_back({launch.blocks[axis], launch.grid[axis]});
+  }
+
+  std::vector<Overrun> masked;
+
+  void follow(const Stmt& stmt, const Facts& facts) {
+    const OverrunFinder::Found found = finder_.in(stmt, facts);
+    for (const Overrun& access : found.used) {
+      refuse_if_witnessed(access);
+      require_at_call(access);
+      note_if_masked(access);
+    }
+    for (const Overrun& read : found.named) note_if_masked(read);
+
+    const size_t depth = path_.size();
+    const auto* branch = stmt.as<If>();
+    enter(stmt);
+    map_children(stmt, facts, [&](const Stmt& inner, const Facts& known) {
+      if (branch)
+        path_.push_back(past(inner.id() == branch->then.id() ? branch->condition : negation(branch->condition)));
+      follow(inner, known);
+      if (branch) path_.pop_back();
+      if (stmt.is<Block>()) pass(inner);
+      return inner;
+    });
+    path_.resize(depth);
+  }
+
+ private:
+  static Waypoint past(const Expr& condition) { return {.condition = condition}; }
+  static Waypoint unknown() { return past(Var("reached", DType::Bool)); }
+
+  void enter(const Stmt& stmt) {
+    if (const auto* loop = stmt.as<For>()) path_.push_back({loop->variable, loop->extent, !jumps_out(loop->body)});
+    if (stmt.is<While>()) path_.push_back(unknown());
+    if (const auto* team = stmt.as<Team>())
+      path_.push_back(past(both(launch_.thread >= team->first, launch_.thread < team->first + team->count)));
+    if (const auto* nest = stmt.as<Parallel>()) {
+      // Which thread runs an iteration is not known yet, so only the tests so far can use its index.
+      path_.push_back({.variable = launch_.thread});
+      for (size_t axis = 0; axis < nest->axes.size(); ++axis) path_.push_back({nest->axes[axis], nest->extents[axis]});
     }
   }
-}
 
-void check_element(const Element& element, const Points& points, const SourceLocation& where) {
-  check_box({element.buffer, element.indices, Shape(element.indices.size(), 1)}, points, where);
-}
-
-void follow(const Expr& expr, const Points& points, const SourceLocation& where) {
-  if (!expr->reads_memory || points.count == 0) return;
-  const Exprs& operands = expr->operands;
-  if (expr->op != Op::Select && expr->op != Op::And && expr->op != Op::Or) {
-    if (expr->op == Op::Load) check_element(element_of(expr), points, where);
-    for (const Expr& operand : operands) follow(operand, points, where);
-    return;
+  void pass(const Stmt& stmt) {
+    if (const auto* promise = stmt.as<Assume>()) path_.push_back(past(promise->condition));
+    if (const auto* check = stmt.as<Assert>()) path_.push_back(past(check->condition));
+    if (jumps_out(stmt)) path_.push_back(unknown());
   }
-  follow(operands[0], points, where);
-  follow(operands[1], points.where(expr->op == Op::Or ? negation(operands[0]) : operands[0]), where);
-  if (expr->op == Op::Select) follow(operands[2], points.where(negation(operands[0])), where);
-}
 
-void follow(const Stmt& stmt, const Points& points, const Var& thread) {
-  if (!stmt || points.count == 0) return;
-  const SourceLocation& where = stmt.where();
-  if (const auto* sequence = stmt.as<Block>()) {
-    for (const Stmt& inner : sequence->body) {
-      follow(inner, points, thread);
-      if (jumps_out(inner) || inner.is<Assume, Assert>()) return;
+  Points points_here() const {
+    Points points;
+    for (const Waypoint& step : path_) {
+      const bool is_block = std::ranges::count(launch_.blocks, step.variable.get(), &Expr::get) > 0;
+      if (step.condition) {
+        points = points.where(step.condition);
+      } else if (step.extent) {
+        points = points.within(step.variable, is_block && !step.extent.constant() ? 1 : step.extent, step.reaches_end);
+      } else {
+        std::erase_if(points.columns, [&](const Column& column) { return same(column.variable, step.variable); });
+      }
     }
-  } else if (const auto* branch = stmt.as<If>()) {
-    follow(branch->condition, points, where);
-    follow(branch->then, points.where(branch->condition), thread);
-    follow(branch->otherwise, points.where(negation(branch->condition)), thread);
-  } else if (const auto* loop = stmt.as<For>()) {
-    follow(loop->body, points.within(loop->variable, loop->extent, !jumps_out(loop->body)), thread);
-  } else if (const auto* nest = stmt.as<Parallel>()) {
-    // Which thread runs an iteration is not known yet.
-    Points inside = points;
-    std::erase_if(inside.columns, [&](const Column& column) { return same(column.variable, thread); });
-    for (size_t axis = 0; axis < nest->axes.size(); ++axis)
-      inside = inside.within(nest->axes[axis], nest->extents[axis]);
-    follow(nest->body, inside, thread);
-  } else if (const auto* team = stmt.as<Team>()) {
-    follow(team->body, points.where(both(thread >= team->first, thread < team->first + team->count)), thread);
-  } else if (!stmt.is<While>()) {
-    visit_fields(stmt, {.expr = [&](const Expr& expr) { follow(expr, points, where); }});
-    map_fields(stmt, {.element =
-                          [&](const Element& element) {
-                            check_element(element, points, where);
-                            return element;
-                          },
-                      .region =
-                          [&](const Region& region) {
-                            check_box(region, points, where);
-                            return region;
-                          }});
+    return points;
   }
-}
+
+  void refuse_if_witnessed(const Overrun& access) const {
+    const Points points = points_here().where(access.evaluated).where(access.matters);
+    const Shape starts = points.where(negation(access.is_inside())).values(access.start()).value_or(Shape());
+    if (starts.empty()) return;
+    const Buffer& buffer = access.region.buffer;
+    throw Error(access.where, "axis {} of `{}`, which has the shape {}, is accessed at {} when `{}` is {}", access.axis,
+                buffer->name, describe(buffer->shape),
+                starts[0] < 0 ? starts[0] : starts[0] + access.region.extents[access.axis] - 1,
+                to_string(access.start()), starts[0])
+        .hint("only global tensors have a guard; test the index, or pad the buffer");
+  }
+
+  void note_if_masked(const Overrun& access) {
+    if (access.load && points_here().where(access.evaluated).where(negation(access.is_inside())).count > 0)
+      masked.push_back(access);
+  }
+
+  void require_at_call(const Overrun& access) {
+    for (const bool at_end : {false, true}) {
+      Substitution values;
+      Expr reached = boolean(true);
+      for (const Waypoint& step : path_) {
+        if (step.condition) {
+          reached = both(reached, substitute(step.condition, values));
+        } else if (step.extent) {
+          const Expr extent = substitute(step.extent, values);
+          reached = both(reached, extent > 0);
+          values.emplace_back(step.variable, at_end && step.reaches_end ? extent - 1 : integer(0, extent->type));
+        } else {
+          std::erase_if(values, [&](const auto& entry) { return same(entry.first, step.variable); });
+        }
+      }
+      reached = both(reached, substitute(both(access.evaluated, access.matters), values));
+      const Expr fails = both(reached, negation(substitute(access.is_inside(), values)));
+      if (!builder_.is_known_at_call(fails) || !is_simple_formula(fails)) continue;
+      const Expr holds = builder_.facts().simplify(negation(fails));
+      const auto is_same = [&](const Stmt& other) { return same(other.as<Assert>()->condition, holds); };
+      if (holds.is(1) || std::ranges::any_of(launch_.requirements, is_same)) continue;
+      const Buffer& buffer = access.region.buffer;
+      const std::string message =
+          text("at {}, the index `{}` leaves axis {} of `{}`, which has the shape {}", access.where.brief(),
+               to_string(access.start()), access.axis, buffer->name, describe(buffer->shape));
+      launch_.requirements.emplace_back(Assert{holds, message}, access.where);
+    }
+  }
+
+  const Builder& builder_;
+  Launch& launch_;
+  OverrunFinder finder_;
+  std::vector<Waypoint> path_;
+};
 
 }  // namespace
 
-void refuse_witnessed_overruns(const Launch& launch) {
-  Points points = Points().within(launch.thread, launch.threads);
-  for (size_t axis = 0; axis < launch.grid.size(); ++axis) {
-    points = points.within(launch.blocks[axis], launch.grid[axis].constant() ? launch.grid[axis] : Expr(1));
-  }
-  follow(launch.body, points, launch.thread);
+void settle_overruns(const Builder& builder, Launch& launch) {
+  if (!launch.body) return;
+  Facts facts = builder.facts().within(launch.thread, launch.threads);
+  for (size_t axis = 0; axis < launch.grid.size(); ++axis) facts = facts.within(launch.blocks[axis], launch.grid[axis]);
+  Witness witness(builder, launch);
+  witness.follow(launch.body, facts);
+  launch.body = with_guarded_loads(launch.body, witness.masked);
 }
 
 }  // namespace tegula::builder

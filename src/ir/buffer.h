@@ -86,6 +86,10 @@ struct BufferNode {
   bool self_ordered = false;
   /// Local: it is loaded from global memory ahead of the test that decides whether the program reads there at all.
   bool speculative = false;
+
+  /// Not Global: the 4-bit type that the user declared, whose values it keeps in a wider type, one in each element.
+  std::optional<DType> narrowed;
+  int loops_around = 0;  ///< Shared and Fragment: the serial loops around its allocation in the user's source.
 };
 
 Buffer make_buffer(BufferNode node);

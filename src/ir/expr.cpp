@@ -144,8 +144,14 @@ std::string_view name_of(Function function) {
                                      "fast_rsqrt",
                                      "fast_sin",
                                      "fast_cos",
-                                     "elect"};
-  static_assert(kNames.size() == static_cast<size_t>(Function::Elect) + 1);
+                                     "elect",
+                                     "pair_add",
+                                     "pair_subtract",
+                                     "pair_multiply",
+                                     "pair_fma",
+                                     "pair_min",
+                                     "pair_max"};
+  static_assert(kNames.size() == static_cast<size_t>(Function::PairMax) + 1);
   return kNames[static_cast<size_t>(function)];
 }
 

@@ -68,6 +68,8 @@ enum class Function : uint8_t {
   FastExp2, FastLog2, FastReciprocal, FastSqrt, FastRsqrt, FastSin, FastCos,
   /// Thread level, no operands. A Bool: true in one lane of a converged warp, the same lane every time.
   Elect,
+  /// On UInt32s that each hold two 16-bit floats, low half first. The last operand is a zero of the floats' type.
+  PairAdd, PairSubtract, PairMultiply, PairFma, PairMin, PairMax,
   // clang-format on
 };
 

@@ -184,7 +184,9 @@ struct Shuffle {
   Expr value;
   Expr lane;
   int width = kLanes;
-  TEGULA_FIELDS(Shuffle, kind, result, value, lane, width)
+  /// Only some lanes may get here, until `gather_lanes` brings the others. Those then vote false.
+  bool partial = false;
+  TEGULA_FIELDS(Shuffle, kind, result, value, lane, width, partial)
 };
 
 /// Prints one line: pieces[0], values[0], pieces[1], ... The pieces are the user's text, one more than the values.

@@ -26,6 +26,7 @@ enum class DType : uint8_t {
   BFloat16,
   Float32,
   Float64,
+  UInt4,
 };
 
 /// The language's name for the type, such as "float8_e4m3fn".
@@ -36,9 +37,9 @@ int bits_of(DType type);
 inline int bytes_of(DType type) { return (bits_of(type) + 7) / 8; }
 
 inline bool is_signed(DType type) { return type >= DType::Int4 && type <= DType::Int64; }
-inline bool is_unsigned(DType type) { return type >= DType::UInt8 && type <= DType::UInt64; }
+inline bool is_unsigned(DType type) { return (type >= DType::UInt8 && type <= DType::UInt64) || type == DType::UInt4; }
 inline bool is_integer(DType type) { return is_signed(type) || is_unsigned(type); }
-inline bool is_float(DType type) { return type >= DType::Float4E2M1; }
+inline bool is_float(DType type) { return type >= DType::Float4E2M1 && type <= DType::Float64; }
 
 /// `value` wrapped into an integer type or Bool. A UInt64 keeps its bits.
 int64_t wrap(int64_t value, DType type);

@@ -31,6 +31,7 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
   target.max_processor_threads = shared_kibibytes(capability) == 100 ? 1536 : 2048;
   target.units = nvidia_units(capability, hopper_only);
   target.copies = {Vector, Asynchronous, MatrixLoad, MatrixLoadTransposed};
+  target.computes_pairs = true;
   if (capability >= 90) {
     target.copies.insert(target.copies.end(), {MatrixStore, MatrixStoreTransposed, Bulk});
     target.atomic_vector_bytes = 16;
@@ -62,7 +63,11 @@ int Target::registers_on_entry(int64_t threads) const {
 
 Target Target::named(std::string_view name) {
   if (name == "cpu")
-    return {.name = "cpu", .blocks_are_tasks = true, .shared_bytes = kHostSharedBytes, .aligns_accesses = false};
+    return {.name = "cpu",
+            .blocks_are_tasks = true,
+            .shared_bytes = kHostSharedBytes,
+            .aligns_accesses = false,
+            .checks_tiles = true};
   if (name == "metal" || name == "metal4") return apple_target(name == "metal4");
 
   if (name.starts_with("vulkan")) return vulkan_target(name);
@@ -89,7 +94,8 @@ Target Target::host_fibers() {
           .shared_bytes = kHostSharedBytes,
           .processor_shared_bytes = kHostSharedBytes,
           .copies = {CopyInstruction::Vector},
-          .aligns_accesses = false};
+          .aligns_accesses = false,
+          .checks_tiles = true};
 }
 
 }  // namespace tegula

@@ -139,6 +139,9 @@ struct Target {
   /// The number of threads that trade registers together (setmaxnreg); 0 if they cannot.
   int register_group = 0;
   int atomic_vector_bytes = 0;  ///< The widest atomic addition of floats to global memory; 0 for scalars only.
+  bool computes_pairs = false;  ///< One instruction works on two 16-bit floats.
+  /// Whether the code tests each index of a tile that is not proved to be inside, and fails the launch.
+  bool checks_tiles = false;
 
   bool has(CopyInstruction instruction) const;
   /// The registers that each thread starts with, when a processor runs this many.

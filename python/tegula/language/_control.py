@@ -47,7 +47,7 @@ class Kernel(_Body):
     def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None) -> None:
         self._prelude = prelude
         current().signature.reach_launch()
-        self._grid = nodes(grid or 1)
+        self._grid = nodes(grid)
         self._threads = wholes(128 if threads is None else threads, "threads")
 
     def __enter__(self) -> Any:

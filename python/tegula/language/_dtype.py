@@ -87,7 +87,7 @@ class DType(str):
 
     def as_torch(self) -> Any:
         """The PyTorch type that holds it; for a packed type, that of its bytes."""
-        names = {**_STORED_AS, "ptr": "int64", "int4": "int8", "float4_e2m1fn": "uint8"}
+        names = {**_STORED_AS, "ptr": "int64", "int4": "int8", "uint4": "uint8", "float4_e2m1fn": "uint8"}
         return getattr(importlib.import_module("torch"), names.get(self, self))
 
     def __call__(self, value: Any) -> Any:

@@ -102,7 +102,8 @@ class HashMarker {
   Marked mark(const Expr& expr, const Facts& facts, bool at_top) const {
     if (expr->operands.empty()) return mark_leaf(expr, facts);
     const bool is_step = can_overflow(expr->op) && is_linear(expr->type);
-    const bool stays_at_top = at_top && (is_step || (expr->op == Op::Cast && expr->type == DType::Int64));
+    const bool stays_at_top =
+        at_top && (is_step || (bits_of(expr->type) == 64 && (expr->op == Op::Cast || can_overflow(expr->op))));
     Marked result{.expr = expr, .is_counted = true};
     Exprs operands;
     for (const Expr& operand : expr->operands) {

@@ -11,6 +11,10 @@ Program assume_alignment(Program program, const Target& target, Variant variant)
 Pass mark_hashes;
 Pass widen_gathers;
 Pass check_indices;
+Pass check_tiles;
+Pass clear_accumulators;
+Pass pack_nibbles;
+Pass gather_sums;
 Pass use_fast_math;
 Pass add_threads;
 Pass fit_warps;

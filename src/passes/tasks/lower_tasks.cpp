@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "analysis/collisions.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/tasks/tasks.h"
@@ -200,8 +201,9 @@ class GemmStager {
 };
 
 Stmt lower_parallel(const Parallel& loop, const SourceLocation& where) {
-  // Updates and atomics are the two ways in which iterations may meet at one element.
-  For::Kind kind = contains<Update, Atomic>(loop.body) ? For::Kind::Serial : For::Kind::Independent;
+  const bool iterations_meet =
+      contains<Update, Atomic>(loop.body) || collisions_in(loop).axes.contains(loop.axes.size() - 1);
+  For::Kind kind = iterations_meet ? For::Kind::Serial : For::Kind::Independent;
   Stmt nest = rewrite_each<Update>(loop.body, [](const Update& update, const Stmt& stmt) {
     return assign(update.to, combine(update.combiner, load(update.to), update.value), stmt.where());
   });

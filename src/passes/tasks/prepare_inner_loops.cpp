@@ -73,9 +73,10 @@ class GuardHoister {
  public:
   GuardHoister(const For& loop, const Facts& facts)
       : loop_(loop), outer_(loop.body), outside_(facts), inside_(facts.within(loop.variable, loop.extent)) {
+    const bool tests_tiles = contains<Assert>(loop.body);
     walk(loop.body, [&](const Stmt& stmt) {
       for (const Access& access : own_accesses(stmt)) {
-        if (access.buffer->scope != Scope::Global) continue;
+        if (access.buffer->scope != Scope::Global && !tests_tiles) continue;
         for (size_t axis = 0; axis < access.starts.size(); ++axis) add(access.starts[axis], access.buffer->shape[axis]);
       }
     });
@@ -130,8 +131,12 @@ Stmt split_at_edge(const For& loop, const Facts& facts, const SourceLocation& wh
   if (hoister.guards().empty()) return whole;
 
   Stmts unguarded;
-  for (const Expr& guard : hoister.guards()) unguarded.emplace_back(Assume{guard}, where);
-  unguarded.push_back(loop.body);
+  const Facts in_loop = facts.within(loop.variable, loop.extent);
+  Facts guarded = in_loop;
+  for (const Expr& guard : hoister.guards()) guarded = guarded.after(unguarded.emplace_back(Assume{guard}, where));
+  unguarded.push_back(rewrite_each<Assert>(loop.body, [&](const Assert& test, const Stmt& stmt) {
+    return guarded.prove(test.condition) && !in_loop.prove(test.condition) ? Stmt() : stmt;
+  }));
   const Var inside("inside", loop.variable->type);
   const Stmt rest = substitute(loop.body, {{loop.variable, loop.variable + inside}});
   return block({{Let{inside, hoister.count_inside()}, where},

@@ -182,3 +182,38 @@ def test_a_huge_tensor_that_is_no_parameter_gets_wide_indices(source):
                     Out[i] = big[block * 2**30 * 2 + i]
 
     assert (tegula.compile(main, target="cpu", out_idx=-1)(np.zeros(size, "int8")) == 7).all()
+
+
+@pytest.mark.parametrize("options", [{"target": "cpu"}, {"target": "cuda:sm_80", "simulate": True}], ids=["cpu", "gpu"])
+def test_an_offset_from_a_page_table_is_exact_however_it_reaches_the_index(options):
+    pages, page = 33_000, 1 << 16
+
+    @T.prim_func
+    def main(
+        Cache: T.Tensor((pages * page,), "int8"),
+        base: T.ptr,
+        Table: T.Tensor((1,), "int32"),
+        Out: T.Tensor((6, 4), "int8"),
+    ):
+        with T.Kernel(1, threads=32):
+            start = Table[0] * page
+            cursor = T.alloc_var("int32", init=Table[0] << 16)
+            starts = T.alloc_shared((4,), "int32")
+            rows = T.reshape(Cache, (pages * 2, page // 2))
+            for j in T.Parallel(4):
+                starts[j] = start + j
+            for j in T.serial(4):
+                Out[0, j] = Cache[cursor]
+                cursor += 1
+            for j in T.Parallel(4):
+                if start + j < pages * page and start >= 0:
+                    Out[1, j] = Cache[T.min(start + j, start + 3)]
+                Out[2, j] = Cache[starts[j]]
+                Out[3, j] = rows[(start + j) // (page // 2), (start + j) % (page // 2)]
+            T.copy(Cache[start : start + 4], Out[4, :])
+            T.copy(T.make_tensor(base + start, (4,), "int8"), Out[5, :])
+
+    cache = np.zeros(pages * page, "int8")
+    cache[32_900 * page :][:4] = [1, 2, 3, 4]
+    out = tegula.compile(main, out_idx=-1, **options)(cache, cache, np.array([32_900], "int32"))
+    assert out.tolist() == [[1, 2, 3, 4]] * 6

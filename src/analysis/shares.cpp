@@ -1,0 +1,174 @@
+#include "analysis/shares.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "analysis/dependence.h"
+#include "analysis/effects.h"
+#include "analysis/evaluate.h"
+#include "analysis/values.h"
+#include "ir/loops.h"
+
+namespace tegula {
+namespace {
+
+/// The variables that some Parallel sets, and that were made outside it.
+BufferSet set_in_parallel(const Stmt& body) {
+  BufferSet found;
+  walk(body, [&](const Stmt& loop) {
+    if (!loop.is<Parallel>()) return;
+    BufferSet own;
+    walk(loop, [&](const Stmt& stmt) {
+      if (const auto* allocate = stmt.as<Allocate>()) own.insert(allocate->buffer);
+      const auto* store = stmt.as<Store>();
+      if (store && store->to.buffer->scope == Scope::Local && !own.contains(store->to.buffer))
+        found.insert(store->to.buffer);
+    });
+  });
+  return found;
+}
+
+/// Follows each value that a loop leaves in a variable to the statements that it reaches.
+class ShareFinder {
+ public:
+  ShareFinder(const Launch& launch, const BufferSet& variables)
+      : launch_(launch),
+        on_thread_(Dependence::on_thread(launch)),
+        flow_(launch.body, variables),
+        meetings_(flow_.values.size()),
+        readers_(flow_.values.size()) {
+    index(launch.body, {});
+    for (size_t value = 0; value < flow_.values.size(); ++value) {
+      for (const size_t source : flow_.values[value].sources) meetings_[source].push_back(value);
+    }
+  }
+
+  std::vector<Share> shares() const {
+    std::vector<Share> found;
+    for (size_t first = 0, end = 1; first < places_.size(); first = end++) {
+      const Stmt& loop = places_[first].stmt;
+      if (!loop.is<Parallel>()) continue;
+      std::map<Buffer, std::vector<size_t>, BufferOrder> written;
+      for (; end < places_.size() && places_[end].parallel.id() == loop.id(); ++end) {
+        const auto value = flow_.steps[end].written;
+        if (value && may_differ(places_[end])) written[flow_.values[*value].variable].push_back(*value);
+      }
+      for (const auto& [variable, values] : written) {
+        if (const auto share = follow({loop, variable}, values, places_[first].loops)) found.push_back(*share);
+      }
+    }
+    return found;
+  }
+
+ private:
+  struct Place {
+    Stmt stmt;
+    Stmt parallel;
+    int loops = 0;
+    bool is_conditional = false;  ///< Within its Parallel.
+    bool is_steered = false;      ///< Data that threads disagree on decides which of them get here.
+  };
+
+  void index(const Stmt& stmt, Place place) {
+    const size_t step = places_.size();
+    place.stmt = stmt;
+    places_.push_back(place);
+    for (const auto& [variable, value] : flow_.steps[step].reads) readers_[value].push_back(step);
+    const auto note_user = [&](const Expr& node) {
+      if (node->op == Op::Variable) users_[node.get()].push_back(step);
+    };
+    visit_fields(stmt, {.expr = [&](const Expr& expr) { walk(expr, note_user); }});
+    const auto* branch = stmt.as<If>();
+    const bool picks_threads = branch && evaluate(branch->condition, {{launch_.thread, {0}}}, 1);
+    place.is_steered = place.is_steered || (on_thread_.steers(stmt) && !picks_threads);
+    place.is_conditional = place.is_conditional || (place.parallel && !stmt.is<Block>());
+    place.loops += stmt.is<For, While>() ? 1 : 0;
+    if (stmt.is<Parallel>()) place.parallel = stmt;
+    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { index(inner, place); }});
+  }
+
+  bool may_differ(const Place& store) const {
+    const Expr& value = store.stmt.as<Store>()->value;
+    const auto is_used = [&](const Var& axis) { return uses(value, axis); };
+    const auto is_defined = [&](const Stmt& stmt) { return stmt.is<Let>() && is_used(stmt.as<Let>()->variable); };
+    return store.is_conditional || on_thread_.of(value) || any_of(store.parallel, is_defined) ||
+           std::ranges::any_of(store.parallel.as<Parallel>()->axes, is_used);
+  }
+
+  /// Whether a later Parallel has one iteration for each thread, and hands on what that thread gathered.
+  bool takes_each_share(const Place& use, const Share& share, int loops) const {
+    const auto shape = constant_extents(*use.parallel.as<Parallel>());
+    if (!shape || volume(*shape) != launch_.threads) return false;
+    if (shape == constant_extents(*share.loop.as<Parallel>())) {
+      const bool gathers_once = loops <= use.loops && !contains<For, While>(share.loop) &&
+                                effects_of(share.loop).reads.contains(share.variable);
+      return !gathers_once;
+    }
+    const auto is_local = [](const Buffer& buffer) { return buffer->scope == Scope::Local; };
+    return std::ranges::all_of(effects_of(use.stmt).reads, is_local);
+  }
+
+  void judge(const Place& use, int loops, Share& share) const {
+    const auto* store = use.stmt.as<Store>();
+    if (use.parallel) {
+      share.is_kept = share.is_kept || use.stmt.is<Shuffle>() || takes_each_share(use, share, loops);
+    } else if (store) {
+      const auto differs = [&](const Expr& index) { return on_thread_.of(index); };
+      const bool is_own = store->to.buffer->scope == Scope::Local || std::ranges::any_of(store->to.indices, differs);
+      share.is_kept = share.is_kept || is_own || use.is_steered;
+      share.needs_whole = use.stmt;
+    } else if (use.stmt.is<Shuffle, Atomic, Foreign>()) {
+      share.is_kept = true;
+    } else if (is_collective(use.stmt)) {
+      share.needs_whole = use.stmt;
+    }
+  }
+
+  /// Empty if nothing after the loop reads what it left.
+  std::optional<Share> follow(Share share, std::vector<size_t> values, int loops) const {
+    std::set<size_t> seen_values, seen_steps;
+    std::vector<size_t> steps;
+    bool is_read = false;
+    while (!values.empty() || !steps.empty()) {
+      if (!values.empty()) {
+        const size_t value = values.back();
+        values.pop_back();
+        if (!seen_values.insert(value).second) continue;
+        values.insert(values.end(), meetings_[value].begin(), meetings_[value].end());
+        steps.insert(steps.end(), readers_[value].begin(), readers_[value].end());
+        continue;
+      }
+      const size_t step = steps.back();
+      steps.pop_back();
+      const Place& use = places_[step];
+      if (!seen_steps.insert(step).second || use.parallel.id() == share.loop.id()) continue;
+      if (const auto written = flow_.steps[step].written) {
+        values.push_back(*written);
+      } else if (const auto* let = use.stmt.as<Let>()) {
+        const auto users = users_.find(let->variable.get());
+        if (users != users_.end()) steps.insert(steps.end(), users->second.begin(), users->second.end());
+      } else if (!use.parallel || !effects_of(use.parallel).writes.contains(share.variable)) {
+        is_read = true;
+        judge(use, loops, share);
+      }
+    }
+    return is_read ? std::optional(share) : std::nullopt;
+  }
+
+  const Launch& launch_;
+  Dependence on_thread_;
+  VariableValues flow_;
+  std::vector<Place> places_;                  ///< In the order of the flow's steps.
+  std::vector<std::vector<size_t>> meetings_;  ///< For each value, those that it flows into,
+  std::vector<std::vector<size_t>> readers_;   ///< and the steps that read it.
+  std::unordered_map<const ExprNode*, std::vector<size_t>> users_;
+};
+
+}  // namespace
+
+std::vector<Share> shares_in(const Launch& launch) {
+  if (launch.threads == 1 || set_in_parallel(launch.body).empty()) return {};
+  return ShareFinder(launch, plain_variables(launch.body)).shares();
+}
+
+}  // namespace tegula

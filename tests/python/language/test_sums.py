@@ -1,0 +1,202 @@
+"""Sums that nothing cleared, or that several iterations of a parallel loop add into."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+
+
+def choices(program, target="cuda:sm_80"):
+    return {entry.subject: entry.choice for entry in tegula.lower(program, target).report.schedule}
+
+
+def test_accumulators_that_nothing_set_start_afresh_in_each_block(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float16"), Products: T.Tensor((64, 16)), Rows: T.Tensor((5, 64))):
+        with T.Kernel(4, threads=32) as block:
+            a = T.alloc_shared((16, 16), "float16")
+            c = T.alloc_fragment((16, 16), "float32")
+            peak = T.alloc_fragment((16,), "float32")
+            shared = T.alloc_shared((16,), "float32")
+            maybe = T.alloc_fragment((16,), "float32")
+            own = T.alloc_local((2,), "float32")
+            if block == 1:
+                T.fill(maybe, 100)
+            for k in T.serial(2):
+                fresh = T.alloc_fragment((16,), "float32")
+                T.copy(A[block * 16, k * 16], a)
+                T.gemm(a, a, c)
+                T.reduce_max(a, peak, dim=1, clear=False)
+                own[k] += 3
+                for i in T.Parallel(16):
+                    old = shared[i]
+                    shared[i] = old + a[i, 0]
+                    fresh[i] += a[i, 1]
+                    maybe[i] += 1
+                T.copy(fresh, Rows[2, block * 16])
+            T.copy(c, Products[block * 16, 0])
+            T.copy(peak, Rows[0, block * 16])
+            T.copy(shared, Rows[1, block * 16])
+            T.copy(maybe, Rows[3, block * 16])
+            T.fill(Rows[4, block * 16 : block * 16 + 16], own[0] + own[1])
+
+    a = rng.integers(-5, 0, (64, 32)).astype("float16")
+    products, rows = compile_for(main, out_idx=[1, 2])(a)
+    tiles = a.astype("float32").reshape(4, 16, 2, 16).transpose(2, 0, 1, 3)
+    np.testing.assert_array_equal(products, (tiles @ tiles).sum(0).reshape(64, 16))
+    maybe = np.repeat([2, 102, 2, 2], 16)
+    np.testing.assert_array_equal(rows, [a.max(1), a[:, 0] + a[:, 16], a[:, 17], maybe, [6] * 64])
+
+
+def test_a_program_that_sets_its_accumulators_gets_no_fill():
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float16"), flag: T.int32, rounds: T.int32, Out: T.Tensor((4, 16, 16))):
+        with T.Kernel(1, threads=32):
+            a = T.alloc_shared((16, 16), "float16")
+            tiles = [T.alloc_fragment((16, 16), "float32") for _ in range(4)]
+            T.copy(A, a)
+            if flag > 0:
+                T.copy(A, tiles[0])
+            if flag <= 0:
+                T.clear(tiles[0])
+            for k in T.serial(3, rounds):
+                T.gemm(a, a, tiles[0])
+                T.gemm(a, a, tiles[1], clear_accum=k == 3)
+                if k > 3:
+                    T.gemm(a, a, tiles[2])
+                else:
+                    T.clear(tiles[2])
+                for i, j in T.Parallel(16, 16):
+                    tiles[3][i, j] = T.if_then_else(k == 3, 0, tiles[3][i, j]) + 1
+            for index, tile in enumerate(tiles):
+                T.copy(tile, Out[index, :, :])
+
+    assert "cleared first" not in choices(main).values()
+
+
+def test_iterations_that_update_one_element_all_count(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((4, 64), "int32"), Rows: T.Tensor((5, 4), "int32"), Groups: T.Tensor((16,), "int32")):
+        with T.Kernel(1, threads=128):
+            sums = T.alloc_fragment((4,), "int32")
+            least = T.alloc_shared((4,), "int32")
+            best = T.alloc_shared((4,), "int32")
+            place = T.alloc_fragment((4,), "int32")
+            groups = T.alloc_fragment((16,), "int32")
+            T.fill(sums, 7)
+            T.fill(least, 999)
+            T.fill(best, -1)
+            T.clear(groups)
+            for i, j in T.Parallel(4, 64):
+                sums[i] += A[i, j]
+                least[i] = T.min(least[i], A[i, j])
+                Rows[2, i] -= A[i, j]
+                group = j // 4
+                groups[group] += A[i, j]
+            for i, j in T.Parallel(4, 64):
+                if A[i, j] > best[i]:
+                    best[i] = A[i, j]
+                    place[i] = j
+            T.copy(sums, Rows[0, :])
+            T.copy(least, Rows[1, :])
+            T.copy(best, Rows[3, :])
+            T.copy(place, Rows[4, :])
+            T.copy(groups, Groups)
+
+    a, rows = rng.permutation(256).astype("int32").reshape(4, 64), np.zeros((5, 4), "int32")
+    groups = compile_for(main, out_idx=-1)(a, rows)
+    np.testing.assert_array_equal(rows, [a.sum(1) + 7, a.min(1), -a.sum(1), a.max(1), a.argmax(1)])
+    np.testing.assert_array_equal(groups, a.reshape(4, 16, 4).sum((0, 2)))
+
+
+def test_iterations_with_elements_of_their_own_are_left_alone():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(Labels: T.Tensor((64,), "int32"), Y: T.Tensor((n,)), Z: T.Tensor((64, 64))):
+        with T.Kernel(4, threads=128) as block:
+            for i, j in T.Parallel(8, 64):
+                Y[(block * 8 + i) * (n // 32) + j] += 1
+                Z[Labels[i], j] *= 2
+                if j == 0:
+                    Z[i, 1] += 1
+                if Labels[i] == j:
+                    Z[i, 2] += 1
+
+    assert not {"Y", "Z"} & set(choices(main))
+
+
+@pytest.mark.parametrize("names_threads", [False, True])
+def test_a_variable_summed_in_parallel_holds_the_whole_sum(compile_for, names_threads, rng):
+    @T.prim_func
+    def main(A: T.Tensor((256,), "int32"), Out: T.Tensor((2,), "int32"), Rest: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=64):
+            total, peak = T.alloc_var("int32", init=5), T.alloc_var("int32")
+            for half in T.serial(2):
+                for i in T.Parallel(128):
+                    total += A[half * 128 + i]
+                    peak = T.max(peak, A[half * 128 + i])
+            if T.get_thread_binding() == 0 if names_threads else True:
+                Out[0] = total * 2
+            Out[1] = peak
+            for i in T.Parallel(256):
+                Rest[i] = total - A[i]
+
+    a = rng.integers(0, 1000, 256).astype("int32")
+    out, rest = compile_for(main, out_idx=[1, 2])(a)
+    assert out.tolist() == [2 * (a.sum() + 5), a.max()]
+    np.testing.assert_array_equal(rest, a.sum() + 5 - a)
+
+
+def test_each_thread_may_keep_its_share_of_a_variable(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((4, 64), "int32"), Columns: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            column = T.alloc_var("int32")
+            for k in T.serial(4):
+                for i in T.Parallel(64):
+                    column += A[k, i]
+            for i in T.Parallel(64):
+                Columns[i] = column
+
+    a = rng.integers(0, 1000, (4, 64)).astype("int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=-1)(a), a.sum(0))
+
+
+def test_a_variable_that_threads_disagree_on_cannot_be_the_result():
+    @T.prim_func
+    def main(A: T.Tensor((256,)), Out: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=64):
+            place = T.alloc_var("int32")
+            for i in T.Parallel(256):
+                if A[i] < 0:
+                    place = i
+            Out[0] = place
+
+    with pytest.raises(tegula.Error, match=r"(?s)threads disagree on `place`.*T.alloc_reducer"):
+        tegula.lower(main, "cuda:sm_80")
+
+
+@pytest.mark.parametrize("later, is_legal", [(lambda a, b: a > 5, True), (lambda a, b: b > 0, False)])
+def test_a_reducer_is_read_only_where_it_was_finalised(later, is_legal):
+    def trace():
+        @T.prim_func
+        def main(first: T.int32, second: T.int32, Y: T.Tensor(1, "int32")):
+            with T.Kernel(1, threads=64):
+                total = T.alloc_reducer(1, "int32")
+                T.clear(total)
+                for _ in T.Parallel(100):
+                    total[0] += 1
+                if first > 0:
+                    T.finalize_reducer(total)
+                if later(first, second):
+                    Y[0] = total[0]
+
+        return main
+
+    if is_legal:
+        assert tegula.compile(trace(), target="cpu", out_idx=-1)(6, 0).tolist() == [100]
+    else:
+        with pytest.raises(tegula.Error, match="`total` holds only partial results here unless `0 < first`"):
+            trace()
