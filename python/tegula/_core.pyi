@@ -18,6 +18,8 @@ class Options:
     checks_indices: bool
     allow_bulk_copies: bool
     allow_asynchronous_units: bool
+    schedule: int
+    layouts: int
 
 class Report:
     class Entry:
@@ -38,6 +40,9 @@ class Report:
     copies: list[Entry]
     conversions: list[Entry]
     schedule: list[Entry]
+    call: list[Entry]
+    accesses: list[Entry]
+    skipped: list[Entry]
     launches: list[Launch]
     compiler_log: str
     shared_bytes: int
@@ -60,6 +65,7 @@ class Lowered:
 
 class Kernel:
     lowered: Lowered
+    report: Report
     outputs: list[int]
     parameters: list[tuple[str, str, bool, list[int] | None, list[int] | None]]
     sizes: list[tuple[bool, int | None, list[list[tuple[str, int]]], list[list[tuple[str, int]]]]]

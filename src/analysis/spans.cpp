@@ -18,7 +18,8 @@ bool may_be_huge(const Buffer& tensor, const Program& program) {
   if (tensor->at_address) return program.may_place_huge;
   const Expr span = span_of(tensor);
   if (const auto known = span.constant()) return *known > kSmallSpan;
-  return std::ranges::none_of(program.assumptions, [&](const Assumption& fact) { return same(fact.value, span); });
+  return std::ranges::none_of(
+      program.assumptions, [&](const Assumption& fact) { return fact.most <= kSmallSpan && same(fact.value, span); });
 }
 
 bool may_be_huge(const Program& program) {

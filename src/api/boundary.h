@@ -12,7 +12,7 @@ namespace tegula::v1 {
 
 struct Kernel::State {
   std::unique_ptr<Executable> executable;
-  std::string report;
+  std::string remark;  ///< What its report should end with.
 };
 
 namespace detail {
@@ -36,7 +36,7 @@ struct Access {
   using OperandNode = language::Operand::Node;
   using ProgramNode = language::Program::Node;
 
-  static Kernel kernel(std::unique_ptr<Executable> executable, const Report& report);
+  static Kernel kernel(std::unique_ptr<Executable> executable, std::string remark = "");
   static tegula::Argument internal(const Argument& argument);
   static tegula::Argument internal(const Tensor& tensor);
   /// New memory with the type, shape and strides of `model`. Its contents, if any, are those of a tensor on the host.

@@ -12,10 +12,8 @@ Kernel compile(const language::Program& program, const CompileOptions& options, 
     const std::string target = options.target.empty() ? environment("TEGULA_TARGET", "auto") : options.target;
     auto kernel = std::make_unique<tegula::Kernel>(
         std::move(own), CompileSettings{target, options.simulate, options.compile_flags}, options.out_idx);
-    Report report = kernel->lowered().report;
-    const std::string& warning = kernel->cache().warning;
-    if (!warning.empty()) report.schedule.push_back({{}, "cache", "not kept", warning});
-    return Access::kernel(std::move(kernel), report);
+    const std::string warning = kernel->cache().warning;
+    return Access::kernel(std::move(kernel), warning.empty() ? "" : "\nIt is not kept in the cache: " + warning);
   });
 }
 

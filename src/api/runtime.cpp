@@ -198,8 +198,8 @@ tegula::Argument Access::internal(const Argument& argument) {
   return std::visit(convert, argument.value_);
 }
 
-Kernel Access::kernel(std::unique_ptr<Executable> executable, const Report& report) {
-  return make<Kernel>(Kernel::State{std::move(executable), to_string(report)});
+Kernel Access::kernel(std::unique_ptr<Executable> executable, std::string remark) {
+  return make<Kernel>(Kernel::State{std::move(executable), std::move(remark)});
 }
 
 std::vector<Tensor> Kernel::operator()(const std::vector<Argument>& arguments, void* stream, Location where) const {
@@ -245,14 +245,10 @@ Device Kernel::device(Location where) const {
 
 std::string Kernel::target() const { return state_->executable->artifact().target; }
 std::string Kernel::source() const { return state_->executable->artifact().source; }
-std::string Kernel::report() const { return state_->report; }
+std::string Kernel::report() const { return to_string(state_->executable->report()) + state_->remark; }
 
 Kernel load(const std::string& path, Location where) {
-  return guarded(where, [&] {
-    auto loaded = std::make_unique<LoadedKernel>(path);
-    const Report& report = loaded->report();
-    return Access::kernel(std::move(loaded), report);
-  });
+  return guarded(where, [&] { return Access::kernel(std::make_unique<LoadedKernel>(path)); });
 }
 
 }  // namespace tegula::v1

@@ -80,7 +80,7 @@ std::vector<LayoutTable> inferred_layouts(Program program, const Options& option
   using Origin = std::tuple<int, int, std::string>;  // The launch's line, and the buffer's line and name.
   std::set<Origin> written;
   std::map<std::pair<Origin, Scope>, Buffer> latest;
-  lower(program, lowered.target, Variant::Aligned, [&](std::string_view pass, const Program& after) {
+  lower(program, lowered.target, {}, [&](std::string_view pass, const Program& after) {
     for (const Launch& launch : after.launches) {
       for (const Buffer& buffer : buffers_in(launch.body)) {
         const Origin origin{launch.where.line, buffer->where.line, buffer->name};

@@ -66,14 +66,23 @@ nb::list describe_sizes(const Artifact& artifact) {
   return all;
 }
 
+void log_slow_call(const std::string& message) {
+  const nb::gil_scoped_acquire with_gil;
+  nb::module_::import_("tegula._settings").attr("logger").attr("warning")("%s; see its report", message);
+}
+
 /// A kernel that takes Python objects and allocates some of its outputs.
 class CallableKernel {
  public:
   explicit CallableKernel(std::unique_ptr<Kernel> compiled)
-      : lowered_(compiled->lowered()), cache_(compiled->cache()), kernel_(std::move(compiled)) {}
+      : lowered_(compiled->lowered()), cache_(compiled->cache()), kernel_(std::move(compiled)) {
+    kernel_->on_slow_call = log_slow_call;
+  }
   explicit CallableKernel(std::unique_ptr<LoadedKernel> loaded)
       : lowered_{{.name = loaded->artifact().target}, loaded->artifact(), loaded->report()},
-        kernel_(std::move(loaded)) {}
+        kernel_(std::move(loaded)) {
+    kernel_->on_slow_call = log_slow_call;
+  }
 
   const Lowered& lowered() const { return lowered_; }
   const CacheOutcome& cache() const { return cache_; }
@@ -259,6 +268,7 @@ void bind_kernel(nb::module_& module) {
       .def_prop_ro("device", [](const CallableKernel& self) { return to_string(self.kernel().device()); })
       .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.cache().hit; })
       .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.cache().warning); })
+      .def_prop_ro("report", [](const CallableKernel& self) { return self.kernel().report(); })
       .def_prop_ro("lowered", &CallableKernel::lowered)
       .def_prop_ro("outputs", &CallableKernel::outputs);
 }

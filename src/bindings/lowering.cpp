@@ -24,7 +24,9 @@ void bind_lowering(nb::module_& module) {
       .def_rw("allow_bulk_copies", &Options::allow_bulk_copies)
       .def_rw("allow_asynchronous_units", &Options::allow_asynchronous_units)
       .def_rw("allow_split_sums", &Options::allow_split_sums)
-      .def_rw("checks_indices", &Options::checks_indices);
+      .def_rw("checks_indices", &Options::checks_indices)
+      .def_rw("schedule", &Options::schedule)
+      .def_rw("layouts", &Options::layouts);
   nb::class_<Lowered>(module, "Lowered")
       .def_prop_ro("name", [](const Lowered& lowered) { return lowered.artifact.name; })
       .def_prop_ro("target", [](const Lowered& lowered) { return lowered.target.name; })
@@ -39,13 +41,13 @@ void bind_lowering(nb::module_& module) {
   module.def(
       "lower",
       [=](const Program& program, const Options& options, const std::string& target, int variant) {
-        return lower(with_options(program, options), target_named(target), static_cast<Variant>(variant));
+        return lower(with_options(program, options), target_named(target), {static_cast<Variant::Trust>(variant)});
       },
       "program"_a, "options"_a, "target"_a, "variant"_a = 0, WithoutGil());
   module.def(
       "passes",
       [=](const Program& program, const Options& options, const std::string& target, const nb::callable& show) {
-        lower(with_options(program, options), target_named(target), Variant::Aligned,
+        lower(with_options(program, options), target_named(target), {},
               [&](std::string_view pass, const Program& after) { show(pass, to_string(after)); });
       },
       "program"_a, "options"_a, "target"_a, "show"_a);

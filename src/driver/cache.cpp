@@ -54,7 +54,7 @@ std::optional<Compiled> find_in(const DiskMap& disk, const std::string& key) {
 
 }  // namespace
 
-Compiled compile_cached(const Program& program, const Target& target, Variant variant, const Backend& backend,
+Compiled compile_cached(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
                         const std::vector<std::string>& flags) {
   Compiled compiled;
   std::optional<DiskMap> disk;

@@ -32,7 +32,7 @@ struct Compiled {
 
 /// Lowers and compiles, unless this very build of Tegula has kept the result of the same request. `flags` are those
 /// that `backend` passes to its compiler. Trouble with the cache's folder is never an error.
-Compiled compile_cached(const Program& program, const Target& target, Variant variant, const Backend& backend,
+Compiled compile_cached(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
                         const std::vector<std::string>& flags);
 
 /// The folder for all that Tegula keeps: $TEGULA_CACHE_DIR, else `tegula` in $XDG_CACHE_HOME or ~/.cache. Empty if the

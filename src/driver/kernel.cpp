@@ -18,19 +18,20 @@ Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int6
   inline_headers(program_, settings_.flags);
   program_ = start_accumulators(std::move(program_), outputs);
   if (destination_.is_cuda() && !settings_.simulate) gpu_ = &cuda::Gpu::current();
-  usual_ = compile(Variant::Aligned, gpu_);
-  start({engine_for(lowered().target, settings_.simulate), lowered().artifact, std::move(usual_.binary)}, gpu_,
-        std::move(outputs));
+  usual_ = compile({}, gpu_);
+  start({engine_for(lowered().target, settings_.simulate), lowered().artifact, std::move(usual_.binary),
+         lowered().report},
+        gpu_, std::move(outputs));
 }
 
-Compiled Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
+Compiled Kernel::compile(const Variant& variant, const cuda::Gpu* gpu) const {
   std::string obstacle;
   Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
   const Engine engine = engine_for(target_for(program_, target), settings_.simulate);
   if (engine == Engine::Vulkan) target = with_probed_units(std::move(target), program_);
   const Backend backend = backend_for(engine, gpu, settings_.flags);
   Compiled compiled;
-  if (settings_.source && variant == Variant::Aligned) {
+  if (settings_.source && variant.is_usual()) {
     compiled.lowered = lower(program_, target, variant);
     compiled.lowered.artifact.source = *settings_.source;
     if (backend.compile) compiled.binary = backend.compile(compiled.lowered.artifact, compiled.lowered.report);
@@ -41,10 +42,10 @@ Compiled Kernel::compile(Variant variant, const cuda::Gpu* gpu) const {
   return compiled;
 }
 
-Executable::Code Kernel::code_for(int fallback, const cuda::Gpu* gpu) const {
-  Compiled compiled = compile(static_cast<Variant>(fallback), gpu);
+Executable::Code Kernel::code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const {
+  Compiled compiled = compile({.waived = waived}, gpu);
   return {engine_for(compiled.lowered.target, settings_.simulate), std::move(compiled.lowered.artifact),
-          std::move(compiled.binary)};
+          std::move(compiled.binary), std::move(compiled.lowered.report)};
 }
 
 }  // namespace tegula

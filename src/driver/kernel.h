@@ -30,8 +30,8 @@ class Kernel final : public Executable {
   Bundle bundle() const override;
 
  private:
-  Code code_for(int fallback, const cuda::Gpu* gpu) const override;
-  Compiled compile(Variant variant, const cuda::Gpu* gpu) const;
+  Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const override;
+  Compiled compile(const Variant& variant, const cuda::Gpu* gpu) const;
 
   Program program_;
   CompileSettings settings_;

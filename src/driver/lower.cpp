@@ -62,7 +62,7 @@ Target target_for(const Program& program, const Target& target) {
   return needs_fibers ? Target::host_fibers() : target;
 }
 
-Lowered lower(const Program& program, const Target& target, Variant variant, const PassObserver& observer) {
+Lowered lower(const Program& program, const Target& target, const Variant& variant, const PassObserver& observer) {
   Lowered lowered{.target = target_for(program, target)};
   Program rest = program;
   std::vector<Artifact::Requirement> requirements = take_requirements(rest);

@@ -18,7 +18,7 @@ struct Lowered {
 Target target_for(const Program& program, const Target& target);
 
 /// Runs the passes and the emitter for `target_for`; opens no device and runs no other compiler.
-Lowered lower(const Program& program, const Target& target, Variant variant = Variant::Aligned,
+Lowered lower(const Program& program, const Target& target, const Variant& variant = {},
               const PassObserver& observer = {});
 
 }  // namespace tegula

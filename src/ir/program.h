@@ -50,6 +50,9 @@ struct Options {
   bool allow_asynchronous_units = true;
   bool allow_split_sums = true;
   bool checks_indices = false;  ///< An index from memory that leaves its tensor fails the launch.
+  /// Which candidate to take, counted from 1, in place of the one with the least predicted cost.
+  int schedule = 0;
+  int layouts = 0;
 };
 
 /// A fact about the arguments that the code relies on: `value` lies in a range and is a multiple of something.

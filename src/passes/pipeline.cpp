@@ -1,5 +1,6 @@
 #include "passes/pipeline.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <utility>
 
@@ -191,11 +192,12 @@ class Pipeline {
 
 }  // namespace
 
-Program run_pipeline(Program program, const Target& target, Variant variant, Report& report,
+Program run_pipeline(Program program, const Target& target, const Variant& variant, Report& report,
                      const PassObserver& observer) {
   const Pipeline pipeline(target, observer);
   pipeline.show("build", program, Phase::Build);
-  Attempt state{assume_alignment(std::move(program), target, variant), report};
+  program = assume_alignment(std::move(program), target, variant, report);
+  Attempt state{std::move(program), report};
   std::vector<Launch> launches = std::exchange(state.program.launches, {});
   for (Launch& launch : launches) {
     state.program.launches = {launch};
@@ -204,6 +206,7 @@ Program run_pipeline(Program program, const Target& target, Variant variant, Rep
   }
   state.program.launches = std::move(launches);
   report = std::move(state.report);
+  std::ranges::stable_sort(report.skipped, std::greater(), &Report::Entry::bytes);
   return std::move(state.program);
 }
 

@@ -396,14 +396,19 @@ Binding bind_arguments(const Artifact& artifact, std::span<const Argument> argum
   return Binder(artifact, arguments).run();
 }
 
-bool meets(const Binding& binding, const Artifact::Assumptions& assumptions) {
-  const auto is_aligned = [&](int parameter) { return binding.words[parameter] % Artifact::kAssumedAlignment == 0; };
-  const auto holds = [&](const Artifact::Assumptions::Range& range) {
+std::vector<int> broken_by(const Binding& binding, const Artifact::Assumptions& assumptions) {
+  std::vector<int> broken;
+  int number = 0;
+  for (const int parameter : assumptions.aligned_parameters) {
+    if (binding.words[parameter] % Artifact::kAssumedAlignment != 0) broken.push_back(number);
+    ++number;
+  }
+  for (const Artifact::Assumptions::Range& range : assumptions.ranges) {
     const int64_t value = range.value.evaluate(binding.symbols);
-    return value >= range.least && value <= range.most && value % range.multiple_of == 0;
-  };
-  return std::ranges::all_of(assumptions.aligned_parameters, is_aligned) &&
-         std::ranges::all_of(assumptions.ranges, holds);
+    if (value < range.least || value > range.most || value % range.multiple_of != 0) broken.push_back(number);
+    ++number;
+  }
+  return broken;
 }
 
 Argument tensor_for(const Parameter& parameter, std::span<const int64_t> symbols) {

@@ -27,7 +27,8 @@ struct OverwrittenInput : Error {
 /// what was expected and what came. An absent tensor has the address 0.
 Binding bind_arguments(const Artifact& artifact, std::span<const Argument> arguments);
 
-bool meets(const Binding& binding, const Artifact::Assumptions& assumptions);
+/// The assumptions that a call breaks, numbered as in `Variant::waived`.
+std::vector<int> broken_by(const Binding& binding, const Artifact::Assumptions& assumptions);
 
 /// The tensor to allocate for a parameter or a workspace: its type, shape and strides, at the address 0.
 Argument tensor_for(const Artifact::Parameter& parameter, std::span<const int64_t> symbols);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <functional>
+#include <set>
 #include <utility>
 
 #include "runtime/cuda/gpu.h"
@@ -13,6 +14,7 @@
 #include "runtime/simulator/simulator.h"
 #include "runtime/vulkan/gpu.h"
 #include "support/error.h"
+#include "support/report_text.h"
 
 namespace tegula {
 namespace {
@@ -49,17 +51,19 @@ int capability_of(const cuda::Gpu* gpu) { return gpu != nullptr ? gpu->capabilit
 }  // namespace
 
 struct Executable::Build {
-  Build(Code code, int fallback, const cuda::Gpu* gpu, const std::vector<size_t>& outputs)
-      : fallback(fallback),
+  Build(Code code, std::vector<int> waived, const cuda::Gpu* gpu, const std::vector<size_t>& outputs)
+      : waived(std::move(waived)),
         capability(capability_of(gpu)),
         engine(code.engine),
         artifact(std::move(code.artifact)),
+        report(std::move(code.report)),
         module(load_module(engine, artifact, std::move(code.binary), outputs)) {}
 
-  int fallback;
+  std::vector<int> waived;
   int capability;  ///< Of the CUDA GPUs that run it; else 0.
   Engine engine;
   Artifact artifact;
+  Report report;
   std::unique_ptr<Module> module;
   Build* next = nullptr;
 };
@@ -81,7 +85,7 @@ struct Executable::Prepared {
 };
 
 void Executable::start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs) {
-  usual_ = builds_ = new Build(std::move(usual), /*fallback=*/0, gpu, outputs);
+  latest_ = usual_ = builds_ = new Build(std::move(usual), {}, gpu, outputs);
   outputs_ = std::move(outputs);
 }
 
@@ -91,20 +95,51 @@ Executable::~Executable() {
 
 const Artifact& Executable::artifact() const { return usual_->artifact; }
 
+const Report& Executable::report() const { return latest_.load()->report; }
+
+std::vector<std::vector<int>> Executable::waivers() const {
+  std::vector<std::vector<int>> all;
+  for (const Build* build = builds_; build != nullptr; build = build->next) {
+    if (!build->waived.empty() && build->capability == usual_->capability) all.push_back(build->waived);
+  }
+  return all;
+}
+
 Device Executable::device() const {
   return usual_->engine == Engine::Cuda ? Device{Device::Kind::Cuda, cuda::Gpu::current().index} : Device{};
 }
 
-Executable::Build& Executable::build_for(int fallback, const cuda::Gpu* gpu) {
+Executable::Build& Executable::build_for(std::vector<int> waived, const cuda::Gpu* gpu, bool is_empty) {
+  // Past this many variants, a call takes any that serves it, and a new one serves all the calls so far.
+  constexpr int kMostVariants = 8;
   std::unique_ptr<Build> fresh;
   while (true) {
     Build* head = builds_;
+    Build* serving = nullptr;
+    int count = 0;
     for (Build* build = head; build != nullptr; build = build->next) {
-      if (build->fallback == fallback && build->capability == capability_of(gpu)) return *build;
+      if (build->capability != capability_of(gpu)) continue;
+      if (build->waived == waived) return *build;
+      ++count;
+      if (std::ranges::includes(build->waived, waived) && (!serving || build->waived.size() < serving->waived.size()))
+        serving = build;
     }
-    if (!fresh) fresh = std::make_unique<Build>(code_for(fallback, gpu), fallback, gpu, outputs_);
+    if (!fresh && count >= kMostVariants) {
+      if (serving != nullptr) return *serving;
+      std::set<int> all(waived.begin(), waived.end());
+      for (const Build* build = head; build != nullptr; build = build->next) {
+        if (build->capability == capability_of(gpu)) all.insert(build->waived.begin(), build->waived.end());
+      }
+      waived.assign(all.begin(), all.end());
+    }
+    if (!fresh) fresh = std::make_unique<Build>(code_for(waived, gpu), waived, gpu, outputs_);
     fresh->next = head;
-    if (builds_.compare_exchange_strong(head, fresh.get())) return *fresh.release();
+    if (!builds_.compare_exchange_strong(head, fresh.get())) continue;
+    Build& added = *fresh.release();
+    if (!on_slow_call || is_empty || waived.empty()) return added;
+    if (const std::string loss = describe_loss(usual_->report, added.report); !loss.empty())
+      on_slow_call(text("{}() runs a slower variant for this call: {}", artifact().name, loss));
+    return added;
   }
 }
 
@@ -129,10 +164,12 @@ Executable::Prepared Executable::prepare(std::span<const Argument> arguments) {
   } else if (usual_->engine != Engine::Vulkan || binding.device.kind != Device::Kind::Vulkan) {
     check_on_host(arguments, binding.device);
   }
-  Build* build = &build_for(/*fallback=*/0, gpu);
-  while (build->fallback < kLastFallback && !meets(binding, build->artifact.assumptions)) {
-    build = &build_for(build->fallback + 1, gpu);
+  Build* build = &build_for({}, gpu);
+  if (std::vector<int> broken = broken_by(binding, build->artifact.assumptions); !broken.empty()) {
+    const auto is_empty = [](const Argument& one) { return one.kind == Argument::Kind::Tensor && one.is_empty(); };
+    build = &build_for(std::move(broken), gpu, std::ranges::any_of(arguments, is_empty));
   }
+  if (latest_.load(std::memory_order_relaxed) != build) latest_ = build;
   return {arguments, std::move(binding), gpu, *build};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 #include "runtime/binding.h"
 #include "runtime/device_block.h"
 #include "runtime/module.h"
+#include "support/report.h"
 
 namespace tegula {
 
@@ -40,6 +42,8 @@ class Executable {
 
   /// The code for the usual call.
   const Artifact& artifact() const;
+  /// That of the code which the latest call ran; before any call, of the usual code.
+  const Report& report() const;
   /// The parameters that a call allocates and returns, in that order.
   const std::vector<size_t>& outputs() const { return outputs_; }
   /// The GPU that runs it when no argument names one; else the host.
@@ -57,32 +61,38 @@ class Executable {
   /// The seconds of each of `count` runs. A GPU times them itself, each from a cold L2 cache. Copies are not counted.
   std::vector<double> time_each(std::span<const Argument> arguments, void* stream, int count);
 
+  /// If set, it is told once of each variant that has lost a fast path, when the first call needs that variant.
+  std::function<void(const std::string&)> on_slow_call;
+
  protected:
   struct Code {
     Engine engine;
     Artifact artifact;
     std::string binary;
+    Report report;
   };
 
   Executable() = default;
   /// Ends a constructor. `gpu` is null unless the engine is Cuda, here and below.
   void start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs);
-  /// Fallback 0 is for the usual call. Each later one assumes less, and the last nothing.
-  static constexpr int kLastFallback = 2;
-  virtual Code code_for(int fallback, const cuda::Gpu* gpu) const = 0;
+  /// Code that does without these assumptions of the usual code, numbered as in `Variant::waived`.
+  virtual Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const = 0;
+  /// What each variant that calls have needed so far does without.
+  std::vector<std::vector<int>> waivers() const;
 
  private:
   struct Build;
   struct Prepared;
 
   Prepared prepare(std::span<const Argument> arguments);
-  Build& build_for(int fallback, const cuda::Gpu* gpu);
+  Build& build_for(std::vector<int> waived, const cuda::Gpu* gpu, bool is_empty = false);
   void check_on_host(std::span<const Argument> arguments, const Device& device) const;
 
   /// A list that only grows, at its head. It needs no lock, so a call never waits for another's compile, nor the child
   /// of a fork for a thread that is gone.
   std::atomic<Build*> builds_ = nullptr;
   const Build* usual_ = nullptr;
+  std::atomic<const Build*> latest_ = nullptr;
   std::vector<size_t> outputs_;
 };
 

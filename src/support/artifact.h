@@ -72,7 +72,7 @@ struct Artifact {
     bool cooperative = false;  ///< Every block must be resident, because they wait for each other.
     std::vector<TensorMap> tensor_maps;
   };
-  /// What the code takes for granted. A call that breaks any of it runs the general variant, which assumes nothing.
+  /// What the code takes for granted. A call that breaks some of it runs another `Variant`.
   struct Assumptions {
     struct Range {
       Formula value;

@@ -30,6 +30,12 @@ struct Report {
   std::vector<Entry> schedule;     ///< Rings, teams and the tile loop.
   std::vector<Resources> launches;
   std::string compiler_log;  ///< What the device's compiler printed.
+
+  std::vector<Entry> call;  ///< How the call that this code is for differs from the usual one.
+  /// Each load and store of a tensor that threads make: its width, and how well a warp's lanes coalesce.
+  std::vector<Entry> accesses;
+  /// What would have been faster, and why it did not apply. `bytes` is what a block moves without it.
+  std::vector<Entry> skipped;
 };
 
 }  // namespace tegula

@@ -94,6 +94,10 @@ struct Target {
     int64_t signal_cycles = 1500;             ///< and the time until the other block sees the flag.
     int64_t resident_blocks = 128;            ///< About how many large blocks the whole device runs at once,
     int64_t cache_bytes = int64_t{32} << 20;  ///< and how much its last cache holds.
+    int64_t memory_bytes_per_cycle = 20;      ///< From the device's memory, while every processor draws on it,
+    int64_t memory_cycles = 1000;             ///< and how long a load then takes.
+    int64_t barrier_cycles = 30;
+    int64_t block_start_cycles = 500;
   };
 
   /// Habits of the device's compiler that the code for an asynchronous matrix unit works around.

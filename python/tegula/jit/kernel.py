@@ -139,6 +139,11 @@ class JITKernel(LoweredKernel):
         return Profiler(self, tensor_supply_type)
 
     @property
+    def report(self) -> Report:
+        """What the compiler chose, and why, for the variant that the latest call ran."""
+        return self._kernel.report
+
+    @property
     def from_cache(self) -> bool:
         """Whether it was loaded from the cache on disk, with nothing compiled."""
         return self._kernel.from_cache

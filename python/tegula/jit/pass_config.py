@@ -20,8 +20,10 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
-    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as is the next.
+    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as are the next three.
     CHECK_INDICES = "tegula.check_indices"
+    SCHEDULE = "tegula.schedule"
+    LAYOUTS = "tegula.layouts"
 
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
@@ -110,7 +112,14 @@ def _options(*layers: Mapping[Any, object] | None) -> _core.Options:
             raise _core.Error(f"pass_configs[{key.value!r}] must be True or False, but got {value!r}")
         return bool(value)
 
+    def candidate(key: PassConfigKey) -> int:
+        value = chosen.get(key, 0)
+        if not isinstance(value, int) or not 0 <= value < 1000:
+            raise _core.Error(f"pass_configs[{key.value!r}] must be a candidate's number, or 0, but got {value!r}")
+        return value
+
     options = _core.Options()
+    options.schedule, options.layouts = candidate(PassConfigKey.SCHEDULE), candidate(PassConfigKey.LAYOUTS)
     options.fast_math = is_set(PassConfigKey.TL_ENABLE_FAST_MATH) and not is_set(PassConfigKey.TL_DISABLE_FAST_MATH)
     options.allow_teams = not is_set(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED)
     options.allow_bulk_copies = not is_set(PassConfigKey.TL_DISABLE_TMA_LOWER)

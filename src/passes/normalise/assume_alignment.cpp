@@ -1,7 +1,10 @@
-// Records what the aligned variant takes for granted about its arguments, so that the passes can prove vector and bulk
-// copies legal and keep offsets in 32 bits. The runtime checks these at each call.
+// Records what a variant takes for granted about its arguments, so that the passes can prove vector and bulk copies
+// legal and keep offsets in 32 bits. The runtime checks these at each call.
+#include <algorithm>
+
 #include "analysis/effects.h"
 #include "analysis/spans.h"
+#include "ir/print.h"
 #include "passes/normalise/normalise.h"
 #include "support/artifact.h"
 
@@ -30,42 +33,97 @@ BufferSet tiled_tensors(const Program& program) {
   return tiled;
 }
 
-void assume_strides(const Buffer& tensor, std::vector<Assumption>& assumptions) {
-  const int64_t run = kVectorBytes * 8 / bits_of(tensor->type);
+/// The narrowest access that an asynchronous copy makes.
+constexpr int64_t kWordBytes = 4;
+
+/// One assumption of the usual variant. With no `range.value`, it is that the tensor's address is aligned.
+struct Premise {
+  Buffer tensor;
+  Assumption range;
+  std::string otherwise;  ///< What is true of the tensor in a call that breaks it.
+  bool is_of_span = false;
+};
+
+void add_shape_premises(const Buffer& tensor, std::vector<Premise>& premises) {
   for (const Expr& extent : tensor->shape) {
-    if (!extent.constant()) assumptions.push_back({.value = extent, .least = 1, .most = kSmallSpan});
+    if (extent.constant()) continue;
+    premises.push_back({tensor, {.value = extent, .least = 1}, text("is empty, with {} = 0", to_string(extent))});
+    premises.push_back({tensor, {.value = extent, .most = kSmallSpan}, text("has {} over 2^30", to_string(extent))});
   }
   if (tensor->shape.size() < 2) return;
   Exprs pitches = tensor->strides.empty() ? Exprs{tensor->shape.back()} : tensor->strides;
   if (!tensor->strides.empty()) {
-    if (!pitches.back().constant()) assumptions.push_back({.value = pitches.back(), .least = 1, .most = 1});
+    if (!pitches.back().constant())
+      premises.push_back({tensor, {.value = pitches.back(), .least = 1, .most = 1}, "has a last stride other than 1"});
     pitches.pop_back();
   }
   for (const Expr& pitch : pitches) {
-    if (!pitch.constant()) assumptions.push_back({.value = pitch, .multiple_of = run});
+    for (const int64_t bytes : {kVectorBytes, kWordBytes}) {
+      const int64_t run = bytes * 8 / bits_of(tensor->type);
+      if (pitch.constant() || run < 2) continue;
+      premises.push_back({tensor,
+                          {.value = pitch, .multiple_of = run},
+                          text("has a stride, {}, that is no multiple of {} bytes", to_string(pitch), bytes)});
+    }
   }
+}
+
+/// In the order that `Variant::waived` counts.
+std::vector<Premise> premises_of(const Program& program, const Target& target) {
+  const BufferSet tiled = target.copies.empty() ? BufferSet() : tiled_tensors(program);
+  std::vector<Premise> premises;
+  std::vector<Buffer> tensors;
+  for (const Parameter& parameter : program.parameters) {
+    if (!parameter.tensor) continue;
+    tensors.push_back(parameter.tensor);
+    if (tiled.contains(parameter.tensor))
+      premises.push_back({parameter.tensor, {}, text("starts at no multiple of {} bytes", kVectorBytes)});
+  }
+  tensors.insert(tensors.end(), program.workspaces.begin(), program.workspaces.end());
+  for (const Buffer& tensor : tensors) {
+    if (tiled.contains(tensor)) add_shape_premises(tensor, premises);
+    if (const Expr span = span_of(tensor); !span.constant())
+      premises.push_back({tensor, {span, INT64_MIN, kSmallSpan}, "spans over 2^30 elements", true});
+  }
+  // Tensors that share a size share the premises about it, and each call checks those once.
+  std::vector<Premise> distinct;
+  for (const Premise& premise : premises) {
+    const auto repeats = [&, &range = premise.range](const Premise& other) {
+      return other.range.value && same(other.range.value, range.value) && other.range.least == range.least &&
+             other.range.most == range.most && other.range.multiple_of == range.multiple_of;
+    };
+    if (!premise.range.value || std::ranges::none_of(distinct, repeats)) distinct.push_back(premise);
+  }
+  return distinct;
 }
 
 }  // namespace
 
-Program assume_alignment(Program program, const Target& target, Variant variant) {
-  const bool assumes = variant == Variant::Aligned && !target.copies.empty();
-  const BufferSet tiled = tiled_tensors(program);
+Program assume_alignment(Program program, const Target& target, const Variant& variant, Report& report) {
+  BufferSet aligned;
+  int number = 0;
+  for (const Premise& premise : premises_of(program, target)) {
+    const bool is_waived = std::ranges::binary_search(variant.waived, number++);
+    if (is_waived && std::ranges::count(report.call, premise.tensor->name, &Report::Entry::subject) == 0)
+      report.call.push_back({{}, premise.tensor->name, premise.otherwise});
+    if (is_waived || variant.trust > (premise.is_of_span ? Variant::Trust::Small : Variant::Trust::Usual)) continue;
+    if (premise.range.value) {
+      program.assumptions.push_back(premise.range);
+    } else {
+      aligned.insert(premise.tensor);
+    }
+  }
+  if (variant.trust != Variant::Trust::Usual) report.call.push_back({{}, "any tensor", "may be misaligned or empty"});
+
   BufferMap replacements;
   const auto describe = [&](const Buffer& tensor, int alignment) {
-    const Expr span = span_of(tensor);
-    if (assumes && tiled.contains(tensor)) assume_strides(tensor, program.assumptions);
-    if (variant != Variant::Huge && !span.constant())
-      program.assumptions.push_back({.value = span, .least = INT64_MIN, .most = kSmallSpan});
     replacements[tensor] = changed(tensor, [&](BufferNode& node) {
       node.alignment = alignment;
-      const int64_t most = span.constant().value_or(assumes ? kSmallSpan : INT64_MAX);
-      node.small = !target.blocks_are_tasks && most <= kSmallSpan;
+      node.small = !target.blocks_are_tasks && !may_be_huge(tensor, program);
     });
   };
   for (const Parameter& parameter : program.parameters) {
-    if (parameter.tensor)
-      describe(parameter.tensor, assumes && tiled.contains(parameter.tensor) ? int{kVectorBytes} : 1);
+    if (parameter.tensor) describe(parameter.tensor, aligned.contains(parameter.tensor) ? int{kVectorBytes} : 1);
   }
   for (const Buffer& workspace : program.workspaces) describe(workspace, Artifact::kWorkspaceAlignment);
   return replace_buffers(std::move(program), replacements);

@@ -6,7 +6,7 @@
 namespace tegula {
 
 /// Comes before the passes, for the whole program.
-Program assume_alignment(Program program, const Target& target, Variant variant);
+Program assume_alignment(Program program, const Target& target, const Variant& variant, Report& report);
 
 Pass mark_hashes;
 Pass widen_gathers;

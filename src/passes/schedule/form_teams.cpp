@@ -215,7 +215,7 @@ Launch form_teams(Launch launch, const Context& context) {
   std::optional<Splitter> splitter(std::in_place, launch, context, 1);
   Slices slices = splitter->slice(launch.body, context.facts(launch), 0);
   auto& schedule = context.report.schedule;
-  schedule.insert(schedule.end(), splitter->obstacles().begin(), splitter->obstacles().end());
+  std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
   if (!splitter->found_pipeline()) return launch;
   if (can_load_next_block(launch, slices, splitter->outer_bytes(), context)) {
     slices = splitter.emplace(launch, context, 2).slice(launch.body, context.facts(launch), 0);

@@ -3,16 +3,10 @@
 #include "analysis/facts.h"
 #include "ir/program.h"
 #include "support/report.h"
+#include "support/variant.h"
 #include "target/target.h"
 
 namespace tegula {
-
-/// A kernel is compiled for the usual call, and again, on demand, for any other.
-enum class Variant : uint8_t {
-  Aligned,  ///< May assume aligned addresses and strides, and sizes that are neither zero nor huge.
-  General,  ///< May assume only that no size is huge.
-  Huge,     ///< Assumes nothing.
-};
 
 /// A range of a block's threads.
 struct Threads {
@@ -40,6 +34,8 @@ struct Budget {
   std::optional<int> stages;  ///< The most slots of a ring.
   /// The most that a fragment may take as it changes threads. If this is set, staging that can go is dropped too.
   std::optional<int64_t> scratch_bytes;
+  bool teams = true;      ///< Whether a producer team may make the loads,
+  bool tile_loop = true;  ///< and each block then run several of the user's.
 
   int slots(int asked) const { return std::min(asked, stages.value_or(asked)); }
   int64_t most_scratch_bytes() const { return scratch_bytes.value_or(INT64_MAX); }

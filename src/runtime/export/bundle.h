@@ -14,6 +14,12 @@ struct Bundle {
     Artifact artifact;
     std::string binary;  ///< A shared library or a cubin; empty where the artifact is all that the engine needs.
   };
+  /// Code for the calls that break no assumption of the aligned code but these, numbered as in `Variant::waived`.
+  struct Specialised {
+    std::vector<int> waived;
+    Code code;
+    Report report;
+  };
   /// The kernel for one kind of device.
   struct Edition {
     Engine engine = Engine::Tasks;
@@ -22,6 +28,8 @@ struct Bundle {
     Code general;
     std::string refusal;  ///< If not empty, why there is no general code.
     Report report;
+    Report general_report;
+    std::vector<Specialised> variants;
   };
 
   std::vector<size_t> outputs;

@@ -1,5 +1,7 @@
 #include "runtime/export/loaded_kernel.h"
 
+#include <algorithm>
+
 #include "runtime/cuda/gpu.h"
 #include "runtime/export/needs.h"
 
@@ -7,8 +9,7 @@ namespace tegula {
 
 LoadedKernel::LoadedKernel(Bundle bundle, std::string path) : path_(std::move(path)), bundle_(std::move(bundle)) {
   const cuda::Gpu* gpu = bundle_.editions.front().engine == Engine::Cuda ? &cuda::Gpu::current() : nullptr;
-  report_ = &edition_for(gpu).report;
-  start(LoadedKernel::code_for(/*fallback=*/0, gpu), gpu, bundle_.outputs);
+  start(LoadedKernel::code_for({}, gpu), gpu, bundle_.outputs);
 }
 
 const Bundle::Edition& LoadedKernel::edition_for(const cuda::Gpu* gpu) const {
@@ -22,11 +23,17 @@ const Bundle::Edition& LoadedKernel::edition_for(const cuda::Gpu* gpu) const {
                           : "export it again for this kind of device");
 }
 
-Executable::Code LoadedKernel::code_for(int fallback, const cuda::Gpu* gpu) const {
+Executable::Code LoadedKernel::code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const {
   const Bundle::Edition& edition = edition_for(gpu);
-  if (fallback > 0 && !edition.refusal.empty()) throw UnsupportedError({}, "{}", edition.refusal);
-  const Bundle::Code& code = fallback > 0 ? edition.general : edition.aligned;
-  return {edition.engine, code.artifact, code.binary};
+  if (waived.empty()) return {edition.engine, edition.aligned.artifact, edition.aligned.binary, edition.report};
+  const Bundle::Specialised* best = nullptr;
+  for (const Bundle::Specialised& variant : edition.variants) {
+    if (std::ranges::includes(variant.waived, waived) && (!best || variant.waived.size() < best->waived.size()))
+      best = &variant;
+  }
+  if (best) return {edition.engine, best->code.artifact, best->code.binary, best->report};
+  if (!edition.refusal.empty()) throw UnsupportedError({}, "{}", edition.refusal);
+  return {edition.engine, edition.general.artifact, edition.general.binary, edition.general_report};
 }
 
 }  // namespace tegula

@@ -11,16 +11,14 @@ class LoadedKernel final : public Executable {
   /// `path` is for messages.
   LoadedKernel(Bundle bundle, std::string path);
 
-  const Report& report() const { return *report_; }
   Bundle bundle() const override { return bundle_; }
 
  private:
-  Code code_for(int fallback, const cuda::Gpu* gpu) const override;
+  Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const override;
   const Bundle::Edition& edition_for(const cuda::Gpu* gpu) const;
 
   std::string path_;
   Bundle bundle_;
-  const Report* report_;
 };
 
 }  // namespace tegula

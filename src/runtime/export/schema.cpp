@@ -8,7 +8,8 @@
 // The file     `outputs` are the indices of out_idx. `editions` has the kernel for each kind of device, best first.
 // Edition      `engine` is one of those below. `needs` has words such as Linux-x86_64, AVX2, sm_90a, subgroups-of-32
 //              and metal4. `aligned` and `general` are Code, and `refusal` says why there is no general code, if so.
-//              `report` is a Report.
+//              `report` and `general_report` are their Reports. `variants` lists code for calls between the two.
+// Variant      `code`, its `report`, and the numbers of the aligned code's assumptions that are `waived`.
 // Code         `plan` is a Plan, and `binary` is the shared library or the cubin.
 // Plan         `name`, `target`, `source`, `spirv`, `assumptions`, and lists of `symbols`, `parameters`, `workspaces`,
 //              `launches`, `messages` and `requirements`.
@@ -23,7 +24,8 @@
 // Tensor map   `tensor` (counting parameters, then workspaces), `element_bytes`, `shape`, `strides`, `box` and
 //              `swizzle_bytes`.
 // Assumptions  `aligned_parameters` lie at a multiple of 16 bytes. Each of `ranges` is a Formula `value` with `least`,
-//              `most` and `multiple_of`. A call that breaks any of them runs the general code.
+//              `most` and `multiple_of`. They are numbered in that order. A call that breaks some runs the variant
+//              that waives the fewest others, or else the general code.
 // Requirement  A call for which the Formula `condition` is 0 is refused with the `message`.
 // Message      What SPIR-V or MSL asks to have printed: `pieces` of text, the types of the `values` between them, and
 //              whether it `fails` the call.
@@ -130,10 +132,15 @@ auto fields(Tag<Artifact>) {
 auto fields(Tag<Bundle::Code>) {
   return all(field("plan", &Bundle::Code::artifact), field("binary", &Bundle::Code::binary));
 }
+auto fields(Tag<Bundle::Specialised>) {
+  using Self = Bundle::Specialised;
+  return all(field("waived", &Self::waived), field("code", &Self::code), field("report", &Self::report));
+}
 auto fields(Tag<Bundle::Edition>) {
   using Self = Bundle::Edition;
   return all(field("engine", &Self::engine), field("needs", &Self::needs), field("aligned", &Self::aligned),
-             field("general", &Self::general), field("refusal", &Self::refusal), field("report", &Self::report));
+             field("general", &Self::general), field("refusal", &Self::refusal), field("report", &Self::report),
+             field("general_report", &Self::general_report), field("variants", &Self::variants));
 }
 auto fields(Tag<Bundle>) { return all(field("outputs", &Bundle::outputs), field("editions", &Bundle::editions)); }
 
@@ -154,7 +161,9 @@ auto fields(Tag<Report::Resources>) {
 auto fields(Tag<Report>) {
   return std::tuple(field("gemms", &Report::gemms), field("copies", &Report::copies),
                     field("conversions", &Report::conversions), field("schedule", &Report::schedule),
-                    field("launches", &Report::launches), field("compiler_log", &Report::compiler_log));
+                    field("launches", &Report::launches), field("compiler_log", &Report::compiler_log),
+                    field("call", &Report::call), field("accesses", &Report::accesses),
+                    field("skipped", &Report::skipped));
 }
 
 template <class Enum>

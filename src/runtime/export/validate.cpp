@@ -102,8 +102,13 @@ void validate(const Bundle& bundle) {
   const Artifact& first = bundle.editions.front().aligned.artifact;
   for (const Bundle::Edition& edition : bundle.editions) {
     require(edition.engine == bundle.editions.front().engine, "the list of editions");
-    for (const Bundle::Code* code : {&edition.aligned, &edition.general}) {
-      if (code == &edition.general && !edition.refusal.empty()) continue;
+    std::vector<const Bundle::Code*> codes{&edition.aligned};
+    if (edition.refusal.empty()) codes.push_back(&edition.general);
+    for (const Bundle::Specialised& variant : edition.variants) {
+      require(std::ranges::is_sorted(variant.waived), "a variant");
+      codes.push_back(&variant.code);
+    }
+    for (const Bundle::Code* code : codes) {
       validate(*code, edition.engine);
       require(take_same_arguments(first, code->artifact), "a list of parameters");
     }

@@ -38,7 +38,7 @@ def run(program, target, rng):
     a = rng.integers(-2, 3, (STEPS, SIDE, SIDE)).astype("float16")
     kernel = tegula.compile(program, out_idx=-1, target=target, simulate=True)
     np.testing.assert_array_equal(kernel(a, np.array([1, 0], "int32"))[0], (a.astype("float32") @ a).sum(axis=0))
-    return [entry.choice for entry in kernel.report.schedule], kernel.kernel_source
+    return [entry.choice for entry in kernel.report.schedule + kernel.report.skipped], kernel.kernel_source
 
 
 def spin(order):
