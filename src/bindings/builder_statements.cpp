@@ -3,6 +3,7 @@
 
 #include "bindings/builder_types.h"
 #include "builder/annotations.h"
+#include "builder/by_hand.h"
 #include "builder/control.h"
 #include "builder/copies.h"
 #include "builder/foreign.h"
@@ -64,7 +65,7 @@ void bind_enums(nb::module_& module) {
                             {"ballot", Shuffle::Kind::Ballot}});
   bind_enum<Barrier::Span>(
       module, "Span", {{"warp", Barrier::Span::Warp}, {"team", Barrier::Span::Team}, {"grid", Barrier::Span::Grid}});
-  bind_enum<Queue>(module, "Queue", {{"matrix", Queue::Matrix}, {"stores", Queue::Stores}});
+  bind_enum<Queue>(module, "Queue", {{"loads", Queue::Loads}, {"matrix", Queue::Matrix}, {"stores", Queue::Stores}});
 }
 
 void bind_buffers(nb::module_& module) {
@@ -195,6 +196,15 @@ void bind_threads(nb::module_& module) {
   module.def("arrive", &arrive);
   module.def("await_phase", &await_phase);
   module.def("wait_for_queue", &wait_for_queue);
+  module.def("open_asynchronous", &open_asynchronous);
+  module.def("start_copy", &start_copy);
+  module.def("start_run", &start_run);
+  module.def("commit_queue", &commit_queue);
+  module.def("start_expected_load", &start_expected_load);
+  module.def("expect_bytes", &expect_bytes);
+  module.def("arrive_after_loads", &arrive_after_loads);
+  module.def("meet_by_name", &meet_by_name);
+  module.def("ask_for_registers", &ask_for_registers);
   module.def("dot_four", &dot_four);
   module.def("print_value", [](Builder& builder, const std::string& message, const MaybeExpr& value) {
     print_value(builder, message, value.value_or(Expr()));

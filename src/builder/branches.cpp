@@ -103,7 +103,6 @@ Stmt finish_branch(Builder& builder, const Frame& frame) {
 
 bool needs_team(const Stmt& stmt) {
   if (!stmt || stmt.is<Team>()) return false;
-  if (const auto* barrier = stmt.as<Barrier>()) return barrier->span != Barrier::Span::Warp;
   if (!stmt.is<Block, If, For, While>()) return is_collective(stmt);
   bool found = false;
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || needs_team(inner); }});

@@ -40,8 +40,9 @@ void enter(Frame& frame, const Var& variable, const Expr& extent) {
 }
 
 bool needs_equal_rounds(const Stmt& stmt) {
+  if (waits_for_team(stmt)) return true;
   if (const auto* barrier = stmt.as<Barrier>()) return barrier->span == Barrier::Span::Grid;
-  return stmt.is<AwaitPhase>() || (!stmt.is<Block, If, For, While>() && is_collective(stmt));
+  return !stmt.is<Block, If, For, While>() && is_collective(stmt);
 }
 
 /// Opens a loop from 0 that `finish` completes, and gives the user's value.

@@ -101,7 +101,7 @@ void synchronize(Builder& builder, Barrier::Span span, std::optional<int> thread
   const size_t present = builder.top().threads.size();
   if (threads && *threads != present && builder.top().reachable) {
     throw UnsupportedError(builder.where, "T.sync_threads waits for {} threads, but {} run here", *threads, present)
-        .hint("let different groups of threads meet at a T.alloc_barrier");
+        .hint("give a barrier_id, for different groups of threads to meet at");
   }
   builder.emit({Barrier{span}, builder.where});
 }

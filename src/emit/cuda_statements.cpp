@@ -123,6 +123,8 @@ void CudaPrinter::print_node(const Barrier& barrier) {
 }
 
 void CudaPrinter::print_node(const Arrive& arrive) {
+  if (arrive.after_loads && target_.has(CopyInstruction::Asynchronous))
+    return invoke("tg::arrive_after_loads", {place(arrive.barrier)});
   std::vector<std::string> options;
   if (arrive.bytes != 0 || !arrive.counts) options.push_back(text("{}", arrive.bytes));
   if (!arrive.counts) options.emplace_back("false");

@@ -15,6 +15,13 @@ struct Launch {
     bool by_columns = false;
   };
 
+  /// The user's hint that these threads should give up or take registers until each has this many.
+  struct Trade {
+    int first = 0;
+    int count = 0;
+    int registers = 0;
+  };
+
   SourceLocation where;
   /// One to three axes, x first; extents depend only on symbols and scalar parameters. `order_blocks` leaves one.
   std::vector<Var> blocks;
@@ -34,6 +41,8 @@ struct Launch {
   std::vector<Buffer> workspaces;  ///< Those that a pass has just added; the pipeline moves them to the program.
   int64_t shared_bytes = 0;
   bool blocks_wait = false;  ///< A pass has made some blocks wait for others, so all must run at once.
+
+  std::vector<Trade> trades;
 };
 
 /// A tensor or a scalar.

@@ -136,9 +136,10 @@ struct For {
   Expr extent;
   Stmt body;
   Kind kind = Kind::Serial;
-  int unroll = 0;  ///< A hint: a factor or kUnrollFully; 0 leaves it to the device's compiler.
-  int stages = 0;  ///< A hint: how many copies of each loaded tile to keep in flight.
-  TEGULA_FIELDS(For, variable, extent, body, kind, unroll, stages)
+  int unroll = 0;             ///< A hint: a factor or kUnrollFully; 0 leaves it to the device's compiler.
+  int stages = 0;             ///< A hint: how many copies of each loaded tile to keep in flight.
+  bool asynchronous = false;  ///< Vectorized only: its copies from global to shared memory may join Queue::Loads.
+  TEGULA_FIELDS(For, variable, extent, body, kind, unroll, stages, asynchronous)
 };
 
 struct While {
@@ -264,10 +265,11 @@ struct BulkCopy {
   Region to;
   Eviction eviction = Eviction::Normal;
   std::optional<Element> barrier;
+  bool is_expected = false;  ///< An Arrive has told the barrier of its bytes, which it would otherwise do itself.
 
   /// The copy that moves the same elements and finishes at once.
   Copy plain() const { return {.from = from, .to = to, .eviction = eviction}; }
-  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier)
+  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier, is_expected)
 };
 
 /// `value` has the buffer's type and reads no memory.
@@ -368,6 +370,7 @@ struct Barrier {
   enum class Owner : uint8_t {
     Team,  ///< The team around it. It has no key.
     Turn,  ///< The group of consumers whose number is the key, and the group that passes it the turn.
+    User,  ///< Any `threads` threads, in whole warps, that name the key. It is no tile operation.
   };
 
   Span span = Span::Team;
@@ -383,8 +386,9 @@ struct Barrier {
 struct Arrive {
   Element barrier;
   int64_t bytes = 0;
-  bool counts = true;  ///< If false, it only adds the bytes.
-  TEGULA_FIELDS(Arrive, barrier, bytes, counts)
+  bool counts = true;        ///< If false, it only adds the bytes. Negative bytes are those that have landed.
+  bool after_loads = false;  ///< The thread goes on, and is counted once all its work in Queue::Loads so far is done.
+  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads)
 };
 
 /// Returns once the barrier's phase of this parity (Int32) is complete. On a fresh barrier, parity 1 passes at once.

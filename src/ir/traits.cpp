@@ -15,7 +15,7 @@ Traits of(const Let&) { return {}; }
 Traits of(const Allocate&) { return {}; }
 Traits of(const Store&) { return {}; }
 Traits of(const If&) { return {}; }
-Traits of(const For&) { return {}; }
+Traits of(const For& loop) { return {.step = loop.asynchronous ? Step::Joins : Step::None}; }
 Traits of(const Jump&) { return {}; }
 Traits of(const Assume&) { return {}; }
 Traits of(const Print&) { return {.observable = true}; }
@@ -76,6 +76,11 @@ Traits of(const StagedStore&) {
 Traits of(const Team&) { return {.collective = true, .names_threads = true}; }
 
 Traits of(const Barrier& barrier) {
+  if (barrier.owner == Barrier::Owner::User) {
+    return {.names_threads = true,
+            .waits_for = barrier.waits ? Peers::OtherTeams : Peers::None,
+            .signals = Peers::OtherTeams};
+  }
   const Peers peers = barrier.span == Barrier::Span::Warp   ? Peers::Warp
                       : barrier.span == Barrier::Span::Team ? Peers::Team
                                                             : Peers::OtherBlocks;
@@ -136,5 +141,14 @@ bool orders_memory(const Stmt& stmt) {
 }
 
 bool waits_for_others(const Stmt& stmt) { return traits_of(stmt).waits_for >= Peers::OtherTeams; }
+
+bool waits_for_team(const Stmt& stmt) { return traits_of(stmt).waits_for == Peers::OtherTeams; }
+
+bool signals_team(const Stmt& stmt) { return traits_of(stmt).signals == Peers::OtherTeams; }
+
+bool starts_loads(const Stmt& stmt) {
+  const Traits traits = traits_of(stmt);
+  return traits.step == Traits::Step::Joins && traits.queue == Queue::Loads;
+}
 
 }  // namespace tegula

@@ -44,6 +44,11 @@ bool is_collective(const Stmt& stmt);
 bool orders_memory(const Stmt& stmt);
 /// Whether it may wait for data from another team or block, which no load must then overtake.
 bool waits_for_others(const Stmt& stmt);
+/// Whether it waits for, or signals to, another team of the block: by a phase barrier or a named one of the user's.
+bool waits_for_team(const Stmt& stmt);
+bool signals_team(const Stmt& stmt);
+/// Whether its copies from global to shared memory may join Queue::Loads.
+bool starts_loads(const Stmt& stmt);
 inline bool is_observable(const Stmt& stmt) { return traits_of(stmt).observable; }
 
 }  // namespace tegula

@@ -88,7 +88,8 @@ const std::vector<Stage> kForThreads{
         PASS(trade_registers),
         PASS(place_barriers),
         PASS(widen_barriers),
-        PASS(take_turns)}},
+        PASS(take_turns),
+        PASS(follow_trades)}},
     // Last, because it discards the tiles that every other phase reasons about.
     {Phase::Lower, {
         PASS(cheapen_casts),

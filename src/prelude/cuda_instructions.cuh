@@ -117,6 +117,8 @@ TG_FUNCTION void arrive(u64* barrier) {
     asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory");
   else if constexpr (Counts)
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");
+  else if constexpr (Bytes < 0)
+    asm volatile("fence.acq_rel.cta; mbarrier.complete_tx.shared.b64 [%0], %1;" ::"r"(address), "n"(-Bytes) : "memory");
   else
     asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(address), "n"(Bytes) : "memory");
 }
@@ -141,6 +143,11 @@ TG_FUNCTION void await_phase(u64* barrier, int parity) {
       ::"r"(shared_address(barrier)),
       "r"(parity & 1)
       : "memory");
+}
+
+// for: arrive_after_loads
+TG_FUNCTION void arrive_after_loads(u64* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
 }
 
 // for: commit_loads wait_loads

@@ -35,6 +35,7 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
   if (capability >= 90) {
     target.copies.insert(target.copies.end(), {MatrixStore, MatrixStoreTransposed, Bulk});
     target.atomic_vector_bytes = 16;
+    target.counts_bytes = true;
   }
   if (hopper_only) {
     target.register_group = 128;
@@ -93,6 +94,7 @@ Target Target::host_fibers() {
           .dialect = Dialect::Cuda,
           .shared_bytes = kHostSharedBytes,
           .processor_shared_bytes = kHostSharedBytes,
+          .counts_bytes = true,
           .copies = {CopyInstruction::Vector},
           .aligns_accesses = false,
           .checks_tiles = true};

@@ -129,7 +129,8 @@ struct Target {
   int processor_registers = 65536;
   int max_registers = 255;
   static constexpr int kRegisterStep = 8;
-  int named_barriers = 16;  ///< The whole block's included.
+  int named_barriers = 16;    ///< The whole block's included.
+  bool counts_bytes = false;  ///< A phase barrier can also wait for a number of bytes.
 
   std::vector<const MatrixUnit*> units;  ///< Best first. Plain FMA comes after them on every target.
   std::vector<CopyInstruction> copies;

@@ -4,6 +4,7 @@ from typing import Any as _Any
 
 from tegula.language._annotations import *  # noqa: F403
 from tegula.language._attributes import *  # noqa: F403
+from tegula.language._by_hand import *  # noqa: F403
 from tegula.language._control import *  # noqa: F403
 from tegula.language._dtype_names import *  # noqa: F403
 from tegula.language._expressions import *  # noqa: F403

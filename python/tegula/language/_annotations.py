@@ -11,22 +11,14 @@ from tegula.language._trace import builder, current
 from tegula.language._values import node, operand
 
 __all__ = [
-    "annotate_consumer_reg_alloc",
     "annotate_l2_hit_ratio",
     "annotate_layout",
     "annotate_min_blocks_per_sm",
     "annotate_pass_configs",
-    "annotate_producer_reg_dealloc",
     "annotate_restrict_buffers",
     "annotate_safe_value",
     "assume",
-    "dec_max_nreg",
-    "disable_warp_group_reg_alloc",
-    "fence_proxy_async",
     "func_attr",
-    "inc_max_nreg",
-    "no_set_max_nreg",
-    "set_max_nreg",
     "use_swizzle",
 ]
 
@@ -91,33 +83,3 @@ def func_attr(attrs: Mapping[str, object]) -> None:
 def annotate_min_blocks_per_sm(n: int) -> None:
     """Has no effect."""
     whole(n, "the number of blocks", 1)
-
-
-def set_max_nreg(reg_count: int, is_inc: int) -> None:
-    """Has no effect: the compiler divides the registers."""
-    whole(reg_count, "reg_count", 0)
-
-
-def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
-    """Has no effect."""
-    set_max_nreg(reg_count, 0)
-
-
-def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
-    """Has no effect."""
-    set_max_nreg(reg_count, 1)
-
-
-dec_max_nreg, inc_max_nreg = annotate_producer_reg_dealloc, annotate_consumer_reg_alloc
-
-
-def no_set_max_nreg() -> None:
-    """Has no effect."""
-
-
-def disable_warp_group_reg_alloc() -> None:
-    """Has no effect."""
-
-
-def fence_proxy_async() -> None:
-    """Has no effect: the compiler places the fences."""

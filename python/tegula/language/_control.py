@@ -69,6 +69,14 @@ class ws(_Body):
         current().open("T.ws")
 
 
+class AsynchronousScope(_Body):
+    """A `with` block whose copies from global to shared memory need a wait, as those of T.ptx_cp_async do."""
+
+    def __enter__(self) -> None:
+        core.open_asynchronous(builder())
+        current().open("T.attr")
+
+
 @dataclass(repr=False)
 class Loop:
     """What a `for` statement traces."""
@@ -173,7 +181,15 @@ def Parallel(
     """A loop whose iterations each run once, on some thread, in no order."""
     hints = loop_hints(loop_layout, coalesced_width, annotations)
     bounds = _as_now(extents)
-    return Loop(lambda active, names: core.open_parallel(active, names, nodes(bounds), *hints))
+    options = annotations if isinstance(annotations, dict) else {}
+    user_waits = bool(options.get("parallel_async_without_async_commit_wait")) and prefer_async is not False
+
+    def begin(active: Any, names: list[str]) -> Any:
+        if user_waits:
+            core.open_asynchronous(active)
+        return core.open_parallel(active, names, nodes(bounds), *hints)
+
+    return Loop(begin, 1 + user_waits)
 
 
 def _as_index(bound: Expr) -> Expr:

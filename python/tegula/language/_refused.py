@@ -10,18 +10,15 @@ from tegula.language._errors import closest, unsupported
 
 _INSTEAD = {
     "T.gemm and T.copy": (
-        "tcgen05_* alloc_tmem *_blockscaled tma_gather4 tma_scatter4 tvm_mfma* tvm_rdna_* ptx_* cp_async_barrier_noinc "
-        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* async_copy tma_load* tma_store_arrive "
-        "*_descriptor* *_desc wgmma_mma warpgroup_* deallocate_tmem mbarrier_*expect_tx"
+        "tcgen05_* alloc_tmem *_blockscaled tma_gather4 tma_scatter4 tvm_mfma* tvm_rdna_* ptx_* "
+        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* tma_load* "
+        "*_descriptor* *_desc wgmma_mma deallocate_tmem"
     ),
     "T.call_extern and T.access_ptr": "call_*packed*",
     "T.reduce_* or T.warp_reduce_*": "call_intrin",
     "a dense T.gemm": "*gemm_sp",
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
-    "T.ws, T.sync_* and T.shfl_*": (
-        "activemask match_*_sync named_barrier_arrive shuffle_elect sync_global syncthreads_* tvm_storage_sync "
-        "tvm_warp_* WarpSpecialize"
-    ),
+    "T.ws, T.sync_* and T.shfl_*": "activemask match_*_sync shuffle_elect syncthreads_* tvm_warp_*",
 }
 
 

@@ -151,9 +151,16 @@ warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warp_reduction, ["sum",
 warp_reduce_bitand, warp_reduce_bitor = map(_warp_reduction, ["bitand", "bitor"])
 
 
-def sync_threads(barrier_id: int | None = None, arrive_count: int | None = None) -> None:
-    """Waits for the block's other threads, or inside T.ws for the team's."""
-    core.synchronize(builder(), core.Span.team, None if arrive_count is None else whole(arrive_count, "arrive_count"))
+def sync_threads(barrier_id: Any = None, arrive_count: int | None = None) -> None:
+    """Waits for the block's other threads, or inside T.ws for the team's.
+
+    With an id and a count, it waits until that many threads have come to a barrier with that id, from any teams.
+    """
+    count = None if arrive_count is None else whole(arrive_count, "arrive_count")
+    if barrier_id is None or count is None:
+        core.synchronize(builder(), core.Span.team, count)
+    else:
+        core.meet_by_name(builder(), node(barrier_id), count, True)
 
 
 def sync_warp(mask: Any = None) -> None:

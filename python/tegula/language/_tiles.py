@@ -46,7 +46,13 @@ def copy(
 
 
 def tma_copy(
-    src: Any, dst: Any, *, barrier: Any = None, eviction_policy: str | None = None, annotations: object = None
+    src: Any,
+    dst: Any,
+    *,
+    barrier: Any = None,
+    leader_scope_threads: int | None = None,
+    eviction_policy: str | None = None,
+    annotations: object = None,
 ) -> None:
     """T.copy without the wait. A load holds `barrier`'s phase open until it lands; T.tma_store_wait awaits a store."""
     counter = None if barrier is None else operand(barrier, "barrier=")
@@ -54,7 +60,7 @@ def tma_copy(
     core.start_bulk_copy(builder(), *sides, counter, _eviction(eviction_policy))
 
 
-def tma_store_wait(count: int = 0) -> None:
+def tma_store_wait(count: int = 0, read: bool = True) -> None:
     """Returns once at most `count` stores of T.tma_copy have yet to read their shared memory."""
     core.wait_for_queue(builder(), core.Queue.stores, whole(count, "count"))
 

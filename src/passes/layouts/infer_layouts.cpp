@@ -90,7 +90,7 @@ class Application {
   Stmt lend(const Loop& loop, const Buffer& fragment, Report& report) const {
     // Teams that order themselves by phase barriers could deadlock on the barrier that lending needs.
     const size_t known = report.conversions.size();
-    if (!fragment->partial && !contains<AwaitPhase>(launch_.body)) {
+    if (!fragment->partial && !any_of(launch_.body, waits_for_team)) {
       Stmt body = lend_to_teams(launch_.body, fragment, report);
       if (report.conversions.size() > known) return body;
     }

@@ -20,7 +20,10 @@ Launch spell_copies(Launch launch, const Context& context) {
     }
     // The team makes the copy itself, and finishes before any of its threads can arrive on the user's barrier.
     context.report.skipped.push_back({stmt.where(), subject, "no bulk copy", obstacle, bytes * trips(site.loops)});
-    return block({as_parallel(stmt), copy->barrier ? Stmt(Barrier{}, stmt.where()) : Stmt()});
+    const Stmt landed = copy->is_expected ? when(equal(launch.thread, site.team.first),
+                                                 {Arrive{*copy->barrier, -bytes, false}, stmt.where()})
+                                          : Stmt();
+    return block({as_parallel(stmt), copy->barrier ? Stmt(Barrier{}, stmt.where()) : Stmt(), landed});
   });
   return launch;
 }

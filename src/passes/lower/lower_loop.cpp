@@ -128,13 +128,14 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
   const auto is_fragment = [](const Buffer& buffer) { return buffer->scope == Scope::Fragment; };
   const bool whole_warps =
       threads_of(layout).are_whole(lowering.context.target.warp_size) && !uses(body, lowering.launch.thread);
-  ThreadLoop thread_loop{.variable = slot,
-                         .extent = layout.slots(),
-                         .body = body,
-                         .run = run_length(layout),
-                         .must_unroll = std::ranges::any_of(buffers_in(body), is_fragment),
-                         .asynchronous = loop.asynchronous,
-                         .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var()};
+  ThreadLoop thread_loop{
+      .variable = slot,
+      .extent = layout.slots(),
+      .body = body,
+      .run = run_length(layout),
+      .must_unroll = std::ranges::any_of(buffers_in(body), is_fragment),
+      .asynchronous = loop.asynchronous && lowering.context.target.has(CopyInstruction::Asynchronous),
+      .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var()};
   const Stmt indices = read_indices_first(thread_loop, facts, stmt.where());
   return when(takes_part, block({indices, vectorise(thread_loop, facts, lowering.context.target, methods)}));
 }

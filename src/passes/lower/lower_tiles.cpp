@@ -51,8 +51,21 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
   const Expr leads = team.are_whole(target.warp_size)
                          ? both(equal(lowering.launch.warp, team.first / target.warp_size), call(Function::Elect, {}))
                          : equal(lowering.launch.thread, team.first);
+  if (copy.is_expected) return when(leads, moves);
   return when(leads, copy.barrier ? block({{Arrive{*copy.barrier, bytes, false}, where}, moves})
                                   : block({moves, {Commit{Queue::Stores}, where}}));
+}
+
+/// An arrival that follows asynchronous copies has no wait behind which a fence could stand. Those copies need none,
+/// but plain stores that stand in for them do.
+Stmt with_fence_if_plain(const Stmt& copies) {
+  const auto stores_plainly = [](const Stmt& stmt) {
+    const auto is_shared_write = [](const Access& access) {
+      return access.kind == Access::Kind::Write && access.buffer->scope == Scope::Shared;
+    };
+    return !starts_loads(stmt) && std::ranges::any_of(own_accesses(stmt), is_shared_write);
+  };
+  return any_of(copies, stores_plainly) ? block({copies, {Fence{Fence::Kind::AsyncProxy}, copies.where()}}) : copies;
 }
 
 bool orders_products(const Stmt& stmt) {
@@ -98,9 +111,13 @@ Stmt lower_serial_loop(const Stmt& stmt, const Facts& facts, const Target& targe
   if (extent < 1 || extent > kLongestOverRegisters || loop.unroll == For::kUnrollFully) return stmt;
   if (loop.kind == For::Kind::Vectorized && !contains<Jump>(loop.body) && loop.variable->type == DType::Int32) {
     std::vector<std::string> methods;
-    return vectorise(
-        {.variable = loop.variable, .extent = extent, .body = loop.body, .run = extent, .must_unroll = true}, facts,
-        target, methods);
+    return vectorise({.variable = loop.variable,
+                      .extent = extent,
+                      .body = loop.body,
+                      .run = extent,
+                      .must_unroll = true,
+                      .asynchronous = loop.asynchronous && target.has(CopyInstruction::Asynchronous)},
+                     facts, target, methods);
   }
   return indexes_registers(loop) ? stmt.with(&For::unroll, For::kUnrollFully) : stmt;
 }
@@ -122,17 +139,24 @@ Stmt with_registers(const Stmt& body, const SourceLocation& where) {
 
 Launch lower_tiles(Launch launch, const Context& context) {
   BarrierNumbers barriers;
+  const bool needs_fences = context.target.has(CopyInstruction::Bulk) && any_of(launch.body, [](const Stmt& stmt) {
+                              return stmt.is<Arrive>() && stmt.as<Arrive>()->after_loads;
+                            });
   const Stmt lowered = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const Lowering lowering{launch, context, site};
     if (stmt.is<Parallel>()) {
       std::vector<std::string> methods;
       Stmt loop = lower_loop(stmt, lowering, methods);
       report_copy(stmt, methods, context.report);
-      return loop;
+      return starts_loads(stmt) && needs_fences ? with_fence_if_plain(loop) : loop;
     }
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
     if (stmt.is<BulkCopy>()) return lower_bulk_copy(stmt, lowering);
     if (stmt.is<Barrier>()) return barriers.number(stmt, lowering);
+    if (const auto* arrival = stmt.as<Arrive>(); arrival && arrival->bytes != 0 && !context.target.counts_bytes) {
+      throw UnsupportedError(stmt.where(), "the barriers of {} cannot count bytes", context.target.name)
+          .hint("use T.tma_copy, and then T.barrier_arrive");
+    }
     if (orders_products(stmt)) return in_whole_groups(lower_fragment_uses(stmt, site), lowering);
     if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
     if (const auto* team = stmt.as<Team>()) {
@@ -149,7 +173,9 @@ Launch lower_tiles(Launch launch, const Context& context) {
   });
   launch.body = with_registers(lowered, launch.where);
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
-    return stmt.is<For>() ? lower_serial_loop(stmt, site.facts, context.target) : stmt;
+    if (!stmt.is<For>()) return stmt;
+    const Stmt loop = lower_serial_loop(stmt, site.facts, context.target);
+    return starts_loads(stmt) && needs_fences ? with_fence_if_plain(loop) : loop;
   });
   launch.body = limit_unrolling(launch.body, context.target);
   return launch;

@@ -219,8 +219,13 @@ class Group {
   }
 
   Stmt copy_asynchronously(const Stmt& body, const Facts& facts) {
+    if (body.is<Block>()) {
+      Stmts copies = statements_of(body);
+      for (Stmt& copy : copies) copy = copy_asynchronously(copy, facts);
+      return std::ranges::all_of(copies, &Stmt::operator bool) ? block(copies) : Stmt();
+    }
     const auto* store = body.as<Store>();
-    if (!store) return {};
+    if (!store || store->to.buffer->scope != Scope::Shared) return {};
     const auto is_zero = [](const Expr& value) {
       return value.is(0) || (value->op == Op::Real && std::bit_cast<int64_t>(value->real) == 0);
     };
@@ -228,7 +233,9 @@ class Group {
     const Expr& value = chooses ? store->value->operands[1] : store->value;
     bool all_or_none = true;
     const Expr wanted = chooses ? for_all(store->value->operands[0], facts, all_or_none) : boolean(true);
-    if (value->op != Op::Load || !is_zero(outside_value(value->buffer)) || !wanted || !all_or_none) return {};
+    if (value->op != Op::Load || value->buffer->scope != Scope::Global || !is_zero(outside_value(value->buffer)) ||
+        !wanted || !all_or_none)
+      return {};
 
     const int64_t bytes = bytes_of(value->type);
     for (int64_t count = width_; count * bytes >= kSmallestAsynchronousBytes; count /= 2) {
@@ -382,7 +389,8 @@ Stmt vectorise(const ThreadLoop& loop, const Facts& facts, const Target& target,
     return Group(loop, width, number, target, methods)
         .lower(loop.body, facts.assuming(both(number >= 0, number < groups)), loop.lane.get() != nullptr);
   };
-  if (Stmt wide = width > 1 ? repeat("group", groups, grouped, unroll(groups)) : Stmt()) return wide;
+  if (Stmt wide = width > 1 || loop.asynchronous ? repeat("group", groups, grouped, unroll(groups)) : Stmt())
+    return wide;
   const auto alone = [&](const Expr& iteration) { return substitute(loop.body, {{loop.variable, iteration}}); };
   return repeat(loop.variable->name, loop.extent, alone, unroll(loop.extent));
 }

@@ -10,6 +10,7 @@
 #include "ir/loops.h"
 #include "passes/normalise/normalise.h"
 #include "passes/shared/lift_barriers.h"
+#include "passes/shared/load_queue.h"
 #include "passes/shared/teams.h"
 
 namespace tegula {
@@ -88,7 +89,7 @@ Stmt rejoin_threads(const Stmt& stmt, const Dependence& on_thread) {
 Stmt meet_at_barriers(const Stmt& stmt, const Launch& launch, Threads team, const Dependence& varies) {
   if (!any_of(stmt, is_team_barrier)) return stmt;
   const auto needs_agreement = [](const Stmt& inner) {
-    return inner.is<AwaitPhase>() ||
+    return waits_for_team(inner) ||
            (!inner.is<Block, If, For, While>() && !is_team_barrier(inner) && is_collective(inner));
   };
   if (varies.steers(stmt) && !jumps_out(stmt) && !any_of(stmt, needs_agreement))
@@ -163,6 +164,7 @@ Launch normalise_loops(Launch launch, const Context& context) {
     return stmt.is<Parallel>() ? with_constant_extents(rewrite_each<If>(stmt, choose_values), site)
                                : read_before_storing(bind_condition(stmt), on_thread);
   });
+  launch.body = name_awaited_buffers(launch.body);
   launch.body = find_signalling_teams(launch, context);
   launch.body = give_fragments_to_teams(launch, context);
   return launch;

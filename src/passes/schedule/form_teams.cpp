@@ -183,7 +183,7 @@ bool is_scheduled_by_hand(const Stmt& stmt) {
   const Traits traits = traits_of(stmt);
   const bool meets_blocks = traits.collective && traits.waits_for == Peers::OtherBlocks;
   return stmt.is<Team>() || traits.waits_for == Peers::OtherTeams || traits.signals == Peers::OtherTeams ||
-         meets_blocks || (stmt.is<BulkCopy>() && !is_bulk_store(stmt));
+         meets_blocks || starts_loads(stmt) || (stmt.is<BulkCopy>() && !is_bulk_store(stmt));
 }
 
 /// Whether the tiles that a block loads once, `bytes` in all, should have a second slot for the next block's. That must

@@ -71,7 +71,7 @@ class Prefetcher {
 
  private:
   bool can_be_early(const Stmt& stmt) const {
-    if (!stmt.is<Copy, Parallel>()) return false;
+    if (!stmt.is<Copy, Parallel>() || starts_loads(stmt)) return false;
     const Stmt loop = stmt.is<Copy>() ? as_parallel(stmt) : stmt;
     const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
     return only_loads(*loop.as<Parallel>()) && !on_loop_.within(loop) &&

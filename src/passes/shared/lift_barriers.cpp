@@ -228,7 +228,10 @@ class BarrierLifter {
 
 }  // namespace
 
-bool is_team_barrier(const Stmt& stmt) { return stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Team; }
+bool is_team_barrier(const Stmt& stmt) {
+  const auto* barrier = stmt.as<Barrier>();
+  return barrier && barrier->span == Barrier::Span::Team && barrier->owner == Barrier::Owner::Team;
+}
 
 Stmt lift_barriers(const Stmt& stmt, const Launch& launch, const Threads& team, const Dependence& varies,
                    bool warps_too) {

@@ -85,13 +85,14 @@ Stmt replace_team(const Stmt& body, const Stmt& team) {
 }
 
 Stmt find_signalling_teams(const Launch& launch, const Context& context) {
-  if (!contains<AwaitPhase>(launch.body)) return launch.body;
+  if (!any_of(launch.body, waits_for_team)) return launch.body;
   const Dependence on_thread = Dependence::on_thread(launch);
   const auto is_shared = [](const Buffer& buffer) {
     return buffer->scope == Scope::Shared && buffer->arrivals.empty();
   };
   const std::function<Stmt(const Stmt&, const Threads&)> visit = [&](const Stmt& stmt, const Threads& team) -> Stmt {
-    const bool passes_data = contains<Arrive, AwaitPhase>(stmt) && std::ranges::any_of(buffers_in(stmt), is_shared);
+    const bool passes_data = (any_of(stmt, signals_team) || any_of(stmt, waits_for_team)) &&
+                             std::ranges::any_of(buffers_in(stmt), is_shared);
     if (!passes_data || stmt.is<Parallel>()) return stmt;
     if (const auto* branch = stmt.as<If>(); branch && uses(branch->condition, launch.thread)) {
       if (jumps_out(stmt) || !evaluate(branch->condition, {{launch.thread, {team.first}}}, 1)) return stmt;

@@ -11,7 +11,7 @@ Stmt team_with(const Stmt& body, Team::Role role);
 Stmt replace_team(const Stmt& body, const Stmt& team);
 
 /// Makes a Team of each side of a branch that one thread, or a range of whole warps, takes to pass data under phase
-/// barriers.
+/// barriers or named ones.
 Stmt find_signalling_teams(const Launch& launch, const Context& context);
 
 /// Gives each team its own copy of a fragment that teams only use apart, and makes the user's layout of a fragment

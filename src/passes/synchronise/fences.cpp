@@ -34,8 +34,10 @@ Stmt with_proxy_fences(const Stmt& body) {
       return step->kind == RingStep::Kind::Release && any_in(step->tiles, read_by_threads) ? block({proxy, stmt})
                                                                                            : stmt;
     }
-    if (stmt.is<BulkCopy, Gemm>() || (stmt.is<Parallel>() && stmt.as<Parallel>()->asynchronous)) return stmt;
-    if (stmt.is<Block>() || (!stmt.is<Parallel>() && is_collective(stmt))) return map_fields(stmt, {.stmt = fence});
+    if (stmt.is<BulkCopy, Gemm>() || starts_loads(stmt)) return stmt;
+    if (stmt.is<Block>() ||
+        (!stmt.is<Parallel>() && (is_collective(stmt) || any_of(stmt, signals_team) || any_of(stmt, starts_loads))))
+      return map_fields(stmt, {.stmt = fence});
     return any_in(effects_of(stmt).writes, read_by_engines) ? block({stmt, proxy}) : stmt;
   };
   return fence(body);

@@ -216,13 +216,13 @@ class Placer {
   }
 
   Summary summarise(const Stmt& stmt, const Surroundings& around) {
-    if (const auto* barrier = stmt.as<Barrier>()) {
+    if (const auto* barrier = stmt.as<Barrier>(); barrier && !signals_team(stmt)) {
       const bool is_warps = barrier->span == Barrier::Span::Warp;
       return {.stmt = stmt, .open = is_warps || !barrier->waits, .warp_open = !is_warps};
     }
     if (around.orders_itself && awaits_signal(stmt)) return {.stmt = stmt, .open = false};
     if (touches_.is_steered(stmt) && !around.scene.apart) return summarise_apart(stmt, around);
-    if (stmt.is<If, For, While>()) return summarise_control(stmt, around);
+    if (stmt.is<If, For, While>() && !starts_loads(stmt)) return summarise_control(stmt, around);
     const Touches touches = touches_.all(stmt, around.scene);
     if (!stmt.is<Team>()) return {stmt, touches, touches};
     const auto place_inside = [&](const Stmt& body, const Scene& inside) {

@@ -43,18 +43,50 @@ bool must_follow(const Stmt& later, const Stmt& gemm, const Quirks& quirks) {
   return jumps_out(later) || any_of(later, signals) || effects_of(later).conflicts(lingering_effects(gemm));
 }
 
-/// The GEMMs in flight, oldest first.
+/// The GEMMs that may be in flight, oldest first.
 class InFlight {
  public:
-  void issue(const Stmt& gemm) { gemms_.push_back(gemm); }
-  size_t size() const { return gemms_.size(); }
+  void issue(const Stmt& gemm) {
+    commit();
+    std::erase_if(groups_, [&](const Group& group) { return group.gemm.id() == gemm.id(); });
+    groups_.push_back({gemm});
+  }
+  void commit() {
+    for (Group& group : groups_) ++group.age;
+  }
+  size_t size() const { return groups_.size(); }
+  bool are_all_users() const {
+    return std::ranges::all_of(groups_, [](const Group& group) { return group.gemm.as<Gemm>()->user_waits; });
+  }
 
-  /// A wait that leaves at most `pending`; null if there are no more than that.
+  /// Adds those of another way to the same place. With `loop`, that is from the end of its previous iteration. True if
+  /// any was not known to be so young.
+  bool join(const InFlight& other, const For* loop = nullptr) {
+    bool grew = false;
+    for (Group group : other.groups_) {
+      if (loop) group.left_by = loop;
+      const auto known = std::ranges::find(groups_, group.gemm.id(), [](const Group& one) { return one.gemm.id(); });
+      grew = grew || known == groups_.end() || group.age < known->age;
+      if (known == groups_.end()) {
+        groups_.push_back(group);
+      } else {
+        *known = {group.gemm, std::min(group.age, known->age),
+                  group.left_by == known->left_by ? group.left_by : nullptr};
+      }
+    }
+    return grew;
+  }
+  void leave(const For* loop) {
+    for (Group& group : groups_) group.left_by = group.left_by == loop ? nullptr : group.left_by;
+  }
+
+  /// A wait that leaves at most `pending` groups; null if it would end no GEMM.
   Stmt retire(size_t pending, const SourceLocation& where) {
-    if (gemms_.size() <= pending) return {};
     Effects done;
-    for (; gemms_.size() > pending; gemms_.erase(gemms_.begin())) done.add(lingering_effects(gemms_.front()));
-    for (const Stmt& running : gemms_) done.writes.erase(running.as<Gemm>()->c.buffer);
+    const auto is_done = [&](const Group& group) { return group.age >= pending; };
+    for (const Group& group : groups_) done.add(is_done(group) ? lingering_effects(group.gemm) : Effects());
+    if (std::erase_if(groups_, is_done) == 0) return {};
+    for (const Group& running : groups_) done.writes.erase(running.gemm.as<Gemm>()->c.buffer);
     return {Wait{Queue::Matrix,
                  static_cast<int>(pending),
                  {done.reads.begin(), done.reads.end()},
@@ -63,13 +95,27 @@ class InFlight {
   }
 
   Stmt retire_for(const Stmt& later, const Quirks& quirks) {
-    const auto newest = std::find_if(gemms_.rbegin(), gemms_.rend(),
-                                     [&](const Stmt& gemm) { return must_follow(later, gemm, quirks); });
-    return retire(std::min<size_t>(newest - gemms_.rbegin(), kMostInFlight), later.where());
+    size_t pending = kMostInFlight;
+    for (const Group& group : groups_) {
+      if (group.age < pending && must_follow(as_seen_by(group, later), group.gemm, quirks)) pending = group.age;
+    }
+    return retire(pending, later.where());
   }
 
  private:
-  Stmts gemms_;
+  struct Group {
+    Stmt gemm;
+    size_t age = 0;                ///< How many groups at least were committed after its last run.
+    const For* left_by = nullptr;  ///< Set if it can only stem from an earlier iteration of this loop.
+  };
+
+  /// A GEMM that clears only in a loop's first iteration does not clear what an earlier one is still adding to.
+  static Stmt as_seen_by(const Group& group, const Stmt& later) {
+    if (!group.left_by || !later.is<Gemm>()) return later;
+    return later.with(&Gemm::clear, Facts().assuming(group.left_by->variable > 0).simplify(later.as<Gemm>()->clear));
+  }
+
+  std::vector<Group> groups_;
 };
 
 /// A wait that is hoisted within its basic block passes the arithmetic that was meant to run in the GEMM's shadow.
@@ -151,21 +197,70 @@ Stmt write_out(const For& loop, const Stmt& stmt) {
   return block(rounds);
 }
 
-Stmt with_waits(const Stmt& body, const Quirks& quirks) {
-  Stmts result;
+Stmt with_waits(const Stmt& body, InFlight& in_flight, const Quirks& quirks);
+
+/// `body` with its waits, the last of which leaves nothing in flight.
+Stmt with_all_waits(const Stmt& body, const Quirks& quirks) {
   InFlight in_flight;
+  const Stmt placed = with_waits(body, in_flight, quirks);
+  return block({placed, in_flight.retire(0, body.where())});
+}
+
+bool is_users_wait(const Stmt& stmt) { return stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Matrix; }
+bool is_users_commit(const Stmt& stmt) { return stmt.is<Commit>() && stmt.as<Commit>()->queue == Queue::Matrix; }
+
+/// Whether products may stay in flight into and out of this branch or loop, because the user waits for them all.
+bool is_left_to_user(const Stmt& stmt, const InFlight& in_flight) {
+  const auto is_compilers = [](const Stmt& inner) {
+    return inner.is<Team, Jump>() || (inner.is<Gemm>() && !inner.as<Gemm>()->user_waits);
+  };
+  return stmt.is<If, For, While>() && in_flight.are_all_users() && !any_of(stmt, is_compilers) &&
+         (contains<Gemm>(stmt) || any_of(stmt, is_users_wait));
+}
+
+Stmt through_branch(const Stmt& stmt, InFlight& in_flight, const Quirks& quirks) {
+  If branch = *stmt.as<If>();
+  InFlight otherwise = in_flight;
+  branch.then = with_waits(branch.then, in_flight, quirks);
+  branch.otherwise = with_waits(branch.otherwise, otherwise, quirks);
+  in_flight.join(otherwise);
+  return branch.then || branch.otherwise ? Stmt(std::move(branch), stmt.where()) : Stmt();
+}
+
+Stmt through_loop(const Stmt& stmt, InFlight& in_flight, const Quirks& quirks) {
+  const Stmt before = in_flight.retire(0, stmt.where());
+  const auto until_settled = [&](const Stmt& body) {
+    while (true) {
+      InFlight at_end = in_flight;
+      Stmt placed = with_waits(body, at_end, quirks);
+      if (!in_flight.join(at_end, stmt.as<For>())) return placed;
+    }
+  };
+  const Stmt loop = map_fields(stmt, {.stmt = until_settled});
+  in_flight.leave(stmt.as<For>());
+  return block({before, loop});
+}
+
+Stmt with_waits(const Stmt& body, InFlight& in_flight, const Quirks& quirks) {
+  Stmts result;
   for (const Stmt& stmt : statements_of(body)) {
-    const auto* wait = stmt.as<Wait>();
-    if (wait && wait->queue == Queue::Matrix) {
-      result.push_back(in_flight.retire(wait->pending, stmt.where()));
+    if (is_users_wait(stmt)) {
+      // It may end an earlier run of a GEMM whose last run it leaves.
+      const Stmt wait = in_flight.retire(stmt.as<Wait>()->pending, stmt.where());
+      result.push_back(wait || in_flight.size() == 0 ? wait : stmt);
+    } else if (is_users_commit(stmt)) {
+      in_flight.commit();
+      if (in_flight.size() > 0) result.push_back(stmt);
     } else if (is_asynchronous_gemm(stmt)) {
       result.insert(result.end(), {in_flight.retire_for(stmt, quirks), stmt, {Commit{Queue::Matrix}, stmt.where()}});
       in_flight.issue(stmt);
-    } else if (contains<Gemm, Wait>(stmt) && !stmt.is<Gemm, Wait>()) {
+    } else if (is_left_to_user(stmt, in_flight)) {
+      result.push_back((stmt.is<If>() ? through_branch : through_loop)(stmt, in_flight, quirks));
+    } else if ((contains<Gemm, Wait>(stmt) || any_of(stmt, is_users_commit)) && !stmt.is<Gemm, Wait>()) {
       result.push_back(in_flight.retire(0, stmt.where()));
       const Stmt overlapped =
           stmt.is<For>() && any_of(stmt, is_asynchronous_gemm) ? overlap_iterations(stmt, quirks) : Stmt();
-      const auto inside = [&](const Stmt& inner) { return with_waits(inner, quirks); };
+      const auto inside = [&](const Stmt& inner) { return with_all_waits(inner, quirks); };
       result.push_back(overlapped ? overlapped : map_fields(stmt, {.stmt = inside}));
     } else {
       const size_t pending = in_flight.size();
@@ -174,7 +269,6 @@ Stmt with_waits(const Stmt& body, const Quirks& quirks) {
                     {retirement && quirks.hoists_waits ? hold_back(result, pending) : Stmt(), retirement, stmt});
     }
   }
-  result.push_back(in_flight.retire(0, body.where()));
   return block(result);
 }
 
@@ -207,13 +301,18 @@ Launch place_waits(Launch launch, const Context& context) {
   launch.body = rewrite_each<For>(launch.body, write_out);
   const std::vector<Buffer> results = read_back(launch.body);
   launch.body =
-      rewrite_each<Wait>(with_waits(launch.body, context.target.quirks), [&](const Wait& wait, const Stmt& stmt) {
+      rewrite_each<Wait>(with_all_waits(launch.body, context.target.quirks), [&](const Wait& wait, const Stmt& stmt) {
         if (wait.queue != Queue::Stores) return stmt;
         return any_stores
                    ? Stmt(Wait{wait.queue, wait.pending, {sources.begin(), sources.end()}, results}, stmt.where())
                    : Stmt();
       });
-  if (!any_stores) return launch;
+  if (!any_stores) {
+    launch.body = rewrite_each<Commit>(launch.body, [](const Commit& commit, const Stmt& stmt) {
+      return commit.queue == Queue::Stores ? Stmt() : stmt;
+    });
+    return launch;
+  }
   // A team that has traded registers must not join the others again, so it waits inside.
   const Stmt drain(Wait{Queue::Stores}, launch.where);
   const Stmts parts = statements_of(launch.body);

@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
+#include "passes/shared/load_queue.h"
 #include "passes/synchronise/synchronise.h"
 
 namespace tegula {
@@ -25,6 +26,7 @@ class Lifetimes {
  public:
   explicit Lifetimes(const Stmt& body) {
     visit(body);
+    for (const Buffer& buffer : still_filling_) of[buffer].last = clock_;
     const Liveness liveness(body);
     // Innermost loops come first, so a lifetime grows outwards.
     for (const auto& [loop, span] : loops_) {
@@ -58,6 +60,12 @@ class Lifetimes {
       const bool outlives = !buffer->arrivals.empty() || stmt.is<BulkCopy, BulkMove, RingStep>();
       of[root(buffer)].cover(outlives ? kAlways : Lifetime{start, start});
     };
+    if (const auto* wait = stmt.as<Wait>(); wait && wait->queue == Queue::Loads && wait->pending == 0) {
+      for (const Buffer& buffer : wait->writes) still_filling_.erase(root(buffer));
+    }
+    for (const Buffer& buffer : stmt.is<Parallel>() || starts_loads(stmt) ? filled_later(stmt) : BufferSet()) {
+      if (!buffer->in_ring) still_filling_.insert(buffer);
+    }
     if (stmt.is<Parallel>() || !stmt.is<Block, Team, If, For, While>()) {
       // A thread may be at any point of a parallel loop.
       for (const Buffer& buffer : buffers_in(stmt)) note(buffer);
@@ -73,6 +81,7 @@ class Lifetimes {
   }
 
   int64_t clock_ = 0;
+  BufferSet still_filling_;  ///< The user's asynchronous copies may be writing them.
   std::vector<std::pair<Stmt, Lifetime>> loops_;
 };
 

@@ -1,5 +1,7 @@
 #include "passes/synchronise/signals.h"
 
+#include "ir/traits.h"
+
 namespace tegula {
 namespace {
 
@@ -13,19 +15,23 @@ struct SignalSearch {
   Signals found;
 
   void visit(const Stmt& stmt, bool apart, bool in_while) {
-    const auto await = [&](const Element& place) {
-      found.awaited.insert(root(place.buffer)->id);
-      if (apart) found.awaited_apart.insert(root(place.buffer)->id);
+    const auto await = [&](int64_t channel) {
+      found.awaited.insert(channel);
+      if (apart) found.awaited_apart.insert(channel);
     };
     const auto send = [&](const Element& place) { found.sent.insert(root(place.buffer)->id); };
     if (const auto* wait = stmt.as<AwaitPhase>()) {
-      await(wait->barrier);
+      await(root(wait->barrier.buffer)->id);
+    } else if (stmt.is<Barrier>() && signals_team(stmt)) {
+      const int64_t channel = -1 - int64_t{stmt.as<Barrier>()->key};  // No buffer has a negative id.
+      found.sent.insert(channel);
+      if (waits_for_team(stmt)) await(channel);
     } else if (const auto* arrival = stmt.as<Arrive>()) {
       send(arrival->barrier);
     } else if (const auto* copy = stmt.as<BulkCopy>(); copy && copy->barrier) {
       send(*copy->barrier);
     } else if (const auto* atomic = stmt.as<Atomic>()) {
-      if (in_while && polls(*atomic)) return await(atomic->at);
+      if (in_while && polls(*atomic)) return await(root(atomic->at.buffer)->id);
       if (atomic->kind != Atomic::Kind::Load) send(atomic->at);
     }
     const bool divides = apart || stmt.is<Team>() || on_thread.steers(stmt);
@@ -43,12 +49,13 @@ Signals signals_in(const Stmt& stmt, const Dependence& on_thread) {
 
 bool takes_part_in_signal(const Stmt& stmt) {
   const auto* atomic = stmt.as<Atomic>();
-  return stmt.is<RingStep, Arrive>() || awaits_signal(stmt) || (atomic && atomic->order != MemoryOrder::Relaxed);
+  return stmt.is<RingStep>() || signals_team(stmt) || awaits_signal(stmt) ||
+         (atomic && atomic->order != MemoryOrder::Relaxed);
 }
 
 bool awaits_signal(const Stmt& stmt) {
   const auto* loop = stmt.as<While>();
-  if (!loop) return stmt.is<AwaitPhase>();
+  if (!loop) return stmt.is<AwaitPhase>() || waits_for_team(stmt);
   return std::ranges::any_of(statements_of(loop->body),
                              [](const Stmt& inner) { return inner.is<Atomic>() && polls(*inner.as<Atomic>()); });
 }

@@ -1,4 +1,5 @@
-// How the threads of a block order themselves without a barrier of their team: by phase barriers and atomic flags.
+// How the threads of a block order themselves without a barrier of their team: by phase barriers, named
+// barriers and atomic flags.
 #pragma once
 
 #include <algorithm>

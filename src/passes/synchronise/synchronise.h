@@ -11,5 +11,6 @@ Pass trade_registers;
 Pass place_barriers;
 Pass widen_barriers;
 Pass take_turns;
+Pass follow_trades;
 
 }  // namespace tegula

@@ -27,16 +27,18 @@ Reach conflict(const Touch& earlier, const Touch& later, int warp_size) {
                        (earlier.commutes_with && earlier.commutes_with == later.commutes_with);
   const bool is_for_user =
       earlier.buffer->scope == Scope::Global && !earlier.by_tile_operation && !later.by_tile_operation;
-  if (commute || is_for_user || !may_share_memory(earlier, later)) return Reach::Thread;
+  const bool is_in_flight = earlier.part == Touch::Part::Start || later.part == Touch::Part::End;
+  if (commute || is_for_user || is_in_flight || !may_share_memory(earlier, later)) return Reach::Thread;
   const Reach reach = reach_between(*earlier.footprint, *later.footprint, earlier.buffer == later.buffer, warp_size);
   return reach == Reach::Warp && (earlier.behind_warp_barrier || later.behind_warp_barrier) ? Reach::Thread : reach;
 }
 
 Touches coarsened(const Touches& touches) {
-  std::map<std::tuple<int64_t, Access::Kind, Threads, bool, std::optional<Atomic::Kind>, bool, bool>, Touch> hulls;
+  using Key = std::tuple<int64_t, Access::Kind, Threads, bool, std::optional<Atomic::Kind>, bool, bool, Touch::Part>;
+  std::map<Key, Touch> hulls;
   for (const Touch& touch : touches) {
-    const std::tuple key(touch.buffer->id, touch.kind, touch.team, touch.by_tile_operation, touch.commutes_with,
-                         touch.behind_warp_barrier, touch.behind_signal);
+    const Key key(touch.buffer->id, touch.kind, touch.team, touch.by_tile_operation, touch.commutes_with,
+                  touch.behind_warp_barrier, touch.behind_signal, touch.part);
     const auto [entry, is_new] = hulls.try_emplace(key, touch);
     if (is_new) continue;
     Touch& hull = entry->second;
@@ -85,6 +87,7 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
       const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
       if (!shows_order) touch.commutes_with = atomic->kind;
     }
+    if (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Loads) touch.part = Touch::Part::End;
     Exprs indices;
     bool names_thread = false;
     for (size_t axis = 0; axis < access.starts.size() && !access.buffer->self_ordered; ++axis) {
@@ -111,6 +114,11 @@ Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_oper
     append(touches, all(inner, inside, by_tile_operation));
     return inner;
   });
+  if (starts_loads(stmt) && context_.target.has(CopyInstruction::Asynchronous)) {
+    for (Touch& touch : touches) {
+      if (touch.kind == Access::Kind::Write && touch.buffer->scope == Scope::Shared) touch.part = Touch::Part::Start;
+    }
+  }
   return touches;
 }
 

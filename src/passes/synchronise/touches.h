@@ -24,6 +24,8 @@ struct Touch {
   /// A barrier of its warp surely stands between it and the edge of the code that it sums up.
   bool behind_warp_barrier = false;
   bool behind_signal = false;  ///< Code that sends or awaits a signal has followed it.
+  /// An asynchronous write is two touches: earlier accesses must precede its start, and later ones follow its end.
+  enum class Part : uint8_t { Whole, Start, End } part = Part::Whole;
 };
 
 using Touches = std::vector<Touch>;

@@ -226,6 +226,17 @@ void arrive(const Place& place, int bytes, bool counts) {
   deliver(barrier, 0);
 }
 
+// Matrix units may read what these copies wrote without a fence, as they do in NVIDIA's own pipelines.
+void arrive_after_loads(const Place& place) {
+  Thread& thread = running();
+  const uint32_t group = ++thread.committed[static_cast<int>(Queue::Loads)];
+  thread.arrivals.push_back(group);
+  thread.loads.retire(group);
+  Gathering& gathering = phase_barrier(*thread.block, place).gathering;
+  for (const Role role : {kLoads, kFencedLoads}) gathering.add(thread.observer.slot(role, thread.index), group);
+  arrive(place, 0, true);
+}
+
 void await_phase(const Place& place, int parity) {
   Thread& thread = running();
   PhaseBarrier& barrier = phase_barrier(*thread.block, place);
@@ -251,9 +262,11 @@ void commit(Queue queue) {
 
 void wait(Queue queue, int pending) {
   Thread& thread = running();
-  const uint32_t committed = thread.committed[static_cast<int>(queue)];
+  uint32_t last = thread.committed[static_cast<int>(queue)];
+  const auto is_counted = [&] { return queue != Queue::Loads || !std::ranges::binary_search(thread.arrivals, last); };
+  for (; last > 0 && (!is_counted() || pending-- > 0);) --last;
   uint32_t& retired = thread.observer.own[queue == Queue::Loads ? kLoads : queue == Queue::Stores ? kStores : kMatrix];
-  retired = std::max(retired, committed - std::min<uint32_t>(pending, committed));
+  retired = std::max(retired, last);
   WorkQueue& work = queue == Queue::Loads    ? thread.loads
                     : queue == Queue::Stores ? thread.stores
                                              : group_of(thread).products;

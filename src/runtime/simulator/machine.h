@@ -49,8 +49,9 @@ struct Thread {
   Observer observer;
 
   WorkQueue loads, stores;
-  uint32_t committed[3] = {};  ///< Groups closed so far, for each Queue.
-  int registers = 0;           ///< 0 until it first trades them.
+  uint32_t committed[3] = {};      ///< Groups closed so far, for each Queue.
+  std::vector<uint32_t> arrivals;  ///< The groups of loads that an arrival closed, which waits do not count.
+  int registers = 0;               ///< 0 until it first trades them.
 
   void* request = nullptr;                 ///< Its arguments to the instruction that its warp is meeting for.
   std::array<const char*, 4> polled = {};  ///< The last addresses that it found unchanged.

@@ -62,6 +62,7 @@ PhaseBarrier& phase_barrier(Block& block, const Place& place);
 /// Counts bytes towards the current phase.
 void deliver(PhaseBarrier& barrier, int64_t bytes);
 void arrive(const Place& place, int bytes, bool counts);
+void arrive_after_loads(const Place& place);
 void await_phase(const Place& place, int parity);
 void commit(Queue queue);
 void wait(Queue queue, int pending);

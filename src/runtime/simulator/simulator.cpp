@@ -103,6 +103,7 @@ constexpr Host kHost{
     .set_registers = set_registers,
     .init_barrier = init_barrier,
     .arrive = arrive,
+    .arrive_after_loads = arrive_after_loads,
     .await_phase = await_phase,
     .commit = commit,
     .wait = wait,

@@ -150,7 +150,7 @@ UNSUPPORTED = [
     ("T.alloc_local(256, 'int4', scope='wmma.matrix_a')", "cannot hold int4"),
     ("T.access_ptr(X[0, 0], 'r') + 1", "T.access_ptr gives a pointer"),
     ("T.shfl_xor(thread, 1, mask=0xFF)", "every lane"),
-    ("T.sync_threads(1, 64)", "64 threads"),
+    ("T.sync_threads(arrive_count=64)", "64 threads"),
 ]
 
 REFUSED_NAMES = """

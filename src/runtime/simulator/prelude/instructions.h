@@ -80,6 +80,7 @@ template <int Bytes = 0, bool Counts = true>
 TG_SERVICE void arrive(Pointer<u64> barrier) {
   host->arrive(barrier.place(), Bytes, Counts);
 }
+TG_SERVICE void arrive_after_loads(Pointer<u64> barrier) { host->arrive_after_loads(barrier.place()); }
 TG_SERVICE void await_phase(Pointer<u64> barrier, int parity) { host->await_phase(barrier.place(), parity); }
 
 // ---- Asynchronous work.

@@ -90,6 +90,7 @@ struct Host {
 
   void (*init_barrier)(const Place& barrier, int arrivals);
   void (*arrive)(const Place& barrier, int bytes, bool counts);
+  void (*arrive_after_loads)(const Place& barrier);
   void (*await_phase)(const Place& barrier, int parity);
   void (*commit)(Queue queue);
   void (*wait)(Queue queue, int pending);
