@@ -89,7 +89,7 @@ void start_copy(Builder& builder, const Operand& from, const Operand& to, const 
 void start_run(Builder& builder, const Operand& from, const Operand& to, int count, const Expr& valid) {
   builder.launch("T.ptx_cp_async");
   require_load(builder, from, to, "T.ptx_cp_async");
-  const DType type = declared_type(builder, to.buffer);
+  const DType type = declared_type(to.buffer);
   if (from.buffer->type != type) {
     throw Error(builder.where, "T.ptx_cp_async cannot convert, but `{}` is {} and `{}` is {}", from.name(),
                 name_of(from.buffer->type), to.name(), name_of(type));
