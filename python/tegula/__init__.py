@@ -9,6 +9,7 @@ from tegula._settings import disable_cache, enable_cache, is_cache_enabled, set_
 from tegula.compat import _modules
 from tegula.interop.device_array import DeviceArray, to_device
 from tegula.jit import jit
+from tegula.jit._callbacks import register_c_postproc, register_cuda_postproc, register_metal_postproc
 from tegula.jit.function import par_compile
 from tegula.jit.kernel import JITKernel, LoweredKernel, compile, load, lower
 from tegula.jit.pass_config import PassConfigKey
@@ -75,6 +76,9 @@ __all__ = [
     "par_compile",
     "plot_layout",
     "profiler",
+    "register_c_postproc",
+    "register_cuda_postproc",
+    "register_metal_postproc",
     "set_log_level",
     "testing",
     "to_device",

@@ -41,7 +41,11 @@ def compile_edited(
     func: PrimFunc, source: str, target: str, simulate: bool = True, pass_configs: _PassConfigs = None
 ) -> JITKernel:
     """A kernel with the launch plan of `func` that runs `source`, an edit of its generated text."""
-    return _compile(func, target=target, pass_configs=pass_configs, simulate=simulate, source=source)
+
+    def edit(text: str, _: str, is_usual: bool) -> str:
+        return source if is_usual else text
+
+    return _compile(func, target=target, pass_configs=pass_configs, simulate=simulate, edit=edit)
 
 
 def assemble(lowered: LoweredKernel, flags: Sequence[str] = (), cuda_version: int | None = None) -> Assembled:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tegula import _core
 from tegula._core import Error
 from tegula.interop import _arrays
 from tegula.interop._arrays import TensorSupplyType
+from tegula.language._parameters import KernelParam
 from tegula.tuning._timing import Plan
-from tegula.tuning._trial import Runner
+from tegula.tuning._trial import Runner, check_by_hand
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 
@@ -26,6 +27,9 @@ def do_bench(
     fast_flush: bool = True,
     backend: str = "event",
     return_mode: str = "mean",
+    device: Any = None,
+    cache_size: int = 256,
+    early_stop_baseline: float | None = None,
 ) -> Any:
     """The milliseconds that a call of `fn` takes.
 
@@ -40,12 +44,24 @@ def do_bench(
         _n_repeat: A number of runs, in place of `rep`.
         quantiles: Returns these quantiles of the times in place of `return_mode`: one by itself, several as a list.
         fast_flush: Has no effect.
-        backend: With PyTorch on a GPU: "event", "cupti" (time inside kernels only) or "cudagraph" (replays a graph).
+        backend: With PyTorch on a GPU: "event", "cupti" (time inside kernels only), "cudagraph" (replays a graph) or
+            "wall" (the host's clock, until the GPU is idle).
         return_mode: "mean", "median", "min" or "max".
+        device: PyTorch's device, or a GPU's index, in place of the current one.
+        cache_size: Has no effect.
+        early_stop_baseline: Three runs are enough if each takes more milliseconds than this.
     """
-    plan = Plan(warmup, rep, _n_warmup, _n_repeat, quantiles, backend, return_mode)
+    plan = Plan(warmup, rep, _n_warmup, _n_repeat, quantiles, backend, return_mode, early_stop_baseline)
     if not callable(fn):
         raise Error(f"do_bench times a function, but got a {type(fn).__name__}\n  hint: pass `lambda: kernel(a, b)`")
+    kind = "cuda" if isinstance(device, int) else str(device).partition(":")[0]
+    torch = sys.modules.get("torch")
+    if kind == "cpu":
+        return plan.on_host(fn)
+    if torch is not None and kind == "mps":
+        return plan.on_host(lambda: (fn(), torch.mps.synchronize()))
+    if torch is not None and kind == "cuda":
+        return plan.on_torch_gpu(fn, device)
     fn()  # It may be what starts CUDA.
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and torch.cuda.is_initialized():
@@ -64,14 +80,29 @@ class Profiler:
             raise Error(f"a Profiler takes a compiled kernel, but got {kernel!r}\n  hint: use tegula.compile")
         if not isinstance(supply_type, TensorSupplyType):
             raise Error(f"expected a tegula.TensorSupplyType, but got {supply_type!r}")
-        self.func = kernel
-        self._supply_type = supply_type
+        self.func = self.adapter = kernel
+        self.supply_type = supply_type
+        self.params: list[KernelParam] = kernel.params  # type: ignore[attr-defined]
+        self.result_idx = compiled.outputs
         self._runner = Runner(compiled)
 
-    def _get_inputs(self, given: Sequence[Any] | None = None) -> list[Any]:
-        if given is None:
-            return self._runner.make_inputs(self._supply_type, "pass input_tensors")
-        return [_arrays.adopted(value) for value in given]
+    def __call__(self, *arguments: object) -> Any:
+        return self.func(*arguments)
+
+    def _get_params(self, with_output: bool = False) -> list[KernelParam]:
+        return self.params if with_output else [self.params[index] for index in self._runner.passed]
+
+    def _get_inputs(
+        self, with_output: bool = False, dynamic_symbolic_constraints: Mapping[str, int] | None = None
+    ) -> list[Any]:
+        runner = self._runner
+        if dynamic_symbolic_constraints:
+            runner = runner.with_sizes(self.params, dynamic_symbolic_constraints)
+        inputs = runner.make_inputs(self.supply_type, "pass input_tensors, or to do_bench dynamic_symbolic_constraints")
+        return list(runner.arguments(inputs)) if with_output else inputs
+
+    def _inputs(self, given: Sequence[Any] | None, sizes: Mapping[str, int] | None = None) -> list[Any]:
+        return self._get_inputs(False, sizes) if given is None else [_arrays.adopted(value) for value in given]
 
     def assert_allclose(
         self,
@@ -83,8 +114,27 @@ class Profiler:
     ) -> None:
         """Raises AssertionError unless the kernel gives what `reference_program` returns for the same inputs."""
         tolerance = _arrays.Tolerance(rtol, atol, max_mismatched_ratio)
-        inputs = self._get_inputs(input_tensors)
+        inputs = self._inputs(input_tensors)
         self._runner.compare(self._runner.run(inputs), self._runner.expected(reference_program, inputs), tolerance)
+
+    def manual_assert_close(
+        self,
+        reference_program: Callable[..., Any],
+        input_tensors: Sequence[Any] | None = None,
+        manual_check_prog: Callable[..., Any] | None = None,
+    ) -> None:
+        """`manual_check_prog` takes the lists of actual and expected outputs, and raises or returns False."""
+        if not callable(manual_check_prog):
+            raise Error(f"manual_check_prog must be a function, but got {manual_check_prog!r}")
+        inputs = self._inputs(input_tensors)
+        check_by_hand(manual_check_prog, self._runner.run(inputs), self._runner.expected(reference_program, inputs))
+
+    def assert_consistent(self, repeat: int = 10, input_tensors: Sequence[Any] | None = None) -> None:
+        """Raises AssertionError unless `repeat` more runs give what the first did, within a part in 100,000."""
+        inputs = self._inputs(input_tensors)
+        first = self._runner.run(inputs)
+        for _ in range(repeat):
+            self._runner.compare(self._runner.run(inputs), first, _arrays.Tolerance(1e-5, 1e-8, 0))
 
     def run_once(self, func: Callable[..., Any] | None = None) -> Any:
         """Calls the kernel, or `func`, on new inputs."""
@@ -101,10 +151,15 @@ class Profiler:
         backend: str = "event",
         quantiles: Sequence[float] | None = None,
         return_mode: str = "mean",
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        device: Any = None,
+        early_stop_baseline: float | None = None,
     ) -> Any:
         """The milliseconds that the kernel takes, or `func` on the kernel's inputs. See `tegula.profiler.do_bench`."""
-        plan = Plan(warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode)
-        inputs = self._get_inputs(input_tensors)
+        plan = Plan(warmup, rep, n_warmup, n_repeat, quantiles, backend, return_mode, early_stop_baseline)
+        inputs = self._inputs(input_tensors, dynamic_symbolic_constraints)
+        if device is not None and input_tensors is None:
+            inputs = [value.to(device) if _arrays.is_torch(value) else value for value in inputs]
         if func is None or func is self.func:
             return self._runner.time(inputs, plan)
         return self._runner.time_function(func, inputs, plan)

@@ -1,3 +1,4 @@
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -231,12 +232,12 @@ void bind_kernel(nb::module_& module) {
           "__init__",
           [](CallableKernel* self, const Program& program, const Options& options, const std::string& target,
              bool simulate, const std::vector<std::string>& flags, const std::vector<int64_t>& out_idx,
-             const std::optional<std::string>& source) {
+             const decltype(CompileSettings::edit)& edit) {
             const nb::gil_scoped_release without_gil;
             new (self) CallableKernel(std::make_unique<Kernel>(
-                with_options(program, options), CompileSettings{target, simulate, flags, source}, out_idx));
+                with_options(program, options), CompileSettings{target, simulate, flags, edit}, out_idx));
           },
-          "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "source"_a.none())
+          "program"_a, "options"_a, "target"_a, "simulate"_a, "flags"_a, "out_idx"_a, "edit"_a.none())
       .def("__init__",
            [](CallableKernel* self, const nb::bytes& path) {
              const std::string name(path.c_str(), path.size());

@@ -86,6 +86,13 @@ void bind_lowering(nb::module_& module) {
       },
       "lowered"_a, "flags"_a, "cuda_version"_a.none());
 
+  module.def(
+      "ptx",
+      [](const Lowered& lowered, const std::vector<std::string>& flags) {
+        return cuda::compile_ptx(lowered.artifact, lowered.target.architecture, flags);
+      },
+      WithoutGil());
+
   module.def("enable_cache", &enable_cache);
   module.def("cache_folder", [] { return as_bytes(cache_folder()); });
   module.def("program_key", [](const Program& program, const Options& options) {

@@ -87,9 +87,8 @@ Bundle Kernel::bundle() const {
   const Engine engine = engine_for(lowered().target, /*simulate=*/false);
   Bundle bundle{.outputs = outputs()};
   const auto add = [&](const Target& target, const Backend& backend, std::vector<std::string> needs) {
-    bundle.editions.push_back(make_edition(engine, waivers(), [&](const Variant& variant) {
-      return compile_cached(program_, target, variant, backend, settings_.flags);
-    }));
+    bundle.editions.push_back(
+        make_edition(engine, waivers(), [&](const Variant& variant) { return compile(variant, target, backend); }));
     bundle.editions.back().needs = std::move(needs);
   };
   const Target target = destination_.target(gpu_);

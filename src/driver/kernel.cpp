@@ -29,16 +29,17 @@ Compiled Kernel::compile(const Variant& variant, const cuda::Gpu* gpu) const {
   Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
   const Engine engine = engine_for(target_for(program_, target), settings_.simulate);
   if (engine == Engine::Vulkan) target = with_probed_units(std::move(target), program_);
-  const Backend backend = backend_for(engine, gpu, settings_.flags);
-  Compiled compiled;
-  if (settings_.source && variant.is_usual()) {
-    compiled.lowered = lower(program_, target, variant);
-    compiled.lowered.artifact.source = *settings_.source;
-    if (backend.compile) compiled.binary = backend.compile(compiled.lowered.artifact, compiled.lowered.report);
-  } else {
-    compiled = compile_cached(program_, target, variant, backend, settings_.flags);
-  }
+  Compiled compiled = compile(variant, target, backend_for(engine, gpu, settings_.flags));
   if (!obstacle.empty()) compiled.lowered.report.schedule.push_back({{}, "target", target.name, obstacle});
+  return compiled;
+}
+
+Compiled Kernel::compile(const Variant& variant, const Target& target, const Backend& backend) const {
+  if (!settings_.edit) return compile_cached(program_, target, variant, backend, settings_.flags);
+  Compiled compiled{.lowered = lower(program_, target, variant)};
+  Artifact& artifact = compiled.lowered.artifact;
+  artifact.source = settings_.edit(artifact.source, target.name, variant.is_usual());
+  if (backend.compile) compiled.binary = backend.compile(artifact, compiled.lowered.report);
   return compiled;
 }
 

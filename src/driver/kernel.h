@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,8 +14,9 @@ struct CompileSettings {
   std::string target = "auto";
   bool simulate = false;
   std::vector<std::string> flags;  ///< For NVRTC or the host's compiler.
-  /// For tests: text to run in place of what the emitter prints for the usual call.
-  std::optional<std::string> source;
+  /// Takes the text that the emitter printed, the target's name and whether it is for the usual call. Gives the text to
+  /// compile, which is then not cached.
+  std::function<std::string(const std::string&, const std::string&, bool)> edit;
 };
 
 /// A compiled program. It compiles the code for an unusual call when the first one comes.
@@ -32,6 +33,7 @@ class Kernel final : public Executable {
  private:
   Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const override;
   Compiled compile(const Variant& variant, const cuda::Gpu* gpu) const;
+  Compiled compile(const Variant& variant, const Target& target, const Backend& backend) const;
 
   Program program_;
   CompileSettings settings_;

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "runtime/cuda/flags.h"
 #include "runtime/host_compiler.h"
 #include "runtime/thread_pool.h"
 #include "support/error.h"
@@ -40,14 +41,6 @@ class HostMemory {
   std::unique_ptr<void, Free> data_;
 };
 
-/// Programs written for CUDA pass these to its compiler; they mean nothing to the host's.
-bool is_for_cuda(std::string_view flag) {
-  constexpr std::array kPrefixes{"--use_fast_math", "-use_fast_math", "--expt-",  "--ptxas-options",
-                                 "-Xptxas",         "--ftz",          "--prec-",  "--fmad",
-                                 "--maxrregcount",  "-maxrregcount",  "-lineinfo"};
-  return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return flag.starts_with(prefix); });
-}
-
 class TaskModule final : public Module {
  public:
   TaskModule(const Artifact& artifact, std::string_view library)
@@ -82,7 +75,7 @@ class TaskModule final : public Module {
 std::vector<std::string> task_flags(const std::vector<std::string>& extra) {
   std::vector<std::string> flags{
       "-O3", kThisProcessor, "-fwrapv", "-fno-math-errno", "-fno-trapping-math", "-fno-strict-aliasing"};
-  std::remove_copy_if(extra.begin(), extra.end(), std::back_inserter(flags), is_for_cuda);
+  std::ranges::copy(cuda::flags_for_host(extra), std::back_inserter(flags));
   return flags;
 }
 

@@ -23,8 +23,9 @@ from tegula.compat import _analyzer, _hardware, _testing, _visitors
 from tegula.compat._modules import StandIn, add_module
 from tegula.compat._startup.sitecustomize import TILELANG_VERSION
 from tegula.interop import _arrays
-from tegula.jit import JITFunction
+from tegula.jit import JITFunction, _callbacks
 from tegula.language import _values
+from tegula.language._errors import unsupported
 from tegula.language._parameters import KernelParam
 
 # Anything under these can be imported. What no table here lists raises UnsupportedError when it is used.
@@ -55,12 +56,27 @@ def _deprecated(method_name: str, new_method_name: str, phaseout_version: str | 
     return decorate
 
 
+_REGISTRARS = {name: value for name, value in vars(_callbacks).items() if name.startswith("register_")}
+
+
+def _register_global(func_name: Any, f: Any = None, override: bool = False) -> Any:
+    """TVM's table of functions, of which Tegula calls only the callbacks for generated source."""
+    if callable(func_name):
+        func_name, f = func_name.__name__, func_name
+    registrar = _REGISTRARS.get(func_name.replace("tilelang_callback_", "register_").replace("c_host", "c"))
+    if registrar is None:
+        raise unsupported(f"no function named {func_name!r} would be called", "use tilelang.register_cuda_postproc")
+    return registrar(f)
+
+
 def _helpers() -> dict[str, dict[str, Any]]:
     """For each list of modules, the names that work in them."""
     return {
         "": {"DataType": T.dtype, "Fragment": T.Fragment, "Layout": T.Layout, "__version__": TILELANG_VERSION},
         " .utils": {"deprecated": _deprecated},
         ".cache .env": {name: getattr(tegula, name) for name in ("disable_cache", "enable_cache", "is_cache_enabled")},
+        " .engine .engine.callback": _REGISTRARS | {f"{name}_callback": value for name, value in _REGISTRARS.items()},
+        ".tvm .tvm.ffi": {"register_func": _register_global, "register_global_func": _register_global},
         ".cache": {"cached": tegula.compile},
         ".dtypes .language.dtypes": {name: value for name, value in vars(T).items() if isinstance(value, T.dtype)},
         ".engine .engine.param": {"KernelParam": KernelParam},

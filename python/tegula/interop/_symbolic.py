@@ -28,6 +28,8 @@ class Formula:
         for step, operand in self.steps:
             if step in ("constant", "symbol"):
                 stack.append(operand if step == "constant" else values[operand])
+            elif step in ("min", "max") and all(type(each) is int for each in stack[-2:]):
+                stack[-2:] = [(min if step == "min" else max)(stack[-2:])]
             elif step in ("min", "max"):
                 stack[-2:] = [getattr(sys.modules["torch"], f"sym_{step}")(*stack[-2:])]
             else:

@@ -49,7 +49,7 @@ def output_indices(func: PrimFunc, out_idx: Any) -> list[int]:
 def all_flags(func: PrimFunc, pass_configs: Mapping[Any, object] | None, compile_flags: Any) -> list[str]:
     """Those that the program's body, `pass_configs` and `compile_flags` give, in that order."""
     layers = func.pass_configs, pass_configs or {}
-    return _flag_words([*(layer.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS) for layer in layers), compile_flags])
+    return _flag_words([*(layer.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS) or None for layer in layers), compile_flags])
 
 
 def _flag_words(compile_flags: Any) -> list[str]:

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import MethodType
+from types import GenericAlias, MethodType
 from typing import Any
 
 from tegula import _core
@@ -79,6 +79,8 @@ class JITFunction(Immutable):
     program, and calling it runs that and returns the outputs.
     """
 
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
     def __init__(self, func: Callable[..., Any], options: Mapping[str, Any]) -> None:
         functools.update_wrapper(self, func)
         self.func = func
@@ -100,6 +102,18 @@ class JITFunction(Immutable):
         if name not in vars(self).get("_options", ()):
             raise AttributeError(f"a jit function has no attribute {name!r}")
         return self._options[name]
+
+    @property
+    def mode(self) -> str:
+        """Its style, which is "lazy" or "eager"."""
+        return "lazy" if self._program is None else "eager"
+
+    def is_lazy_mode(self) -> bool:
+        return self._program is None
+
+    @property
+    def func_source(self) -> str:
+        return inspect.getsource(self.func)
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -233,6 +247,7 @@ class JITFunction(Immutable):
         configs: Iterable[Mapping[str, Any] | tuple[Any, ...]],
         num_workers: int | None = None,
         ignore_error: bool = False,
+        executor: str = "thread",
     ) -> list[Any]:
         """A kernel for each dict of keywords or tuple of arguments; with `ignore_error`, None for one that fails."""
         return _in_parallel(

@@ -7,16 +7,17 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tegula import _core
-from tegula._core import Error, Report
-from tegula._immutable import Immutable
+from tegula._core import Error
 from tegula._settings import logger, simulate_or_default
-from tegula._target import Target
 from tegula.interop._mps import Launcher
+from tegula.jit._callbacks import Edit, current_edit
+from tegula.jit._lowered import LoweredKernel
 from tegula.jit._request import Request, all_flags, output_indices, request
 from tegula.language import PrimFunc
 from tegula.language._dtype import DType
@@ -32,60 +33,6 @@ __all__ = ["JITKernel", "LoweredKernel", "compile", "load", "lower"]
 _core.set_package_folders([os.fsencode(path).decode(errors="replace") for path in sys.path if os.path.isabs(path)])
 
 
-class LoweredKernel(Immutable):
-    """A program as source text, made by `lower`."""
-
-    _origin: Request | None = None  # What it was made from, for tools that look inside.
-
-    def __init__(self, lowered: _core.Lowered) -> None:
-        self._lowered = lowered
-
-    @property
-    def kernel_source(self) -> str:
-        """The generated CUDA C++, MSL or C++, or SPIR-V as text."""
-        return self._lowered.source
-
-    @property
-    def binary(self) -> bytes:
-        """The SPIR-V module, of which `kernel_source` is the listing. Empty for other targets."""
-        return self._lowered.binary
-
-    @property
-    def report(self) -> Report:
-        """What the compiler chose, and why."""
-        return self._lowered.report
-
-    @property
-    def target(self) -> Target:
-        """The target in full, such as "cpu" or "cuda:sm_90a"."""
-        return Target(self._lowered.target)
-
-    def get_kernel_source(self, kernel_only: bool = True) -> str:
-        """The generated source. There is no host code, so `kernel_only` has no effect."""
-        return self.kernel_source
-
-    def show_source(self, which: str = "kernel") -> None:
-        """Prints the generated source."""
-        if which not in ("kernel", "both"):
-            raise Error(f"show_source takes 'kernel' or 'both', since no host code is generated, but got {which!r}")
-        print(self.kernel_source)
-
-    def export_sources(
-        self, kernel_path: str | os.PathLike[str] | None = None, host_path: str | os.PathLike[str] | None = None
-    ) -> None:
-        """Writes the generated source to `kernel_path`, making its folder if need be."""
-        if host_path is not None:
-            raise _core.UnsupportedError("no host code is generated\n  hint: give kernel_path alone")
-        if kernel_path is None:
-            raise Error("export_sources needs a kernel_path")
-        os.makedirs(os.path.dirname(kernel_path) or os.curdir, exist_ok=True)
-        with open(kernel_path, "w", encoding="utf-8") as file:
-            file.write(self.kernel_source)
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._lowered.name} for {self.target}>"
-
-
 class JITKernel(LoweredKernel):
     """A kernel, made by `compile` or `load`. Call it with one argument for each parameter outside `out_idx`."""
 
@@ -99,10 +46,21 @@ class JITKernel(LoweredKernel):
     """The program, unless the kernel came from `load`."""
     _is_simulated = False
 
-    def __init__(self, kernel: _core.Kernel) -> None:
-        super().__init__(kernel.lowered)
-        self._kernel = kernel
-        self._call = kernel.call
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
+
+    def __init__(self, func: _core.Kernel | PrimFunc, *arguments: Any, **options: Any) -> None:
+        """Given a program, it is `compile`."""
+        if isinstance(func, PrimFunc):
+            vars(self).update(vars(compile(func, *arguments, **options)))
+            return
+        super().__init__(func.lowered)
+        self._kernel = func
+        self._call = func.call
+
+    @classmethod
+    def from_tilelang_function(cls, tilelang_func: PrimFunc, **options: Any) -> JITKernel:
+        """`compile`."""
+        return cls(tilelang_func, **options)
 
     if TYPE_CHECKING:
 
@@ -138,6 +96,42 @@ class JITKernel(LoweredKernel):
         """Checks and times this kernel, on inputs of that kind."""
         return Profiler(self, tensor_supply_type)
 
+    def run_once(self, func: Callable[..., Any] | None = None) -> Any:
+        """Calls the kernel, or `func`, on inputs that the profiler makes."""
+        return self.get_profiler().run_once(func)
+
+    def get_tuner_result(self) -> dict[str, Any]:
+        """Its `latency`, `config` and `ref_latency`."""
+        if self.latency is None:
+            raise Error(f"{self!r} has not been tuned\n  hint: use tegula.autotune")
+        return {"latency": self.latency, "config": self.config, "ref_latency": self.ref_latency}
+
+    def update_tuner_result(self, latency: float, config: dict[str, Any], ref_latency: float | None) -> JITKernel:
+        """Sets those three, and gives the kernel back."""
+        self.latency, self.config, self.ref_latency = latency, config, ref_latency
+        return self
+
+    def export_library(self, kernel_file: object) -> NoReturn:
+        """Is refused, since that file is a module of TVM's."""
+        raise _core.UnsupportedError("export_library is not supported\n  hint: use kernel.save and tegula.load")
+
+    @property
+    def torch_function(self) -> JITKernel:
+        """The kernel itself, which takes PyTorch's tensors."""
+        return self
+
+    adapter = func = torch_function
+
+    @property
+    def n_regs(self) -> int | None:
+        """The registers of each thread, if NVRTC has said."""
+        return self.report.registers or None
+
+    @property
+    def n_spills(self) -> int | None:
+        """The 4-byte words that each thread spills, if NVRTC has said."""
+        return self.report.spilled_bytes // 4 if self.report.registers else None
+
     @property
     def report(self) -> Report:
         """What the compiler chose, and why, for the variant that the latest call ran."""
@@ -152,6 +146,8 @@ class JITKernel(LoweredKernel):
     def out_idx(self) -> list[int]:
         """The parameters that a call allocates and returns."""
         return self._kernel.outputs
+
+    result_idx = out_idx
 
     @property
     def params(self) -> list[KernelParam]:
@@ -208,7 +204,9 @@ def lower(
     """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
     origin = request(func, target, pass_configs)
     flags = all_flags(func, pass_configs, compile_flags)
-    return _lower(origin._replace(program=_core.inline_headers(origin.program, flags)))
+    lowered = _lower(origin._replace(program=_core.inline_headers(origin.program, flags)))
+    lowered.compile_flags = flags
+    return lowered
 
 
 def _lower(origin: Request) -> LoweredKernel:
@@ -246,12 +244,13 @@ def _compile(
     pass_configs: Mapping[Any, object] | None = None,
     compile_flags: str | Sequence[str] | None = None,
     simulate: bool | None = None,
-    source: str | None = None,
+    edit: Edit | None = None,
 ) -> JITKernel:
     origin = request(func, target, pass_configs)
     outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
-    kernel = JITKernel(_core.Kernel(*origin, simulated, all_flags(func, pass_configs, compile_flags), outputs, source))
-    kernel._origin, kernel.prim_func = origin, func
+    flags = all_flags(func, pass_configs, compile_flags)
+    kernel = JITKernel(_core.Kernel(*origin, simulated, flags, outputs, edit or current_edit()))
+    kernel._origin, kernel.prim_func, kernel.compile_flags = origin, func, flags
     kernel._is_simulated = simulated and kernel.target != "cpu"
     if kernel.target.startswith("metal") and not simulated:
         kernel._call = Launcher(

@@ -25,6 +25,7 @@ class PassConfigKey(str, enum.Enum):
     SCHEDULE = "tegula.schedule"
     LAYOUTS = "tegula.layouts"
 
+    ARITH_Z3_RLIMIT = "arith.z3_rlimit"
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
     TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
@@ -61,6 +62,7 @@ class PassConfigKey(str, enum.Enum):
     TL_ENABLE_AUTO_SCHEDULE = "tl.enable_auto_schedule"
     TL_ENABLE_AUTO_WARP_SPECIALIZATION = "tl.enable_auto_warp_specialization"
     TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
+    TL_ENABLE_FP32X2_REDUCTION = "tl.enable_fp32x2_reduction"
     TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
     TL_ENABLE_LOWER_LDGSTG_PREDICATED = "tl.enable_lower_ldgstg_predicated"
     TL_ENABLE_PTXAS_VERBOSE_OUTPUT = "tl.enable_ptxas_verbose_output"

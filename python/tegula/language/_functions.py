@@ -10,7 +10,7 @@ import inspect
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, MethodType
+from types import FunctionType, GenericAlias, MethodType
 from typing import Any
 
 from tegula import _core
@@ -47,27 +47,22 @@ class PrimFunc(Immutable):
         self.pass_configs = pass_configs
         self.out_idx = out_idx
         self.params = params
+        self.attrs: dict[str, Any] = {"global_symbol": program.name}
 
     @property
     def buffer_map(self) -> dict[KernelParam, KernelParam]:
         """Those of `params` that are tensors, each under itself."""
         return {parameter: parameter for parameter in self.params if not parameter.is_scalar()}
 
-    @property
-    def attrs(self) -> dict[str, str]:
-        """It holds the program's name, under "global_symbol"."""
-        return {"global_symbol": self.program.name}
+    def with_attr(self, attr_key_or_dict: str | Mapping[str, Any], attr_value: Any = None) -> PrimFunc:
+        """A copy with more `attrs`, which are for the caller alone to read."""
+        result = PrimFunc(self.program, self.pass_configs, self.out_idx, self.params)
+        added = {attr_key_or_dict: attr_value} if isinstance(attr_key_or_dict, str) else attr_key_or_dict
+        result.attrs = {**self.attrs, **added}
+        return result
 
-    ret_type = None
-
-    @property
-    def body(self) -> PrimFunc:
-        """What TVM's visitors take: the program itself."""
-        return self
-
-    def with_body(self, body: PrimFunc) -> PrimFunc:
-        """The program that a visitor made of this one."""
-        return body
+    with_attrs = with_attr
+    __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
     def show(self) -> None:
         """Prints the program."""

@@ -22,7 +22,7 @@ from tegula.jit.kernel import JITKernel, compile
 from tegula.language import PrimFunc
 from tegula.tuning._job import Job
 from tegula.tuning._timing import Plan
-from tegula.tuning._trial import Results, Runner, gpu_of
+from tegula.tuning._trial import Results, Runner, check_by_hand, gpu_of
 from tegula.tuning._tuning_file import Record, Trial
 
 _MOST_FAILURES_SHOWN = 10
@@ -162,11 +162,9 @@ class Search:
 
     def _time(self, candidate: Candidate) -> Any:
         settings = self._settings
-        if settings.early_stop and (known := [each.latency for each in self._candidates if each.latency is not None]):
-            estimate = candidate.runner.time(candidate.inputs, replace(settings.plan, n_warmup=1, n_repeat=3))
-            if estimate > settings.early_stop_factor * min(known):
-                return estimate
-        return candidate.runner.time(candidate.inputs, settings.plan)
+        known = [each.latency for each in self._candidates if each.latency is not None]
+        baseline = settings.early_stop_factor * min(known) if settings.early_stop and known else None
+        return candidate.runner.time(candidate.inputs, replace(settings.plan, early_stop_baseline=baseline))
 
     def _left(self) -> list[Candidate]:
         return [candidate for candidate in self._candidates if candidate.failure is None]
@@ -354,9 +352,7 @@ class Search:
         if manual is None:
             candidate.runner.compare(results, expected, self._settings.tolerance)
         elif expected:
-            verdict = manual([results[index] for index in expected], list(expected.values()))
-            if verdict is not None and not verdict:
-                raise AssertionError(f"manual_check_prog returned {verdict}")
+            check_by_hand(manual, results, expected)
 
     def _agrees(self, candidate: Candidate, results: Results, expected: Results) -> bool:
         try:

@@ -17,7 +17,7 @@ from tegula._core import Error
 
 Clock = Callable[[int], list[float]]
 
-_BACKENDS = ("event", "cupti", "cudagraph")
+_BACKENDS = ("event", "cupti", "cudagraph", "wall")
 _SUMMARIES: dict[str, Callable[[list[float]], Any]] = {
     "mean": np.mean,
     "median": np.median,
@@ -41,6 +41,7 @@ class Plan:
     quantiles: Sequence[float] | None = None
     backend: str = "event"
     return_mode: str = "mean"
+    early_stop_baseline: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("warmup", "rep", "n_warmup", "n_repeat"):
@@ -62,8 +63,10 @@ class Plan:
         def run(count: int) -> list[float]:
             return [1e3 * seconds for done in range(0, count, batch) for seconds in clock(min(batch, count - done))]
 
-        run(int(self.n_warmup or min(self.warmup * 1e-3 / each, _MOST_RUNS)))
-        times = run(max(1, int(self.n_repeat or min(self.rep * 1e-3 / each, _MOST_RUNS))))
+        times = [] if self.early_stop_baseline is None else run(3)
+        if not times or min(times) <= (self.early_stop_baseline or 0):
+            run(int(self.n_warmup or min(self.warmup * 1e-3 / each, _MOST_RUNS)))
+            times = run(max(1, int(self.n_repeat or min(self.rep * 1e-3 / each, _MOST_RUNS))))
         if self.quantiles is None:
             return float(_SUMMARIES[self.return_mode](times))
         values = np.quantile(times, self.quantiles).tolist()
@@ -77,11 +80,13 @@ class Plan:
 
         return self.measure(lambda count: [once() for _ in range(count)], on_gpu=False)
 
-    def on_torch_gpu(self, function: Callable[[], object], device: int) -> Any:
+    def on_torch_gpu(self, function: Callable[[], object], device: Any) -> Any:
         torch = sys.modules["torch"]
         with torch.cuda.device(device):
             function()  # Compiling and loading cannot happen in a graph, and must not count in a trace.
             torch.cuda.synchronize()
+            if self.backend == "wall":
+                return self.on_host(lambda: (function(), torch.cuda.synchronize()))
             if self.backend == "cupti":
                 try:
                     return self.measure(functools.partial(_traced_seconds, torch, function), on_gpu=True)
@@ -92,7 +97,7 @@ class Plan:
                 with torch.cuda.graph(graph):
                     function()
                 function = graph.replay
-            return self.on_stream(function, device, torch.cuda.current_stream().cuda_stream)
+            return self.on_stream(function, torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream)
 
     def on_stream(self, function: Callable[[], object], device: int, stream: int) -> Any:
         return self.measure(lambda count: _core.time_on_gpu(function, count, device, stream), on_gpu=True)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tegula import _core
 from tegula._core import Error
 from tegula.interop import _arrays
 from tegula.interop._arrays import TensorSupplyType
+from tegula.interop._symbolic import parameters_of
 from tegula.language._dtype import DType
+from tegula.language._parameters import KernelParam
 from tegula.tuning._timing import Plan
 
 Results = dict[int, Any]  # By the parameter's position.
@@ -44,6 +46,27 @@ class Runner:
         self.parameters = [Parameter(facts[0], DType(facts[1]), *facts[2:]) for facts in self.kernel.parameters]
         self.outputs = kernel.outputs
         self.passed = [index for index in range(len(self.parameters)) if index not in self.outputs]
+
+    def with_sizes(self, described: Sequence[KernelParam], sizes: Mapping[str, int]) -> Runner:
+        """A runner whose parameters have these values for their dynamic sizes, by name."""
+        parameters = parameters_of(self.kernel)
+        symbols = {
+            str(extent): symbol
+            for parameter, named in zip(parameters, described, strict=True)
+            for formula, extent in zip(parameter.shape, named.shape, strict=True)
+            for symbol in (formula.symbols if len(formula.steps) == 1 else ())
+        }
+        for name in sizes.keys() - symbols.keys():
+            raise Error(f"no parameter has an extent that is the dynamic size `{name}`")
+        values = {symbols[name]: size for name, size in sizes.items()}
+        result = Runner(self.kernel)
+        for index, parameter in enumerate(parameters):
+            if parameter.shape and all(each.symbols <= values.keys() for each in parameter.shape + parameter.strides):
+                dtype = DType("uint8" if parameter.packed else parameter.dtype)
+                result.parameters[index] = Parameter(
+                    parameter.name, dtype, parameter.written, *parameter.geometry(values)
+                )
+        return result
 
     def make_inputs(self, kind: TensorSupplyType, way_out: str) -> list[Any]:
         inputs = []
@@ -112,6 +135,12 @@ class Runner:
         if device is None:
             return plan.on_host(lambda: function(*copies))
         return plan.on_torch_gpu(lambda: function(*copies), device)
+
+
+def check_by_hand(check: Callable[..., Any], actual: Results, expected: Results) -> None:
+    verdict = check([actual[index] for index in expected], list(expected.values()))
+    if verdict is not None and not verdict:
+        raise AssertionError(f"manual_check_prog returned {verdict}")
 
 
 def gpu_of(values: Sequence[Any]) -> int | None:

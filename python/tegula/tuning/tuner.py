@@ -157,6 +157,11 @@ class TunedFunction(Immutable):
         for name in self._unspecialised - function.signature.parameters.keys():
             raise Error(f"do_not_specialize names `{name}`, but `{self._name}` has no such parameter")
 
+    @property
+    def jit_impl(self) -> JITFunction:
+        """The jit function under it."""
+        return self._function
+
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
@@ -304,6 +309,16 @@ class AutotuneResult(NamedTuple):
     ref_latency: float | None
     trials: Sequence[Trial]
 
+    @property
+    def libcode(self) -> str:
+        """The kernel's generated source."""
+        return self.kernel.kernel_source
+
+    @property
+    def func(self) -> PrimFunc | None:
+        """The kernel's program."""
+        return self.kernel.prim_func
+
 
 class AutoTuner:
     """Tunes a function that takes a configuration's keywords and returns a T.prim_func."""
@@ -347,3 +362,5 @@ class AutoTuner:
         jitted = jit(function if inspect.isfunction(function) else make, **self._options)
         kernel = TunedFunction(jitted, self._configs, settings).compile()
         return AutotuneResult(kernel, kernel.config, kernel.latency, kernel.ref_latency, kernel.trials)
+
+    __call__ = run

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "runtime/cuda/compiler_need.h"
+#include "runtime/cuda/flags.h"
 #include "runtime/cuda/headers.h"
 #include "runtime/identity.h"
 #include "runtime/shared_library.h"
@@ -136,8 +137,9 @@ class Nvrtc {
 
   bool is_at_least(int major, int minor) const { return version_ >= std::array{major, minor}; }
 
-  /// The cubin, or nothing if the text was refused.
-  std::string compile(const std::string& source, const std::vector<std::string>& options, std::string& log) const {
+  /// What the function `getter` gives, or nothing if the text was refused.
+  std::string compile(const std::string& source, const std::vector<std::string>& options, const char* getter,
+                      std::string& log) const {
     using Create = int (*)(Program*, const char*, const char*, int, const char* const*, const char* const*);
     const auto destroy = library_.get<int (*)(Program*)>("nvrtcDestroyProgram");
     Program program = nullptr;
@@ -166,7 +168,7 @@ class Nvrtc {
     if (interruption.happened) std::rethrow_exception(interruption.reason);
     log = output(program, "nvrtcGetProgramLog");
     std::erase(log, '\0');
-    return failure == 0 ? output(program, "nvrtcGetCUBIN") : "";
+    return failure == 0 ? output(program, getter) : "";
   }
 
  private:
@@ -208,11 +210,6 @@ class Nvrtc {
   SharedLibrary builtins_;
 };
 
-/// Flags of nvcc that NVRTC refuses and has no need of: it always optimises, and all its code is device code.
-bool is_for_nvcc(std::string_view flag) {
-  return (flag.size() == 3 && flag.starts_with("-O")) || flag.starts_with("--expt-");
-}
-
 /// The number before the first `unit` in the log, as in "168 registers"; 0 if there is none.
 int64_t number_before(std::string_view log, std::string_view unit) {
   const size_t end = log.find(unit);
@@ -232,6 +229,23 @@ void read_resources(const Artifact& artifact, Report& report) {
   }
 }
 
+std::string run_nvrtc(const Artifact& artifact, const std::string& architecture, const std::vector<std::string>& flags,
+                      const char* getter, Report& report, int cuda_version) {
+  const Nvrtc& nvrtc = Nvrtc::get(cuda_version, compiler_need(artifact.source, architecture));
+  std::vector<std::string> options{"--gpu-architecture=" + architecture, "--ptxas-options=-v",
+                                   "--device-as-default-execution-space"};
+  if (nvrtc.is_at_least(12, 4)) options.emplace_back("--minimal");
+  // NVRTC's cache starts the driver, which breaks later forks, and a hit has no log.
+  if (nvrtc.is_at_least(12, 9)) options.emplace_back("--no-cache");
+  std::ranges::copy(flags_for_nvrtc(flags), std::back_inserter(options));
+  for (const std::string& folder : toolkit_header_folders(nvrtc.path())) options.push_back("-I" + folder);
+
+  std::string code = nvrtc.compile(artifact.source, options, getter, report.compiler_log);
+  if (code.empty())
+    throw Error({}, "NVRTC could not compile `{}` for {}:\n{}", artifact.name, architecture, report.compiler_log);
+  return code;
+}
+
 }  // namespace
 
 void set_package_folders(std::vector<std::string> folders) { package_folders() = std::move(folders); }
@@ -242,20 +256,17 @@ std::string nvrtc_identity(int cuda_version) { return Nvrtc::identity(cuda_versi
 
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version) {
-  const Nvrtc& nvrtc = Nvrtc::get(cuda_version, compiler_need(artifact.source, architecture));
-  std::vector<std::string> options{"--gpu-architecture=" + architecture, "--ptxas-options=-v",
-                                   "--device-as-default-execution-space"};
-  if (nvrtc.is_at_least(12, 4)) options.emplace_back("--minimal");
-  // NVRTC's cache starts the driver, which breaks later forks, and a hit has no log.
-  if (nvrtc.is_at_least(12, 9)) options.emplace_back("--no-cache");
-  std::remove_copy_if(flags.begin(), flags.end(), std::back_inserter(options), is_for_nvcc);
-  for (const std::string& folder : toolkit_header_folders(nvrtc.path())) options.push_back("-I" + folder);
-
-  std::string cubin = nvrtc.compile(artifact.source, options, report.compiler_log);
-  if (cubin.empty())
-    throw Error({}, "NVRTC could not compile `{}` for {}:\n{}", artifact.name, architecture, report.compiler_log);
+  std::string cubin = run_nvrtc(artifact, architecture, flags, "nvrtcGetCUBIN", report, cuda_version);
   read_resources(artifact, report);
   return cubin;
+}
+
+std::string compile_ptx(const Artifact& artifact, const std::string& architecture,
+                        const std::vector<std::string>& flags) {
+  Report unused;
+  std::string ptx = run_nvrtc(artifact, architecture, flags, "nvrtcGetPTX", unused, INT_MAX);
+  std::erase(ptx, '\0');
+  return ptx;
 }
 
 }  // namespace tegula::cuda

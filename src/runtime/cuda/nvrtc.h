@@ -20,6 +20,10 @@ void set_package_folders(std::vector<std::string> folders);
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version = INT_MAX);
 
+/// The PTX from which that cubin is made.
+std::string compile_ptx(const Artifact& artifact, const std::string& architecture,
+                        const std::vector<std::string>& flags);
+
 /// The version and the file of the NVRTC that `compile_cubin` prefers.
 std::string nvrtc_name(int cuda_version);
 

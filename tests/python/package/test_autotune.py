@@ -72,13 +72,16 @@ def timings(monkeypatch):
 
 
 def test_early_stop_spares_the_slow_a_full_measurement(monkeypatch):
-    plans, measure = [], _timing.Plan.measure
-    monkeypatch.setattr(
-        _timing.Plan, "measure", lambda plan, *rest: plans.append(plan.n_repeat) or measure(plan, *rest)
-    )
+    runs, measure = [], _timing.Plan.measure
+
+    def counting(plan, clock, on_gpu):
+        runs.append(0)
+        return measure(plan, lambda count: runs.append(runs.pop() + count) or clock(count), on_gpu)
+
+    monkeypatch.setattr(_timing.Plan, "measure", counting)
     tuner = AutoTuner.from_kernel(doubling, [FAST, SLOWER]).set_compile_args(-1, target="cpu")
-    result = tuner.run(**QUICK, early_stop=True, enable_grouped_compile=True)
-    assert result.config == FAST and result.trials[1].latency > 2 * result.latency and plans == [0, 3]
+    result = tuner.run(warmup=0, rep=50, early_stop=True, enable_grouped_compile=True)
+    assert result.config == FAST and result.trials[1].latency > 2 * result.latency and runs[0] > runs[1] == 5
 
 
 def test_an_unspecialised_parameter_reuses_the_winner():

@@ -1,6 +1,7 @@
 """`compile` and `lower`: their options, targets, and what they say when something is missing."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 import tegula
 import tegula.language as T
 from tegula import PassConfigKey, _core, _debug
+from tegula.jit import _callbacks
 
 
 @T.prim_func
@@ -171,3 +173,65 @@ def test_auto_takes_the_best_device_present():
 def test_integer_helpers():
     assert [tegula.cdiv(a, 4) for a in (0, 1, 4, 5)] == [0, 1, 1, 2]
     assert [tegula.math.next_power_of_2(x) for x in (0, 1, 2, 3, 64, 65)] == [1, 1, 2, 4, 64, 128]
+
+
+NVCC_FLAGS = [
+    "-O3 -std c++17 --expt-relaxed-constexpr -Wno-deprecated-declarations -Xcompiler -fPIC -lcuda --threads 4",
+    "-gencode arch=compute_80,code=sm_80 --ptxas-options=-v,--register-usage-level=10 -Xptxas -O3 -maxrregcount 64",
+]
+
+
+def test_flags_for_nvcc_suit_the_hosts_compiler():
+    kernel = tegula.JITKernel(shift, out_idx=1, target="cpu", compile_flags=NVCC_FLAGS)
+    assert kernel.torch_function(np.ones(64, "float32"), 2).tolist() == [3] * 64
+    assert (kernel.adapter.result_idx, kernel.n_regs) == ([1], None)
+    with pytest.raises(tegula.UnsupportedError, match="`cpu` has no PTX"):
+        kernel.show_ptx()
+
+
+def test_ptx_and_sass_need_no_gpu(tmp_path, capsys):
+    try:
+        _core.nvrtc_name()
+    except tegula.UnsupportedError:
+        pytest.skip("there is no NVRTC")
+    lowered = tegula.lower(shift, "cuda:sm_90a", compile_flags=[*NVCC_FLAGS, "-ftz true -Werror all-warnings"])
+    lowered.show_ptx()
+    lowered.export_ptx(tmp_path / "new" / "shift.ptx")
+    ptx = (tmp_path / "new" / "shift.ptx").read_text()
+    assert ".target sm_90a" in ptx and "add.ftz.f32" in ptx and capsys.readouterr().out == ptx + "\n"
+    if shutil.which("nvdisasm"):
+        lowered.export_sass(tmp_path / "shift.sass")
+        assert "FADD.FTZ" in (tmp_path / "shift.sass").read_text()
+    else:
+        with pytest.raises(tegula.UnsupportedError, match="nvdisasm"):
+            lowered.show_sass()
+
+
+def test_a_callback_edits_every_variant_and_the_export(compile_for, monkeypatch, tmp_path):
+    monkeypatch.setattr(_callbacks, "_registered", {})
+    targets = []
+
+    @T.prim_func
+    def main(A: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=32):
+            T.fill(A, 123456)
+
+    def edit(source, target):
+        targets.append(target.kind.name)
+        return source.replace("123456", "654321")
+
+    tegula.register_cuda_postproc(edit)
+    assert tegula.register_c_postproc()(edit) is edit
+    kernel = compile_for(main)
+    if kernel.target == "cpu":
+        kernel.save(tmp_path / "edited.tegula")
+        tegula.load(tmp_path / "edited.tegula")(loaded := np.zeros(64, "int32"))
+        assert loaded.tolist() == [654321] * 64
+    for start in (0, 1):
+        kernel(a := np.zeros(65, "int32")[start : start + 64])
+        assert a.tolist() == [654321] * 64
+    assert set(targets) == {kernel.target.kind.name} and "654321" in kernel.kernel_source
+    with pytest.raises(tegula.Error, match="already has a callback"):
+        tegula.register_cuda_postproc(edit, override=False)
+    _callbacks._registered.clear()
+    assert "123456" in compile_for(main).kernel_source

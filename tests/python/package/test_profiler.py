@@ -180,3 +180,46 @@ def test_the_log_level(caplog):
         assert logging.getLogger("tegula").level == logging.DEBUG
     with pytest.raises(tegula.Error, match="log level"):
         tegula.set_log_level("loud")
+
+
+def test_checks_by_hand_and_for_consistency(kernel):
+    profiler = kernel.get_profiler()
+    profiler.manual_assert_close(reference, manual_check_prog=lambda found, wanted: (found[0] == wanted[0]).all())
+    with pytest.raises(AssertionError, match="returned False"):
+        profiler.manual_assert_close(reference, manual_check_prog=lambda found, wanted: False)
+    profiler.assert_consistent(2)
+    assert [each.name for each in profiler._get_params()] == ["A", "Count", "Total"]
+    assert len(profiler._get_inputs(with_output=True)) == 4
+
+    @T.prim_func
+    def counting(address: T.ptr, Out: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=1):
+            Out[0] = T.atomic_add(T.make_tensor(address, 1, "int32")[0], 1, return_prev=True)
+
+    count = np.zeros(1, "int32")
+    with pytest.raises(AssertionError, match="`Out` differ"):
+        tegula.compile(counting, -1, target="cpu").get_profiler().assert_consistent(1, [count.ctypes.data])
+
+
+def test_inputs_for_named_dynamic_sizes():
+    m, n = T.dynamic("m, n")
+
+    @T.prim_func
+    def main(A: T.Tensor((m, n)), Ends: T.Tensor(m + 1, "int32")):
+        with T.Kernel(1):
+            Ends[m] = n
+
+    profiler, shapes = tegula.compile(main, target="cpu").get_profiler(), set()
+    sizes = {"dynamic_symbolic_constraints": {"m": 3, "n": 5}, "warmup": 0, "rep": 0}
+    profiler.do_bench(lambda a, ends: shapes.add((tuple(a.shape), tuple(ends.shape))), **sizes)
+    assert shapes == {((3, 5), (4,))} and profiler.do_bench(backend="wall", **sizes) > 0
+    with pytest.raises(tegula.Error, match="dynamic size `k`"):
+        profiler.do_bench(dynamic_symbolic_constraints={"k": 1})
+
+
+def test_a_function_that_is_slower_than_the_baseline_runs_only_a_few_times():
+    runs = []
+    do_bench(lambda: runs.append(1), _n_warmup=1, _n_repeat=50, device="cpu", early_stop_baseline=0)
+    assert len(runs) == 5
+    do_bench(lambda: runs.append(1), _n_warmup=1, _n_repeat=50, device="cpu", early_stop_baseline=1e9)
+    assert len(runs) > 55
