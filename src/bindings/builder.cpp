@@ -75,6 +75,9 @@ void bind_scalars(nb::module_& module) {
   module.def("choose", [](const Expr& test, const Expr& a, const Expr& b) { return choose(test, a, b, user_line()); });
   module.def("same_bits",
              [](const Expr& value, int type) { return same_bits(value, type_with_code(type), user_line()); });
+  module.def("substitute", [](const Expr& expr, const Expr& variable, const Expr& value) {
+    return substitute(expr, {{as_variables({variable}).front(), value}});
+  });
   module.def("unary", [](Op op, const Expr& value) { return apply_unary(op, value, user_line()); });
   module.def("binary", [](Op op, const Expr& a, const Expr& b) { return apply_binary(op, a, b, user_line()); });
   module.def("function",

@@ -18,7 +18,6 @@ from typing import Any
 
 import tegula
 import tegula.language as T
-from tegula import layout
 from tegula.compat import _analyzer, _hardware, _testing, _visitors
 from tegula.compat._modules import StandIn, add_module
 from tegula.compat._startup.sitecustomize import TILELANG_VERSION
@@ -38,7 +37,10 @@ _PARTS = {
     "language": """cpu.language cuda.language metal.language tvm.script.tir tvm.script.tirx tvm.tir tvm.tir.expr
         tvm.tir.op tvm.tirx tvm.tirx.expr tvm.tirx.op dtypes language.allocate language.atomic language.builtin
         language.dtypes language.eager language.eager.builder language.kernel language.loop language.proxy
-        language.meta language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base""",
+        language.meta language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base
+        language.annotations language.common language.copy_op language.customize language.fill_op language.frame
+        language.gemm_op language.logical language.math_intrinsics language.overrides language.reduce_op
+        language.scan_op language.symbolics language.warp_specialize""",
     "layout": "layout.fragment layout.layout layout.swizzle",
     "profiler": "profiler.bench",
 }
@@ -89,9 +91,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
             "get_default_target": lambda: os.environ.get("TEGULA_TARGET", "auto"),
         },
         ".intrinsics .cuda.intrinsics .intrinsics.mma_layout .cuda.intrinsics.layout.mma_layout": {
-            "make_mma_swizzle_layout": lambda shared_buf, is_smooth=False: (
-                layout.make_linear_layout if is_smooth else layout.make_swizzled_layout
-            )(shared_buf)
+            "make_mma_swizzle_layout": T.make_mma_swizzle_layout
         },
         ".jit": {"JITImpl": JITFunction, "par_compile": tegula.par_compile},
         ".tools": {"plot_layout": tegula.plot_layout},

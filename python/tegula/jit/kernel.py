@@ -13,7 +13,7 @@ from types import GenericAlias
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from tegula import _core
-from tegula._core import Error
+from tegula._core import Error, Report
 from tegula._settings import logger, simulate_or_default
 from tegula.interop._mps import Launcher
 from tegula.jit._callbacks import Edit, current_edit

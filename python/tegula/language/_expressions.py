@@ -3,19 +3,48 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tegula.language import _math
 from tegula.language._dtype import DType
-from tegula.language._errors import error
+from tegula.language._errors import core, error, shown, unsupported
+from tegula.language._memory import Var
 from tegula.language._values import Expr, converted, node
 
 # fmt: off
 __all__ = [
-    "EQ", "GE", "GT", "LE", "LT", "NE", "Add", "Div", "FloatImm", "FloorDiv", "FloorMod", "IntImm", "Max", "Min", "Mod",
-    "Mul", "StringImm", "Sub", "boolean", "fabs", "fast_rcp", "fma", "fmul", "ignore_loop_partition",
-    "isnullptr", "likely", "nextafter", "tvm_thread_invariant",
+    "EQ",
+    "GE",
+    "GT",
+    "LE",
+    "LT",
+    "NE",
+    "Add",
+    "Div",
+    "FloatImm",
+    "FloorDiv",
+    "FloorMod",
+    "IntImm",
+    "Let",
+    "Max",
+    "Min",
+    "Mod",
+    "Mul",
+    "StringImm",
+    "Sub",
+    "boolean",
+    "call_intrin",
+    "fabs",
+    "fast_rcp",
+    "fma",
+    "fmul",
+    "ignore_loop_partition",
+    "isnullptr",
+    "likely",
+    "nextafter",
+    "tvm_thread_invariant",
 ]
 # fmt: on
 
@@ -67,6 +96,26 @@ class FloatImm(metaclass=_Constants):
     """`T.FloatImm(dtype, value)`: a float constant, whose `.value` is a Python float."""
 
     field = "real"
+
+
+def Let(expr: Any, where: Mapping[Any, Any]) -> Expr:
+    """`expr`, with each T.Var among the keys of `where` replaced by its value."""
+    result = node(expr)
+    for variable, value in where.items():
+        if not isinstance(variable, Var):
+            raise error(f"T.Let binds a T.Var, not {shown(variable)}")
+        result = core.substitute(result, node(variable), node(converted(value, variable.dtype)))
+    return Expr(result)
+
+
+def call_intrin(dtype: Any, func_name: Any, *args: Any, span: None = None) -> Any:
+    """Calls the function of T that a name such as "tirx.exp" stands for, and converts its result."""
+    name = str(func_name).rpartition(".")[2]
+    function = vars(sys.modules["tegula.language"]).get(name)
+    if not callable(function):
+        raise unsupported(f"T.call_intrin knows no {shown(func_name)}", "use T.call_extern with source of your own")
+    result = function(*args)
+    return converted(result, dtype) if isinstance(result, (Expr, int)) and dtype not in ("handle", "void") else result
 
 
 def boolean(expr: Any) -> Expr:

@@ -34,6 +34,7 @@ __all__ = [
     "alloc_reducer",
     "alloc_shared",
     "alloc_var",
+    "buffer",
     "decl_buffer",
     "dynamic",
     "make_tensor",
@@ -119,7 +120,7 @@ def _is_dense(shape: tuple[Any, ...], strides: tuple[Any, ...]) -> bool:
     )
 
 
-Tensor = Buffer = SharedBuffer = FragmentBuffer = LocalBuffer = _TensorTypes()
+Tensor = Buffer = buffer = SharedBuffer = FragmentBuffer = LocalBuffer = _TensorTypes()
 StridedTensor = _StridedTensorTypes()
 
 

@@ -6,6 +6,7 @@ import fnmatch
 from collections.abc import Iterable
 from typing import NoReturn
 
+from tegula.language._advice import INSTEAD
 from tegula.language._errors import closest, unsupported
 
 _INSTEAD = {
@@ -14,8 +15,6 @@ _INSTEAD = {
         "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* tma_load* "
         "*_descriptor* *_desc wgmma_mma deallocate_tmem"
     ),
-    "T.call_extern and T.access_ptr": "call_*packed*",
-    "T.reduce_* or T.warp_reduce_*": "call_intrin",
     "a dense T.gemm": "*gemm_sp",
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
     "T.ws, T.sync_* and T.shfl_*": "activemask match_*_sync shuffle_elect syncthreads_* tvm_warp_*",
@@ -60,7 +59,7 @@ class Refused:
 
 
 def refused(name: str, known: Iterable[str]) -> Refused:
-    for instead, patterns in _INSTEAD.items():
+    for instead, patterns in (*INSTEAD.items(), *_INSTEAD.items()):
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return Refused(f"T.{name}", instead)
     close = None if name.startswith("_") else closest(name, known)

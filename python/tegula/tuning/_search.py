@@ -134,7 +134,11 @@ class Search:
         self._most_excess = math.inf
         self.was_disturbed = False  # By a kernel that timed out, and went on running.
 
-    def run(self) -> Record:
+    def run(self, earlier: Record | None = None) -> Record:
+        """With an `earlier` record, it takes the times from there, and checks only the candidates that passed then."""
+        for candidate, trial in zip(self._candidates, earlier.trials if earlier else (), strict=False):
+            if candidate.failure is None:
+                candidate.latency, candidate.failure = trial.latency, trial.failure
         with closing(self._compile()) as settled:
             for candidate in _progress(settled, len(self._left()), f"Compiling {self._name}"):
                 logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
@@ -147,14 +151,16 @@ class Search:
             self._most_excess = max(_NOISE, _FAR_WORSE * min((each.excess for each in self._left()), default=0))
             for candidate in self._left():
                 self._check_accuracy(candidate)
-            for candidate in _progress(self._left(), len(self._left()), f"Timing {self._name}"):
+            untimed = [] if earlier else self._left()
+            for candidate in _progress(untimed, len(untimed), f"Timing {self._name}"):
                 with candidate.attempt("fails to run"):
                     self._require_idle_gpu(candidate)
                     candidate.latency = self._time(candidate)
                 logger.info("%s %s: %s ms", self._name, candidate.config, candidate.latency)
             best = self._best()
-            reference = self._settings.ref_prog
-            ref_latency = reference and best.runner.time_function(reference, best.inputs, self._settings.plan)
+            reference, ref_latency = self._settings.ref_prog, earlier.ref_latency if earlier else None
+            if reference and not earlier:
+                ref_latency = best.runner.time_function(reference, best.inputs, self._settings.plan)
         if failures := self._failures():
             logger.warning("Tuning `%s` left out some configurations:\n%s", self._name, failures)
         trials = [Trial(each.config, each.latency, each.failure) for each in self._candidates]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import operator
 import os
 import tempfile
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ class Record(NamedTuple):
     ref_latency: float | None
     defaults: object = None
     """The tolerances that were left to the tuner, which the key does not tell. None in a file that does not say."""
+    divisors: Sequence[int] = ()
+    """For each dynamic extent, the greatest common divisor of the values that the candidates were checked on."""
 
     def ranking(self) -> list[int]:
         """The trials that passed, fastest first."""
@@ -69,7 +73,10 @@ def read(path: Path, key: str) -> Record | None:
         if (document["format"], document["version"], document["key"]) != (_FORMAT, _VERSION, key):
             return None
         trials = [_trial(entry) for entry in document["candidates"]]
-        record = Record(trials, _milliseconds(document.get("reference_milliseconds")), document.get("defaults"))
+        reference = _milliseconds(document.get("reference_milliseconds"))
+        record = Record(
+            trials, reference, document.get("defaults"), [*map(operator.index, document.get("divisors", ()))]
+        )
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
     return record if record.ranking() else None
@@ -88,6 +95,8 @@ def write(path: Path, key: str, record: Record, about: dict[str, object]) -> Non
     ]
     document = {"format": _FORMAT, "version": _VERSION, "key": key, **about}
     document |= {"reference_milliseconds": record.ref_latency, "defaults": record.defaults, "candidates": candidates}
+    if record.divisors:
+        document["divisors"] = list(record.divisors)
     part = None
     try:
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)

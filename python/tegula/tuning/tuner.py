@@ -1,34 +1,27 @@
-"""The two ways to ask for tuning, `autotune` and `AutoTuner`, and the key under which a result is stored."""
+"""The two ways to ask for tuning: `autotune` and `AutoTuner`."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import inspect
-import json
-import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CodeType, MethodType
+from types import MethodType
 from typing import Any, NamedTuple
 
-from tegula import _core
 from tegula._core import Error
 from tegula._immutable import Immutable, by_name
-from tegula._settings import logger, simulate_or_default, target_or_default
 from tegula.interop import _arrays
 from tegula.jit._keys import Table, key_of
-from tegula.jit._request import all_flags, output_indices, request
 from tegula.jit._surroundings import Surroundings
 from tegula.jit.function import JITFunction, jit
 from tegula.jit.kernel import JITKernel
 from tegula.language import PrimFunc
-from tegula.tuning import _tuning_file
-from tegula.tuning._search import Candidate, Search, Settings
-from tegula.tuning._trial import gpu_of
-from tegula.tuning._tuning_file import Record, Trial
+from tegula.tuning._results import Buckets, best_kernel
+from tegula.tuning._search import Candidate, Settings
+from tegula.tuning._tuning_file import Trial
 
 _Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
 
@@ -69,75 +62,6 @@ def _form(value: Any) -> Hashable:
     return getattr(value, "dtype", None), getattr(value, "shape", None), strides, getattr(value, "device", None)
 
 
-def _describe(value: Any) -> str:
-    return f"{_arrays.dtype_name(value)}{list(value.shape)}" if _arrays.is_array(value) else "scalar"
-
-
-def _code_of(function: Any) -> object:
-    """Changes when a function is edited, and not when it is moved."""
-    if isinstance(function, functools.partial):
-        return _code_of(function.func), [_code_of(value) for value in (*function.args, *function.keywords.values())]
-    if isinstance(function, CodeType):
-        return function.co_code.hex(), function.co_names, [_code_of(constant) for constant in function.co_consts]
-    if hasattr(function, "__code__"):
-        return _code_of(function.__code__)
-    if function is None or isinstance(function, (int, float, str)):
-        return function
-    return getattr(function, "__name__", type(function).__name__)
-
-
-def _digest(candidate: Candidate) -> object:
-    if candidate.failure is not None:
-        return None
-    options = candidate.options
-    program, passes, _ = request(candidate.program, options["target"], options["pass_configs"])
-    outputs = output_indices(candidate.program, options["out_idx"])
-    flags = all_flags(candidate.program, options["pass_configs"], options["compile_flags"])
-    return hashlib.sha256(_core.program_key(program, passes)).hexdigest(), outputs, flags
-
-
-def _tune(name: str, candidates: list[Candidate], settings: Settings, inputs: Sequence[Any] | None) -> JITKernel:
-    """The best kernel: from a file if this search has been run before, else by running it."""
-    traced = next((candidate for candidate in candidates if candidate.failure is None), None)
-    path = None
-    if traced is not None:
-        arrays = [_arrays.adopted(value) for value in inputs or ()]
-        target, simulate = target_or_default(traced.options["target"]), simulate_or_default(traced.options["simulate"])
-        device = _core.device_name(target, simulate, gpu_of(arrays))
-        about: dict[str, object] = {"device": device, "arguments": [_describe(value) for value in arrays]}
-        checks = [_code_of(each) for each in (settings.ref_prog, settings.manual_check_prog, settings.supply_prog)]
-        checks += [settings.skip_check, settings.supply_type.name, repr(settings.tolerance)]
-        key = hashlib.sha256(json.dumps([about, checks, [_digest(each) for each in candidates]]).encode()).hexdigest()
-        path = _tuning_file.path_for(key)
-        record = path and _tuning_file.read(path, key)
-        if record and record.defaults not in (None, settings.defaults):
-            logger.info("%s was tuned with other tolerances", name)
-        elif record and len(record.trials) == len(candidates):
-            best = candidates[record.ranking()[0]]
-            with best.attempt("does not compile"):
-                best.kernel = best.compile()
-            if best.failure is None:
-                logger.info("%s: using the tuning result in %s", name, path)
-                return _chosen(candidates, record)
-        elif path is not None and os.path.exists(path):
-            logger.warning("%s is damaged, another user's or a newer release's, so `%s` is tuned again", path, name)
-
-    search = Search(name, candidates, settings, inputs)
-    record = search.run()
-    if path is not None and not search.was_disturbed:
-        _tuning_file.write(path, key, record, {"function": name, **about})
-    return _chosen(candidates, record)
-
-
-def _chosen(candidates: list[Candidate], record: Record) -> JITKernel:
-    best = record.ranking()[0]
-    kernel = candidates[best].kernel
-    kernel.trials = [trial._replace(config=each.config) for each, trial in zip(candidates, record.trials, strict=True)]
-    kernel.config, kernel.latency, _ = kernel.trials[best]
-    kernel.ref_latency = record.ref_latency
-    return kernel
-
-
 class TunedFunction(Immutable):
     """A `jit` function under `@tegula.autotune`. It is called in the same way, less the tuned keywords."""
 
@@ -150,6 +74,7 @@ class TunedFunction(Immutable):
         self._configs = configs if callable(configs) else _listed(configs)
         self._settings = settings
         self._kernels: Table[tuple[tuple[JITKernel, list[str]], Surroundings | None]] = Table()
+        self._buckets: Buckets = {}
         self._made: object = None  # Of the jit function, when those were chosen.
         self._winners: Table[dict[str, Any] | None] = Table()
         names = settings.do_not_specialize or ()
@@ -216,7 +141,7 @@ class TunedFunction(Immutable):
             for name, value in given.items()
         ]
         if (made := self._function._current()) is not self._made:
-            self._made, self._kernels, self._winners = made, Table(), Table()
+            self._made, self._kernels, self._winners, self._buckets = made, Table(), Table(), {}
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
         if known := self._kernels.get(key):
             if not (known[1] and known[1].have_changed()):
@@ -259,14 +184,14 @@ class TunedFunction(Immutable):
                         **(config.pop("pass_configs") or {}),
                     }
                 variant = function._named_variant(arguments, keywords | config)
-                candidate.program, names[id(candidate.config)] = variant.program, variant.parameters
+                candidate.program, names[id(variant.program)] = variant.program, variant.parameters
 
         inputs = _inputs.get()
         values = [(function._defaults | given).get(name) for name in next(iter(names.values()), [])]
         if inputs is None and self._settings.supply_prog is None and values and all(map(_is_value, values)):
             inputs = tuple(values)
-        kernel = _tune(self._name, candidates, self._settings, inputs)
-        return kernel, names[id(kernel.config)]
+        kernel = best_kernel(self._name, candidates, self._settings, inputs, self._buckets)
+        return kernel, names[id(kernel.prim_func)]
 
 
 def _is_value(argument: object) -> bool:

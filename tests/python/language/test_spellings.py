@@ -58,17 +58,24 @@ def test_operators_as_calls(compile_for):
     operators += [T.EQ, T.NE, T.LT, T.LE, T.GT, T.GE]
 
     @T.prim_func
-    def main(a: T.int32, address: T.Ptr("float32"), Y: T.Tensor(20, "float32")):
+    def main(a: T.int32, address: T.Ptr("float32"), Y: T.Tensor(24, "float32")):
         with T.Kernel(1, threads=1):
             two = T.IntImm("int64", 2)
             assert isinstance(two, T.IntImm) and not isinstance(a, T.IntImm) and two.value == 2
             half = T.FloatImm("float64", 0.5)
             assert isinstance(half, T.FloatImm) and half.value == 0.5 and T.StringImm("x") == "x"
             others = [T.Div(a, half), T.Mod(a, 4.0), T.boolean(a), T.isnullptr(address), T.tvm_thread_invariant(a)]
+            x = T.Var("x", "int32")
+            others += [T.Let(x * x, where={x: a + 1}), T.call_intrin("int32", "tirx.floor", a * 0.5)]
+            launch = T.KernelLaunchFrame.Current()
+            others += [
+                launch.num_threads + launch.get_block_extent(0),
+                T.is_f8f6f4_family(T.get_tvm_dtype("float8_e5m2")),
+            ]
             for place, value in enumerate([*(each(a, two) for each in operators), *others]):
                 Y[place] = value
 
-    expected = [-5, -9, -14, -3, -1, -4, 1, -7, 2, 0, 1, 1, 1, 0, 0, -14, -3, 1, 1, -7]
+    expected = [-5, -9, -14, -3, -1, -4, 1, -7, 2, 0, 1, 1, 1, 0, 0, -14, -3, 1, 1, -7, 36, -4, 2, 1]
     assert compile_for(main, -1)(-7, 0).tolist() == expected
 
 

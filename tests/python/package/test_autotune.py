@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tegula
 import tegula.language as T
 from tegula.autotuner import AutoTuner, set_autotune_inputs
-from tegula.tuning import _timing, _tuning_file
+from tegula.tuning import _results, _timing, _tuning_file
 
 SAMPLE = Path(__file__).with_name("tuning_version_1.json")
 QUICK = {"warmup": 0, "rep": 2}
@@ -42,7 +42,7 @@ def double(A, B, size, factor, detour, fault):
         wander = T.alloc_var("float32", init=A[0])
         for _ in T.serial(detour):
             wander = T.sin(wander)
-        if fault != "idle":
+        if fault != "idle" or A[0] > 100:
             for i in T.Parallel(size):
                 B[i] = A[i] * factor + (fault == "wrong") + T.if_then_else(wander > 100, 1.0, 0.0)
 
@@ -358,3 +358,44 @@ def test_by_default_a_few_missing_elements_or_small_wrong_ones_lose(reference):
     assert "far less accurate" in result.trials[0].failure and "elements of `B` differ" in result.trials[1].failure
     lenient = tuner.run(atol=0.01, max_mismatched_ratio=0.01, **QUICK)
     assert [trial.failure for trial in lenient.trials] == [None] * 3
+
+
+def tuned_for_any_length():
+    @tegula.autotune(configs=[{"block": 64}, {"block": 1}], ref_prog=lambda a: a + 1, **QUICK)
+    @tegula.jit(target="cpu")
+    def add_one(A, block=1):
+        n = T.dynamic("n")
+        A: T.Tensor(n)
+        B = T.empty(n)
+        with T.Kernel(n // block) as part:  # The first configuration is right only for its multiples.
+            wander = T.alloc_var("float32", init=A[0])
+            for _ in T.serial(0 if block > 1 else 100):
+                wander = T.sin(wander)
+            for i in T.Parallel(block):
+                B[part * block + i] = A[part * block + i] + T.if_then_else(wander > 100, 0.0, 1.0)
+        return B
+
+    return add_one
+
+
+def test_dynamic_sizes_share_a_result_in_buckets(timings, cache_folder):
+    def block_for(function, size):
+        assert function(np.ones(size, "float32")).tolist() == [2] * size
+        return function.compile(np.ones(size, "float32")).config["block"]
+
+    function = tuned_for_any_length()
+    assert block_for(function, 640) == 64
+    timings.clear()
+    assert [block_for(function, size) for size in (1024, 576)] == [64, 64]
+    assert block_for(tuned_for_any_length(), 960) == 64
+    assert block_for(function, 1001) == block_for(tuned_for_any_length(), 777) == 1
+    assert not timings and len(list(cache_folder.glob("tuning/*.json"))) == 1
+    assert block_for(function, 1088) == 64 and timings
+
+
+def test_a_file_for_exact_dynamic_sizes_still_matches(timings, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(_results, "_dynamic_axes", lambda candidate, arrays: [[] for _ in arrays])
+        tuned_for_any_length()(np.ones(640, "float32"))
+    timings.clear()
+    assert tuned_for_any_length().compile(np.ones(640, "float32")).config == {"block": 64} and not timings
