@@ -28,7 +28,7 @@ def test_spoiled_programs_are_refused_clearly():
     ("fault", "symptom"),
     [
         ("dropped-barrier", "shared-memory race"),
-        ("dropped-guard", "wrong values"),
+        ("dropped-guard", "global-memory race"),
         ("wrong-ring-depth", "deadlock"),
         ("doubled-replica-store", "wrong values"),
         ("wrong-swizzle", "wrong values"),

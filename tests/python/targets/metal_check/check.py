@@ -33,7 +33,7 @@ def faults(*sources):
     """What is wrong with these texts; empty if nothing."""
     found = []
     for source in sources:
-        code = re.sub(r"//[\x00-\t\x0b-\x7f]*|/\*.*?\*/", "", source)
+        code = re.sub(r"(?://|#error )[\x00-\t\x0b-\x7f]*|/\*.*?\*/", "", source)
         found += [f"{rule}: {hit[0]}" for rule, pattern in FORBIDDEN.items() for hit in re.finditer(pattern, code)]
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"kernel{index}.metal") for index in range(len(sources))]
