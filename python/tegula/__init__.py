@@ -23,11 +23,12 @@ _HOMES = {
     "autotuner": "autotuner",
     "custom_op": "interop._custom_op",
     "ops": "ops",
+    "sparse": "sparse",
     "plot_layout": "_plot",
 }
 
 if _typing.TYPE_CHECKING:
-    from tegula import autotuner, ops
+    from tegula import autotuner, ops, sparse
     from tegula._plot import plot_layout
     from tegula.autotuner import autotune
     from tegula.interop._custom_op import custom_op
@@ -80,6 +81,7 @@ __all__ = [
     "register_cuda_postproc",
     "register_metal_postproc",
     "set_log_level",
+    "sparse",
     "testing",
     "to_device",
 ]

@@ -59,6 +59,7 @@ class Collector {
   void of(const Fill& fill) { add(Kind::Write, fill.to); }
   void of(const Gemm& gemm) {
     add(Kind::Read, gemm.a);
+    if (gemm.pattern) add(Kind::Read, *gemm.pattern);
     move(gemm.b, gemm.c, !gemm.clear.is(1));
   }
   void of(const Reduce& reduce) { move(reduce.from, reduce.to, !reduce.clear); }
@@ -72,7 +73,17 @@ class Collector {
   }
   void of(const Wait& wait) { move(wait.reads, wait.writes); }
   void of(const Fence& fence) { add(Kind::Read, fence.registers); }
-  void of(const Move& vector) { move(vector.from, vector.to, vector.adds); }
+  void of(const Move& vector) {
+    // The user's own matrix move names only the start of each row.
+    const auto reach = [](const Element& start) {
+      const int64_t row = Placement::kChunkBytes / bytes_of(start.buffer->type);
+      if (start.placed || start.buffer->shape.back()->integer % row != 0) return Region{start.buffer};
+      Shape extents(start.indices.size(), 1);
+      extents.back() = row;
+      return Region{start.buffer, start.indices, extents};
+    };
+    move(reach(vector.from), reach(vector.to), vector.adds);
+  }
   void of(const BulkMove& bulk) {
     add(bulk.barrier ? Kind::Read : Kind::Write, bulk.tensor);
     add(bulk.barrier ? Kind::Write : Kind::Read, bulk.shared);
@@ -83,6 +94,7 @@ class Collector {
   void of(const MatrixMultiply& multiply) {
     add(Kind::Read, multiply.a.start);
     move(multiply.b.start, multiply.c, true);
+    if (multiply.pattern) add(Kind::Read, *multiply.pattern);
     if (multiply.addend) add(Kind::Read, *multiply.addend);
   }
 };

@@ -94,6 +94,7 @@ void bind_operands(nb::module_& module) {
              return to_string(load({operand.buffer, operand.starts}));
            })
       .def_ro("is_whole", &Operand::is_whole)
+      .def_prop_ro("scope", [](const Operand& operand) { return static_cast<int>(operand.buffer->scope); })
       .def_prop_ro("is_point", &Operand::is_point)
       .def_prop_ro("shape", &Operand::shape)
       .def_prop_ro("strides", [](const Operand& operand) { return strides_of(operand.buffer); })

@@ -7,6 +7,7 @@
 #include "builder/control.h"
 #include "builder/copies.h"
 #include "builder/foreign.h"
+#include "builder/instructions.h"
 #include "builder/matrices.h"
 #include "builder/reducers.h"
 #include "builder/returns.h"
@@ -140,6 +141,18 @@ void bind_tiles(nb::module_& module) {
           .policy = static_cast<WarpPolicy>(policy),
           .user_waits = user_waits});
   });
+  module.def("sparse_gemm", [](Builder& builder, const Operand& a, const Operand& pattern, const Operand& b,
+                               const Operand& c, bool transpose_a, bool transpose_pattern, bool transpose_b,
+                               const Expr& clear, int policy, bool user_waits) {
+    gemm(builder, a, b, c,
+         {.transpose_a = transpose_a,
+          .transpose_b = transpose_b,
+          .clear = clear,
+          .policy = static_cast<WarpPolicy>(policy),
+          .user_waits = user_waits,
+          .transpose_pattern = transpose_pattern},
+         pattern);
+  });
   module.def("reduce", [](Builder& builder, const Operand& from, const Operand& to, int axis, Combiner combiner,
                           bool absolute, bool clear) {
     reduce(builder, from, to, {.axis = axis, .combiner = combiner, .absolute = absolute, .clear = clear});
@@ -183,6 +196,12 @@ void bind_matrices(nb::module_& module) {
   module.def("fill_tile", &fill_tile);
   module.def("move_tile", &move_tile);
   module.def("multiply_tiles", &multiply_tiles);
+  module.def("multiply_registers", [](Builder& builder, int m, int k, const Operand& a, int a_type, const Operand& b,
+                                      int b_type, const Operand& c, int c_type) {
+    multiply_registers(builder, m, k, a, static_cast<DType>(a_type), b, static_cast<DType>(b_type), c,
+                       static_cast<DType>(c_type));
+  });
+  module.def("move_matrix_rows", &move_matrix_rows);
 }
 
 void bind_threads(nb::module_& module) {

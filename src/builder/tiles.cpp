@@ -72,6 +72,23 @@ void check_shapes(const Gemm& gemm, const SourceLocation& where) {
   }
 }
 
+void check_pattern(const Builder& builder, const Gemm& gemm) {
+  const Region& pattern = gemm.pattern.value();
+  const std::string& name = pattern.buffer->name;
+  const DType type = declared_type(pattern.buffer);
+  if (gemm.a.buffer->type == DType::Float64) throw Error(builder.where, "T.gemm_sp cannot multiply float64");
+  if (!is_integer(type) || bits_of(type) < 8 || bits_of(type) > 32) {
+    throw Error(builder.where, "the metadata `{}` must hold integers of 8, 16 or 32 bits, not {}", name, name_of(type));
+  }
+  const int64_t rows = pattern.extents.end()[gemm.transpose_pattern ? -1 : -2];
+  const int64_t columns = pattern.extents.end()[gemm.transpose_pattern ? -2 : -1];
+  const int64_t described = columns * bits_of(type) / 4 * gemm.sparse_group();
+  if (rows == gemm.m() && described == gemm.k()) return;
+  throw Error(builder.where, "the metadata `{}` describes ({}, {}) elements, but `{}` stands for ({}, {})", name, rows,
+              described, gemm.a.buffer->name, gemm.m(), gemm.k())
+      .hint(text("each four bits of it describe {} elements of a row", gemm.sparse_group()));
+}
+
 int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& where) {
   const int count = static_cast<int>(rank);
   if (dim < -count || dim >= count) {
@@ -135,14 +152,17 @@ void scan_padded(Builder& builder, const Operand& source, const Operand& target,
 
 }  // namespace
 
-void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options) {
+void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
+          const std::optional<Operand>& pattern) {
   builder.require_team("T.gemm");
   options.a = matrix_of(builder, a);
   options.b = matrix_of(builder, b);
   options.c = matrix_of(builder, c);
+  if (pattern) options.pattern = matrix_of(builder, *pattern);
   options.clear = agreed(builder, builder.snapshot("clear", truth(options.clear)), "clear_accum", builder.where);
   check_types(options, builder.where);
   check_shapes(options, builder.where);
+  if (pattern) check_pattern(builder, options);
   for (const Region* operand : {&options.a, &options.b}) {
     if (operand->buffer == c.buffer && same(operand->starts, options.c.starts)) {
       throw Error(builder.where, "`{}` is both an operand and the result of T.gemm", c.name()).hint("copy it first");

@@ -5,8 +5,9 @@
 
 namespace tegula::builder {
 
-/// `options` has every field but the regions.
-void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options);
+/// `options` has every field but the regions. With a `pattern`, `a` is sparse.
+void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
+          const std::optional<Operand>& pattern = {});
 /// `options` has every field but the buffers. A negative axis counts from the end, as in `scan`.
 void reduce(Builder& builder, const Operand& from, const Operand& to, Reduce options);
 void scan(Builder& builder, const Operand& from, const Operand& to, int axis, Combiner combiner, bool reverse);

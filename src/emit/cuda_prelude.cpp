@@ -102,42 +102,45 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
   const DType c = product.c.buffer->type;
   const std::string shape = text("m{}n{}k{}", unit.m, product.n, unit.k);
   const std::string types = text("{}.{}.{}", ptx_type(c, true), ptx_type(a, false), ptx_type(b, false));
-  const std::string parameters =
-      text("{}* c, {} a, {} b", Printer::type_name(c), parameter_for(product.a), parameter_for(product.b));
+  const std::string parameters = text("{}* c, {} a, {} b{}", Printer::type_name(c), parameter_for(product.a),
+                                      parameter_for(product.b), product.pattern ? ", u16* pattern" : "");
+  const std::string_view sparse = product.pattern ? "sparse_" : "";
 
   AsmOperands operands;
   const bool a_is_shared = product.a.start.buffer->scope == Scope::Shared;
   const std::string sums = operands.add_registers("+", "c", c, unit.m * product.n / unit.threads, true);
-  const std::string left = a_is_shared ? operands.add("l", "a.descriptor")
-                                       : operands.add_registers("", "a", a, unit.m * unit.k / unit.threads);
+  const int held = unit.m * unit.k / unit.threads / (product.pattern ? 2 : 1);
+  const std::string left = a_is_shared ? operands.add("l", "a.descriptor") : operands.add_registers("", "a", a, held);
+  const auto add_pattern = [&] { return product.pattern ? text(", {}, 0", operands.add("r", "*(u32*)pattern")) : ""; };
   if (unit.family == MatrixUnit::Family::MmaSync) {
     const std::string right = operands.add_registers("", "b", b, product.n * unit.k / unit.threads);
-    const std::string function = text("mma<{}, {}, {}>", unit.m, product.n, unit.k);
+    const std::string function = text("{}mma<{}, {}, {}>", sparse, unit.m, product.n, unit.k);
     const std::string signature = text("{}({})", function, parameters);
-    const std::string native = operands.define(signature,
-                                               text("mma.sync.aligned.{0}.row.col.{1}.{2} {3}, {4}, {5}, {3};", shape,
-                                                    types, ptx_type(c, true), sums, left, right),
-                                               false);
+    const std::string instruction = text("{0}.sync.aligned.{1}.row.col.{2}.{3} {4}, {5}, {6}, {4}{7};",
+                                         product.pattern ? R"(" TG_SPARSE_MMA ")" : "mma", shape, types,
+                                         ptx_type(c, true), sums, left, right, add_pattern());
+    const std::string native = operands.define(signature, instruction, false);
     constexpr std::string_view kWhereEmulated = "__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200";
     definitions_.insert(
-        is_float(a) && bits_of(a) == 8
+        is_float(a) && bits_of(a) == 8 && !product.pattern
             ? text("#if {}\ntemplate <>\nTG_FUNCTION void {} {{ mma_as_halves(c, a, b); }}\n#else\n{}#endif\n",
                    kWhereEmulated, signature, native)
             : native);
     return "tg::" + function;
   }
 
-  const std::string right = operands.add("l", "b.descriptor");
+  std::string right = operands.add("l", "b.descriptor");
+  right += add_pattern();
   const std::string accumulate = operands.add("r", "u32(accumulate)");
   // Floats take a sign for each factor, and 16-bit ones also a flag for each shared factor that is transposed.
   std::string options = is_float(a) ? ", 1, 1" : "";
   if (bits_of(a) == 16 && a_is_shared) options += product.a.k_major ? ", 0" : ", 1";
   if (bits_of(a) == 16) options += product.b.k_major ? ", 0" : ", 1";
-  const std::string function = text("wgmma<{}>", product.n);
+  const std::string function = text("{}wgmma<{}>", sparse, product.n);
   definitions_.insert(operands.define(
       text("{}({}, bool accumulate)", function, parameters),
-      text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; wgmma.mma_async.sync.aligned.{}.{} {}, {}, {}, adds{};}}",
-           accumulate, shape, types, sums, left, right, options),
+      text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; wgmma.mma_async{}.sync.aligned.{}.{} {}, {}, {}, adds{};}}",
+           accumulate, product.pattern ? ".sp" : "", shape, types, sums, left, right, options),
       false));
   return "tg::" + function;
 }
@@ -222,7 +225,7 @@ std::string CudaPrelude::text_for(std::string_view kernels, const Target& target
   const std::string definitions = join({definitions_.begin(), definitions_.end()}, "\n");
   const std::string own =
       definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
-  const bool is_at_risk = target.quirks.traps_spoil_sums && kernels.find("tg::wgmma<") != std::string_view::npos;
+  const bool is_at_risk = target.quirks.traps_spoil_sums && kernels.find("wgmma<") != std::string_view::npos;
   const char* const watchdog = is_at_risk ? "#undef TG_WATCHDOG\n" : "";
   return std::string(kHeading) + watchdog + needed_sections(kFiles, kernels, definitions) + own;
 }

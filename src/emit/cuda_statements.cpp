@@ -201,6 +201,7 @@ std::string CudaPrinter::factor(const MatrixMultiply::Operand& operand) {
 void CudaPrinter::print_node(const MatrixMultiply& product) {
   if (product.c.buffer->tiles) return multiply_tiles(product);
   std::vector<std::string> arguments{place(product.c), factor(product.a), factor(product.b)};
+  if (product.pattern) arguments.push_back(place(*product.pattern));
   if (product.unit->asynchronous) arguments.push_back(print(product.accumulate));
   invoke(prelude_.function_for(product), arguments);
 }

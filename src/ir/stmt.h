@@ -292,11 +292,19 @@ struct Gemm {
   /// Chosen by `select_units`: the instruction, and the grid of its issuing groups over c.
   const MatrixUnit* unit = nullptr;
   int groups_m = 1, groups_n = 1;
+  /// Set if `a` is sparse, and holds only half of each row: two of each four elements, or one of two floats. These
+  /// integers are (M, ...), with four bits for each such group, lowest first. The bits are two positions in the group,
+  /// counted in its quarters. `select_units` leaves a whole fragment of UInt16.
+  std::optional<Region> pattern;
+  bool transpose_pattern = false;
 
   int64_t m() const { return c.extents.end()[-2]; }
   int64_t n() const { return c.extents.back(); }
-  int64_t k() const { return a.extents.end()[transpose_a ? -2 : -1]; }
-  TEGULA_FIELDS(Gemm, a, b, c, transpose_a, transpose_b, clear, policy, user_waits, unit, groups_m, groups_n)
+  int64_t k() const { return a.extents.end()[transpose_a ? -2 : -1] * (pattern ? 2 : 1); }
+  /// The columns of a sparse `a` that four bits of its pattern describe.
+  int sparse_group() const { return bits_of(a.buffer->type) == 32 ? 2 : 4; }
+  TEGULA_FIELDS(Gemm, a, b, c, transpose_a, transpose_b, clear, policy, user_waits, unit, groups_m, groups_n, pattern,
+                transpose_pattern)
 };
 
 /// Folds `axis` of `from` into `to`, in `to`'s type. `to` has the other elements of `from`, in row-major order.
@@ -448,7 +456,7 @@ struct RingStep {
   TEGULA_FIELDS(RingStep, kind, tiles, barriers, cursor)
 };
 
-// ---- Instructions, which only lowering makes. Their elements are placed.
+// ---- Instructions, which lowering makes. Their elements are placed, but for shared ones that the user names.
 
 /// Moves `count` consecutive elements of one type with one instruction.
 ///
@@ -521,9 +529,11 @@ struct MatrixMultiply {
   int n = 0;
   Operand a, b;
   Element c;
-  Expr accumulate;                ///< Always true unless the unit is asynchronous.
-  std::optional<Element> addend;  ///< Tiles only: if set, c = a @ b + addend.
-  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend)
+  Expr accumulate;                 ///< Always true unless the unit is asynchronous.
+  std::optional<Element> addend;   ///< Tiles only: if set, c = a @ b + addend.
+  std::optional<Element> pattern;  ///< For a sparse unit: the first of two slots, as in Gemm.
+  int k = 0;  ///< Set for the user's own mma.sync of this depth, until `fit_instructions` finds its `unit`.
+  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k)
 };
 
 // ---- Construction.

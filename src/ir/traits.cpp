@@ -109,7 +109,8 @@ Traits of(const Wait& wait) { return {.step = Step::Drains, .queue = wait.queue}
 Traits of(const Fence&) { return {}; }
 
 Traits of(const Move& move) {
-  return {.step = move.instruction == CopyInstruction::Asynchronous ? Step::Joins : Step::None,
+  return {.names_threads = !move.from.placed || !move.to.placed,
+          .step = move.instruction == CopyInstruction::Asynchronous ? Step::Joins : Step::None,
           .observable = move.adds};
 }
 

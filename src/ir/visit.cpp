@@ -40,7 +40,8 @@ struct Fields {
       (*this)(field.buffer);
       (*this)(field.starts);
       if constexpr (kChanges) apply(functions.region, field);
-    } else if constexpr (std::is_same_v<Value, std::optional<Element>>) {
+    } else if constexpr (std::is_same_v<Value, std::optional<Element>> ||
+                         std::is_same_v<Value, std::optional<Region>>) {
       if (field) (*this)(*field);
     } else if constexpr (HasFields<Value>) {
       std::apply([this](auto&... inner) { ((*this)(inner), ...); }, field.fields());

@@ -48,6 +48,7 @@ const std::vector<Stage> kForThreads{
         PASS(gather_sums),
         PASS(use_fast_math),
         PASS(add_threads),
+        PASS(fit_instructions),
         PASS(fit_warps),
         PASS(lower_matrix_operations),
         PASS(fold_clears),

@@ -285,6 +285,16 @@ __device__ void bulk_store(const void* from, const TensorMap& map, Corner... cor
 template <int M, int N, int K, class C, class A, class B>
 __device__ void mma(C* c, A* a, B* b);
 
+// for: sparse_mma
+// The older spelling also takes positions in falling order, and is slower for it on later GPUs.
+#if TG_CUDA_VERSION >= 1205
+#define TG_SPARSE_MMA "mma.sp::ordered_metadata"
+#else
+#define TG_SPARSE_MMA "mma.sp"
+#endif
+template <int M, int N, int K, class C, class A, class B>
+__device__ void sparse_mma(C* c, A* a, B* b, u16* pattern);
+
 // for: mma_as_halves
 // From Hopper on, ptxas turns a float8 mma.sync into two on float16, and version 13.0 then gets the upper half of a
 // constant operand wrong. This is the same product, written out.
@@ -322,7 +332,7 @@ TG_FUNCTION void wmma_fill(T* tile, typename Plain<T>::Type value) {
   for (int i = 0; i < Count; i++) tile[i] = value;
 }
 
-// for: wgmma
+// for: wgmma sparse_wgmma
 template <class T, bool KMajor>
 struct Tile {
   u64 descriptor;
@@ -339,6 +349,8 @@ TG_FUNCTION Tile<T, KMajor> tile(T* buffer, int chunk) {
 }
 template <int N, class C, class A, class B>
 __device__ void wgmma(C* c, A a, B b, bool accumulate);
+template <int N, class C, class A, class B>
+__device__ void sparse_wgmma(C* c, A a, B b, u16* pattern, bool accumulate);
 
 // for:
 }  // namespace tg

@@ -107,6 +107,7 @@ Target vulkan_target(std::string_view name, const VulkanLimits& device) {
 Target with_wmma(Target target) {
   target.name += "+wmma";
   target.units.clear();
+  target.sparse_units.clear();
   for (const MatrixShape& shape : shapes_of(Family::Wmma, 16)) target.units.push_back(unit_of(shape, target.warp_size));
   // The bulk engine cannot write the padded rows that this unit reads.
   std::erase(target.copies, CopyInstruction::Bulk);

@@ -30,6 +30,7 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
   target.shared_bytes = target.processor_shared_bytes - target.reserved_shared_bytes;
   target.max_processor_threads = shared_kibibytes(capability) == 100 ? 1536 : 2048;
   target.units = nvidia_units(capability, hopper_only);
+  target.sparse_units = nvidia_sparse_units(capability, hopper_only);
   target.copies = {Vector, Asynchronous, MatrixLoad, MatrixLoadTransposed};
   target.computes_pairs = true;
   if (capability >= 90) {

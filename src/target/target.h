@@ -45,6 +45,8 @@ struct MatrixUnit {
   bool probed = false;
   /// Its operands come faster straight from global memory than by way of shared memory.
   bool prefers_global = false;
+  /// Set if `a` is sparse, so that its own extent is half of `k`: who holds each 16 bits of its `Gemm::pattern`.
+  std::optional<Lanes> pattern;
 };
 
 /// A way to move data besides plain loads and stores.
@@ -132,7 +134,8 @@ struct Target {
   int named_barriers = 16;    ///< The whole block's included.
   bool counts_bytes = false;  ///< A phase barrier can also wait for a number of bytes.
 
-  std::vector<const MatrixUnit*> units;  ///< Best first. Plain FMA comes after them on every target.
+  std::vector<const MatrixUnit*> units;         ///< Best first. Plain FMA comes after them on every target.
+  std::vector<const MatrixUnit*> sparse_units;  ///< Best first. Without one, a sparse operand is written out in full.
   std::vector<CopyInstruction> copies;
   /// Whether a GEMM reads operands in global memory where they are, instead of staging them in shared memory.
   bool global_operands = false;

@@ -1,6 +1,8 @@
 // Lane layouts are from the PTX ISA, "Matrix Fragments for mma.m16n8k*" and "Register Fragment for wgmma".
 #include "target/units.h"
 
+#include <algorithm>
+
 #include "support/text.h"
 
 namespace tegula {
@@ -76,6 +78,22 @@ MatrixUnit wgmma(int n, const Types& types) {
   return unit;
 }
 
+/// The form of a unit that is twice as deep, for the same registers of `a`. PTX ISA, "Matrix fragments for
+/// multiply-accumulate operation with sparse matrix A", with the sparsity selector 0.
+MatrixUnit sparse(MatrixUnit unit) {
+  unit.name = unit.family == MatrixUnit::Family::Wgmma ? "wgmma.sp" : "mma.sp";
+  unit.k *= 2;
+  if (unit.b.registers) unit.b = mma(unit.k, unit.types).b;
+  MatrixUnit::Lanes& pattern = unit.pattern.emplace();
+  if (bytes_of(unit.types.front().a) == 1) {
+    pattern = {.thread = {row(2, 8), column(2, 2), row(8, 1)}, .slot = {column(2, 1)}};
+  } else {
+    pattern = {.thread = {column(2, 1), {2}, row(8, 1)}, .slot = {row(2, 8)}};
+  }
+  if (unit.m > 16) pattern.thread.push_back(row(unit.m / 16, 16));
+  return unit;
+}
+
 }  // namespace
 
 std::vector<const MatrixUnit*> nvidia_units(int capability, bool has_wgmma) {
@@ -93,6 +111,28 @@ std::vector<const MatrixUnit*> nvidia_units(int capability, bool has_wgmma) {
   for (const MatrixUnit& unit : kWarpUnits) units.push_back(&unit);
   if (capability >= 89) units.push_back(&kWarpFloat8);
   return units;
+}
+
+std::vector<const MatrixUnit*> nvidia_sparse_units(int capability, bool has_wgmma) {
+  static const std::vector<MatrixUnit> kUnits{
+      sparse(wgmma(8, kHalves)), sparse(wgmma(8, kSingles)), sparse(wgmma(8, kFloat8s)), sparse(wgmma(16, kBytes)),
+      sparse(mma(16, kHalves)),  sparse(mma(8, kSingles)),   sparse(mma(32, kBytes)),    sparse(mma(32, kFloat8s))};
+  // Between these two, a float8 mma.sync is only emulated.
+  const bool has_float8 = capability == 89 || capability >= 120;
+  std::vector<const MatrixUnit*> units;
+  for (const MatrixUnit& unit : kUnits) {
+    if (unit.asynchronous ? has_wgmma : has_float8 || unit.types != kFloat8s) units.push_back(&unit);
+  }
+  return units;
+}
+
+const MatrixUnit* find_mma_sync(int k, const MatrixUnit::Types& types) {
+  static const std::vector<MatrixUnit> kUnits{mma(16, kHalves), mma(8, kHalves), mma(8, kSingles),  mma(4, kSingles),
+                                              mma(32, kBytes),  mma(16, kBytes), mma(32, kFloat8s), mma_double()};
+  for (const MatrixUnit& unit : kUnits) {
+    if (unit.k == k && std::ranges::count(unit.types, types) != 0) return &unit;
+  }
+  return nullptr;
 }
 
 }  // namespace tegula

@@ -18,12 +18,13 @@ from typing import Any
 
 import tegula
 import tegula.language as T
+from tegula import sparse
 from tegula.compat import _analyzer, _hardware, _testing, _visitors
 from tegula.compat._modules import StandIn, add_module
 from tegula.compat._startup.sitecustomize import TILELANG_VERSION
 from tegula.interop import _arrays
 from tegula.jit import JITFunction, _callbacks
-from tegula.language import _values
+from tegula.language import _emitters, _values
 from tegula.language._errors import unsupported
 from tegula.language._parameters import KernelParam
 
@@ -34,16 +35,23 @@ _PACKAGES = """analysis ascend backend cache contrib cpu cuda engine env instrum
 # For each of Tegula's modules, those of TileLang's and TVM's that have its names.
 _PARTS = {
     "autotuner": "autotuner.capture autotuner.param autotuner.tuner",
-    "language": """cpu.language cuda.language metal.language tvm.script.tir tvm.script.tirx tvm.tir tvm.tir.expr
-        tvm.tir.op tvm.tirx tvm.tirx.expr tvm.tirx.op dtypes language.allocate language.atomic language.builtin
-        language.dtypes language.eager language.eager.builder language.kernel language.loop language.proxy
-        language.meta language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base
+    "language": """cpu.language cuda.language cuda.language.intrinsics metal.language tvm.script.tir tvm.script.tirx
+        tvm.tir tvm.tir.expr tvm.tir.op tvm.tirx tvm.tirx.expr tvm.tirx.op dtypes language.allocate language.atomic
+        language.builtin language.dtypes language.eager language.eager.builder language.kernel language.loop
+        language.proxy language.meta language.tile_schedule language.tir.ir language.tir.op language.utils tileop.base
         language.annotations language.common language.copy_op language.customize language.fill_op language.frame
         language.gemm_op language.logical language.math_intrinsics language.overrides language.reduce_op
         language.scan_op language.symbolics language.warp_specialize""",
     "layout": "layout.fragment layout.layout layout.swizzle",
     "profiler": "profiler.bench",
 }
+
+_EMITTER_MODULES = (
+    ".intrinsics .intrinsics.mma_layout .intrinsics.mma_macro_generator .intrinsics.utils .cuda.intrinsics "
+    ".cuda.intrinsics.layout.mma_layout .cuda.intrinsics.layout.utils .cuda.intrinsics.macro.mma_macro_generator"
+)
+_EMITTER_NAMES = """TensorCoreIntrinEmitter TensorCoreIntrinEmitterWithLadderTransform TransformKind get_mma_micro_size
+    get_swizzle_layout mma_store_index_map"""
 
 
 def _deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Callable[..., Any]:
@@ -92,6 +100,12 @@ def _helpers() -> dict[str, dict[str, Any]]:
         },
         ".intrinsics .cuda.intrinsics .intrinsics.mma_layout .cuda.intrinsics.layout.mma_layout": {
             "make_mma_swizzle_layout": T.make_mma_swizzle_layout
+        },
+        _EMITTER_MODULES: {name: getattr(_emitters, name) for name in _EMITTER_NAMES.split()},
+        ".cuda.intrinsics.sparse_layout": {
+            "GROUP_CONFIG": sparse.GROUP_CONFIG,
+            "get_e_factor": sparse.get_e_factor,
+            "get_e_replicate_factor": lambda a_dtype: 1 if T.dtype(a_dtype).bits <= 8 else 2,
         },
         ".jit": {"JITImpl": JITFunction, "par_compile": tegula.par_compile},
         ".tools": {"plot_layout": tegula.plot_layout},

@@ -7,9 +7,11 @@ from tegula.language._attributes import *  # noqa: F403
 from tegula.language._by_hand import *  # noqa: F403
 from tegula.language._control import *  # noqa: F403
 from tegula.language._dtype_names import *  # noqa: F403
+from tegula.language._emitters import *  # noqa: F403
 from tegula.language._expressions import *  # noqa: F403
 from tegula.language._foreign import *  # noqa: F403
 from tegula.language._functions import *  # noqa: F403
+from tegula.language._instructions import *  # noqa: F403
 from tegula.language._interface import *  # noqa: F403
 from tegula.language._layouts import *  # noqa: F403
 from tegula.language._math import *  # noqa: F403

@@ -15,9 +15,10 @@ from tegula.language._values import Buffer, Expr, node, nodes, operand, optional
 __all__ = [
     "GemmWarpPolicy", "all_of", "any_of", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
     "atomic_min", "atomic_or", "atomic_store", "c2d_im2col", "clear", "copy", "cummax", "cumsum", "fill",
-    "finalize_reducer", "gemm", "im2col", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
+    "finalize_reducer", "gemm", "gemm_sp", "im2col", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
+    "reduce_bitor",
     "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "tma_copy",
-    "tma_store_wait", "transpose", "wait_wgmma", "wgmma_gemm",
+    "tma_store_wait", "transpose", "wait_wgmma", "wgmma_gemm", "wgmma_gemm_sp",
 ]
 # fmt: on
 
@@ -111,6 +112,12 @@ class GemmWarpPolicy(enum.IntEnum):
     FullCol = 2
 
 
+def _policy(policy: Any) -> int:
+    if whole(policy, "policy") not in list(GemmWarpPolicy):
+        raise error(f"policy must be a T.GemmWarpPolicy, not {shown(policy)}")
+    return int(policy)
+
+
 def _product(*, user_waits: bool) -> Callable[..., None]:
     def product(
         A: Any,
@@ -125,21 +132,51 @@ def _product(*, user_waits: bool) -> Callable[..., None]:
         mbar: Any = None,
     ) -> None:
         """`C += op(A) @ op(B)`; with `clear_accum`, `C =`."""
-        if whole(policy, "policy") not in list(GemmWarpPolicy):
-            raise error(f"policy must be a T.GemmWarpPolicy, not {shown(policy)}")
         if mbar is not None:
             raise unsupported("T.gemm has no `mbar`, which is Blackwell's", "leave it out, and do not wait for it")
         whole(k_pack, "k_pack", 1)
         matrices = (operand(matrix, "T.gemm") for matrix in (A, B, C))
         transposed = flag(transpose_A, "transpose_A"), flag(transpose_B, "transpose_B")
-        core.gemm(builder(), *matrices, *transposed, node(clear_accum), int(policy), user_waits)
+        core.gemm(builder(), *matrices, *transposed, node(clear_accum), _policy(policy), user_waits)
 
     product.__name__ = product.__qualname__ = "wgmma_gemm" if user_waits else "gemm"
     return product
 
 
+def _sparse_product(*, user_waits: bool) -> Callable[..., None]:
+    def product(
+        A_sparse: Any,
+        E: Any,
+        B: Any,
+        C: Any,
+        transpose_A: bool = False,
+        transpose_E: bool = False,
+        transpose_B: bool = False,
+        policy: int = GemmWarpPolicy.Square,
+        clear_accum: Any = False,
+        k_pack: int = 1,
+        wg_wait: int = 0,
+        annotations: object = None,
+    ) -> None:
+        """T.gemm of a left operand with 2:4 sparsity, given as the elements that it keeps and their positions `E`."""
+        whole(k_pack, "k_pack", 1)
+        matrices = (operand(matrix, "T.gemm_sp") for matrix in (A_sparse, E, B, C))
+        transposed = (
+            flag(transpose_A, "transpose_A"),
+            flag(transpose_E, "transpose_E"),
+            flag(transpose_B, "transpose_B"),
+        )
+        runs_on = user_waits or whole(wg_wait, "wg_wait") < 0
+        core.sparse_gemm(builder(), *matrices, *transposed, node(clear_accum), _policy(policy), runs_on)
+
+    product.__name__ = product.__qualname__ = "wgmma_gemm_sp" if user_waits else "gemm_sp"
+    return product
+
+
 gemm = _product(user_waits=False)
 wgmma_gemm = _product(user_waits=True)
+gemm_sp = _sparse_product(user_waits=False)
+wgmma_gemm_sp = _sparse_product(user_waits=True)
 
 
 def wait_wgmma(id: int) -> None:

@@ -330,6 +330,10 @@ class Buffer(_Place):
     def strides(self) -> tuple[Any, ...]:
         return tuple(map(folded, self._operand.strides))
 
+    def scope(self) -> str:
+        """Where it lies: "global", "shared", "local.fragment" or "local"."""
+        return ("global", "shared", "local.fragment", "local")[int(self._operand.scope)]
+
     @property
     def data(self) -> Storage:
         return Storage(self)

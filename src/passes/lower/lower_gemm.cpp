@@ -34,7 +34,7 @@ class Feed {
     if (registers_->tiles) return load_operand_tiles(gemm_, role_, registers_, group, step, where);
     const Layout& layout = fetched_->layout.value();
     const auto body = [&](const Exprs& at) {
-      const Element from = view_.at(at[view_.k_major ? 0 : 1], step * gemm_.unit->k + at[view_.k_major ? 1 : 0]);
+      const Element from = view_.at(at[view_.k_major ? 0 : 1], step * depth() + at[view_.k_major ? 1 : 0]);
       return assign({fetched_, at}, load(from), where);
     };
     const Site site{facts, threads_of(layout)};
@@ -50,10 +50,10 @@ class Feed {
   MatrixMultiply::Operand operand(const Expr& step, const Expr& group, const Expr& tile, int64_t tile_extent) const {
     const MatrixUnit& unit = *gemm_.unit;
     if (registers_) {
-      const int64_t slots = unit.opaque ? 1 : tile_extent * unit.k / unit.threads;
+      const int64_t slots = unit.opaque ? 1 : tile_extent * depth() / unit.threads;
       return {{registers_, {(is_fetched() ? tile : tile * (gemm_.k() / unit.k) + step) * slots}, true}};
     }
-    const Element start = view_.at(group * (view_.outer / view_.groups) + tile * tile_extent, step * unit.k);
+    const Element start = view_.at(group * (view_.outer / view_.groups) + tile * tile_extent, step * depth());
     const int64_t swizzle = root(start.buffer)->placement.swizzle_bytes;
     return {.start = {start.buffer, {unswizzled_offset(start)}, true},
             .k_major = view_.k_major,
@@ -65,6 +65,9 @@ class Feed {
   bool is_fetched() const { return registers_ && registers_ != view_.region.buffer; }
 
  private:
+  /// The operand's own extent along K in one instruction.
+  int depth() const { return gemm_.unit->k / view_.spread; }
+
   const Gemm& gemm_;
   Role role_;
   OperandView view_;
@@ -103,6 +106,10 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   const Feed left(gemm, Role::A, lowering);
   const Feed right(gemm, Role::B, lowering);
 
+  const auto pattern_at = [&](const Expr& row, const Expr& step) -> std::optional<Element> {
+    if (!gemm.pattern) return std::nullopt;
+    return Element{gemm.pattern->buffer, {(row * steps + step) * 2}, true};
+  };
   const auto one_step = [&](const Expr& step) {
     const Facts facts = lowering.site.facts.assuming(takes_part).assuming(both(step >= 0, step < steps));
     const Stmt instructions = unrolled("row", tiles_m, [&](const Expr& row) {
@@ -113,7 +120,8 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
                     .a = left.operand(step, group % gemm.groups_m, row, unit.m),
                     .b = right.operand(step, group / gemm.groups_m, column, width),
                     .c = {sums, {(row * tiles_n + column) * (unit.opaque ? 1 : unit.m * width / unit.threads)}, true},
-                    .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true)},
+                    .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true),
+                    .pattern = pattern_at(row, step)},
                 where};
       });
     });
@@ -135,6 +143,7 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
 
   if (unit.asynchronous) {
     std::vector<Buffer> registers{sums};
+    if (gemm.pattern) registers.push_back(gemm.pattern->buffer);
     if (left.registers()) registers.push_back(left.registers());
     return when(takes_part, block({{Fence{Fence::Kind::Matrix, registers}, where}, products}));
   }

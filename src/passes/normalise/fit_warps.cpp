@@ -1,6 +1,6 @@
 // Gives the language its warps of 32 threads on a device whose own are another size. Where they are narrower, the first
 // of them does a warp's matrix operations, and shuffles that reach further go through shared memory, between barriers
-// of the whole team. It runs first, while every warp-wide statement is still the user's.
+// of the whole team. It runs early, while every warp-wide statement is for 32 lanes.
 #include "analysis/shuffles.h"
 #include "ir/loops.h"
 #include "ir/visit.h"

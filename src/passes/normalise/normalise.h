@@ -17,6 +17,7 @@ Pass pack_nibbles;
 Pass gather_sums;
 Pass use_fast_math;
 Pass add_threads;
+Pass fit_instructions;
 Pass fit_warps;
 Pass lower_matrix_operations;
 Pass expand_reductions;

@@ -9,6 +9,7 @@
 #include "passes/cost/resources.h"
 #include "passes/select/select.h"
 #include "passes/shared/gemm_layouts.h"
+#include "passes/shared/sparse_operands.h"
 
 namespace tegula {
 namespace {
@@ -109,14 +110,14 @@ class Selector {
     std::vector<std::string> reasons;
     std::string refused;
     const MatrixUnit::Types types{gemm.a.buffer->type, gemm.b.buffer->type, gemm.c.buffer->type};
-    for (const MatrixUnit* unit : context_.target.units) {
+    const std::vector<const MatrixUnit*>& units = gemm.pattern ? context_.target.sparse_units : context_.target.units;
+    for (const MatrixUnit* unit : units) {
       if (has_better_form(*unit, gemm, context_.target)) continue;
       if (!accepts(*unit, types)) {
         const auto stands_in = [&](const MatrixUnit* other) {
           return other->name == unit->name && accepts(*other, types);
         };
-        if (std::ranges::none_of(context_.target.units, stands_in) &&
-            std::exchange(refused, unit->name) != unit->name) {
+        if (std::ranges::none_of(units, stands_in) && std::exchange(refused, unit->name) != unit->name) {
           reasons.push_back(text("not {}, as it does not multiply {} by {} into {}", unit->name, name_of(types.a),
                                  name_of(types.b), name_of(types.c)));
         }
@@ -134,6 +135,13 @@ class Selector {
       }
       if (std::exchange(refused, unit->name) == unit->name) reasons.pop_back();
       reasons.push_back(text("not {}, as {}", unit->name, obstacle));
+    }
+    if (gemm.pattern) {
+      Gemm dense = *stmt.as<Gemm>();
+      const Stmt expansion = expand_sparse_operand(dense, stmt.where());
+      context_.report.schedule.push_back({stmt.where(), gemm.a.buffer->name, "written out with its zeros",
+                                          reasons.empty() ? "the target has no sparse unit" : join(reasons, "; ")});
+      return block({expansion, choose({std::move(dense), stmt.where()}, site)});
     }
     entry.choice = "fma";
     entry.reason =
@@ -192,11 +200,12 @@ class Selector {
 Stmt stage_along_k(Gemm& gemm, const SourceLocation& where) {
   if (!gemm.transpose_a) return stage(gemm.a, Scope::Shared, where);
   const Buffer& source = gemm.a.buffer;
-  const Buffer tile = make_buffer(source->name + "_tile", source->type, Scope::Shared, {gemm.m(), gemm.k()}, where);
+  const int64_t depth = gemm.a.extents.end()[-2];
+  const Buffer tile = make_buffer(source->name + "_tile", source->type, Scope::Shared, {gemm.m(), depth}, where);
   const auto each = [&](const Exprs& at) {
     return assign({tile, {at[1], at[0]}}, load(gemm.a.at(at[0], at[1])), where);
   };
-  Stmt copy = parallel({gemm.k(), gemm.m()}, each, where);
+  Stmt copy = parallel({depth, gemm.m()}, each, where);
   gemm.a = Region::whole(tile);
   gemm.transpose_a = false;
   return copy;
@@ -250,6 +259,7 @@ class LayoutClaims {
       const Layout layout = operand_layout(gemm, role, gemm.k(), site.team.first);
       if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
     }
+    if (gemm.pattern) steps.push_back(fetch_pattern(gemm, site.team.first, stmt.where()));
     steps.emplace_back(std::move(gemm), stmt.where());
     return block(steps);
   }

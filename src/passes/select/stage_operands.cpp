@@ -7,6 +7,7 @@
 #include "ir/loops.h"
 #include "passes/select/select.h"
 #include "passes/shared/gemm_layouts.h"
+#include "passes/shared/sparse_operands.h"
 
 namespace tegula {
 namespace {
@@ -24,6 +25,11 @@ Region slice_of_k(Region operand, bool k_is_last, const Expr& start, int64_t len
 Stmt slice_global_operands(const Stmt& stmt, const Target& target) {
   const Gemm& gemm = *stmt.as<Gemm>();
   if (gemm.a.buffer->scope != Scope::Global && gemm.b.buffer->scope != Scope::Global) return stmt;
+  if (gemm.pattern) {
+    Gemm dense = gemm;
+    const Stmt expansion = expand_sparse_operand(dense, stmt.where());
+    return block({expansion, slice_global_operands({std::move(dense), stmt.where()}, target)});
+  }
   const auto product = [&](const Expr& start, int64_t length, const Expr& clear) {
     Gemm part = gemm;
     part.a = slice_of_k(gemm.a, !gemm.transpose_a, start, length);

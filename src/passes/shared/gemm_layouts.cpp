@@ -35,7 +35,8 @@ OperandView::OperandView(const Gemm& gemm, Role role)
     : region(role == Role::A ? gemm.a : gemm.b),
       k_major(role == Role::A ? !gemm.transpose_a : gemm.transpose_b),
       outer(role == Role::A ? gemm.m() : gemm.n()),
-      groups(role == Role::A ? gemm.groups_m : gemm.groups_n) {}
+      groups(role == Role::A ? gemm.groups_m : gemm.groups_n),
+      spread(role == Role::A && gemm.pattern ? 2 : 1) {}
 
 bool accepts(const MatrixUnit& unit, const MatrixUnit::Types& types) {
   return std::ranges::find(unit.types, types) != unit.types.end();
@@ -74,13 +75,27 @@ Layout operand_layout(const Gemm& gemm, Role role, int64_t k, int first_thread) 
   const int64_t step = left ? unit.m : unit.n;
   const Digit own{view.groups, outer_axis, share};
   Digits thread = followed_by(lanes.thread, left ? Digits{own, {gemm.groups_n}} : Digits{{gemm.groups_m}, own});
-  Digits slot = followed_by(lanes.slot, {{k / unit.k, 1 - outer_axis, unit.k}, {share / step, outer_axis, step}});
+  Digits slot =
+      followed_by(lanes.slot, {{k / unit.k, 1 - outer_axis, unit.k / view.spread}, {share / step, outer_axis, step}});
   if (view.k_major != left) {
     for (Digits* digits : {&thread, &slot}) {
       for (Digit& digit : *digits) digit.axis = digit.axis == Digit::kReplica ? digit.axis : 1 - digit.axis;
     }
   }
-  return {view.k_major ? Shape{view.outer, k} : Shape{k, view.outer}, thread, slot, first_thread};
+  const int64_t depth = k / view.spread;
+  return {view.k_major ? Shape{view.outer, depth} : Shape{depth, view.outer}, thread, slot, first_thread};
+}
+
+Layout pattern_layout(const Gemm& gemm, int first_thread) {
+  const MatrixUnit& unit = *gemm.unit;
+  const MatrixUnit::Lanes& lanes = unit.pattern.value();
+  const int64_t rows = gemm.m() / gemm.groups_m;
+  const int64_t steps = gemm.k() / unit.k;
+  const int64_t pieces = unit.k / gemm.sparse_group() / 4;
+  return {{gemm.m(), steps * pieces},
+          followed_by(lanes.thread, {{gemm.groups_m, kRow, rows}, {gemm.groups_n}}),
+          followed_by(lanes.slot, {{steps, kColumn, pieces}, {rows / unit.m, kRow, unit.m}}),
+          first_thread};
 }
 
 bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Facts& facts) {
@@ -94,9 +109,10 @@ bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Fac
   row_start.back() = 0;
   const int64_t columns = tile_shape(buffer).columns;
   if (!facts.divisible(row_major(row_start, constant_shape(buffer)), columns * Placement::kSwizzleRows)) return false;
-  if (view.k_major) return facts.divisible(view.region.starts.back(), gemm.unit->k);
-  // Every instruction must start at the start of a panel.
   const int64_t panel = swizzle_bytes / bytes_of(buffer->type);
+  const int64_t depth = gemm.unit->k / view.spread;
+  if (view.k_major) return depth <= panel && facts.divisible(view.region.starts.back(), depth);
+  // Every instruction must start at the start of a panel.
   const int64_t step = role == Role::A ? gemm.unit->m : instruction_width(gemm);
   return facts.divisible(view.region.starts.back(), panel) && step % panel == 0;
 }

@@ -14,6 +14,7 @@ struct OperandView {
   bool k_major;  ///< K is the region's last axis.
   int64_t outer;
   int groups;  ///< How many groups divide `outer`.
+  int spread;  ///< How much of K each of its elements stands for: 2 if it is sparse.
 
   OperandView(const Gemm& gemm, Role role);
   Element at(const Expr& outer_index, const Expr& k) const {
@@ -33,6 +34,8 @@ Layout accumulator_layout(const Gemm& gemm, int first_thread);
 /// The layout of `k` columns of A or rows of B, in the region's own order of axes. Slots run through one
 /// instruction's, then along K, then along M or N.
 Layout operand_layout(const Gemm& gemm, Role role, int64_t k, int first_thread);
+/// The same for the 16-bit pieces of a sparse operand's pattern.
+Layout pattern_layout(const Gemm& gemm, int first_thread);
 
 /// Whether the unit can read a shared operand that has this swizzle.
 bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Facts& facts);

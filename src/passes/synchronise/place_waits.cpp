@@ -19,7 +19,9 @@ constexpr size_t kMostInFlight = 32;
 /// The buffers that the unit goes on reading and writing after `gemm` is issued.
 Effects lingering_effects(const Stmt& gemm) {
   const Gemm& node = *gemm.as<Gemm>();
-  return {{root(node.a.buffer), root(node.b.buffer)}, {node.c.buffer}};
+  Effects effects{{root(node.a.buffer), root(node.b.buffer)}, {node.c.buffer}};
+  if (node.pattern) effects.reads.insert(node.pattern->buffer);
+  return effects;
 }
 
 /// Whether `later` must not start while `gemm` runs.

@@ -8,6 +8,7 @@
 #include "analysis/collisions.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
+#include "passes/shared/sparse_operands.h"
 #include "passes/tasks/tasks.h"
 
 namespace tegula {
@@ -239,9 +240,10 @@ Stmt in_row_major_order(const Stmt& body) {
 
 Launch lower_tasks(Launch launch, const Context& context) {
   Stmt body = rewrite(in_row_major_order(launch.body), snapshot_starts);
-  body = rewrite_each<Gemm>(body, [&](const Gemm& gemm, const Stmt& stmt) {
+  body = rewrite_each<Gemm>(body, [&](Gemm gemm, const Stmt& stmt) {
+    const Stmt expansion = gemm.pattern ? expand_sparse_operand(gemm, stmt.where()) : Stmt();
     GemmStager stager(gemm, stmt.where());
-    Stmt lowered = stager.lower();
+    Stmt lowered = block({expansion, stager.lower()});
     context.report.gemms.push_back(stager.entry());
     return lowered;
   });

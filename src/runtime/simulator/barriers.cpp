@@ -70,6 +70,8 @@ bool meet_warp(void* request, void** requests, int line) {
   Machine& machine = machine_of(running());
   Meeting& warp = warp_of(running());
   if (warp.members.size() != kWarpSize) throw Error(source_of(line), "a matrix instruction needs a whole warp");
+  // Which sums the operands' marks would reach is not known here.
+  running().carried.clear();
   if (!machine.meet(warp, kMma, request, "the rest of the warp to multiply", line)) return false;
   for (const Thread& lane : warp.members) *requests++ = lane.request;
   machine.wake(warp.waiting);

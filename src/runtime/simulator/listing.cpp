@@ -13,6 +13,8 @@ Listing::Listing(std::string_view kernels, const Artifact& artifact)
     const size_t end = std::min(kernels.find('\n', start), kernels.size());
     start = std::min(kernels.find_first_not_of(' ', start), end);
     lines_.emplace_back(kernels.substr(start, end - start));
+    if (first_kernel_line_ == 0 && lines_.back().starts_with("[[max_total_threads"))
+      first_kernel_line_ = static_cast<int>(lines_.size());
     start = end + 1;
   }
   for (const auto& parameter : artifact.parameters) tensors_.push_back(parameter.name);

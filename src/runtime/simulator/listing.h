@@ -20,6 +20,8 @@ class Listing {
   std::string name(const Span& buffer) const;
   /// Whether the line loads ahead of the test that decides if the value is wanted.
   bool is_speculative(int line) const;
+  /// Whether the line is in a function that kernels call, as MSL text has them.
+  bool is_in_helper(int line) const { return line < first_kernel_line_; }
   /// Whether it calls CUDA's `__threadfence`.
   bool has_fences() const { return has_fences_; }
   /// At least the size of all of a thread's arrays.
@@ -27,6 +29,7 @@ class Listing {
 
  private:
   bool has_fences_;
+  int first_kernel_line_ = 0;
   std::vector<std::string> lines_;
   std::vector<std::string> tensors_;
 };

@@ -11,6 +11,13 @@ static bool has_any(std::span<const Mark> marks) {
   return std::ranges::any_of(marks, [](Mark mark) { return mark != kWritten; });
 }
 
+/// Reports what an earlier statement read and did not assign. A helper's lines belong to the statement that calls it.
+static void move_on_to(Thread& thread, int line) {
+  if (thread.carried.empty() || thread.carried_at == line) return;
+  const Listing& listing = machine_of(thread).grid.listing;
+  if (!listing.is_in_helper(line) && !listing.is_in_helper(thread.carried_at)) use_marks(thread);
+}
+
 Mark mark_of_read(const Place& place, const std::function<Error()>& report) {
   std::vector<UnwrittenRead>& reads = machine_of(running()).unwritten_reads;
   const auto is_it = [&](const UnwrittenRead& read) {
@@ -25,7 +32,7 @@ Mark mark_of_read(const Place& place, const std::function<Error()>& report) {
 
 void carry(Thread& thread, std::span<const Mark> marks, int line) {
   if (!has_any(marks)) return;
-  if (thread.carried_at != line) use_marks(thread);
+  move_on_to(thread, line);
   thread.carried.assign(marks.begin(), marks.end());
   thread.carried_at = line;
 }
@@ -59,7 +66,7 @@ static void read_marks(Thread& thread, const Place& place, int bytes) {
 
 static void write_marks(Thread& thread, const Place& place, int bytes) {
   Block& block = *thread.block;
-  if (thread.carried_at != place.line) use_marks(thread);
+  move_on_to(thread, place.line);
   Marks& carried = thread.carried;
   if (!carried.empty() && place.span.space == Space::Shared)
     block.marks.resize(block.memory.size() * sizeof(Block::Chunk));

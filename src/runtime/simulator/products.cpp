@@ -2,6 +2,7 @@
 // compiler's own tables. An instruction sums in double and rounds once.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "runtime/simulator/marks.h"
 
@@ -19,14 +20,96 @@ struct Accumulators {
   Format format;
 };
 
-const Product& request_of(const Thread& thread) { return *static_cast<const Product*>(thread.request); }
+// A thread's request is a SparseProduct, whose pattern has no span if the product is dense.
+const Product& request_of(const Thread& thread) { return static_cast<const SparseProduct*>(thread.request)->product; }
 
+bool is_sparse(const SparseProduct& request) { return request.pattern.span.base != nullptr; }
+
+/// For each row of A, four bits for each chunk of its dense columns.
+using Pattern = std::vector<uint64_t>;
+
+/// With the sparsity selector 0. A quad of lanes has the rows g and g + 8. For bytes, lanes 0 and 2 hold the first and
+/// lanes 1 and 3 the second. Otherwise lanes 0 and 1 each hold four chunks of both rows, and the others nothing.
+Pattern gather_pattern(std::span<const Thread> threads) {
+  Pattern rows(threads.size() / 2);
+  for (size_t index = 0; index < threads.size(); index++) {
+    const SparseProduct& request = *static_cast<const SparseProduct*>(threads[index].request);
+    if (!is_sparse(request)) return {};
+    uint32_t word = 0;
+    std::memcpy(&word, request.pattern.span.base + request.pattern.offset, sizeof(word));
+    const size_t row = index / kWarpSize * 16 + index % kWarpSize / 4;
+    const size_t in_quad = index % 4;
+    if (request.product.a.format.bytes == 1) {
+      rows[row + in_quad % 2 * 8] |= uint64_t{word} << (in_quad / 2 * 32);
+    } else if (in_quad < 2) {
+      rows[row] |= uint64_t{word & 0xffff} << (in_quad * 16);
+      rows[row + 8] |= uint64_t{word >> 16} << (in_quad * 16);
+    }
+  }
+  return rows;
+}
+
+/// A with its zeros, if it has a pattern. A chunk is four elements, of which two are stored; a float counts as two.
+Factor scatter(Factor stored, const Pattern& pattern, int element_bytes) {
+  if (pattern.empty()) return stored;
+  const size_t length = stored.size() / pattern.size();
+  const size_t units = element_bytes == 4 ? 2 : 1;
+  Factor dense(2 * stored.size());
+  for (size_t row = 0; row < pattern.size(); row++) {
+    for (size_t column = 0; column < length; column++) {
+      const size_t unit = column * units;
+      const size_t place = unit / 2 * 4 + (pattern[row] >> (2 * unit) & 3);
+      dense[2 * row * length + place / units] += stored[row * length + column];
+    }
+  }
+  return dense;
+}
+
+/// `use` is Write for sums that are about to be replaced.
 void check_registers(const Operand& operand, int elements, int threads, Use use = Use::Read) {
   const int bytes = elements / threads * operand.format.bytes;
   locate(operand.start, bytes, std::max(4, operand.format.bytes));
   if (!machine_of(running()).grid.checked) return;
-  follow_marks(running(), operand.start, bytes, use);
   use_marks(running());
+  use == Use::Read ? mark_as_read(running(), operand.start, bytes) : follow_marks(running(), operand.start, bytes, use);
+}
+
+/// The highest mark in each row of A or column of B; empty if there is none.
+using LineMarks = std::vector<Mark>;
+
+/// Those of a factor in registers, which lie as `gather` says.
+LineMarks marks_of(std::span<const Thread> threads, Operand Product::*which, int lines, int k) {
+  if (machine_of(running()).unwritten_reads.empty()) return {};
+  const int word_bytes = std::max(4, (request_of(threads.front()).*which).format.bytes);
+  const int count = static_cast<int>(threads.size());
+  const int bands = lines * kWarpSize / count / 8;
+  LineMarks marks(lines);
+  for (int index = 0; index < count; index++) {
+    const Operand& operand = request_of(threads[index]).*which;
+    const Mark* own = marks_at(*running().block, operand.start);
+    for (int byte = 0; byte < lines * k / count * operand.format.bytes; byte++) {
+      Mark& line = marks[(index / kWarpSize * bands + byte / word_bytes % bands) * 8 + index % kWarpSize / 4];
+      line = std::max(line, own[byte]);
+    }
+  }
+  return marks;
+}
+
+/// A row or column that nothing wrote spoils only its own sums, which lie as `multiply` says.
+void mark_sums(std::span<const Thread> threads, const LineMarks& rows, const LineMarks& columns) {
+  if (rows.empty() && columns.empty()) return;
+  const int count = static_cast<int>(threads.size());
+  for (int index = 0; index < count; index++) {
+    const Product& product = request_of(threads[index]);
+    const int bands = product.m * kWarpSize / count / 8;
+    const int lane = index % kWarpSize;
+    Mark* own = marks_at(*running().block, product.c.start);
+    for (int slot = 0; slot < product.m * product.n / count; slot++) {
+      const Mark row = rows.empty() ? kWritten : rows[(index / kWarpSize * bands + slot / 2 % bands) * 8 + lane / 4];
+      const Mark column = columns.empty() ? kWritten : columns[slot / 2 / bands * 8 + lane % 4 * 2 + slot % 2];
+      for (int byte = 0; byte < product.c.format.bytes; byte++, own++) *own = std::max({*own, row, column});
+    }
+  }
 }
 
 /// A quad of lanes holds a line of the factor, each lane 32 bits of it at a time (or one wider element). A warp's
@@ -127,36 +210,62 @@ Factor gather(const Operand& tile, const std::vector<Chunk>& chunks, int k) {
 }
 
 /// Each warp starts its own part of the product, so each must follow the writes. Its first lane stands for it.
-void record_reads(const Operand& tile, const std::vector<Chunk>& chunks, std::span<const Thread> threads, bool by_warp,
-                  const Stamp& stamp) {
+LineMarks record_reads(const Operand& tile, const std::vector<Chunk>& chunks, std::span<const Thread> threads,
+                       bool by_warp, const Stamp& stamp) {
   constexpr int kWarps = kGroupSize / kWarpSize;
+  constexpr size_t kMostLines = 256;
+  LineMarks marks;
   const Observer* warps[kWarps];
   for (int warp = 0; warp < kWarps; warp++) warps[warp] = &threads[warp * kWarpSize].observer;
   for (const Chunk& chunk : chunks) {
     record(*running().block, {tile.start.span, chunk.offset, tile.start.line}, kChunkBytes, Use::Read, stamp,
            by_warp ? std::span(warps + chunk.line / 16, 1) : std::span(warps, kWarps));
-    use_marks(running());
+    const Marks found = std::exchange(running().carried, {});
+    for (size_t byte = 0; byte < found.size(); byte++) {
+      marks.resize(kMostLines);
+      Mark& line = marks[chunk.line + (tile.k_major ? 0 : byte / tile.format.bytes)];
+      line = std::max(line, found[byte]);
+    }
   }
+  return marks;
+}
+
+/// The extent of A along K, having checked the register of its pattern.
+int stored_depth(const SparseProduct& request) {
+  if (!is_sparse(request)) return request.product.k;
+  locate(request.pattern, 4, 4);
+  access(request.pattern, 4, Use::Read, nullptr, kWholeByte);
+  return request.product.k / 2;
 }
 
 }  // namespace
 
-void mma(const Product& product) {
+void mma(const Product& product) { sparse_mma({product}); }
+void wgmma(const Product& product) { sparse_wgmma({product}); }
+
+void sparse_mma(const SparseProduct& given) {
+  const Product& product = given.product;
+  const int depth = stored_depth(given);
   Machine& machine = machine_of(running());
   Meeting& warp = warp_of(running());
   const int line = product.c.start.line;
   if (warp.members.size() != kWarpSize) throw Error(source_of(line), "mma.sync needs a whole warp");
-  check_registers(product.a, product.m * product.k, kWarpSize);
+  check_registers(product.a, product.m * depth, kWarpSize);
   check_registers(product.b, product.n * product.k, kWarpSize);
   check_registers(product.c, product.m * product.n, kWarpSize);
-  Product request = product;
+  SparseProduct request = given;
   if (!machine.meet(warp, kMma, &request, "the rest of the warp to multiply", line)) return;
-  multiply(product, gather(warp.members, &Product::a, product.m, product.k),
+  mark_sums(warp.members, marks_of(warp.members, &Product::a, product.m, depth),
+            marks_of(warp.members, &Product::b, product.n, product.k));
+  const Factor stored = gather(warp.members, &Product::a, product.m, depth);
+  multiply(product, scatter(stored, gather_pattern(warp.members), product.a.format.bytes),
            gather(warp.members, &Product::b, product.n, product.k), accumulators_of(warp.members));
   machine.wake(warp.waiting);
 }
 
-void wgmma(const Product& product) {
+void sparse_wgmma(const SparseProduct& given) {
+  const Product& product = given.product;
+  const int depth = stored_depth(given);
   const Thread& thread = running();
   Machine& machine = machine_of(thread);
   Warpgroup& group = group_of(thread);
@@ -164,9 +273,9 @@ void wgmma(const Product& product) {
   const int line = product.c.start.line;
   const bool a_is_shared = product.a.start.span.space == Space::Shared;
   if (threads.size() != kGroupSize) throw Error(source_of(line), "wgmma needs a whole warpgroup");
-  if (!a_is_shared) check_registers(product.a, product.m * product.k, kGroupSize);
+  if (!a_is_shared) check_registers(product.a, product.m * depth, kGroupSize);
   check_registers(product.c, product.m * product.n, kGroupSize, product.accumulate ? Use::Read : Use::Write);
-  Product request = product;
+  SparseProduct request = given;
   if (!machine.meet(group.meeting, kWgmma, &request, "the rest of the warpgroup to multiply", line)) return;
 
   for (const Thread& other : threads) {
@@ -177,13 +286,16 @@ void wgmma(const Product& product) {
     }
   }
   const Stamp stamp{kMatrix, thread.observer.group, open_group(thread, Queue::Matrix)};
-  const std::vector<Chunk> a = a_is_shared ? chunks_of(product.a, product.m, product.k) : std::vector<Chunk>();
+  const std::vector<Chunk> a = a_is_shared ? chunks_of(product.a, product.m, depth) : std::vector<Chunk>();
   const std::vector<Chunk> b = chunks_of(product.b, product.n, product.k);
-  record_reads(product.a, a, threads, true, stamp);
-  record_reads(product.b, b, threads, false, stamp);
-  const Factor registers = a_is_shared ? Factor() : gather(threads, &Product::a, product.m, product.k);
+  const LineMarks rows =
+      a_is_shared ? record_reads(product.a, a, threads, true, stamp) : marks_of(threads, &Product::a, product.m, depth);
+  mark_sums(threads, rows, record_reads(product.b, b, threads, false, stamp));
+  const Factor registers = a_is_shared ? Factor() : gather(threads, &Product::a, product.m, depth);
+  const Pattern pattern = gather_pattern(threads);
   group.products.pending.push_back({stamp.time, product.b.start, [=, c = accumulators_of(threads)] {
-                                      multiply(product, a_is_shared ? gather(product.a, a, product.k) : registers,
+                                      const Factor stored = a_is_shared ? gather(product.a, a, depth) : registers;
+                                      multiply(product, scatter(stored, pattern, product.a.format.bytes),
                                                gather(product.b, b, product.k), c);
                                     }});
   machine.wake(group.meeting.waiting);

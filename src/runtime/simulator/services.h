@@ -92,5 +92,7 @@ void bulk_store(const Place& from, const Box& box);
 
 void mma(const Product& product);
 void wgmma(const Product& product);
+void sparse_mma(const SparseProduct& product);
+void sparse_wgmma(const SparseProduct& product);
 
 }  // namespace tegula::simulator

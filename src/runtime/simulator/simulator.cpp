@@ -115,6 +115,8 @@ constexpr Host kHost{
     .mma = mma,
     .wgmma = wgmma,
     .lend = lend,
+    .sparse_mma = sparse_mma,
+    .sparse_wgmma = sparse_wgmma,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {

@@ -142,6 +142,29 @@ def test_a_workspace_may_be_loaded_but_not_used_where_nothing_wrote(target):
     assert report.startswith(f"{marked()}: read of uninitialised global memory") and "`parts[5, " in report
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_an_unwritten_row_of_an_operand_spoils_only_its_own_sums(target):
+    @T.prim_func
+    def main(out: T.Tensor((64, 64), "float32"), rows: T.int32, columns: T.int32):
+        factors = T.alloc_global((64, 32), "float16")
+        with T.Kernel(1):
+            T.fill(factors[0:41, :], 1)
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, 32), "float16")
+            sums = T.alloc_fragment((64, 64), "float32")
+            T.copy(factors, tile)  # fault
+            T.gemm(tile, tile, sums, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                if i < rows and j < columns:
+                    out[i, j] = sums[i, j]
+
+    kernel, out = simulated(main, target), np.zeros((64, 64), "float32")
+    kernel(out, 41, 41)
+    assert out.sum() == 41 * 41 * 32
+    for extents in [(42, 41), (41, 42)] if target != "metal" else []:
+        assert report_of(kernel, out, *extents).startswith(f"{marked()}: read of uninitialised global memory")
+
+
 def test_an_allocated_output_and_a_fragment_start_unwritten():
     @T.prim_func
     def main(out: T.Tensor((THREADS,), "float32"), filled: T.int32, adds: T.int32):

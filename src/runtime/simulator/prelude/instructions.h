@@ -179,6 +179,14 @@ template <int N, class C, class A>
 TG_SERVICE void wgmma(Pointer<C> c, const A& a, const Operand& b, bool accumulate) {
   host->wgmma({64, N, 32 / b.format.bytes, factor(a), b, accumulator(c), accumulate});
 }
+template <int M, int N, int K, class C, class A, class B>
+TG_SERVICE void sparse_mma(Pointer<C> c, Pointer<A> a, Pointer<B> b, Pointer<u16> pattern) {
+  host->sparse_mma({{M, N, K, factor(a), factor(b), accumulator(c), true}, pattern.place()});
+}
+template <int N, class C, class A>
+TG_SERVICE void sparse_wgmma(Pointer<C> c, const A& a, const Operand& b, Pointer<u16> pattern, bool accumulate) {
+  host->sparse_wgmma({{64, N, 64 / b.format.bytes, factor(a), b, accumulator(c), accumulate}, pattern.place()});
+}
 
 // ---- WMMA, at 16x16x16. The device does not say how a tile lies in the lanes; here it lies as two tiles of mma.sync
 // side by side do, in the first eight of a lane's elements.

@@ -60,6 +60,12 @@ struct Product {
   bool accumulate;
 };
 
+/// A Product whose `a` holds half of `k`.
+struct SparseProduct {
+  Product product;
+  Place pattern;  ///< One register.
+};
+
 struct Box {
   const void* map;
   int rank;
@@ -105,6 +111,8 @@ struct Host {
 
   /// Foreign source gets the address of this buffer, and may write any of it unseen.
   void (*lend)(const Span& buffer);
+  void (*sparse_mma)(const SparseProduct& product);
+  void (*sparse_wgmma)(const SparseProduct& product);
 };
 
 }  // namespace tegula::simulator
