@@ -79,6 +79,11 @@ def _register_global(func_name: Any, f: Any = None, override: bool = False) -> A
     return registrar(f)
 
 
+def _torch_dtype_names() -> dict[Any, str]:
+    torch = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
+    return {value: T.dtype(value) for name, value in torch.items() if isinstance(vars(T).get(name), T.dtype) and isinstance(value, torch["dtype"])}
+
+
 def _helpers() -> dict[str, dict[str, Any]]:
     """For each list of modules, the names that work in them."""
     return {
@@ -101,6 +106,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
         ".intrinsics .cuda.intrinsics .intrinsics.mma_layout .cuda.intrinsics.layout.mma_layout": {
             "make_mma_swizzle_layout": T.make_mma_swizzle_layout
         },
+        ".language.dtypes": {"_TORCH_DTYPE_TO_STR": _torch_dtype_names()},
         _EMITTER_MODULES: {name: getattr(_emitters, name) for name in _EMITTER_NAMES.split()},
         ".cuda.intrinsics.sparse_layout": {
             "GROUP_CONFIG": sparse.GROUP_CONFIG,
