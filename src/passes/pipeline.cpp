@@ -41,6 +41,7 @@ const std::vector<Stage> kForThreads{
     {Phase::Normalise, {
         PASS(mark_hashes),
         PASS(widen_gathers),
+        PASS(skip_idle_stores),
         PASS(check_indices),
         PASS(check_tiles),
         PASS(clear_accumulators),
@@ -108,6 +109,7 @@ const std::vector<Stage> kForTasks{
     {Phase::Tasks, {
         PASS(mark_hashes),
         PASS(widen_gathers),
+        PASS(skip_idle_stores),
         PASS(check_indices),
         PASS(check_tiles),
         PASS(clear_accumulators),

@@ -81,7 +81,11 @@ def _register_global(func_name: Any, f: Any = None, override: bool = False) -> A
 
 def _torch_dtype_names() -> dict[Any, str]:
     torch = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
-    return {value: T.dtype(value) for name, value in torch.items() if isinstance(vars(T).get(name), T.dtype) and isinstance(value, torch["dtype"])}
+    return {
+        value: T.dtype(value)
+        for name, value in torch.items()
+        if isinstance(vars(T).get(name), T.dtype) and isinstance(value, torch["dtype"])
+    }
 
 
 def _helpers() -> dict[str, dict[str, Any]]:

@@ -10,6 +10,7 @@ Program assume_alignment(Program program, const Target& target, const Variant& v
 
 Pass mark_hashes;
 Pass widen_gathers;
+Pass skip_idle_stores;
 Pass check_indices;
 Pass check_tiles;
 Pass clear_accumulators;

@@ -126,6 +126,22 @@ def test_a_compressed_matrix_multiplies_as_it_did(dtype, meta, rng):
         sparse.compress(np.ones((9, 64), dtype), meta)
 
 
+def test_a_count_may_stand_past_the_array_that_it_has_filled(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((2, 4), "float32"), Places: T.Tensor((2, 2), "uint8")):
+        with T.Kernel(2, threads=32) as row:
+            places = T.alloc_local((2,), "uint8")
+            count = T.alloc_var("uint8", init=0)
+            for i in T.unroll(4):
+                places[count] = T.if_then_else(X[row, i] != 0, i, places[count])
+                count = T.if_then_else(X[row, i] != 0, count + 1, count)
+            for i in T.serial(2):
+                Places[row, i] = places[i]
+
+    found = compile_for(main, out_idx=-1)(np.array([[1, 1, 0, 0], [0, 1, 0, 1]], "float32"))
+    assert found.tolist() == [[0, 1], [1, 3]]
+
+
 def test_metadata_of_the_wrong_size_is_refused():
     with pytest.raises(tegula.Error, match=r"`E` describes \(16, 32\) elements, but `A` stands for \(16, 64\)"):
 
