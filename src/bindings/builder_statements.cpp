@@ -14,6 +14,8 @@
 #include "builder/scalars.h"
 #include "builder/threads.h"
 #include "builder/tiles.h"
+#include "builder/vectors.h"
+#include "builder/votes.h"
 
 namespace nb = nanobind;
 
@@ -62,8 +64,7 @@ void bind_enums(nb::module_& module) {
                            {{"xor", Shuffle::Kind::Xor},
                             {"up", Shuffle::Kind::Up},
                             {"down", Shuffle::Kind::Down},
-                            {"lane", Shuffle::Kind::Index},
-                            {"ballot", Shuffle::Kind::Ballot}});
+                            {"lane", Shuffle::Kind::Index}});
   bind_enum<Barrier::Span>(
       module, "Span", {{"warp", Barrier::Span::Warp}, {"team", Barrier::Span::Team}, {"grid", Barrier::Span::Grid}});
   bind_enum<Queue>(module, "Queue", {{"loads", Queue::Loads}, {"matrix", Queue::Matrix}, {"stores", Queue::Stores}});
@@ -91,6 +92,13 @@ void bind_buffers(nb::module_& module) {
     return read(element_at(builder, point, "an expression"), builder.where);
   });
   module.def("store", &store);
+  module.def("load_run", [](Builder& builder, const Operand& start, int bits, int type, const Expr& wanted) {
+    return load_run(builder, start, bits, static_cast<DType>(type), wanted);
+  });
+  module.def("store_run", &store_run);
+  module.def("apply_to_lanes", &apply_to_lanes);
+  module.def("regroup_bits",
+             [](const Exprs& lanes, int type) { return regroup_bits(lanes, static_cast<DType>(type), user_line()); });
 
   module.def("annotate_threads", &annotate_threads);
   module.def("annotate_memory", &annotate_memory);
@@ -207,7 +215,12 @@ void bind_matrices(nb::module_& module) {
 void bind_threads(nb::module_& module) {
   module.def("shuffle", &shuffle);
   module.def("warp_reduce", &warp_reduce);
-  module.def("vote", &vote);
+  module.def("ballot", &ballot);
+  module.def("active_lanes", &active_lanes);
+  module.def("matching_lanes", &matching_lanes);
+  module.def("lanes_if_equal", &lanes_if_equal);
+  module.def("synchronize_lanes", &synchronize_lanes);
+  module.def("count_threads", &count_threads);
   module.def("synchronize", &synchronize);
   module.def("allocate_barriers", [](Builder& builder, const std::string& name, const std::vector<int>& arrivals) {
     return Operand::whole(allocate_barriers(builder, name, arrivals));

@@ -288,6 +288,14 @@ void Builder::emit(const Stmt& stmt) {
   append(stmt);
 }
 
+void Builder::emit_unseen(const Stmt& stmt) {
+  const int64_t changes = changes_;
+  const size_t steps = top().steps.size();
+  emit(stmt);
+  changes_ = changes;
+  top().steps.resize(steps);
+}
+
 bool Builder::is_known_at_call(const Expr& value) const {
   bool known = !value->reads_memory;
   walk(value,

@@ -139,6 +139,8 @@ class Builder {
   /// Ends the current block and hands it over.
   Frame take();
   void emit(const Stmt& stmt);
+  /// The same for one that writes only a new buffer, so that values from before it need no snapshot.
+  void emit_unseen(const Stmt& stmt);
   /// Adds a statement whose parts were emitted, and so checked, before.
   void append(const Stmt& stmt);
   /// Whether `value` depends only on dynamic sizes and scalar parameters.

@@ -6,6 +6,7 @@
 #include "analysis/evaluate.h"
 #include "builder/copies.h"
 #include "builder/scalars.h"
+#include "builder/votes.h"
 #include "ir/loops.h"
 #include "ir/print.h"
 
@@ -64,16 +65,15 @@ Expr agreed(Builder& builder, const Expr& value, std::string_view role, const So
       .hint("a tile operation is the work of the whole block, or of a constant range of its threads");
 }
 
-Expr shuffle(Builder& builder, Shuffle::Kind kind, const Expr& value, const Expr& lane, int width) {
+Expr shuffle(Builder& builder, Shuffle::Kind kind, const Expr& value, const Expr& lane, int width, const Expr& mask) {
   builder.launch("a warp operation");
   if (!is_power_of_two(width) || width > kLanes) {
     throw Error(builder.where, "a shuffle's width must be a power of two up to {}, not {}", kLanes, width);
   }
-  const bool ballot = kind == Shuffle::Kind::Ballot;
-  if (!ballot && is_same_in_each_warp(value, builder.launch("a warp operation"))) return value;
-  const Var result("shuffled", ballot ? DType::UInt32 : value->type);
+  if (is_same_in_each_warp(value, builder.launch("a warp operation"))) return value;
+  const Var result("shuffled", value->type);
   const Expr source = cast(DType::Int32, as_index(lane, "a shuffle's lane", builder.where));
-  builder.emit({Shuffle{kind, result, ballot ? truth(value) : value, source, width}, builder.where});
+  builder.emit({Shuffle{kind, result, value, source, width, is_partial(mask, builder.where)}, builder.where});
   return result;
 }
 
@@ -89,11 +89,6 @@ Expr warp_reduce(Builder& builder, Combiner combiner, const Expr& value) {
         builder.let("total", combine(combiner, total, shuffle(builder, Shuffle::Kind::Xor, total, distance, kLanes)));
   }
   return total;
-}
-
-Expr vote(Builder& builder, const Expr& condition, bool all) {
-  const Expr lanes = shuffle(builder, Shuffle::Kind::Ballot, all ? negation(truth(condition)) : condition, 0, kLanes);
-  return cast(DType::Int32, all ? negation(truth(lanes)) : truth(lanes));
 }
 
 void synchronize(Builder& builder, Barrier::Span span, std::optional<int> threads) {

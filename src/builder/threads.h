@@ -13,11 +13,11 @@ Expr if_agreed(Builder& builder, const Expr& value);
 /// `value` in a form without the thread index. Refuses one that differs between the threads of the current block.
 Expr agreed(Builder& builder, const Expr& value, std::string_view role, const SourceLocation& where);
 
-Expr shuffle(Builder& builder, Shuffle::Kind kind, const Expr& value, const Expr& lane, int width);
+/// Only the lanes in `mask` need take part.
+Expr shuffle(Builder& builder, Shuffle::Kind kind, const Expr& value, const Expr& lane, int width,
+             const Expr& mask = -1);
 /// Every lane gets the result.
 Expr warp_reduce(Builder& builder, Combiner combiner, const Expr& value);
-/// Whether `condition` holds in any lane, or with `all` in every one, as an Int32.
-Expr vote(Builder& builder, const Expr& condition, bool all);
 /// If `threads` is given, that is how many the user expects to meet.
 void synchronize(Builder& builder, Barrier::Span span, std::optional<int> threads);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analysis/effects.h"
 #include "analysis/evaluate.h"
 #include "analysis/overruns.h"
 #include "ir/jumps.h"
@@ -85,11 +86,13 @@ class Witness {
   }
 
   std::vector<Overrun> masked;
+  BufferMap grown;
 
   void follow(const Stmt& stmt, const Facts& facts) {
     const OverrunFinder::Found found = finder_.in(stmt, facts);
     for (const Overrun& access : found.used) {
-      refuse_if_witnessed(access);
+      if (grown.contains(access.region.buffer)) continue;
+      settle_if_witnessed(access);
       require_at_call(access);
       note_if_masked(access);
     }
@@ -146,11 +149,38 @@ class Witness {
     return points;
   }
 
-  void refuse_if_witnessed(const Overrun& access) const {
+  /// The extent that a fragment needs, if this is a store that a Parallel indexes by an axis and the program names only
+  /// single elements of it. Nothing then depends on its shape.
+  std::optional<int64_t> room_for(const Overrun& access) const {
+    const Buffer& buffer = access.region.buffer;
+    const auto loop = std::ranges::find_if(
+        path_, [&](const Waypoint& step) { return step.extent && same(step.variable, access.start()); });
+    if (access.load || buffer->scope != Scope::Fragment || buffer->base || buffer->partial || loop == path_.end() ||
+        builder_.notes.changed.contains(buffer)) {
+      return std::nullopt;
+    }
+    bool is_parallel = false;
+    bool needs_shape = false;
+    walk(launch_.body, [&](const Stmt& stmt) {
+      if (const auto* nest = stmt.as<Parallel>())
+        is_parallel |= std::ranges::count(nest->axes, loop->variable.get(), &Expr::get) > 0;
+      for (const Access& other : own_accesses(stmt)) {
+        needs_shape |= root(other.buffer) == buffer && (other.buffer != buffer || other.starts.empty() ||
+                                                        volume(other.extents) > 1 || stmt.is<Copy, Fill>());
+      }
+    });
+    return is_parallel && !needs_shape ? loop->extent.constant() : std::nullopt;
+  }
+
+  void settle_if_witnessed(const Overrun& access) {
     const Points points = points_here().where(access.evaluated).where(access.matters);
     const Shape starts = points.where(negation(access.is_inside())).values(access.start()).value_or(Shape());
     if (starts.empty()) return;
     const Buffer& buffer = access.region.buffer;
+    if (const auto extent = room_for(access)) {
+      grown[buffer] = changed(buffer, [&](BufferNode& node) { node.shape[access.axis] = *extent; });
+      return;
+    }
     throw Error(access.where, "axis {} of `{}`, which has the shape {}, is accessed at {} when `{}` is {}", access.axis,
                 buffer->name, describe(buffer->shape),
                 starts[0] < 0 ? starts[0] : starts[0] + access.region.extents[access.axis] - 1,
@@ -204,8 +234,14 @@ void settle_overruns(const Builder& builder, Launch& launch) {
   if (!launch.body) return;
   Facts facts = builder.facts().within(launch.thread, launch.threads);
   for (size_t axis = 0; axis < launch.grid.size(); ++axis) facts = facts.within(launch.blocks[axis], launch.grid[axis]);
+  const Stmts requirements = launch.requirements;
   Witness witness(builder, launch);
   witness.follow(launch.body, facts);
+  if (!witness.grown.empty()) {
+    launch.body = replace_buffers(launch.body, witness.grown);
+    launch.requirements = requirements;
+    return settle_overruns(builder, launch);
+  }
   launch.body = with_guarded_loads(launch.body, witness.masked);
 }
 

@@ -240,6 +240,11 @@ Printer::Code Printer::function_call(const Expr& expr) {
     return Code{text("tg::{}({})", name_of(function), join(arguments))};
   };
 
+  if (function >= Function::PairAdd && function <= Function::PairMax) {
+    std::vector<std::string> pairs;
+    for (size_t index = 0; index + 1 < expr->operands.size(); ++index) pairs.push_back(print(expr->operands[index]));
+    return {text("tg::{}<{}>({})", name_of(function), type_name(expr->operands.back()->type), join(pairs))};
+  }
   if (function == Function::PopCount || function == Function::CountLeadingZeros) {
     const int bits = bits_of(type);
     const std::string word = text("tg::u{}({})", std::max(bits, 32), print(expr->operands[0]));

@@ -54,6 +54,35 @@ TG_NARROW(add, bfloat16, "{.reg .b16 k; mov.b16 k, 0x3f80; fma.rn.bf16 %0, %2, k
 TG_NARROW(subtract, bfloat16, "{.reg .b16 k; mov.b16 k, 0xbf80; fma.rn.bf16 %0, %2, k, %1;}")
 TG_NARROW(multiply, bfloat16, "{.reg .b16 k; mov.b16 k, 0x8000; fma.rn.bf16 %0, %1, %2, k;}")
 
+// for: pair_add pair_subtract pair_multiply pair_fma pair_min pair_max
+// Each operand holds two values of type T. The constants are as above, twice over.
+template <class T>
+constexpr bool is_half = false;
+template <>
+constexpr bool is_half<half> = true;
+template <class T>
+TG_FUNCTION u32 pair_fma(u32 a, u32 b, u32 c) {
+  if constexpr (is_half<T>)
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  else
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+#define TG_PAIR(name, instruction, of_bfloat16)                         \
+  template <class T>                                                    \
+  TG_FUNCTION u32 name(u32 a, u32 b) {                                  \
+    if constexpr (is_half<T>)                                           \
+      asm(instruction ".f16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b)); \
+    else                                                                \
+      asm(of_bfloat16 : "=r"(a) : "r"(a), "r"(b));                      \
+    return a;                                                           \
+  }
+TG_PAIR(pair_add, "add.rn", "{.reg .b32 k; mov.b32 k, 0x3f803f80; fma.rn.bf16x2 %0, %2, k, %1;}")
+TG_PAIR(pair_subtract, "sub.rn", "{.reg .b32 k; mov.b32 k, 0xbf80bf80; fma.rn.bf16x2 %0, %2, k, %1;}")
+TG_PAIR(pair_multiply, "mul.rn", "{.reg .b32 k; mov.b32 k, 0x80008000; fma.rn.bf16x2 %0, %1, %2, k;}")
+TG_PAIR(pair_min, "min", "min.bf16x2 %0, %1, %2;")
+TG_PAIR(pair_max, "max", "max.bf16x2 %0, %1, %2;")
+
 // for: abs exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc round
 // for: asin acos atan sinh cosh asinh acosh atanh
 #define TG_UNARY(name, library)                               \

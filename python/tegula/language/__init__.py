@@ -6,6 +6,8 @@ from tegula.language._annotations import *  # noqa: F403
 from tegula.language._attributes import *  # noqa: F403
 from tegula.language._by_hand import *  # noqa: F403
 from tegula.language._control import *  # noqa: F403
+from tegula.language._dtype import DType as _DType
+from tegula.language._dtype import is_dtype_name as _is_dtype_name
 from tegula.language._dtype_names import *  # noqa: F403
 from tegula.language._emitters import *  # noqa: F403
 from tegula.language._expressions import *  # noqa: F403
@@ -24,6 +26,7 @@ from tegula.language._statements import *  # noqa: F403
 from tegula.language._threads import *  # noqa: F403
 from tegula.language._tiles import *  # noqa: F403
 from tegula.language._values import Expr as _Expr
+from tegula.language._vectors import *  # noqa: F403
 
 PrimExpr = _Expr
 
@@ -31,4 +34,6 @@ __all__ = [_name for _name in dir() if not _name.startswith("_")]
 
 
 def __getattr__(name: str) -> _Any:
+    if _is_dtype_name(name):  # There are too many vector types to list.
+        return _DType(name)
     return _refused_name(name, __all__)

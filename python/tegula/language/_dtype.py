@@ -22,10 +22,13 @@ _ALIASES = {
     "handle": "ptr",
 }
 _STORED_AS = {"float8_e4m3": "float8_e4m3fn", "tfloat32": "float32", "ptr": "uint64"}
-_REFUSED = re.compile(r"float8_\w+fnuz|(b?float|u?int)\w*x\d+")
+_REFUSED = re.compile(r"float8_\w+fnuz")
+_VECTOR = re.compile(r"((?:b?float|u?int)\d\w*?|bool)x([2-9]|[1-5]\d|6[0-4])")
 
 
 def is_dtype_name(name: str) -> bool:
+    vector = _VECTOR.fullmatch(name)
+    name = vector[1] if vector else name
     if name in _ALIASES or name in _STORED_AS or _REFUSED.fullmatch(name):
         return True
     return name.isascii() and core.type_code(name) is not None
@@ -71,24 +74,38 @@ class DType(str):
     def _code(self) -> int:
         code: int | None = core.type_code(_STORED_AS.get(self, str(self)))
         if code is None:
-            instead = "float8_e4m3fn or float8_e5m2" if self.endswith("fnuz") else "single elements"
-            raise unsupported(f"the dtype {self} is not supported", f"use {instead}, with T.gemm and T.copy")
+            instead = "float8_e4m3fn or float8_e5m2" if self.lanes == 1 else f"a {self._element} for each lane"
+            raise unsupported(f"the dtype {self} is not supported here", f"use {instead}")
         return code
 
     @property
+    def lanes(self) -> int:
+        """How many scalars a value holds: more than one in a vector type, such as float16x2."""
+        vector = _VECTOR.fullmatch(self)
+        return int(vector[2]) if vector else 1
+
+    @property
+    def _element(self) -> DType:
+        return self if self.lanes == 1 else DType(self.rpartition("x")[0])
+
+    def with_lanes(self, lanes: int) -> DType:
+        """The type that holds that many of its scalars."""
+        return self._element if lanes == 1 else DType(f"{self._element}x{lanes}")
+
+    @property
     def bits(self) -> int:
-        """The width of an element."""
-        return int(core.bits_of(self._code))
+        """The width of a scalar."""
+        return int(core.bits_of(self._element._code))
 
     @property
     def bytes(self) -> int:
-        """The width of an element in bytes, rounded up."""
-        return (self.bits + 7) // 8
+        """The width of a value in bytes, rounded up."""
+        return (self.bits * self.lanes + 7) // 8
 
     def as_torch(self) -> Any:
         """The PyTorch type that holds it; for a packed type, that of its bytes."""
         names = {**_STORED_AS, "ptr": "int64", "int4": "int8", "uint4": "uint8", "float4_e2m1fn": "uint8"}
-        return getattr(importlib.import_module("torch"), names.get(self, self))
+        return getattr(importlib.import_module("torch"), names.get(self._element, self._element))
 
-    def __call__(self, value: Any) -> Any:
-        return DType._convert(value, self)
+    def __call__(self, value: Any, *other_lanes: Any) -> Any:
+        return DType._convert((value, *other_lanes) if other_lanes else value, self)

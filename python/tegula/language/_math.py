@@ -12,7 +12,8 @@ import numpy as np
 
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, one_of, unsupported
-from tegula.language._values import Expr, Op, converted, node, nodes
+from tegula.language._values import Expr, Op, converted, is_vector, node, nodes
+from tegula.language._vectors import on_lanes, with_same_bits
 
 # fmt: off
 __all__ = [
@@ -115,6 +116,8 @@ def _is_python_integer(value: object) -> bool:
 
 def _binary(op: Any, on_integers: Callable[[Any, Any], Any], doc: str = "") -> Callable[[Any, Any], Any]:
     def function(a: Any, b: Any) -> Any:
+        if is_vector(a) or is_vector(b):
+            return on_lanes(function, a, b, packed={Op.Min: "min", Op.Max: "max"}.get(op, ""))
         if _is_python_integer(a) and _is_python_integer(b):
             try:
                 return on_integers(a, b)
@@ -188,13 +191,15 @@ def bitwise_not(x: Any) -> Any:
 
 def abs(x: Any) -> Any:
     """The absolute value."""
-    return builtins.abs(x if _is_python_integer(x) else Expr(node(x)))
+    return builtins.abs(x if _is_python_integer(x) or is_vector(x) else Expr(node(x)))
 
 
 def if_then_else(cond: Any, t: Any, f: Any, *, dtype: object = None) -> Any:
     """`t` if `cond` holds, else `f`, promoted to one type. Only the chosen one is evaluated."""
     if all(map(_is_python_integer, (cond, t, f))):
         return t if cond else f
+    if any(map(is_vector, (cond, t, f))):
+        return on_lanes(if_then_else, cond, t, f)
     return Expr(core.choose(node(cond), node(t), node(f)))
 
 
@@ -235,6 +240,8 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
     """The same bits as another type of that width. The arguments may come in either order."""
     if isinstance(value, str):
         value, dtype = dtype, value
+    if is_vector(value) or DType(dtype).lanes > 1:
+        return with_same_bits(value, DType(dtype))
     return Expr(core.same_bits(node(value), DType(dtype)._code))
 
 
@@ -277,6 +284,8 @@ def _function(name: str, count: int = 1) -> Callable[..., Expr]:
     def function(*operands: Any, dtype: object = None) -> Expr:
         if len(operands) != count:
             raise error(f"T.{name} takes {count} {'operand' if count == 1 else 'operands'}, not {len(operands)}")
+        if any(map(is_vector, operands)):
+            return on_lanes(function, *operands)
         return Expr(core.function(name, nodes(operands)))
 
     function.__name__ = function.__qualname__ = name
@@ -335,7 +344,8 @@ def __fns(mask: Any, base: Any, offset: Any) -> Expr:
 
 def __ldg(load_or_buf: Any, index: Any = None) -> Expr:
     """The element's value. Tegula itself finds the tensors that a kernel only reads."""
-    return Expr(node(load_or_buf if index is None else load_or_buf[index]))
+    value = load_or_buf if index is None else load_or_buf[index]
+    return +value if is_vector(value) else Expr(node(value))
 
 
 def _exact(name: str, rounding_mode: str, *operands: Any) -> Expr:

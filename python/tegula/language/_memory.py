@@ -14,6 +14,7 @@ from tegula.language._errors import core, error, one_of, plain_text, shown, unsu
 from tegula.language._trace import builder, next_name
 from tegula.language._values import Buffer as _Buffer
 from tegula.language._values import Expr, Storage, Variable, node, nodes, operand, store
+from tegula.language._vectors import VectorVariable
 
 __all__ = [
     "Buffer",
@@ -60,6 +61,11 @@ def _sequence(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, (tuple, list)) else (values,)
 
 
+def _extents(shape: Any, dtype: DType) -> list[Any]:
+    """The builder's shape, which has one more axis for the lanes of a vector type."""
+    return nodes(shape) + nodes([dtype.lanes] if dtype.lanes > 1 else [])
+
+
 @dataclass(frozen=True, eq=False)
 class TensorType:
     """What `T.Tensor(shape, dtype)` gives: the annotation of a parameter."""
@@ -71,7 +77,11 @@ class TensorType:
     def make(self, name: str) -> _Buffer:
         # A table of addresses is stored as int64, which every array library has.
         dtype = DType("int64") if self.dtype == "ptr" else self.dtype
-        return _Buffer(core.tensor(builder(), name, dtype._code, nodes(self.shape), nodes(self.strides)), dtype)
+        strides = self.strides
+        if strides and dtype.lanes > 1:
+            strides = (*(stride * dtype.lanes for stride in strides), 1)
+        tensor = core.tensor(builder(), name, dtype._element._code, _extents(self.shape, dtype), nodes(strides))
+        return _Buffer(tensor, dtype)
 
 
 class _TensorTypes:
@@ -172,7 +182,8 @@ def _allocate(default_name: str, shape: Any, dtype: Any, scope: str) -> _Buffer:
         role = core.TileRole[_TILE_ROLES[scope]] if scope in _TILE_ROLES else None
         return _Buffer(core.allocate_tiles(builder(), next_name("tiles"), element._code, nodes(shape), role), element)
     place = core.Scope[_SCOPES[scope]]
-    return _Buffer(core.allocate(builder(), next_name(default_name), element._code, place, nodes(shape)), element)
+    name, code = next_name(default_name), element._element._code
+    return _Buffer(core.allocate(builder(), name, code, place, _extents(shape, element)), element)
 
 
 def alloc_shared(shape: Any, dtype: Any, scope: str = "shared.dyn") -> _Buffer:
@@ -196,7 +207,7 @@ def alloc_var(dtype: Any, init: Any = None, scope: str = "local.var") -> Any:
         init, scope = None, init
     cell = _allocate("variable", 1, dtype, one_of(scope, "scope", ("local.var", "local")))[0]
     store(cell, 0 if init is None else init)
-    return Variable(cell._operand, cell.dtype, named=False)
+    return VectorVariable(cell) if cell.dtype.lanes > 1 else Variable(cell._operand, cell.dtype, named=False)
 
 
 def alloc_global(shape: Any, dtype: Any = "float32", scope: str = "global", annotations: object = None) -> _Buffer:
@@ -254,8 +265,8 @@ def view(src: Any, shape: Any = None, dtype: Any = None, strides: Any = None) ->
     if strides is not None and not _is_dense(_sequence(src.shape if shape is None else shape), _sequence(strides)):
         raise unsupported("a view cannot have strides other than a dense tensor's", "index the buffer itself")
     element = src.dtype if dtype is None else DType(dtype)
-    extents = source.shape if shape is None else nodes(shape)
-    return _Buffer(core.view(builder(), next_name(source.name), source, extents, element._code), element)
+    extents = _extents(src.shape if shape is None else shape, element)
+    return _Buffer(core.view(builder(), next_name(source.name), source, extents, element._element._code), element)
 
 
 def reshape(src: Any, shape: Any) -> _Buffer:

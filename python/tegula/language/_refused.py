@@ -13,11 +13,10 @@ _INSTEAD = {
     "T.gemm_sp": "*gemm_sp ptx_*mma_sp* *Sparse*IntrinEmitter",
     "T.gemm and T.copy": (
         "tcgen05_* alloc_tmem *_blockscaled tma_gather4 tma_scatter4 tvm_mfma* tvm_rdna_* ptx_* "
-        "ldg* stg* lds* sts* alloc_descriptor tvm_bmma_sync *IntrinEmitter* tma_load* "
+        "alloc_descriptor tvm_bmma_sync *IntrinEmitter* tma_load* "
         "*_descriptor* *_desc wgmma_mma deallocate_tmem"
     ),
     "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
-    "T.ws, T.sync_* and T.shfl_*": "activemask match_*_sync shuffle_elect syncthreads_* tvm_warp_*",
 }
 
 

@@ -170,9 +170,7 @@ class Scope(Access):
             value._named = True
             return value
         if isinstance(value, Expr):
-            expression = value._node()
-            bound = builder().bind(name, expression)
-            return value if type(value) is Expr and bound.same(expression) else Expr(bound)
+            return value._bound(name)
         if isinstance(value, Buffer) and not value._written.is_whole:
             return Buffer(core.pinned(builder(), value._operand), value.dtype)
         return self._snapshot_items(name, value, copies)

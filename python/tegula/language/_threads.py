@@ -8,16 +8,61 @@ from typing import Any
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, one_of, plain_text, shown, unsupported, whole
 from tegula.language._trace import builder
-from tegula.language._values import Buffer, Expr, folded, node, operand, optional_node
+from tegula.language._values import Buffer, Expr, Op, folded, is_vector, node, operand, optional_node
+from tegula.language._vectors import on_lanes, with_same_bits
 
 # fmt: off
 __all__ = [
-    "all_sync", "any_sync", "ballot", "barrier_arrive", "barrier_wait", "device_assert", "dp4a", "get_block_binding",
-    "get_block_bindings", "get_block_extent", "get_block_extents", "get_lane_idx", "get_thread_binding",
-    "get_thread_bindings", "get_thread_extent", "get_thread_extents", "get_warp_group_idx", "get_warp_idx",
-    "get_warp_idx_sync", "mbarrier_arrive", "mbarrier_wait_parity", "print", "rng_init", "rng_rand", "rng_rand_float",
-    "shfl_down", "shfl_sync", "shfl_up", "shfl_xor", "sync_grid", "sync_threads", "sync_warp", "tvm_warp_shuffle",
-    "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max", "warp_reduce_min", "warp_reduce_sum",
+    "activemask",
+    "all_sync",
+    "any_sync",
+    "ballot",
+    "ballot_sync",
+    "barrier_arrive",
+    "barrier_wait",
+    "device_assert",
+    "dp4a",
+    "get_block_binding",
+    "get_block_bindings",
+    "get_block_extent",
+    "get_block_extents",
+    "get_lane_idx",
+    "get_thread_binding",
+    "get_thread_bindings",
+    "get_thread_extent",
+    "get_thread_extents",
+    "get_warp_group_idx",
+    "get_warp_idx",
+    "get_warp_idx_sync",
+    "match_all_sync",
+    "match_any_sync",
+    "mbarrier_arrive",
+    "mbarrier_wait_parity",
+    "print",
+    "rng_init",
+    "rng_rand",
+    "rng_rand_float",
+    "shfl_down",
+    "shfl_sync",
+    "shfl_up",
+    "shfl_xor",
+    "shuffle_elect",
+    "sync_grid",
+    "sync_threads",
+    "sync_warp",
+    "syncthreads_and",
+    "syncthreads_count",
+    "syncthreads_or",
+    "tvm_warp_activemask",
+    "tvm_warp_shuffle",
+    "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
+    "tvm_warp_shuffle_xor",
+    "warp_reduce_bitand",
+    "warp_reduce_bitor",
+    "warp_reduce_max",
+    "warp_reduce_min",
+    "warp_reduce_sum",
 ]
 # fmt: on
 
@@ -84,17 +129,12 @@ def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None
     return get_warp_idx(warp_size) // whole(4 if warps_per_group is None else warps_per_group, "warps_per_group", 1)
 
 
-def _require_every_lane(mask: Any) -> None:
-    known = node(mask).constant
-    if known is None or known & _EVERY_LANE != _EVERY_LANE:
-        raise unsupported(
-            f"a warp operation needs every lane, not the mask {shown(mask)}", "run it in all lanes, and use `width`"
-        )
-
-
 def _shuffle(kind: Any, value: Any, lane: Any, width: int, mask: Any) -> Expr:
-    _require_every_lane(mask)
-    return Expr(core.shuffle(builder(), kind, node(value), node(lane), whole(width, "width")))
+    if is_vector(value):
+        words = DType("uint32").with_lanes(value.dtype.bytes // 4) if value.dtype.bytes % 4 == 0 else value.dtype
+        moved = on_lanes(lambda word: _shuffle(kind, word, lane, width, mask), with_same_bits(value, words))
+        return with_same_bits(moved, value.dtype)
+    return Expr(core.shuffle(builder(), kind, node(value), node(lane), whole(width, "width"), node(mask)))
 
 
 def shfl_xor(value: Any, delta: Any, width: int = _LANES, mask: Any = _EVERY_LANE) -> Expr:
@@ -122,21 +162,90 @@ def tvm_warp_shuffle(mask: Any, value: Any, warp_id: Any, width: int, warp_size:
     return shfl_sync(value, warp_id, width, mask)
 
 
+def tvm_warp_shuffle_up(mask: Any, value: Any, offset: Any, width: int, warp_size: int) -> Expr:
+    """T.shfl_up, with TVM's order of arguments."""
+    return shfl_up(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_down(mask: Any, value: Any, offset: Any, width: int, warp_size: int) -> Expr:
+    """T.shfl_down, with TVM's order of arguments."""
+    return shfl_down(value, offset, width, mask)
+
+
+def tvm_warp_shuffle_xor(mask: Any, value: Any, lane_mask: Any, width: int, warp_size: int) -> Expr:
+    """T.shfl_xor, with TVM's order of arguments."""
+    return shfl_xor(value, lane_mask, width, mask)
+
+
+def tvm_warp_activemask() -> Expr:
+    """T.activemask, as a uint32."""
+    return Expr(core.active_lanes(builder()))
+
+
+def activemask() -> Expr:
+    """A uint64 with a bit for each lane that runs this statement."""
+    return tvm_warp_activemask().astype("uint64")
+
+
+def _ballot(predicate: Any, mask: Any) -> Expr:
+    return Expr(core.ballot(builder(), node(predicate), node(mask)))
+
+
+def ballot_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
+    """A uint64 with a bit for each lane of `mask` in which `predicate` holds."""
+    return _ballot(predicate, mask).astype("uint64")
+
+
 def ballot(predicate: Any) -> Expr:
-    """A uint64 with a bit for each lane."""
-    return _shuffle(core.Shuffle.ballot, predicate, 0, _LANES, _EVERY_LANE).astype("uint64")
+    """T.ballot_sync of the whole warp."""
+    return ballot_sync(predicate)
+
+
+def _fails(predicate: Any) -> Expr:
+    return Expr(core.unary(Op.Not, node(predicate)))
 
 
 def any_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
-    """Whether `predicate` holds in any lane of the warp."""
-    _require_every_lane(mask)
-    return Expr(core.vote(builder(), node(predicate), False))
+    """Whether `predicate` holds in any lane of `mask`."""
+    return _ballot(predicate, mask).astype("bool").astype("int32")
 
 
 def all_sync(predicate: Any, mask: Any = _EVERY_LANE) -> Expr:
-    """Whether `predicate` holds in every lane of the warp."""
-    _require_every_lane(mask)
-    return Expr(core.vote(builder(), node(predicate), True))
+    """Whether `predicate` holds in every lane of `mask`."""
+    return _fails(_ballot(_fails(predicate), mask)).astype("int32")
+
+
+def match_any_sync(value: Any, mask: Any = _EVERY_LANE) -> Expr:
+    """A uint32 with a bit for each lane of `mask` that has the same `value`."""
+    return Expr(core.matching_lanes(builder(), node(value), node(mask)))
+
+
+def match_all_sync(value: Any, mask: Any = _EVERY_LANE) -> Expr:
+    """`mask` if all its lanes have the same `value`, and otherwise 0."""
+    return Expr(core.lanes_if_equal(builder(), node(value), node(mask)))
+
+
+def shuffle_elect(thread_extent: int) -> Expr:
+    """True in one thread of each group of `thread_extent`, rounded up to whole warps; with 0, in one of the block."""
+    group = -(-whole(thread_extent, "thread_extent", 0) // _LANES) * _LANES
+    thread = Expr(builder().flat_thread())
+    elected: Expr = (thread % group if group else thread) == 0
+    return elected
+
+
+def syncthreads_count(predicate: Any) -> Expr:
+    """T.sync_threads that gives the number of threads in which `predicate` holds."""
+    return Expr(core.count_threads(builder(), node(predicate)))
+
+
+def syncthreads_or(predicate: Any) -> Expr:
+    """T.sync_threads that gives 1 if `predicate` holds in any thread, and otherwise 0."""
+    return syncthreads_count(predicate).astype("bool").astype("int32")
+
+
+def syncthreads_and(predicate: Any) -> Expr:
+    """T.sync_threads that gives 1 if `predicate` holds in every thread, and otherwise 0."""
+    return _fails(syncthreads_count(_fails(predicate))).astype("int32")
 
 
 def _warp_reduction(op: str) -> Callable[[Any], Expr]:
@@ -165,8 +274,7 @@ def sync_threads(barrier_id: Any = None, arrive_count: int | None = None) -> Non
 
 def sync_warp(mask: Any = None) -> None:
     """Waits for the warp's other lanes."""
-    _require_every_lane(_EVERY_LANE if mask is None else mask)
-    core.synchronize(builder(), core.Span.warp, None)
+    core.synchronize_lanes(builder(), node(_EVERY_LANE if mask is None else mask))
 
 
 def sync_grid() -> None:

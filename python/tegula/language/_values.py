@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -74,8 +74,14 @@ def folded(expression: Any) -> Any:
     return Expr(expression) if constant is None else constant
 
 
+def is_vector(value: Any) -> bool:
+    return isinstance(value, Expr) and value._is_vector
+
+
 def converted(value: Any, dtype: Any) -> Expr:
     target = DType(dtype)
+    if target.lanes > 1 or is_vector(value):
+        return Expr._as_vector(value, target)
     if isinstance(value, str) and "float" in target:
         try:
             value = float(value)  # T.float32("-inf")
@@ -97,8 +103,10 @@ def _as_of(moment: Any, expression: Any) -> Any:
     return builder().as_of(moment, expression) if is_tracing() else expression
 
 
-def _operator(op: Any, *, swapped: bool = False) -> Callable[[Expr, Any], Expr]:
-    def method(self: Expr, other: Any) -> Expr:
+def _operator(op: Any, *, swapped: bool = False) -> Callable[[Expr, Any], Any]:
+    def method(self: Expr, other: Any) -> Any:
+        if is_vector(other):
+            return NotImplemented
         left, right = (other, self) if swapped else (self, other)
         return Expr(core.binary(op, node(left), node(right)))
 
@@ -110,6 +118,8 @@ class Expr:
 
     __array_ufunc__ = None  # NumPy's scalars leave the operation to this class
     _is_parameter = False
+    _is_vector = False
+    _as_vector: ClassVar[Callable[[Any, DType], Expr]]  # Given by _vectors, as is Buffer._vector_at.
 
     def __init__(self, expression: Any) -> None:
         self._expression = expression
@@ -118,6 +128,12 @@ class Expr:
     def _node(self) -> Any:
         """The value as it was when Python computed it, whatever has been stored since."""
         return self._expression if self._moment is None else _as_of(self._moment, self._expression)
+
+    def _bound(self, name: str) -> Expr:
+        """The value as it is now, under the user's name."""
+        expression = self._node()
+        bound = builder().bind(name, expression)
+        return self if type(self) is Expr and bound.same(expression) else Expr(bound)
 
     def _known(self) -> int | None:
         """The value, if it is an integer or a bool that tracing can tell."""
@@ -316,7 +332,9 @@ def _part_as_of(moment: Any, start: Any, stop: Any, is_slice: bool) -> tuple[Any
 
 
 class Buffer(_Place):
-    """A tensor, a tile, or a region of one."""
+    """A tensor, a tile, or a region of one. The lanes of a vector type are one more axis of the builder's buffer."""
+
+    _vector_at: ClassVar[Callable[[Buffer, tuple[Any, ...]], Any]]
 
     @property
     def name(self) -> str:
@@ -324,11 +342,12 @@ class Buffer(_Place):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(folded, self._operand.shape))
+        return tuple(map(folded, self._operand.shape[: -1 if self.dtype.lanes > 1 else None]))
 
     @property
     def strides(self) -> tuple[Any, ...]:
-        return tuple(map(folded, self._operand.strides))
+        strides, lanes = tuple(map(folded, self._operand.strides)), self.dtype.lanes
+        return strides if lanes == 1 else tuple(stride // lanes for stride in strides[:-1])
 
     def scope(self) -> str:
         """Where it lies: "global", "shared", "local.fragment" or "local"."""
@@ -364,7 +383,10 @@ class Buffer(_Place):
         return self._operand.subscript(parts, current().builder if is_tracing() else None)
 
     def __getitem__(self, index: Any) -> Any:
-        parts = [self._part(part) for part in (index if isinstance(index, (tuple, list)) else (index,))]
+        indices = tuple(index) if isinstance(index, (tuple, list)) else (index,)
+        if self.dtype.lanes > 1 or any(map(is_vector, indices)):
+            return Buffer._vector_at(self, indices)
+        parts = [self._part(part) for part in indices]
         operand = self._subscript(parts)
         may_move = self._as_indexed or any(end is not None and end.reads_memory for part in parts for end in part[:2])
         as_indexed = functools.partial(self._subscript, parts, _now()) if may_move else None
@@ -448,7 +470,11 @@ def pointer(base: Any, access_type: Any, offset: Any, dropped_axes: int = 0) -> 
 
 
 def store(target: Any, value: Any) -> None:
-    core.store(builder(), target._operand, node(value))
+    if is_vector(target) or is_vector(value):
+        vector: Any = value if is_vector(value) else converted(value, target.dtype)
+        vector._store_to(target)
+    else:
+        core.store(builder(), target._operand, node(value))
     while isinstance(target, Variable) and target._watchers:
         target._watchers.pop()()
 

@@ -16,6 +16,8 @@ Pass check_tiles;
 Pass clear_accumulators;
 Pass pack_nibbles;
 Pass gather_sums;
+Pass gather_lanes;
+Pass split_pairs;
 Pass use_fast_math;
 Pass add_threads;
 Pass fit_instructions;

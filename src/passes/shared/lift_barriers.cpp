@@ -50,7 +50,7 @@ class BarrierLifter {
 
  private:
   bool is_lifted(const Stmt& stmt) const {
-    return is_team_barrier(stmt) ||
+    return is_team_barrier(stmt) || is_partial_shuffle(stmt) ||
            (warps_too_ && stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Warp);
   }
 
@@ -112,6 +112,12 @@ class BarrierLifter {
       if (const auto* allocate = stmt.as<Allocate>(); allocate && allocate->address) {
         const Expr address = settled(allocate->address, active, steps, stmt.where());
         steps.push_back(stmt.with(&Allocate::address, address));
+      } else if (is_partial_shuffle(stmt)) {
+        Shuffle shuffle = *stmt.as<Shuffle>();
+        shuffle.value = settled(shuffle.value, active, steps, stmt.where());
+        shuffle.lane = settled(shuffle.lane, active, steps, stmt.where());
+        if (shuffle.kind == Shuffle::Kind::Ballot) shuffle.value = both(active, shuffle.value);
+        steps.emplace_back(std::move(shuffle), stmt.where());
       } else if (allocate || is_lifted(stmt) || (let && !needs_its_guard(let->value))) {
         if (let && !is_agreed(let->value)) own_values_.insert(result.get());
         steps.push_back(stmt);
@@ -232,6 +238,8 @@ bool is_team_barrier(const Stmt& stmt) {
   const auto* barrier = stmt.as<Barrier>();
   return barrier && barrier->span == Barrier::Span::Team && barrier->owner == Barrier::Owner::Team;
 }
+
+bool is_partial_shuffle(const Stmt& stmt) { return stmt.is<Shuffle>() && stmt.as<Shuffle>()->partial; }
 
 Stmt lift_barriers(const Stmt& stmt, const Launch& launch, const Threads& team, const Dependence& varies,
                    bool warps_too) {

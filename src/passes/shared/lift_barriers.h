@@ -12,6 +12,8 @@ namespace tegula {
 
 /// Whether this is a barrier at which all threads of the team that runs it meet.
 bool is_team_barrier(const Stmt& stmt);
+/// Whether this is a warp operation that only some lanes may reach. Those are lifted as barriers are.
+bool is_partial_shuffle(const Stmt& stmt);
 
 /// Rewrites an If, For, While or Team that the threads of `team` all reach. `varies` tells what they may disagree on.
 /// With `warps_too`, the barriers of warps are lifted as well. A Team's barriers become those of `team`.

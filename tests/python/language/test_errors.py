@@ -146,16 +146,15 @@ UNSUPPORTED = [
     ("sized = T.alloc_shared(n, 'int8')", "`sized` needs a constant shape"),
     ("T.alloc_shared(4, T.float8_e4m3fnuz)", "float8_e4m3fnuz"),
     ("T.cast(1, T.float8_e5m2fnuz)", "float8_e5m2fnuz"),
-    ("T.cast(1, 'float16x2')", "float16x2"),
+    ("T.alloc_reducer(1, 'float16x2')", "float16x2"),
     ("T.alloc_local(256, 'int4', scope='wmma.matrix_a')", "cannot hold int4"),
     ("T.access_ptr(X[0, 0], 'r') + 1", "T.access_ptr gives a pointer"),
-    ("T.shfl_xor(thread, 1, mask=0xFF)", "every lane"),
     ("T.sync_threads(arrive_count=64)", "64 threads"),
 ]
 
 REFUSED_NAMES = """
     tcgen05_gemm alloc_tmem tcgen05_gemm_blockscaled gemm_blockscaled tma_gather4 tma_scatter4 tvm_mfma tvm_mfma_store
-    tvm_rdna_wmma ptx_mma ptx_cp_async cp_async_barrier_noinc ldg32 stg128 lds64 sts32 alloc_descriptor tvm_bmma_sync
+    tvm_rdna_wmma ptx_mma alloc_descriptor tvm_bmma_sync
     TensorCoreIntrinEmitter call_packed tvm_struct_get vscale call_llvm_intrin float6_e2m3fn WSRole match_buffer
     gemm_sp ClusterKernel copy_cluster alloc_cluster_barrier
     annotate_ws_schedule

@@ -75,6 +75,20 @@ def test_a_read_past_a_tile_may_be_masked_afterwards(compile_for):
     np.testing.assert_array_equal(short, a)
 
 
+def test_a_fragment_that_only_loops_use_grows_to_fit_them(compile_for):
+    @T.prim_func
+    def main(A: T.Tensor((4, 48)), B: T.Tensor((4, 48))):
+        with T.Kernel(1, threads=32):
+            small = T.alloc_fragment((1, 2), "float32")
+            for i, j in T.Parallel(4, 48):
+                small[i, j] = A[i, j]
+            for i, j in T.Parallel(4, 48):
+                B[i, j] = small[3 - i, j]
+
+    a = np.arange(192, dtype="float32").reshape(4, 48)
+    np.testing.assert_array_equal(compile_for(main, out_idx=-1)(a), a[::-1])
+
+
 def test_a_scan_stops_at_a_length_that_the_kernel_reads(compile_for, rng):
     @T.prim_func
     def main(X: T.Tensor((3, 50), "int32"), Length: T.Tensor((1,), "int32"), Y: T.Tensor((2, 3, 50), "int32")):

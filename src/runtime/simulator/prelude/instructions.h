@@ -41,6 +41,26 @@ TG_FUNCTION T multiply(T a, T b) {
   return narrow(to_float(a) * to_float(b), T());
 }
 
+// The same on two values of type T in each word.
+#define TG_PAIR(name, result)                                                      \
+  template <class T>                                                               \
+  TG_FUNCTION u32 name(u32 first, u32 second, u32 third = 0) {                     \
+    u32 pair = 0;                                                                  \
+    for (int shift = 0; shift < 32; shift += 16) {                                 \
+      const float a = to_float(bit_cast<T>(u16(first >> shift)));                  \
+      const float b = to_float(bit_cast<T>(u16(second >> shift)));                 \
+      [[maybe_unused]] const float c = to_float(bit_cast<T>(u16(third >> shift))); \
+      pair |= u32(bit_cast<u16>(narrow(result, T()))) << shift;                    \
+    }                                                                              \
+    return pair;                                                                   \
+  }
+TG_PAIR(pair_add, a + b)
+TG_PAIR(pair_subtract, a - b)
+TG_PAIR(pair_multiply, (a * b))
+TG_PAIR(pair_fma, to_odd(double(a) * b + c))
+TG_PAIR(pair_min, min(a, b))
+TG_PAIR(pair_max, max(a, b))
+
 // ---- Warps and barriers.
 
 template <class T>
