@@ -5,6 +5,7 @@
 
 #include "analysis/work.h"
 #include "bindings/module.h"
+#include "builder/block_barriers.h"
 #include "driver/encoding.h"
 #include "driver/headers.h"
 #include "driver/kernel.h"
@@ -66,6 +67,7 @@ void bind_lowering(nb::module_& module) {
     }
     return calls;
   });
+  module.def("join_team_barriers", &builder::join_team_barriers);
   module.def("drop_foreign_calls", &drop_foreign_calls);
   module.def("count_tile_work", [](const Program& program) {
     const TileWork work = count_tile_work(program);

@@ -72,6 +72,7 @@ void annotate_global(Builder& builder, const Buffer& tensor, const MemoryLayout&
 
 void annotate_threads(Builder& builder, const Operand& operand, const ThreadLayout& layout) {
   const Buffer buffer = annotated_buffer(builder, operand);
+  if (buffer->scope == Scope::Local) return;  // Each thread has all of it, whatever the layout says.
   if (buffer->scope != Scope::Fragment) {
     throw Error(builder.where, "a T.Fragment is for a fragment, but `{}` is not one", buffer->name)
         .hint("use T.Layout");

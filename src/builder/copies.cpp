@@ -48,11 +48,12 @@ struct Transfer {
   }
 };
 
-/// The side of a box with these extents, and those of them that are not 1.
-std::pair<Side, Exprs> squeeze(const Operand& operand, const Exprs& box) {
+/// The side of a box with these extents, and those of them that are not 1. An axis of 1 stays if the same axis of
+/// `facing` is known only at run time.
+std::pair<Side, Exprs> squeeze(const Operand& operand, const Exprs& box, const Exprs& facing = {}) {
   std::pair<Side, Exprs> result{{operand.buffer, operand.starts}, {}};
   for (size_t axis = 0; axis < box.size(); ++axis) {
-    if (box[axis].is(1)) continue;
+    if (box[axis].is(1) && (facing.size() != box.size() || facing[axis].constant())) continue;
     result.first.axes.push_back(axis);
     result.second.push_back(box[axis]);
   }
@@ -112,6 +113,11 @@ Transfer pair_up(Builder& builder, const Operand& source, const Operand& target,
   }
   auto [reading, available] = squeeze(from, box_of(from, to, operation, builder.where));
   auto [writing, room] = squeeze(to, box_of(to, from, operation, builder.where));
+  if (available.size() != room.size() && !from.is_point() && !to.is_point()) {
+    // A tile's size may be 1 in one configuration of a kernel.
+    if (from.buffer->scope != Scope::Global) std::tie(reading, available) = squeeze(from, from.box(), to.box());
+    if (to.buffer->scope != Scope::Global) std::tie(writing, room) = squeeze(to, to.box(), from.box());
+  }
   if (available.size() != room.size()) {
     throw mismatch().hint("the extents other than 1 pair up in order; a copy never broadcasts");
   }

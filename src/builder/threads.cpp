@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "analysis/evaluate.h"
+#include "builder/block_barriers.h"
 #include "builder/copies.h"
 #include "builder/scalars.h"
 #include "builder/votes.h"
@@ -98,7 +99,7 @@ void synchronize(Builder& builder, Barrier::Span span, std::optional<int> thread
     throw UnsupportedError(builder.where, "T.sync_threads waits for {} threads, but {} run here", *threads, present)
         .hint("give a barrier_id, for different groups of threads to meet at");
   }
-  builder.emit({Barrier{span}, builder.where});
+  builder.emit({Barrier{.span = span, .key = threads ? kCountedKey : 0}, builder.where});
 }
 
 Buffer allocate_barriers(Builder& builder, const std::string& name, const std::vector<int>& arrivals) {

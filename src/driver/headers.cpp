@@ -158,16 +158,15 @@ void refuse_missing_templates(const Stmts& calls, const std::vector<std::string>
 
 void inline_headers(Program& program, std::vector<std::string>& flags) {
   const Stmts calls = foreign_calls(program);
-  if (calls.empty()) return program.sources.clear();
-
   std::vector<fs::path> folders;
   std::vector<std::string> first, others, sources;
   for (size_t index = 0; index < flags.size(); ++index) {
     if (const auto folder = flag_value(flags, index, {"-I", "--include-path", "-isystem"})) {
       folders.emplace_back(*folder);
     } else if (const auto file = flag_value(flags, index, {"-include", "--pre-include"})) {
-      first.push_back(*file);
-    } else if (const auto macro = flag_value(flags, index, {"-D", "--define-macro"})) {
+      // What a call needs from TileLang's templates is reported with that call.
+      if (!file->starts_with("tl_templates/")) first.push_back(*file);
+    } else if (const auto macro = calls.empty() ? std::nullopt : flag_value(flags, index, {"-D", "--define-macro"})) {
       const size_t equals = macro->find('=');
       sources.push_back(text("#define {} {}", macro->substr(0, equals),
                              equals == std::string::npos ? "1" : macro->substr(equals + 1)));
@@ -176,6 +175,7 @@ void inline_headers(Program& program, std::vector<std::string>& flags) {
     }
   }
   flags = std::move(others);
+  if (calls.empty()) return program.sources.clear();
 
   HeaderInliner inliner(std::move(folders), calls.front().where());
   for (const std::string& name : first) {

@@ -28,7 +28,10 @@ def request(func: PrimFunc, target: str | None, pass_configs: Mapping[Any, objec
         is_jit = hasattr(func, "get_tir")
         hint = "pass what its get_tir(...) gives" if is_jit else "decorate the function with @T.prim_func"
         raise Error(f"expected a T.prim_func, but got {func!r}\n  hint: {hint}")
-    return Request(func.program, _options(func.pass_configs, pass_configs), target_or_default(target))
+    options, program = _options(func.pass_configs, pass_configs), func.program
+    if {**func.pass_configs, **(pass_configs or {})}.get(PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC):
+        program = _core.join_team_barriers(program)
+    return Request(program, options, target_or_default(target))
 
 
 def output_indices(func: PrimFunc, out_idx: Any) -> list[int]:

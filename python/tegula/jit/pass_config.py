@@ -19,6 +19,7 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as are the next three.
     CHECK_INDICES = "tegula.check_indices"
@@ -52,7 +53,6 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_SAFE_MEMORY_ACCESS = "tl.disable_safe_memory_legalize"
     TL_DISABLE_SHARED_MEMORY_REUSE = "tl.disable_shared_memory_reuse"
     TL_DISABLE_SHUFFLE_ELECT = "tl.disable_shuffle_elect"
-    TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
     TL_DUMP_IR_DIR = "tl.dump_ir_path"
     TL_DYNAMIC_ALIGNMENT = "tl.dynamic_alignment"

@@ -10,7 +10,7 @@ from tegula.language._errors import core, error, one_of, shown, unsupported, who
 from tegula.language._threads import barrier_arrive, sync_grid, sync_threads, sync_warp
 from tegula.language._tiles import wait_wgmma
 from tegula.language._trace import builder
-from tegula.language._values import Address, Buffer, Storage, node, operand
+from tegula.language._values import Address, Buffer, Descriptor, Storage, node, operand
 
 # fmt: off
 __all__ = [
@@ -85,7 +85,7 @@ ptx_arrive_barrier_expect_tx = mbarrier_arrive_expect_tx
 
 
 @dataclass(frozen=True)
-class TensorBoxes:
+class TensorBoxes(Descriptor):
     """What T.create_tma_descriptor gives: a tensor, and the extents of the boxes in which it is read."""
 
     tensor: Buffer

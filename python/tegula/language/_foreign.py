@@ -11,7 +11,7 @@ from tegula.language._dtype import DType
 from tegula.language._errors import core, error, plain_text, shown, unsupported, whole
 from tegula.language._known_functions import known_function
 from tegula.language._trace import builder, current
-from tegula.language._values import Address, Expr, Storage, converted, node, operand, pointer
+from tegula.language._values import Address, Descriptor, Expr, Storage, converted, node, operand, pointer
 
 __all__ = [
     "CUDASourceCodeKernel",
@@ -81,6 +81,8 @@ def _argument(value: Any) -> Any:
         value = address_of(value._buffer)
     if isinstance(value, Address):
         return core.Pointer(value._point, value._writes)
+    if isinstance(value, Descriptor):
+        raise unsupported("a foreign function cannot be given a TMA descriptor", "load the tile with T.tma_copy")
     if isinstance(value, str):
         raise unsupported(f"a foreign function cannot be given the text {shown(value)}", "put it in the source")
     return node(value)

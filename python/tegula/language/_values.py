@@ -429,6 +429,10 @@ class Storage:
         self._buffer = buffer
 
 
+class Descriptor:
+    """What describes a tensor to an instruction. It exists only while tracing."""
+
+
 class Address:
     """A pointer, for a foreign function or an instruction. `maker` is the function that gave it."""
 

@@ -166,6 +166,8 @@ class TunedFunction(Immutable):
         if not any(parameter.kind is inspect.Parameter.VAR_KEYWORD for parameter in parameters.values()):
             for name in tuned - parameters.keys() - {"pass_configs"}:
                 raise Error(f"a configuration has the key `{name}`, but `{self._name}` has no such parameter")
+        replaced = tuned & self._unspecialised & keywords.keys()
+        keywords, given = ({name: each[name] for name in each if name not in replaced} for each in (keywords, given))
         if tuned and tuned <= given.keys():
             variant = function._named_variant(arguments, keywords)
             return function._kernel(variant), variant.parameters

@@ -72,3 +72,42 @@ def test_a_scheduler_walks_panels_and_a_meta_class_branches(compile_for):
 def test_the_layouts_of_one_matrix_are_each_others_transpose():
     assert make_gemm_fragment_8x8().map_forward_thread(3, 5) == 14
     assert make_gemm_fragment_8x8_transposed().map_forward_thread(5, 3) == 14
+
+
+def test_teams_that_place_their_own_barriers_meet_at_sync_threads():
+    @T.prim_func
+    def program(X: T.Tensor((1,), "int32"), Y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=256):
+            thread, first = T.get_thread_binding(), T.alloc_shared((1,), "int32")
+            if thread < 128:
+                T.sync_threads(4, 128)  # This team's alone.
+                if thread == 0:
+                    first[0] = X[0]
+                T.sync_threads()
+            else:
+                T.sync_threads()
+                Y[thread] = first[0] + thread
+
+    options = {tegula.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
+    y = np.zeros(256, "int32")
+    tegula.compile(program, target="cuda:sm_90a", simulate=True, pass_configs=options)(np.array([7], "int32"), y)
+    np.testing.assert_array_equal(y[128:], np.arange(128, 256) + 7)
+
+
+def test_a_tile_of_one_element_pairs_with_a_slice_of_run_time_length(compile_for):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(X: T.Tensor((n,), "int32"), Y: T.Tensor((n,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile, own = T.alloc_fragment((1,), "int32"), T.alloc_local((1,), "int32")
+            T.annotate_layout({own: T.Fragment((1,), forward_thread_fn=lambda i: i)})
+            own[0] = 5
+            T.copy(X[: n - 1], tile)
+            for i in T.Parallel(1):
+                tile[i] += own[0]
+            T.copy(tile, Y[1:])
+
+    y = np.zeros(3, "int32")
+    compile_for(program, compile_flags="-include tl_templates/cuda/gemm.h")(np.array([7, 8, 9], "int32"), y)
+    np.testing.assert_array_equal(y, [0, 12, 0])

@@ -91,6 +91,7 @@ def test_an_unspecialised_parameter_reuses_the_winner():
     assert [trial.config for trial in tripling.trials] == [FAST]
     np.testing.assert_array_equal(tripling(np.ones(64, "float32")), 3)
     assert len(function(size=32).trials) == 2
+    assert tuned([SLOWER, FAST], do_not_specialize="detour")(**SLOW).config == FAST
     with pytest.raises(tegula.Error, match="no such parameter"):
         tuned([FAST], do_not_specialize=["absent"])
     with pytest.raises(tegula.Error, match="names `absent`"):
