@@ -1,14 +1,13 @@
-// Gives every fragment and every parallel loop the layout that `solve` chooses. Where a thread then touches an element
-// that it does not hold, the loop works on a copy in shared memory.
+// Gives every fragment and every parallel loop the layout that `cheapest` chooses. Where a thread then touches an
+// element that it does not hold, the loop works on a copy in shared memory.
 #include <algorithm>
 
-#include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 #include "passes/layouts/conversion.h"
 #include "passes/layouts/layouts.h"
-#include "passes/layouts/solve.h"
+#include "passes/layouts/search.h"
 #include "passes/shared/teams.h"
 
 namespace tegula {
@@ -16,33 +15,11 @@ namespace layouts {
 namespace {
 
 using Kind = FragmentUse::Kind;
-/// Whether an iteration may read what an earlier one of its thread left in a variable.
-bool carries_variables(const Parallel& loop) {
-  BufferSet fresh;
-  walk(loop.body, [&](const Stmt& stmt) {
-    if (stmt.is<Allocate>()) fresh.insert(stmt.as<Allocate>()->buffer);
-  });
-  const Effects whole = effects_of(loop.body);
-  for (const Stmt& stmt : statements_of(loop.body)) {
-    const auto is_carried = [&](const Buffer& read) {
-      return read->scope == Scope::Local && whole.writes.contains(read) && !fresh.contains(read);
-    };
-    if (std::ranges::any_of(effects_of(stmt).reads, is_carried)) return true;
-    if (const Buffer to = stmt.is<Store>() ? stmt.as<Store>()->to.buffer : nullptr; to && same(to->shape, Exprs{1}))
-      fresh.insert(to);
-  }
-  return false;
-}
-
 /// Rewrites a launch to follow a complete assignment.
 class Application {
  public:
-  Application(const Launch& launch, const Assignment& chosen)
-      : launch_(launch),
-        on_thread_(Dependence::on_thread(launch)),
-        liveness_(launch.body),
-        loops_(chosen.loops),
-        layouts_(chosen.fragments) {}
+  Application(const Launch& launch, const Reach& reach, const Assignment& chosen)
+      : launch_(launch), reach_(reach), loops_(chosen.loops), layouts_(chosen.fragments) {}
 
   /// The body, changed for the uses that a copy around their loop cannot serve. Null if there are none.
   Stmt mend_misfits(Report& report) const {
@@ -50,8 +27,7 @@ class Application {
     for (const Loop& loop : loops_) {
       for (const FragmentUse& use : loop.uses) {
         const Buffer& fragment = use.fragment();
-        const bool reachable = loop.team.contains(threads_of(layouts_.at(fragment)));
-        if ((reachable && use.kind != Kind::Update) || mended.contains(fragment) || holds(loop, use)) continue;
+        if (mended.contains(fragment) || !reach_.misfits(loop, use, layouts_)) continue;
         if (const Buffer other = relocated(loop, use, report)) {
           mended[fragment] = other;
         } else if (mended.empty()) {
@@ -99,45 +75,10 @@ class Application {
         .hint("give each team a fragment of its own, or pass the data through shared memory");
   }
 
-  bool holds(const Loop& loop, const FragmentUse& use) const {
-    // Where only some threads run a store, the other holders would miss it.
-    const auto diverges = [&](const Stmt& stmt) { return on_thread_.steers(stmt); };
-    if (use.kind == Kind::Write && !loop.is_parallel() && any_of(loop.stmt, diverges)) return false;
-    return held_slot(loop.layout.value(), layouts_.at(use.fragment()), use.access, use.kind == Kind::Write, Var("slot"))
-        .has_value();
-  }
-
-  /// The fragments that the loop cannot work on where they are.
-  BufferSet out_of_reach(const Loop& loop) const {
-    BufferSet moved;
-    for (const FragmentUse& use : loop.uses) {
-      if (!moved.contains(use.fragment()) && !holds(loop, use)) moved.insert(use.fragment());
-    }
-    if (!loop.is_parallel() || !loop.layout.value().is_replicated()) return moved;
-    // Only the first copy of an iteration writes memory, so the others must not compute from what it writes.
-    const Effects effects = effects_of(loop.stmt);
-    const bool feeds_back = std::ranges::any_of(effects.reads, [&](const Buffer& read) {
-      const bool in_memory = read->scope == Scope::Global || read->scope == Scope::Shared || moved.contains(read);
-      return in_memory && effects.clobbers_in_place(read);
-    });
-    // Nor may copies that the user did not ask for count an iteration again in a variable.
-    const Parallel& parallel = *loop.stmt.as<Parallel>();
-    const auto outlives_loop = [&](const Buffer& written) {
-      return written->scope == Scope::Local && liveness_.is_live_after(loop.stmt, written);
-    };
-    const bool must_run_once =
-        feeds_back ||
-        (!parallel.annotated && (carries_variables(parallel) || std::ranges::any_of(effects.writes, outlives_loop)));
-    for (const FragmentUse& use : loop.uses) {
-      if (must_run_once && use.kind == Kind::Write) moved.insert(use.fragment());
-    }
-    return moved;
-  }
-
   Stmt convert(const Loop& loop, const Context& context) const {
     Stmt result = loop.is_parallel() ? loop.stmt.with(&Parallel::layout, loop.layout) : loop.stmt;
     std::vector<Conversion> conversions;
-    for (const Buffer& fragment : out_of_reach(loop)) {
+    for (const Buffer& fragment : reach_.out_of_reach(loop, layouts_)) {
       Conversion& conversion = conversions.emplace_back(Conversion{fragment, layouts_.at(fragment)});
       for (const FragmentUse& use : loop.uses) {
         if (use.fragment() == fragment) conversion.elements.push_back(use.access.element);
@@ -162,10 +103,9 @@ class Application {
   }
 
   const Launch& launch_;
-  Dependence on_thread_;
-  Liveness liveness_;
+  const Reach& reach_;
   const std::vector<Loop>& loops_;
-  const std::map<Buffer, Layout, BufferOrder>& layouts_;
+  const FragmentLayouts& layouts_;
 };
 
 }  // namespace
@@ -173,11 +113,15 @@ class Application {
 
 Launch infer_layouts(Launch launch, const Context& context) {
   while (true) {
-    const layouts::Assignment chosen = solve(layouts::Assignment::of(launch));
-    const layouts::Application application(launch, chosen);
+    const layouts::Reach reach(launch);
+    std::vector<Report::Entry> choices;
+    const layouts::Assignment chosen = layouts::cheapest(launch, reach, context, choices);
+    const layouts::Application application(launch, reach, chosen);
     const Stmt mended = application.mend_misfits(context.report);
     launch.body = mended ? mended : application.apply(context);
-    if (!mended) return launch;
+    if (mended) continue;
+    std::ranges::copy(choices, std::back_inserter(context.report.schedule));
+    return launch;
   }
 }
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "ir/loops.h"
+#include "passes/cost/trips.h"
 #include "passes/shared/default_layout.h"
 
 namespace tegula::layouts {
@@ -18,6 +19,7 @@ using Rank = std::tuple<int64_t, int, bool, bool>;
 Loop describe(const Stmt& stmt, const Threads& team, const Stmts& enclosing) {
   const auto* parallel = stmt.as<Parallel>();
   Loop loop{stmt, team, parallel ? constant_extents(*parallel).value() : Shape{1}};
+  loop.trips = trips(enclosing);
   if (!parallel) {
     loop.layout = Layout::replicated({1}, team.count).starting_at(team.first);
   } else if (parallel->layout) {
@@ -39,7 +41,8 @@ class Solver {
  public:
   explicit Solver(Assignment& assignment) : loops_(assignment.loops), layouts_(assignment.fragments) {}
 
-  void solve() {
+  /// Unless it `chooses`, it stops after step 1.
+  void solve(bool chooses) {
     for (size_t index = 0; index < loops_.size(); ++index) {
       for (const FragmentUse& use : loops_[index].uses) users_[use.fragment()].insert(index);
       pending_.insert(index);
@@ -60,6 +63,7 @@ class Solver {
         index = pending_.extract(next == pending_.end() ? pending_.begin() : next).value();
         propagate(index);
       }
+      if (!chooses) return;
       auto largest = free.begin();
       while (largest != free.end() && (loops_[largest->second].layout || waits_for_partial(loops_[largest->second]))) {
         largest = loops_[largest->second].layout ? free.erase(largest) : std::next(largest);
@@ -134,7 +138,7 @@ class Solver {
   }
 
   std::vector<Loop>& loops_;
-  std::map<Buffer, Layout, BufferOrder>& layouts_;
+  FragmentLayouts& layouts_;
   std::set<const FragmentUse*> tried_;
   std::map<Buffer, std::set<size_t>, BufferOrder> users_;  ///< Indices of `loops_`, as are the next two.
   std::set<size_t> pending_;                               ///< Those from which a layout may spread.
@@ -146,7 +150,7 @@ class Solver {
 Stmt map_loops(const Stmt& stmt, Threads team, Stmts enclosing, const LoopChange& change) {
   if (stmt.is<Parallel>() || (!stmt.is<Block>() && !is_collective(stmt))) return change(stmt, team, enclosing);
   if (const auto* node = stmt.as<Team>()) team = {node->first, node->count};
-  if (stmt.is<For>()) enclosing.push_back(stmt);
+  if (stmt.is<For, While>()) enclosing.push_back(stmt);
   return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return map_loops(inner, team, enclosing, change); }});
 }
 
@@ -166,8 +170,13 @@ Assignment Assignment::of(const Launch& launch) {
   return fixed;
 }
 
+Assignment spread(Assignment fixed) {
+  Solver(fixed).solve(/*chooses=*/false);
+  return fixed;
+}
+
 Assignment solve(Assignment fixed) {
-  Solver(fixed).solve();
+  Solver(fixed).solve(/*chooses=*/true);
   return fixed;
 }
 

@@ -14,19 +14,24 @@ struct Loop {
   Shape shape;
   std::optional<Layout> layout;
   std::vector<FragmentUse> uses;  ///< Writes first.
+  int64_t trips = 1;              ///< How often a block runs it, or a guess.
 
   bool is_parallel() const { return stmt.is<Parallel>(); }
 };
 
+using FragmentLayouts = std::map<Buffer, Layout, BufferOrder>;
+
 /// The loops of a launch in program order, and the layouts that they and its fragments have so far.
 struct Assignment {
   std::vector<Loop> loops;
-  std::map<Buffer, Layout, BufferOrder> fragments;
+  FragmentLayouts fragments;
 
   /// With the layouts that the user's annotations and the matrix units have fixed.
   static Assignment of(const Launch& launch);
 };
 
+/// Adds the layouts that follow from those which are fixed.
+Assignment spread(Assignment fixed);
 /// Completes an assignment.
 Assignment solve(Assignment fixed);
 

@@ -67,6 +67,8 @@ Digits with_rows_apart(Digits thread) {
 
 }  // namespace
 
+int sweep_axis(const Parallel& loop) { return find_sweep(loop, constant_extents(loop).value()).axis; }
+
 Layout default_layout(const Parallel& loop, const Threads& team) {
   const Shape shape = constant_extents(loop).value();
   const Sweep sweep = find_sweep(loop, shape);
