@@ -97,11 +97,13 @@ const std::vector<Stage> kForThreads{
     // Last, because it discards the tiles that every other phase reasons about.
     {Phase::Lower, {
         PASS(cheapen_casts),
+        PASS(test_addresses),
         PASS(lower_tiles),
         PASS(sink_products),
         PASS(order_blocks),
         PASS(place_accesses),
         PASS(simplify),
+        PASS(report_accesses),
         PASS(widen_indices),
         PASS(wrap_integers)}},
 };

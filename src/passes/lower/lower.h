@@ -6,11 +6,13 @@
 namespace tegula {
 
 Pass cheapen_casts;
+Pass test_addresses;
 Pass lower_tiles;
 Pass sink_products;
 Pass order_blocks;
 Pass place_accesses;
 Pass simplify;
+Pass report_accesses;
 Pass widen_indices;
 Pass wrap_integers;
 

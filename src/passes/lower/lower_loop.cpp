@@ -3,8 +3,8 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
+#include "passes/lower/interchange.h"
 #include "passes/lower/lowering.h"
-#include "passes/lower/vectorise.h"
 #include "passes/shared/fragment_uses.h"
 
 namespace tegula {
@@ -51,52 +51,25 @@ int64_t run_length(const Layout& layout) {
   return first.stride == 1 ? first.extent : 1;
 }
 
-/// Reads the indices of a gather into registers, one for each run of `loop`, and gives the statements that do so. In
-/// the loop, each run would wait for its own index before the next one's was asked for.
-Stmt read_indices_first(ThreadLoop& loop, const Facts& facts, const SourceLocation& where) {
-  constexpr int64_t kMostRuns = 32;
-  const int64_t runs = loop.extent / loop.run;
-  if (!loop.body || loop.run == 1 || runs == 1 || runs > kMostRuns || any_of(loop.body, orders_memory)) return {};
-  const Effects effects = effects_of(loop.body);
-  const Var run("run"), member("member");
-  std::vector<std::pair<Expr, Buffer>> held;
-  Stmts reads;
-  const auto from_registers = [&](const Expr& node) {
-    const auto is_plain = [&](const Expr& at) { return !at->reads_memory && !uses_definitions_of(at, loop.body); };
-    // A read of a parameter has its own guard, so it is safe to make even where the program might not.
-    if (node->op != Op::Load || node->buffer->scope != Scope::Global || root(node->buffer)->at_address ||
-        is_float(node->type) || effects.clobbers(node->buffer) || !std::ranges::all_of(node->operands, is_plain)) {
-      return node;
-    }
-    const Expr index = facts.within(run, runs)
-                           .within(member, loop.run)
-                           .simplify(substitute(node, {{loop.variable, run * loop.run + member}}));
-    if (uses(index, member) || !uses(index, run)) return node;
-    auto found = std::ranges::find_if(held, [&](const auto& entry) { return same(entry.first, index); });
-    if (found == held.end()) {
-      const Buffer registers = make_buffer({.name = node->buffer->name + "_read",
-                                            .type = node->type,
-                                            .scope = Scope::Local,
-                                            .shape = {runs},
-                                            .where = where,
-                                            .speculative = true});
-      const auto read = [&](const Expr& one) {
-        return assign({registers, {one}, true}, substitute(index, {{run, one}}), where);
-      };
-      reads.insert(reads.end(), {{Allocate{registers}, where}, repeat("run", runs, read, For::kUnrollFully)});
-      found = held.emplace(held.end(), index, registers);
-    }
-    return load({found->second, {loop.variable / loop.run}, true});
-  };
-  loop.body = rewrite_elements(loop.body, [&](Element element) {
-    for (Expr& at : element.indices) at = element.buffer->scope == Scope::Global ? rewrite(at, from_registers) : at;
-    return element;
+/// The extents of the digits of a slot's number.
+Shape slot_extents(const Layout& layout) {
+  if (!layout.has_digits()) return {layout.slots()};
+  Shape extents;
+  for (const Digit& digit : layout.slot_digits()) extents.push_back(digit.extent);
+  return extents;
+}
+
+/// The variables from outside a loop that its iterations use only for themselves.
+BufferSet scratch_of(const Stmt& loop, const Liveness& liveness) {
+  const Stmt& body = loop.as<Parallel>()->body;
+  BufferSet scratch = contains<For>(body) ? effects_of(body).writes : BufferSet();
+  walk(body, [&](const Stmt& stmt) {
+    if (stmt.is<Allocate>()) scratch.erase(stmt.as<Allocate>()->buffer);
   });
-  loop.body = rewrite_each<Let>(loop.body, [&](const Let& let, const Stmt& stmt) {
-    return is_float(let.value->type) ? stmt : stmt.with(&Let::value, rewrite(let.value, from_registers));
+  std::erase_if(scratch, [&](const Buffer& buffer) {
+    return buffer->scope != Scope::Local || reads_old_contents(body, buffer) || liveness.is_live_after(loop, buffer);
   });
-  loop.must_unroll = loop.must_unroll || !reads.empty();
-  return block(reads);
+  return scratch;
 }
 
 }  // namespace
@@ -136,8 +109,9 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
       .must_unroll = std::ranges::any_of(buffers_in(body), is_fragment),
       .asynchronous = loop.asynchronous && lowering.context.target.has(CopyInstruction::Asynchronous),
       .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var()};
-  const Stmt indices = read_indices_first(thread_loop, facts, stmt.where());
-  return when(takes_part, block({indices, vectorise(thread_loop, facts, lowering.context.target, methods)}));
+  const Stmt reads = lowering.early_reads.take_from(thread_loop, slot_extents(layout), facts);
+  const BufferSet scratch = scratch_of(stmt, lowering.liveness);
+  return when(takes_part, block({reads, over_slots(thread_loop, scratch, facts, lowering.context.target, methods)}));
 }
 
 Stmt lower_fragment_uses(const Stmt& stmt, const Site& site) {

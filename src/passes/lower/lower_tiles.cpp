@@ -139,11 +139,13 @@ Stmt with_registers(const Stmt& body, const SourceLocation& where) {
 
 Launch lower_tiles(Launch launch, const Context& context) {
   BarrierNumbers barriers;
+  const Liveness liveness(launch.body);
+  EarlyReads early_reads(launch, context.target);
   const bool needs_fences = context.target.has(CopyInstruction::Bulk) && any_of(launch.body, [](const Stmt& stmt) {
                               return stmt.is<Arrive>() && stmt.as<Arrive>()->after_loads;
                             });
   const Stmt lowered = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
-    const Lowering lowering{launch, context, site};
+    const Lowering lowering{launch, context, site, liveness, early_reads};
     if (stmt.is<Parallel>()) {
       std::vector<std::string> methods;
       Stmt loop = lower_loop(stmt, lowering, methods);
@@ -163,7 +165,8 @@ Launch lower_tiles(Launch launch, const Context& context) {
       const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());
       return stmt.with(&Team::body, block({range, team->body}));
     }
-    if (stmt.is<Block, For>()) return stmt;
+    if (stmt.is<Block>()) return early_reads.before_products(stmt);
+    if (stmt.is<For>()) return early_reads.out_of_loop(stmt);
     return lower_fragment_uses(stmt, site);
   });
   // A statement that scheduling has repeated is listed once.

@@ -1,6 +1,8 @@
 // What the passes that lower to thread level share, mostly the parts of `lower_tiles`.
 #pragma once
 
+#include "analysis/liveness.h"
+#include "passes/lower/early_reads.h"
 #include "passes/shared/context.h"
 
 namespace tegula {
@@ -10,6 +12,8 @@ struct Lowering {
   const Launch& launch;
   const Context& context;
   const Site& site;
+  const Liveness& liveness;
+  EarlyReads& early_reads;
 
   /// The running thread's number, counted from `first`.
   Expr thread_from(int first) const;
