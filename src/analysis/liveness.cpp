@@ -25,9 +25,76 @@ Buffer overwritten_by_loop(const Parallel& loop) {
   return nullptr;
 }
 
+/// Adds the regions that `stmt` copies to. False if it does anything else but bind names, or if any is not constant.
+bool add_pieces(const Stmt& stmt, const Substitution& rounds, std::vector<Region>& pieces) {
+  constexpr int64_t kMostPieces = 64;
+  if (const auto* loop = stmt.as<For>()) {
+    const int64_t extent = loop->extent.constant().value_or(INT64_MAX);
+    for (int64_t round = 0; round < extent && extent <= kMostPieces; ++round) {
+      Substitution inside = rounds;
+      inside.emplace_back(loop->variable, integer(round, loop->variable->type));
+      const size_t before = pieces.size();
+      if (!add_pieces(loop->body, inside, pieces) || pieces.size() == before) return false;
+    }
+    return extent <= kMostPieces;
+  }
+  if (const auto* sequence = stmt.as<Block>())
+    return std::ranges::all_of(sequence->body, [&](const Stmt& one) { return add_pieces(one, rounds, pieces); });
+  const Region* to = stmt.is<Copy>() ? &stmt.as<Copy>()->to : stmt.is<BulkCopy>() ? &stmt.as<BulkCopy>()->to : nullptr;
+  if (!to) return stmt.is<Let, Assume>();
+  pieces.push_back({to->buffer, substitute(to->starts, rounds), to->extents});
+  const auto is_constant = [](const Expr& start) { return start.constant().has_value(); };
+  return std::ssize(pieces) <= kMostPieces && std::ranges::all_of(pieces.back().starts, is_constant);
+}
+
+/// The shared buffer of which a loop copies to each element exactly once.
+Buffer overwritten_in_pieces(const Stmt& loop) {
+  std::vector<Region> pieces;
+  if (!add_pieces(loop, {}, pieces) || pieces.empty()) return nullptr;
+  const Buffer tile = pieces.front().buffer;
+  if (tile->scope != Scope::Shared || tile->base) return nullptr;
+  const auto on_some_axis = [&](const std::function<bool(size_t)>& test) {
+    for (size_t axis = 0; axis < tile->shape.size(); ++axis) {
+      if (test(axis)) return true;
+    }
+    return false;
+  };
+  const auto end_of = [](const Region& piece, size_t axis) {
+    return piece.starts[axis]->integer + piece.extents[axis];
+  };
+  int64_t covered = 0;
+  for (auto piece = pieces.begin(); piece != pieces.end(); ++piece) {
+    const auto sticks_out = [&](size_t axis) {
+      return piece->starts[axis]->integer < 0 || end_of(*piece, axis) > tile->shape[axis]->integer;
+    };
+    const auto is_apart = [&](const Region& other) {
+      return on_some_axis([&](size_t axis) {
+        return end_of(other, axis) <= piece->starts[axis]->integer ||
+               end_of(*piece, axis) <= other.starts[axis]->integer;
+      });
+    };
+    if (piece->buffer != tile || on_some_axis(sticks_out) || !std::all_of(pieces.begin(), piece, is_apart))
+      return nullptr;
+    covered += volume(piece->extents);
+  }
+  return covered == volume(constant_shape(tile)) ? tile : nullptr;
+}
+
+/// What one side of a branch overwrites, if it does nothing else but bind names.
+Buffer overwritten_by_side(const Stmt& side) {
+  Stmts parts = statements_of(side);
+  std::erase_if(parts, [](const Stmt& part) { return part.is<Let, Assume>(); });
+  return parts.size() == 1 ? overwritten_by(parts.front()) : nullptr;
+}
+
 }  // namespace
 
 Buffer overwritten_by(const Stmt& stmt) {
+  if (stmt.is<For>()) return overwritten_in_pieces(stmt);
+  if (const auto* branch = stmt.as<If>()) {
+    const Buffer buffer = overwritten_by_side(branch->otherwise);
+    return buffer && buffer->scope == Scope::Shared && buffer == overwritten_by_side(branch->then) ? buffer : nullptr;
+  }
   if (const auto* loop = stmt.as<Parallel>()) return overwritten_by_loop(*loop);
   const Region* to = stmt.is<Copy>() ? &stmt.as<Copy>()->to : stmt.is<Fill>() ? &stmt.as<Fill>()->to : nullptr;
   if (const auto* bulk = stmt.as<BulkCopy>()) to = &bulk->to;

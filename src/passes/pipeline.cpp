@@ -68,6 +68,7 @@ const std::vector<Stage> kForThreads{
         PASS(drop_staging)}},
     // Copies are still whole here, so they can be moved to another team or iteration.
     {Phase::Schedule, {
+        PASS(group_loads),
         PASS(form_teams),
         PASS(prefetch),
         PASS(prefetch_in_registers)}},

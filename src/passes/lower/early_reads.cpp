@@ -177,7 +177,8 @@ Stmt EarlyReads::extract(const Stmt& stmt, const Stmt& loop, int64_t& room, Stmt
           map_fields(parts[index], {.stmt = [&](const Stmt& side) { return extract(side, loop, room, moved); }});
     } else if (starts_read(parts, index)) {
       const int64_t count = parts[index].as<Allocate>()->buffer->shape[0]->integer;
-      if (count > room || needs_definitions_of(parts[index + 1], loop)) continue;
+      // A vector's guard is made already, and may rely on the tests around it.
+      if (count > room || contains<Move>(parts[index + 1]) || needs_definitions_of(parts[index + 1], loop)) continue;
       room -= count;
       moved.push_back(std::exchange(parts[index], {}));
       moved.push_back(std::exchange(parts[++index], {}));

@@ -10,6 +10,7 @@
 #include "passes/lower/vectorise.h"
 #include "passes/shared/bulk_copies.h"
 #include "passes/shared/opaque_tiles.h"
+#include "passes/shared/rings.h"
 
 namespace tegula {
 namespace {
@@ -30,7 +31,8 @@ Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
     case RingStep::Kind::Acquire: {
       int64_t bytes = 0;
       for (const Buffer& tile : step.tiles) bytes += storage_bytes(tile) / slots;
-      return block({advance, {AwaitPhase{free, load(parity) ^ 1}, where}, {Arrive{full, bytes}, where}});
+      const Stmt announce = is_filled_by_team(step.barriers) ? Stmt() : Stmt(Arrive{full, bytes}, where);
+      return block({advance, {AwaitPhase{free, load(parity) ^ 1}, where}, announce});
     }
     case RingStep::Kind::Await: return block({advance, {AwaitPhase{full, load(parity)}, where}});
     case RingStep::Kind::Release:
@@ -45,7 +47,8 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
   const SourceLocation& where = stmt.where();
   const Target& target = lowering.context.target;
   Stmt moves = bulk_moves(copy, target, where);
-  if (copy.to.buffer->in_ring) return moves;  // The producer is one thread, and its ring has announced the bytes.
+  // A producer that is one thread has announced the bytes of the whole slot.
+  if (copy.to.buffer->in_ring && !is_filled_by_team(copy.barrier.value().buffer)) return moves;
   const int64_t bytes = volume(copy.to.extents) * bytes_of(copy.to.buffer->type);
   const Threads& team = lowering.site.team;
   const Expr leads = team.are_whole(target.warp_size)

@@ -8,6 +8,7 @@
 #include "analysis/ownership.h"
 #include "ir/loops.h"
 #include "passes/cost/resources.h"
+#include "passes/overlap/corners.h"
 #include "passes/overlap/overlap.h"
 #include "passes/shared/bulk_copies.h"
 
@@ -122,14 +123,27 @@ class Stager {
     });
   }
 
+  /// A masked loop is staged in the blocks where the mask hides nothing, which are most of them.
   Stmt stage(const Stmt& stmt, const Site& site) {
+    const Parallel& loop = *stmt.as<Parallel>();
+    const auto* mask = loop.body.as<If>();
+    const bool is_masked =
+        mask && !mask->otherwise && !mask->condition->reads_memory && !uses(mask->condition, launch_.thread);
+    const Expr is_whole = is_masked ? throughout(mask->condition, true, loop, site.facts) : boolean(true);
+    if (!is_whole) return stmt;
+    return stage_if(is_whole, is_masked ? duplicate(stmt.with(&Parallel::body, mask->then)) : stmt, stmt, site);
+  }
+
+ private:
+  /// `stmt`, staged, where `condition` holds, and else `otherwise`. Just that if it cannot be staged.
+  Stmt stage_if(const Expr& condition, const Stmt& stmt, const Stmt& otherwise, const Site& site) {
     const Parallel& loop = *stmt.as<Parallel>();
     const Layout& layout = loop.layout.value();
     const int warp_size = context_.target.warp_size;
     if (loop.annotated || loop.axes.size() != 2 || !layout.has_digits() || layout.is_replicated() ||
         threads_of(layout) != site.team || !site.team.are_whole(warp_size) || layout.slots() == 1 ||
         layout.threads() * layout.slots() != volume(layout.shape())) {
-      return stmt;
+      return otherwise;
     }
     const Stmts body = statements_of(loop.body);
     for (size_t index = 0; index < body.size(); ++index) {
@@ -140,17 +154,25 @@ class Stager {
       if (run.axis == kColumn && run.stride == 1 && run.extent * bytes >= Placement::kChunkBytes) continue;
       const auto region = stored_region(loop, store->to, site.facts, launch_);
       const auto boxes = find_boxes(layout, bytes, warp_size);
-      if (!region || !boxes || !bulk_obstacle(*region, true, site.facts, context_).empty()) continue;
+      if (!region || !boxes) continue;
+      // A bulk store cannot start before its tensor, and a start that is read from memory might.
+      Expr is_due = condition;
+      for (const Expr& start : region->starts) is_due = both(is_due, site.facts.simplify(start >= 0));
+      if (const std::string obstacle = bulk_obstacle(*region, true, site.facts.assuming(is_due), context_);
+          !obstacle.empty()) {
+        context_.report.skipped.push_back(
+            {stmt.where(), store->to.buffer->name, "no bulk store", obstacle, volume(layout.shape()) * bytes});
+        continue;
+      }
       const int64_t slot_bytes = span_of(boxes->warp) * volume(boxes->extents) * bytes;
       const int64_t slots = std::min({int64_t{2}, span_of(boxes->box), room_ / slot_bytes});
       if (slots < 1 || !is_only_access(*region, site, accesses_.at(root(region->buffer)))) continue;
       room_ -= slots * slot_bytes;
-      return in_boxes(stmt, index, *region, *boxes, slots, site);
+      return when(site.facts.simplify(is_due), in_boxes(stmt, index, *region, *boxes, slots, site), otherwise);
     }
-    return stmt;
+    return otherwise;
   }
 
- private:
   Stmt in_boxes(const Stmt& stmt, size_t position, const Region& region, const Boxes& boxes, int64_t slots,
                 const Site& site) const {
     const Parallel& loop = *stmt.as<Parallel>();

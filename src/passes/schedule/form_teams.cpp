@@ -1,18 +1,24 @@
-// Hands the loads that the bulk copy engine can make to a producer team, which runs ahead of the user's threads.
+// Hands the loads of pipelined loops to a producer team, which runs ahead of the user's threads. One of its threads
+// starts the bulk copies. If a load needs more, as a gather does, the whole team makes it by asynchronous copies.
 //
 // The control flow is copied twice. The producer keeps the loads and the scalars that they need; the consumers keep
 // the rest. Each loaded tile becomes a ring, as deep as its loop has stages. The two then loop over the blocks of the
 // grid, so that the next block's loads overlap this one's stores.
 #include <algorithm>
+#include <utility>
 
+#include "analysis/address.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/cost/resources.h"
+#include "passes/cost/trips.h"
 #include "passes/schedule/schedule.h"
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/block_order.h"
 #include "passes/shared/bulk_copies.h"
+#include "passes/shared/default_layout.h"
 #include "passes/shared/rings.h"
 
 namespace tegula {
@@ -29,18 +35,43 @@ Stmt rolled(const Stmt& stmt) {
   return stmt.is<For>() && stmt.as<For>()->unroll == 0 ? stmt.with(&For::unroll, 1) : stmt;
 }
 
-bool fills_shared_memory(const Stmt& stmt) {
-  const auto* copy = stmt.as<Copy>();
-  return copy && copy->from.buffer->scope == Scope::Global && copy->to.buffer->scope == Scope::Shared;
+bool fills_shared_memory(const Stmt& stmt) { return only_loads(stmt) && !stmt.is<Let, Assume, Fill>(); }
+
+/// Whether a plain load moves aligned words, as an asynchronous copy must, and not too many for `threads` threads.
+bool suits_a_team(const Stmt& load, Facts facts, int threads) {
+  constexpr int64_t kMostCopies = 32;
+  const Stmt stmt = as_asynchronous(load);
+  const Parallel& loop = *stmt.as<Parallel>();
+  const Stmts body = statements_of(loop.body);
+  const Expr& stored = body.back().as<Store>()->value;
+  const Expr& value = stored->op == Op::Select ? stored->operands[1] : stored;
+  if (load.is<Fill>()) return true;
+  if (loop.layout || value->op != Op::Load || outside_value(value->buffer)->real != 0) return false;
+  const int64_t bytes = bytes_of(value->type);
+  const int64_t run = std::max<int64_t>(kRegisterBytes / bytes, 1);
+  for (size_t axis = 0; axis < loop.axes.size(); ++axis) facts = facts.within(loop.axes[axis], loop.extents[axis]);
+  for (const Stmt& binding : body) facts = facts.after(binding);
+  const Var& sweep = loop.axes[sweep_axis(loop)];
+  return volume(constant_extents(loop).value()) * bytes <= kMostCopies * kVectorBytes * threads &&
+         base_alignment(value->buffer) >= kRegisterBytes &&
+         facts.divisible(substitute(offset_of(element_of(value)), {{sweep, sweep * run}}), run);
+}
+
+/// Calls `visit` on each plain load of `stmt`, with what holds there, and puts what it returns in that load's place.
+Stmt map_loads(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& visit) {
+  if (is_plain_load(stmt)) return visit(stmt, facts);
+  return map_children(stmt, facts,
+                      [&](const Stmt& inner, const Facts& known) { return map_loads(inner, known, visit); });
 }
 
 class Splitter {
  public:
-  /// A ring outside any pipelined loop gets `outer_slots`.
-  Splitter(const Launch& launch, const Context& context, int outer_slots)
+  /// A ring outside any pipelined loop gets `outer_slots`. `gatherers` is the size of the team, if all of it may load.
+  Splitter(const Launch& launch, const Context& context, int outer_slots, int gatherers)
       : launch_(launch),
         context_(context),
         outer_slots_(outer_slots),
+        gatherers_(gatherers),
         effects_(effects_of(launch.body)),
         liveness_(launch.body),
         on_consumers_(launch.body, [this](const Expr& node) { return is_consumers_own(node); }) {}
@@ -55,7 +86,11 @@ class Splitter {
     for (size_t index = 0; index < original.size(); known = known.after(original[index++])) {
       const Stmt& current = original[index];
       may_have_waited_ = may_have_waited_ || any_of(current, waits_for_others);
-      if (fills_shared_memory(current) && can_produce(current, loads.contains(index), known, stages)) {
+      const Stmt produced = loads.contains(index) || current.is<Copy>()
+                                ? as_produced(current, loads.contains(index), known, stages)
+                                : Stmt();
+      if (produced) {
+        producer[index] = produced;
         const TileLoad& load = loads.at(index);
         const auto ring = std::ranges::find_if(rings, [&](const Ring& other) {
           return other.first_use == load.first_use && other.last_use == load.last_use;
@@ -66,7 +101,9 @@ class Splitter {
         const auto inner = [&](const Stmt& part, const Facts& inside) {
           return slice(part, inside, asked ? asked : stages);
         };
+        const int64_t outside = std::exchange(trips_, current.is<If>() ? trips_ : trips(current));
         const Slices parts = slice_control(current, known, inner);
+        trips_ = outside;
         producer[index] = rolled(parts.producer);
         consumer[index] = parts.producer ? rolled(parts.consumer) : parts.consumer;
       } else if (is_shared_scalar_work(current)) {
@@ -77,8 +114,10 @@ class Splitter {
     return {block(producer), block(consumer)};
   }
 
-  bool found_pipeline() const { return !pipelined_loads_.empty(); }
-  const std::vector<Copy>& pipelined_loads() const { return pipelined_loads_; }
+  bool found_pipeline() const { return found_pipeline_; }
+  bool gathers() const { return gathers_; }
+  bool copies_in_bulk() const { return copies_in_bulk_; }
+  const std::vector<EarlyLoad>& pipelined_loads() const { return pipelined_loads_; }
   int64_t outer_bytes() const { return outer_bytes_; }
   Slices cursors() const { return {block(producer_cursors_), block(consumer_cursors_)}; }
   const std::vector<Report::Entry>& entries() const { return entries_; }
@@ -99,18 +138,31 @@ class Splitter {
     return stmt.is<Jump>() || (stmt.is<Let, Assume>() && !on_consumers_.within(stmt));
   }
 
-  /// Notes the reason if a load of a pipelined loop cannot go to the producer.
-  bool can_produce(const Stmt& stmt, bool has_own_slot, const Facts& facts, int stages) {
-    const Copy& copy = *stmt.as<Copy>();
-    const std::string& tile = copy.to.buffer->name;
-    std::string obstacle = bulk_obstacle(copy, facts, context_);
+  /// The load as the producer makes it, with its copies not yet bulk ones. Null if it cannot; if that is so in a
+  /// pipelined loop, it notes the reason.
+  Stmt as_produced(const Stmt& stmt, bool has_own_slot, const Facts& facts, int stages) {
+    if (!fills_shared_memory(stmt)) return {};
+    const Effects own = effects_of(stmt);
+    const Buffer& tile = *own.writes.begin();
+    std::string obstacle;
+    Stmt produced = map_loads(stmt, facts, [&](const Stmt& load, const Facts& known) {
+      const std::string reason = load.is<Copy>() ? bulk_obstacle(*load.as<Copy>(), known, context_) : "it is no copy";
+      if (reason.empty()) return load;
+      if (stages == 0 || gatherers_ == 0 || !suits_a_team(load, known, gatherers_)) obstacle = reason;
+      return as_asynchronous(load);
+    });
     if (may_have_waited_) obstacle = "it may follow an atomic load that waits for its data";
-    if (effects_.clobbers(copy.from.buffer)) obstacle = text("the kernel writes `{}`", copy.from.buffer->name);
     if (on_consumers_.within(stmt)) obstacle = "its offset depends on what the block computes";
+    for (const Buffer& read : own.reads) {
+      if (read->scope == Scope::Global && effects_.clobbers(read))
+        obstacle = text("the kernel writes `{}`", read->name);
+    }
     if (!has_own_slot)
-      obstacle = text("`{}` is filled in part, changed, stored in bulk, or read in a later iteration", tile);
-    if (!obstacle.empty() && stages > 0) obstacles_.push_back({stmt.where(), tile, "no bulk ring", obstacle});
-    return obstacle.empty();
+      obstacle = text("`{}` is filled in part, changed, stored in bulk, or read in a later iteration", tile->name);
+    if (obstacle.empty()) return produced;
+    if (stages > 0)
+      obstacles_.push_back({stmt.where(), tile->name, "no bulk ring", obstacle, storage_bytes(tile) * trips_});
+    return {};
   }
 
   /// A step's place in a ring, which starts just before the first slot.
@@ -127,9 +179,15 @@ class Splitter {
     const size_t first = ring.loads.front().position;
     const SourceLocation& where = original[first].where();
     const std::string& name = ring.loads.front().tile->name;
+    const auto is_gathered = [&](const TileLoad& one) { return contains<Parallel>(producer[one.position]); };
+    const bool gathers = std::ranges::any_of(ring.loads, is_gathered);
+    gathers_ = gathers_ || gathers;
+    found_pipeline_ = found_pipeline_ || stages > 0;
+    // Each warp of a team arrives once it has started its copies, and each thread once its own have landed.
+    const int arrivals = gatherers_ == 0 ? 1 : gatherers_ / context_.target.warp_size + (gathers ? gatherers_ : 0);
     const Buffer barriers = changed(make_buffer(name + "_barriers", DType::UInt64, Scope::Shared, {2 * slots}, where),
                                     [&](BufferNode& node) {
-                                      node.arrivals.assign(slots, 1);
+                                      node.arrivals.assign(slots, arrivals);
                                       node.arrivals.resize(2 * slots, launch_.threads / context_.target.warp_size);
                                     });
     const Buffer filling = make_cursor(name + "_filling", slots, producer_cursors_, where);
@@ -137,6 +195,7 @@ class Splitter {
     const Buffer freeing = make_cursor(name + "_freeing", slots, consumer_cursors_, where);
     const auto slot_of = [&](const Buffer& cursor) { return slots == 1 ? Expr(0) : load({cursor, {0}}); };
 
+    const Element full{barriers, {slot_of(filling)}};
     std::vector<Buffer> tiles;
     BufferMap ring_of;
     std::vector<std::string> names;
@@ -144,14 +203,14 @@ class Splitter {
       tiles.push_back(make_ring(one.tile, slots));
       ring_of.emplace(one.tile, tiles.back());
       names.push_back(one.tile->name);
-      const Stmt& stmt = original[one.position];
-      const Copy& copy = *stmt.as<Copy>();
-      if (stages > 0) pipelined_loads_.push_back(copy);
       if (stages == 0) outer_bytes_ += storage_bytes(one.tile);
-      const bool streams = copy.eviction == Eviction::Normal && is_streamed(launch_, stmt, context_.target);
-      const BulkCopy bulk{copy.from, copy.to, streams ? Eviction::First : copy.eviction,
-                          Element{barriers, {slot_of(filling)}}};
-      producer[one.position] = in_slot({bulk, stmt.where()}, ring_of, slot_of(filling));
+      if (stages > 0) pipelined_loads_.push_back({original[one.position], storage_bytes(one.tile)});
+      const Stmt in_bulk = rewrite_each<Copy>(producer[one.position], [&](const Copy& copy, const Stmt& stmt) -> Stmt {
+        copies_in_bulk_ = copies_in_bulk_ || stages > 0;
+        const bool streams = copy.eviction == Eviction::Normal && is_streamed(launch_, stmt, context_.target);
+        return {BulkCopy{copy.from, copy.to, streams ? Eviction::First : copy.eviction, full}, stmt.where()};
+      });
+      producer[one.position] = in_slot(in_bulk, ring_of, slot_of(filling));
       consumer[one.position] = {};
     }
     for (size_t index = ring.first_use; index <= ring.last_use; ++index) {
@@ -161,21 +220,34 @@ class Splitter {
       return Stmt(RingStep{kind, tiles, barriers, cursor}, where);
     };
     producer[first] = block({step(RingStep::Kind::Acquire, filling), producer[first]});
+    if (gatherers_ != 0) {
+      Stmt& last = producer[ring.loads.back().position];
+      last = block({last,
+                    gathers ? Stmt(Arrive{.barrier = full, .after_loads = true}, where) : Stmt(),
+                    {Barrier{Barrier::Span::Warp}, where},
+                    when(call(Function::Elect, {}), {Arrive{full}, where})});
+    }
     consumer[ring.first_use] = block({step(RingStep::Kind::Await, reading), consumer[ring.first_use]});
     consumer[ring.last_use] = block({consumer[ring.last_use], step(RingStep::Kind::Release, freeing)});
-    entries_.push_back({where, join(names), text("ring of {}", slots), "filled by the producer team"});
+    entries_.push_back({where, join(names), text("ring of {}", slots),
+                        gathers ? "gathered by the producer team" : "filled by the producer team"});
   }
 
   const Launch& launch_;
   const Context& context_;
   int outer_slots_;
+  int gatherers_;
+  bool found_pipeline_ = false;
+  bool gathers_ = false;
+  bool copies_in_bulk_ = false;
   int64_t outer_bytes_ = 0;
+  int64_t trips_ = 1;  ///< Of the innermost loop.
   bool may_have_waited_ = false;
   Effects effects_;
   Liveness liveness_;
   Dependence on_consumers_;
   Stmts producer_cursors_, consumer_cursors_;
-  std::vector<Copy> pipelined_loads_;
+  std::vector<EarlyLoad> pipelined_loads_;
   std::vector<Report::Entry> entries_, obstacles_;
 };
 
@@ -212,13 +284,21 @@ Launch form_teams(Launch launch, const Context& context) {
   }
   if (!any_of(launch.body, [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; }))
     return launch;
-  std::optional<Splitter> splitter(std::in_place, launch, context, 1);
+  // The whole team loads only if some load needs it, and there is a bulk copy or a matrix unit that gains by a
+  // producer.
+  int gatherers = trades && target.has(CopyInstruction::Asynchronous) ? producers : 0;
+  std::optional<Splitter> splitter(std::in_place, launch, context, 1, gatherers);
   Slices slices = splitter->slice(launch.body, context.facts(launch), 0);
+  const bool gains = splitter->copies_in_bulk() || any_of(launch.body, is_asynchronous_gemm);
+  if (gatherers != 0 && !(splitter->gathers() && gains && context.program.options.allow_bulk_copies)) {
+    gatherers = 0;
+    slices = splitter.emplace(launch, context, 1, gatherers).slice(launch.body, context.facts(launch), 0);
+  }
   auto& schedule = context.report.schedule;
   std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
   if (!splitter->found_pipeline()) return launch;
   if (can_load_next_block(launch, slices, splitter->outer_bytes(), context)) {
-    slices = splitter.emplace(launch, context, 2).slice(launch.body, context.facts(launch), 0);
+    slices = splitter.emplace(launch, context, 2, gatherers).slice(launch.body, context.facts(launch), 0);
   }
 
   schedule.insert(schedule.end(), splitter->entries().begin(), splitter->entries().end());
@@ -226,9 +306,13 @@ Launch form_teams(Launch launch, const Context& context) {
   Launch teamed = launch;
   loop_over_blocks(teamed, slices, splitter->pipelined_loads(), context);
 
-  // One elected thread is the whole producer. The rest of its team is there to give up registers.
-  const Stmt producer = duplicate(block({splitter->cursors().producer, slices.producer}));
-  const Expr chosen = both(equal(launch.warp, consumers / target.warp_size), call(Function::Elect, {}));
+  const Stmt drain =
+      gatherers != 0 ? block({{Commit{Queue::Loads}, launch.where}, {Wait{Queue::Loads}, launch.where}}) : Stmt();
+  const Stmt producer = duplicate(block({splitter->cursors().producer, slices.producer, drain}));
+  // With only bulk copies, one elected thread is the whole producer. The rest of its team gives up its registers.
+  const Expr chosen = gatherers != 0
+                          ? boolean(true)
+                          : both(equal(launch.warp, consumers / target.warp_size), call(Function::Elect, {}));
   const Stmt consumer =
       block({{Assume{launch.thread < consumers}, launch.where}, splitter->cursors().consumer, slices.consumer});
   teamed.body = block({{Team{consumers, producers, when(chosen, producer), 0, Team::Role::Producer}, launch.where},

@@ -17,16 +17,6 @@
 namespace tegula {
 namespace {
 
-/// Whether a loop only moves elements from global memory, perhaps with a constant in place of some.
-bool only_loads(const Parallel& loop) {
-  const Stmts body = statements_of(loop.body);
-  const auto* store = body.back().as<Store>();
-  if (!store || !std::all_of(body.begin(), body.end() - 1, [](const Stmt& stmt) { return stmt.is<Let>(); }))
-    return false;
-  const Expr& value = store->value->op == Op::Select ? store->value->operands[1] : store->value;
-  return value->op == Op::Load && value->buffer->scope == Scope::Global;
-}
-
 class Prefetcher {
  public:
   Prefetcher(const Stmt& loop, int slots, const Liveness& liveness)
@@ -50,8 +40,7 @@ class Prefetcher {
         const TileLoad& load = loads.at(index);
         ring_of[load.tile] = rings_.emplace_back(make_ring(load.tile, slots_));
         last_used[load.last_use].push_back(load.tile);
-        const Stmt early = (current.is<Copy>() ? as_parallel(current) : current).with(&Parallel::asynchronous, true);
-        producer[index] = in_slot(early, ring_of, slot);
+        producer[index] = in_slot(as_asynchronous(current), ring_of, slot);
         consumer[index] = {};
       } else if (current.is<If>() && !on_loop_.steers(current)) {
         const Slices parts =
@@ -71,11 +60,13 @@ class Prefetcher {
 
  private:
   bool can_be_early(const Stmt& stmt) const {
-    if (!stmt.is<Copy, Parallel>() || starts_loads(stmt)) return false;
-    const Stmt loop = stmt.is<Copy>() ? as_parallel(stmt) : stmt;
+    // A copy that converts its elements passes through registers, and would gain nothing.
+    const auto converts = [](const Stmt& one) {
+      return one.is<Copy>() && one.as<Copy>()->from.buffer->type != one.as<Copy>()->to.buffer->type;
+    };
     const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
-    return only_loads(*loop.as<Parallel>()) && !on_loop_.within(loop) &&
-           !(allocates_ && std::ranges::any_of(buffers_in(loop), made_here));
+    return only_loads(stmt) && !stmt.is<Fill>() && !any_of(stmt, converts) && !on_loop_.within(stmt) &&
+           !(allocates_ && std::ranges::any_of(buffers_in(stmt), made_here));
   }
 
   const For& loop_;

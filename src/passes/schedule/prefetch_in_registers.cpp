@@ -19,7 +19,7 @@ namespace {
 
 constexpr int64_t kMostBytesInThread = 256;
 
-Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<Copy>& moved) {
+Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<EarlyLoad>& moved) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const Effects effects = effects_of(stmt);
@@ -76,7 +76,7 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<C
           [&](BufferNode& node) { node.layout = default_layout(*as_parallel(current).as<Parallel>(), site.team); });
       room -= storage_bytes(next);
       names.push_back(tile->name);
-      moved.push_back(*copy);
+      moved.push_back({current, storage_bytes(tile)});
       loads.push_back(current.with(&Copy::to, Region::whole(next)));
       stores.push_back(current.with(&Copy::from, Region::whole(next)));
       continue;
@@ -99,7 +99,7 @@ Launch prefetch_in_registers(Launch launch, const Context& context) {
   const Target& target = context.target;
   // With no matrix unit to keep busy, the registers are better spent on the sums.
   if (target.has(CopyInstruction::Asynchronous) || target.global_operands || target.units.empty()) return launch;
-  std::vector<Copy> moved;
+  std::vector<EarlyLoad> moved;
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* loop = stmt.as<For>();
     const bool is_pipelined = loop && loop->stages > 1 && loop->extent.constant().value_or(2) > 1;

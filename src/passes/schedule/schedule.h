@@ -5,6 +5,7 @@
 
 namespace tegula {
 
+Pass group_loads;
 Pass form_teams;
 Pass prefetch;
 Pass prefetch_in_registers;

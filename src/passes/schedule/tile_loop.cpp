@@ -30,8 +30,9 @@ bool has_own_tile_loop(const Launch& launch) {
 /// The block axes whose index decides how many tiles a block loads; empty if data decides that.
 std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
   const auto steers_loads = [&](const Dependence& dependence) {
-    return any_of(launch.body,
-                  [&](const Stmt& stmt) { return dependence.steers(stmt) && contains<Copy, BulkCopy>(stmt); });
+    return any_of(launch.body, [&](const Stmt& stmt) {
+      return dependence.steers(stmt) && (contains<Copy, BulkCopy>(stmt) || any_of(stmt, is_plain_load));
+    });
   };
   std::vector<size_t> axes;
   for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
@@ -67,16 +68,24 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
 
 }  // namespace
 
-Launch::Order cache_friendly_order(const Launch& launch, const std::vector<Copy>& loads, const Target& target) {
+Launch::Order cache_friendly_order(const Launch& launch, const std::vector<EarlyLoad>& loads, const Target& target) {
   if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
   const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
   const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
   double only_x = 0;
   double only_y = 0;
-  for (const Copy& copy : loads) {
-    const Stmt stmt(copy, {});
-    const auto bytes = static_cast<double>(storage_bytes(copy.to.buffer));
-    if (on_x.within(stmt) != on_y.within(stmt)) (on_x.within(stmt) ? only_x : only_y) += bytes;
+  const Dependence on_data(launch.body, [](const Expr& node) { return node->op == Op::Load; });
+  // An index that a table gives, such as a block's expert, seldom changes from one block to the next.
+  const auto follows = [&](const Dependence& axis, const Stmt& stmt) {
+    const auto* copy = stmt.as<Copy>();
+    const auto is_direct = [&](const Expr& start) { return axis.of(start) && !on_data.of(start); };
+    return copy ? std::ranges::any_of(copy->from.starts, is_direct) : axis.within(stmt);
+  };
+  for (const EarlyLoad& load : loads) {
+    bool along_x = on_x.within(load.stmt);
+    bool along_y = on_y.within(load.stmt);
+    if (along_x && along_y) std::tie(along_x, along_y) = std::pair(follows(on_x, load.stmt), follows(on_y, load.stmt));
+    if (along_x != along_y) (along_x ? only_x : only_y) += static_cast<double>(load.bytes);
   }
   if (only_x == 0 || only_y == 0) return {};
   return {static_cast<int>(std::bit_floor(
@@ -99,7 +108,7 @@ bool is_streamed(const Launch& launch, const Stmt& copy, const Target& target) {
   return bytes.constant() >= target.rates.cache_bytes;
 }
 
-void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Context& context) {
+void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, const Context& context) {
   if (any_of(launch.body, waits_for_others) || has_own_tile_loop(launch)) return;
   launch.order = cache_friendly_order(launch, loads, context.target);
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.

@@ -34,8 +34,6 @@ struct Budget {
   std::optional<int> stages;  ///< The most slots of a ring.
   /// The most that a fragment may take as it changes threads. If this is set, staging that can go is dropped too.
   std::optional<int64_t> scratch_bytes;
-  bool teams = true;      ///< Whether a producer team may make the loads,
-  bool tile_loop = true;  ///< and each block then run several of the user's.
 
   int slots(int asked) const { return std::min(asked, stages.value_or(asked)); }
   int64_t most_scratch_bytes() const { return scratch_bytes.value_or(INT64_MAX); }

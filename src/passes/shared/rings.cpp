@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
+#include "ir/loops.h"
 #include "ir/traits.h"
 
 namespace tegula {
@@ -45,6 +46,34 @@ std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, con
 }
 
 }  // namespace
+
+bool is_plain_load(const Stmt& stmt) {
+  if (const auto* copy = stmt.as<Copy>())
+    return copy->from.buffer->scope == Scope::Global && copy->to.buffer->scope == Scope::Shared;
+  if (const auto* fill = stmt.as<Fill>()) return fill->to.buffer->scope == Scope::Shared;
+  const auto* loop = stmt.as<Parallel>();
+  if (!loop || !loop->body || loop->asynchronous) return false;
+  const Stmts body = statements_of(loop->body);
+  const auto* store = body.back().as<Store>();
+  if (!store || store->to.buffer->scope != Scope::Shared ||
+      !std::all_of(body.begin(), body.end() - 1, [](const Stmt& one) { return one.is<Let>(); })) {
+    return false;
+  }
+  const Expr& value = store->value->op == Op::Select ? store->value->operands[1] : store->value;
+  return value->op == Op::Load && value->buffer->scope == Scope::Global;
+}
+
+bool only_loads(const Stmt& stmt) {
+  if (!stmt.is<Block, For, If>()) return stmt.is<Let, Assume>() || is_plain_load(stmt);
+  bool only = !stmt.is<For>() || stmt.as<For>()->stages == 0;
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { only = only && only_loads(inner); }});
+  return only;
+}
+
+Stmt as_asynchronous(const Stmt& stmt) {
+  if (!is_plain_load(stmt)) return map_fields(stmt, {.stmt = as_asynchronous});
+  return (stmt.is<Parallel>() ? stmt : as_parallel(stmt)).with(&Parallel::asynchronous, true);
+}
 
 bool can_load_ahead(const For& loop) {
   return !jumps_out(loop.body) && !contains<Team>(loop.body) && !any_of(loop.body, waits_for_others);

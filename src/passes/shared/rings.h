@@ -17,6 +17,19 @@ struct TileLoad {
   size_t last_use;
 };
 
+/// A statement that fills a tile of this size ahead of its use.
+struct EarlyLoad {
+  Stmt stmt;
+  int64_t bytes;
+};
+
+/// Whether this Copy, Fill or Parallel only sets shared memory to elements of a tensor, or to constants.
+bool is_plain_load(const Stmt& stmt);
+/// Whether `stmt` does nothing but that, bind names, and branch or loop around such statements.
+bool only_loads(const Stmt& stmt);
+/// `stmt` with each of its plain loads as a Parallel whose copies may be asynchronous.
+Stmt as_asynchronous(const Stmt& stmt);
+
 /// The loads among those statements of `sequence` that are eligible. It is a part of the body that `liveness` knows.
 std::map<size_t, TileLoad> find_rings(const Stmts& sequence, const Liveness& liveness,
                                       const std::function<bool(const Stmt&)>& is_eligible);
@@ -33,6 +46,8 @@ inline bool is_step(const Stmt& stmt, RingStep::Kind kind) {
   return stmt.is<RingStep>() && stmt.as<RingStep>()->kind == kind;
 }
 inline int64_t slots_of(const RingStep& step) { return step.tiles.front()->shape[0]->integer; }
+/// Whether every thread of the producer team takes part in filling the ring, and not just one.
+inline bool is_filled_by_team(const Buffer& barriers) { return barriers->arrivals.front() > 1; }
 inline bool is_asynchronous_gemm(const Stmt& stmt) { return stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous; }
 
 /// A buffer with `slots` copies of `tile` along a new first axis.

@@ -2,6 +2,7 @@
 // producer does not need to the consumers. Runs once the shared memory and the fragments' sizes are known.
 #include <algorithm>
 
+#include "ir/traits.h"
 #include "ir/visit.h"
 #include "passes/cost/resources.h"
 #include "passes/shared/teams.h"
@@ -40,12 +41,19 @@ Launch trade_registers(Launch launch, const Context& context) {
   while (blocks > 1 && (!suffices(blocks) || budget->at_entry(blocks) < registers_to_issue(launch.body))) --blocks;
   launch.blocks_per_processor = blocks;
 
-  const int taken =
-      budget->after_trade(blocks, suffices(blocks) ? RegisterBudget::kComfortable : RegisterBudget::kFewest);
+  // A producer that gathers holds many addresses, so it keeps what the consumers can spare.
+  constexpr int kForGathering = 104;
+  int wanted = any_of(producer, starts_loads) ? kForGathering : RegisterBudget::kComfortable;
+  while (
+      wanted > RegisterBudget::kComfortable &&
+      (wanted > budget->at_entry(blocks) || budget->after_trade(blocks, wanted) < needed + 2 * RegisterBudget::kStep)) {
+    wanted -= RegisterBudget::kStep;
+  }
+  const int taken = budget->after_trade(blocks, suffices(blocks) ? wanted : RegisterBudget::kFewest);
   if (taken <= budget->at_entry(blocks)) return launch;
   // What rounding leaves over goes to the producers.
   int kept = RegisterBudget::kFewest;
-  while (kept < RegisterBudget::kComfortable && budget->after_trade(blocks, kept + RegisterBudget::kStep) >= taken)
+  while (kept < wanted && budget->after_trade(blocks, kept + RegisterBudget::kStep) >= taken)
     kept += RegisterBudget::kStep;
   launch.body = replace_team(launch.body, producer.with(&Team::registers, kept));
   launch.body = replace_team(launch.body, consumer.with(&Team::registers, taken));

@@ -17,7 +17,7 @@ constexpr int64_t kLeastGainInverse = 40;
 
 }  // namespace
 
-Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, const std::vector<Copy>& loads,
+Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, const std::vector<EarlyLoad>& loads,
                const Target& target) {
   const Target::Rates& rates = target.rates;
   int64_t multiplied = 0;
@@ -30,7 +30,7 @@ Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, con
     const auto extents = stmt.is<Parallel>() ? constant_extents(*stmt.as<Parallel>()) : std::nullopt;
     if (extents) operations += volume(*extents) * kOperationsInAnIteration;
   });
-  for (const Copy& copy : loads) loaded += storage_bytes(copy.to.buffer);
+  for (const EarlyLoad& load : loads) loaded += load.bytes;
   for (const Gemm& gemm : sums.gemms) exchanged += storage_bytes(gemm.c.buffer);
   const int64_t engines =
       std::max({int64_t{1}, multiplied / rates.product_bytes_per_cycle, loaded / rates.loaded_bytes_per_cycle});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/schedule/last_wave/sums.h"
+#include "passes/shared/rings.h"
 #include "target/target.h"
 
 namespace tegula::last_wave {
@@ -19,7 +20,7 @@ struct Costs {
   int64_t resident_blocks;
 };
 
-Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, const std::vector<Copy>& loads,
+Costs estimate(const Sums& sums, const Launch& launch, int64_t shared_bytes, const std::vector<EarlyLoad>& loads,
                const Target& target);
 
 /// The division of the work, as a block computes it. Its members are constants if its arguments are.

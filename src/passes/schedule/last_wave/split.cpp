@@ -58,7 +58,7 @@ bool ring_spans_exit(const Cut& producer, const Cut& consumer) {
 
 }  // namespace
 
-std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Var& first,
+std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, const Var& first,
                           const Var& round, const Context& context) {
   const auto sums = context.program.options.allow_split_sums ? find_sums(launch, context.facts(launch)) : std::nullopt;
   if (!sums) return std::nullopt;

@@ -16,7 +16,7 @@ struct Deal {
 /// Has the blocks that a part-empty last wave would leave idle take over steps of the others' main loop, by changing
 /// both slices and adding workspaces to the launch. Empty, with nothing changed, unless that loop only adds up products
 /// and the split is likely to pay. `first` is the launched block's index.
-std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<Copy>& loads, const Var& first,
+std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, const Var& first,
                           const Var& round, const Context& context);
 
 }  // namespace tegula::last_wave
