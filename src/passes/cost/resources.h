@@ -26,6 +26,7 @@ UnsupportedError out_of_shared_memory(const Launch& launch, const Target& target
 /// How a processor's registers divide between the two teams of `form_teams`.
 struct RegisterBudget {
   static constexpr int kStep = Target::kRegisterStep;
+  static constexpr int64_t kMostBlocks = 4;  ///< That share a processor.
   static constexpr int kFewest = 24;
   static constexpr int kComfortable = 40;      ///< For a producer.
   static constexpr int kConsumerScalars = 32;  ///< For addresses, counters and values in flight.

@@ -35,7 +35,7 @@ Sampler::Sampler(const Launch& launch, const Context& context)
   });
 }
 
-Expr Sampler::typical(const Expr& expr, const Exprs& kept) const {
+Expr Sampler::typical(const Expr& expr, const Exprs& kept, int64_t multiple) const {
   constexpr int64_t kOddSize = 1025;
   constexpr int64_t kApart = 131;
   constexpr int64_t kLargest = 500;
@@ -45,7 +45,7 @@ Expr Sampler::typical(const Expr& expr, const Exprs& kept) const {
     if (is_float(node->type) || node->op == Op::Call) return number(1, node->type);
     if (node->op == Op::Variable) {
       const bool is_size = std::ranges::count(sizes_, node.get(), &Expr::get) != 0;
-      if (is_size) return cast(node->type, kOddSize * std::max<int64_t>(facts_.divisor(node), 1));
+      if (is_size) return cast(node->type, kOddSize * std::max(facts_.divisor(node), multiple));
       const auto bound = bindings_.find(node.get());
       if (bound != bindings_.end() && !known.contains(node.get())) known[node.get()] = sample(bound->second);
       const bool is_usable = bound != bindings_.end() && known[node.get()]->size < kLargest;
@@ -65,7 +65,8 @@ Expr Sampler::typical(const Expr& expr, const Exprs& kept) const {
 }
 
 Expr Sampler::typical_offset(const Element& element, const Exprs& kept) const {
-  return typical(offset_of(element), kept);
+  // Nothing is known of the sizes of a tensor at an address, but the kernel tests them, and they are mostly round.
+  return typical(offset_of(element), kept, root(element.buffer)->at_address ? kVectorBytes : 1);
 }
 
 int64_t sectors_touched(std::span<const int64_t> addresses, int64_t bytes) {

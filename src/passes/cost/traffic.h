@@ -15,8 +15,8 @@ class Sampler {
  public:
   Sampler(const Launch& launch, const Context& context);
 
-  /// `expr` in terms of `kept` alone.
-  Expr typical(const Expr& expr, const Exprs& kept) const;
+  /// `expr` in terms of `kept` alone. Dynamic sizes are taken to be multiples of `multiple`.
+  Expr typical(const Expr& expr, const Exprs& kept, int64_t multiple = 1) const;
   /// The offset of an element, likewise.
   Expr typical_offset(const Element& element, const Exprs& kept) const;
 

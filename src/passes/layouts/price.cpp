@@ -9,18 +9,10 @@
 #include "analysis/effects.h"
 #include "passes/cost/resources.h"
 #include "passes/cost/trips.h"
+#include "passes/cost/work.h"
 
 namespace tegula::layouts {
 namespace {
-
-/// The instructions of one evaluation, leaving out the arithmetic of indices.
-double operations_in(const Expr& expr) {
-  constexpr double kFunction = 8;
-  if (expr->op == Op::Load || expr->operands.empty()) return 0;
-  double count = expr->op == Op::Call || expr->op == Op::Divide ? kFunction : 1;
-  for (const Expr& operand : expr->operands) count += operations_in(operand);
-  return count;
-}
 
 /// The value of `offset` for each of some slots of the threads of the first warp. Row by row, a row for each slot.
 struct Samples {
@@ -96,11 +88,7 @@ void Pricer::describe(const Stmt& stmt, const Exprs& axes, int64_t times, Known&
     if (known.traffic.size() < kMostAccesses && std::ranges::none_of(known.traffic, repeats))
       known.traffic.push_back(traffic);
   }
-  const Expr value = stmt.is<Store>()    ? stmt.as<Store>()->value
-                     : stmt.is<Update>() ? stmt.as<Update>()->value
-                     : stmt.is<Let>()    ? stmt.as<Let>()->value
-                                         : Expr();
-  if (value) known.operations += static_cast<double>(times) * (operations_in(value) + (stmt.is<Update>() ? 1 : 0.25));
+  known.operations += static_cast<double>(times) * operations_of(stmt);
   if (stmt.is<For, While>()) times = std::min(times * std::min(trips(stmt), kMostTimes), kMostTimes);
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { describe(inner, axes, times, known); }});
 }

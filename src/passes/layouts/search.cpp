@@ -83,8 +83,7 @@ std::vector<Layout> proposals(const Loop& loop) {
   const int64_t extent = loop.shape[axis];
   const int64_t most_slots = std::max<int64_t>(2 * usual.slots(), 8);
   for (int64_t vector = kVectorBytes; vector >= 1; vector /= 2) {
-    const bool is_ruled_out = parallel.coalesced_width > 0 && vector != std::gcd(extent, parallel.coalesced_width);
-    if (extent % vector != 0 || is_ruled_out) continue;
+    if (extent % vector != 0) continue;
     for (int64_t along = loop.team.count; along >= 1; --along) {
       if (loop.team.count % along != 0 || along >= 2 * (extent / vector)) continue;
       for (int kept = -1; kept < std::ssize(loop.shape); ++kept) {
@@ -225,20 +224,20 @@ Assignment cheapest(const Launch& launch, const Reach& reach, const Context& con
   for (const std::vector<size_t>& members : find_groups(all)) {
     Assignment group;
     bool has_choice = false;
-    bool shows_threads = false;
+    bool is_decided = false;
     for (const size_t index : members) {
       const Loop& loop = group.loops.emplace_back(all.loops[index]);
       has_choice = has_choice || !loop.layout;
-      // Such a program may rely on iteration i running in thread i, as it does under the default layout.
-      shows_threads = shows_threads || (!loop.layout && reach.shows_threads(loop));
+      // A program that shows its threads may rely on iteration i running in thread i, as under the default layout.
+      if (!loop.layout)
+        is_decided = is_decided || loop.stmt.as<Parallel>()->coalesced_width > 0 || reach.shows_threads(loop);
       for (const FragmentUse& use : loop.uses) {
         if (const auto fixed = all.fragments.find(use.fragment()); fixed != all.fragments.end())
           group.fragments.insert(*fixed);
       }
     }
-    group = has_choice && !shows_threads
-                ? Search(std::move(group), pricer).run(context.program.options.layouts, choices)
-                : solve(std::move(group));
+    group = has_choice && !is_decided ? Search(std::move(group), pricer).run(context.program.options.layouts, choices)
+                                      : solve(std::move(group));
     for (size_t member = 0; member < members.size(); ++member)
       all.loops[members[member]].layout = group.loops[member].layout;
     all.fragments.merge(group.fragments);

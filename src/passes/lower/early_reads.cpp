@@ -1,7 +1,6 @@
 #include "passes/lower/early_reads.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "analysis/liveness.h"
@@ -36,12 +35,12 @@ class SlotDigits {
   /// The distinct elements that a load reads, numbered from 0.
   struct Distinct {
     int64_t count = 1;
-    int64_t run = 1;  ///< How many consecutive numbers belong to consecutive slots.
+    int64_t run = 1;  ///< How many numbers belong to one run of slots.
     Digits number;    ///< Of a slot: its element's number.
     Digits slot;      ///< Of a number: the first slot that reads that element.
   };
 
-  Distinct distinct(const Expr& load) const {
+  Distinct distinct(const Expr& load, int64_t run) const {
     const Expr simple = facts_.simplify(substitute(load, {{slot_, sum_}}));
     Distinct found;
     int64_t weight = 1;
@@ -49,7 +48,7 @@ class SlotDigits {
       if (uses(simple, digit.variable)) {
         found.number.push_back({digit.extent, 0, found.count});
         found.slot.push_back({digit.extent, 0, weight});
-        if (found.count == weight) found.run *= digit.extent;
+        if (run % (weight * digit.extent) == 0) found.run *= digit.extent;
         found.count *= digit.extent;
       } else {
         found.number.push_back({digit.extent});
@@ -109,7 +108,7 @@ Stmt EarlyReads::take_from(ThreadLoop& loop, const Shape& digits, const Facts& f
       return node;
     }
     const auto [entry, is_new] = held.try_emplace(node, node);
-    const SlotDigits::Distinct distinct = is_new ? slots.distinct(node) : SlotDigits::Distinct{loop.extent};
+    const SlotDigits::Distinct distinct = is_new ? slots.distinct(node, loop.run) : SlotDigits::Distinct{loop.extent};
     if (distinct.count == loop.extent || distinct.count > room) return entry->second;
     room -= distinct.count;
     const Buffer registers = make_buffer({.name = tensor->name + "_read",
@@ -123,7 +122,7 @@ Stmt EarlyReads::take_from(ThreadLoop& loop, const Shape& digits, const Facts& f
     const ThreadLoop reading{.variable = number,
                              .extent = distinct.count,
                              .body = assign({registers, {number}, true}, element, where),
-                             .run = std::gcd(distinct.run, loop.run),
+                             .run = distinct.run,
                              .must_unroll = true};
     std::vector<std::string> methods;
     // One round of a loop makes one statement of it, however many instructions it takes.

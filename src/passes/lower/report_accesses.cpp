@@ -2,7 +2,7 @@
 // Runs once every access is an instruction with an offset, so that it describes the code and not a plan for it.
 #include <algorithm>
 
-#include "analysis/effects.h"
+#include "ir/visit.h"
 #include "passes/cost/traffic.h"
 #include "passes/cost/trips.h"
 #include "passes/lower/lower.h"
@@ -16,12 +16,17 @@ class AccessList {
       : launch_(launch), warp_size_(context.target.warp_size), sampler_(launch, context) {}
 
   void visit(const Stmt& stmt, Stmts loops) {
-    if (stmt.is<BulkMove>()) return;
     const auto* move = stmt.as<Move>();
-    for (const Access& access : own_accesses(stmt)) {
-      if (access.buffer->scope == Scope::Global && access.starts.size() == 1)
-        add(access, move ? move->count : 1, trips(loops), stmt.where());
-    }
+    const auto note = [&](const char* verb, const Element& element, int64_t count) {
+      if (element.buffer->scope == Scope::Global) add(verb, element, count, trips(loops), stmt.where());
+    };
+    visit_fields(stmt, {.expr = [&](const Expr& expr) {
+                   walk_loads(expr, [&](const Expr& node) { note("load", element_of(node), 1); });
+                 }});
+    if (move) note("load", move->from, move->count);
+    if (move) note(move->adds ? "update" : "store", move->to, move->count);
+    if (stmt.is<Store>()) note("store", stmt.as<Store>()->to, 1);
+    if (stmt.is<Atomic>()) note("update", stmt.as<Atomic>()->at, 1);
     if (stmt.is<For, While>()) loops.push_back(stmt);
     visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner, loops); }});
   }
@@ -45,16 +50,13 @@ class AccessList {
     int64_t bytes, sectors, used, moved;
   };
 
-  void add(const Access& access, int64_t count, int64_t times, const SourceLocation& where) {
-    const char* verb = access.kind == Access::Kind::Read    ? "load"
-                       : access.kind == Access::Kind::Write ? "store"
-                                                            : "update";
+  void add(const char* verb, const Element& access, int64_t count, int64_t times, const SourceLocation& where) {
     const std::string subject = text("{} {}", verb, access.buffer->name);
     const int64_t size = bytes_of(access.buffer->type);
     // A line's widest access stands for it. The narrower ones serve the edges.
     const auto [known, is_new] = positions_.try_emplace({where.full(), subject}, found_.size());
     if (!is_new && found_[known->second].bytes >= count * size) return;
-    const Expr offset = substitute(sampler_.typical(access.starts[0], {launch_.lane, launch_.thread, launch_.warp}),
+    const Expr offset = substitute(sampler_.typical(access.indices[0], {launch_.lane, launch_.thread, launch_.warp}),
                                    {{launch_.thread, launch_.lane}, {launch_.warp, 0}});
     auto addresses = evaluate(offset, all_points({launch_.lane}, {warp_size_}), warp_size_).value_or(Shape{0});
     for (int64_t& address : addresses) address *= size;

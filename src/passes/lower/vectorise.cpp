@@ -239,9 +239,9 @@ class Group {
 
     const int64_t bytes = bytes_of(value->type);
     for (int64_t count = width_; count * bytes >= kSmallestAsynchronousBytes; count /= 2) {
-      const auto from = as_vector(sweep(element_of(value)), count, true, facts);
-      const auto to = as_vector(sweep(store->to), count, true, facts);
-      if (!from || !to || from->iterations != count || to->iterations != count || !from->all_or_none) continue;
+      const auto from = as_run(sweep(element_of(value)), count, facts);
+      const auto to = as_run(sweep(store->to), count, facts);
+      if (!from || !to || !from->all_or_none) continue;
       note(CopyInstruction::Asynchronous, count * bytes);
       return each_instruction(*from, [&](const Expr& member) -> Stmt {
         const Expr valid = both(wanted, from->at(from->inside, first_ + member));

@@ -36,7 +36,7 @@ std::optional<WideAccess> try_vector(const Sweep& sweep, int64_t iterations, boo
   const bool in_order =
       same(facts.simplify(wide.position), wide.member) || facts.prove(equal(wide.position, wide.member));
   const int64_t bytes = wide.elements * bytes_of(element.buffer->type);
-  if (!is_power_of_two(wide.elements) || wide.elements < 2 ||
+  if (!is_power_of_two(wide.elements) || wide.elements < std::min<int64_t>(iterations, 2) ||
       bytes > std::min<int64_t>(kVectorBytes, base_alignment(element.buffer)) ||
       !facts.divisible(wide.offset, wide.elements) || (stores && !in_order)) {
     return std::nullopt;
@@ -111,6 +111,10 @@ std::optional<WideAccess> as_vector(const Sweep& sweep, int64_t most, bool store
     if (auto wide = try_vector(sweep, iterations, stores, facts)) return wide;
   }
   return std::nullopt;
+}
+
+std::optional<WideAccess> as_run(const Sweep& sweep, int64_t iterations, const Facts& facts) {
+  return try_vector(sweep, iterations, /*stores=*/true, facts);
 }
 
 std::optional<WideAccess> as_matrices(const Sweep& sweep, const Var& lane, bool stores, const Facts& facts,

@@ -34,6 +34,8 @@ struct WideAccess {
 
 /// The widest vector of at most `most` iterations. A store must touch a different element in each.
 std::optional<WideAccess> as_vector(const Sweep& sweep, int64_t most, bool stores, const Facts& facts);
+/// One access to the consecutive elements of just so many iterations, even if that is one.
+std::optional<WideAccess> as_run(const Sweep& sweep, int64_t iterations, const Facts& facts);
 /// The largest matrix load or store that the target has, for a shared element that also depends on `lane`.
 std::optional<WideAccess> as_matrices(const Sweep& sweep, const Var& lane, bool stores, const Facts& facts,
                                       const Target& target);

@@ -14,6 +14,7 @@
 #include "ir/traits.h"
 #include "passes/cost/resources.h"
 #include "passes/cost/trips.h"
+#include "passes/schedule/choose_schedule.h"
 #include "passes/schedule/schedule.h"
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/block_order.h"
@@ -297,14 +298,22 @@ Launch form_teams(Launch launch, const Context& context) {
   auto& schedule = context.report.schedule;
   std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
   if (!splitter->found_pipeline()) return launch;
-  if (can_load_next_block(launch, slices, splitter->outer_bytes(), context)) {
+  const Schedule chosen_schedule = choose_schedule(launch, splitter->pipelined_loads(), producers, context);
+  if (!chosen_schedule.teams) {
+    launch.order = cache_friendly_order(launch, splitter->pipelined_loads(), target);
+    launch.body = rewrite_each<For>(launch.body, [&](const For& loop, const Stmt& stmt) {
+      return stmt.with(&For::stages, std::min(loop.stages, chosen_schedule.most_stages));
+    });
+    return launch;
+  }
+  if (chosen_schedule.tile_loop && can_load_next_block(launch, slices, splitter->outer_bytes(), context)) {
     slices = splitter.emplace(launch, context, 2, gatherers).slice(launch.body, context.facts(launch), 0);
   }
 
   schedule.insert(schedule.end(), splitter->entries().begin(), splitter->entries().end());
   schedule.push_back({launch.where, "threads", "teams", text("{} consumers and {} producers", consumers, producers)});
   Launch teamed = launch;
-  loop_over_blocks(teamed, slices, splitter->pipelined_loads(), context);
+  loop_over_blocks(teamed, slices, splitter->pipelined_loads(), chosen_schedule.tile_loop, context);
 
   const Stmt drain =
       gatherers != 0 ? block({{Commit{Queue::Loads}, launch.where}, {Wait{Queue::Loads}, launch.where}}) : Stmt();

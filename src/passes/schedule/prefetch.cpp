@@ -65,7 +65,7 @@ class Prefetcher {
       return one.is<Copy>() && one.as<Copy>()->from.buffer->type != one.as<Copy>()->to.buffer->type;
     };
     const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
-    return only_loads(stmt) && !stmt.is<Fill>() && !any_of(stmt, converts) && !on_loop_.within(stmt) &&
+    return only_loads(stmt) && !stmt.is<Fill>() && !any_of(stmt, converts) && !on_loop_.within(as_asynchronous(stmt)) &&
            !(allocates_ && std::ranges::any_of(buffers_in(stmt), made_here));
   }
 

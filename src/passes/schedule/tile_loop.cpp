@@ -108,12 +108,26 @@ bool is_streamed(const Launch& launch, const Stmt& copy, const Target& target) {
   return bytes.constant() >= target.rates.cache_bytes;
 }
 
-void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, const Context& context) {
-  if (any_of(launch.body, waits_for_others) || has_own_tile_loop(launch)) return;
+void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, bool is_wanted,
+                      const Context& context) {
+  const auto skip = [&](const char* reason) {
+    int64_t bytes = 0;
+    for (const EarlyLoad& load : loads) bytes += load.bytes;
+    context.report.skipped.push_back({launch.where, "grid", "not persistent", reason, bytes});
+  };
+  if (any_of(launch.body, waits_for_others)) return skip("its blocks wait for others");
+  if (has_own_tile_loop(launch)) return;
   launch.order = cache_friendly_order(launch, loads, context.target);
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
-  if (!uneven || uneven->size() > 1 || block_count(launch).is(0)) return;
+  if (block_count(launch).is(0)) return;
+  if (!is_wanted || !uneven || uneven->size() > 1) {
+    if (launch.order.panel > 1)
+      context.report.schedule.push_back({launch.where, "grid", text("in panels of {}", launch.order.panel)});
+    if (is_wanted)
+      skip(uneven ? "several of its axes decide how long a block runs" : "data decides how long a block runs");
+    return;
+  }
   // A block may end with its stores in flight, but the next one reuses their sources.
   if (any_of(slices.consumer, is_bulk_store))
     slices.consumer = block({slices.consumer, {Wait{Queue::Stores}, launch.where}});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "analysis/dependence.h"
+#include "ir/visit.h"
 #include "passes/shared/context.h"
 
 namespace tegula {

@@ -11,8 +11,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kMostBlocks = 4;
-
 /// An estimate, from the most demanding pipelined loop.
 int64_t registers_needed(const Stmt& consumer) {
   int64_t most = 0;
@@ -37,7 +35,8 @@ Launch trade_registers(Launch launch, const Context& context) {
   const int64_t needed = registers_needed(consumer);
   const auto suffices = [&](int blocks) { return budget->after_trade(blocks, RegisterBudget::kComfortable) >= needed; };
   const int64_t room = blocks_in_shared_memory(launch.shared_bytes, target);
-  auto blocks = static_cast<int>(std::min<int64_t>({kMostBlocks, room, target.max_processor_threads / launch.threads}));
+  auto blocks = static_cast<int>(
+      std::min<int64_t>({RegisterBudget::kMostBlocks, room, target.max_processor_threads / launch.threads}));
   while (blocks > 1 && (!suffices(blocks) || budget->at_entry(blocks) < registers_to_issue(launch.body))) --blocks;
   launch.blocks_per_processor = blocks;
 

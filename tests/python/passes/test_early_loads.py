@@ -1,0 +1,109 @@
+"""Every way to load a tile can run ahead, and a masked store is staged like a whole one."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+
+ROWS, STEPS = 256, 3
+
+
+def product(style):
+    """Each block multiplies 64 rows of `A`, in runs of 16 that `Pages` names, and stores those before `end`."""
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((ROWS, STEPS * 64), "float16"),
+        B: T.Tensor((64, STEPS * 64), "float16"),
+        Pages: T.Tensor((8,), "int32"),
+        end: T.int32,
+        C: T.Tensor((128, 64), "float16"),
+    ):
+        with T.Kernel(2) as block:
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(STEPS, num_stages=2):
+                if style == "gather":
+                    for i, j in T.Parallel(64, 64):
+                        a[i, j] = A[Pages[block * 4 + i // 16] * 16 + i % 16, k * 64 + j]
+                else:
+                    for run in T.serial(4) if style == "loop" else [0, 1, 2, 3]:
+                        page = Pages[block * 4 + run]
+                        T.copy(A[page * 16 : page * 16 + 16, k * 64 : k * 64 + 64], a[run * 16 : run * 16 + 16, :])
+                if k != 1:
+                    T.copy(B[0, k * 64], b)
+                elif style == "pieces":
+                    T.copy(B[0, 0], b)
+                else:
+                    T.clear(b)
+                T.gemm(a, b, c, transpose_B=True)
+            for i, j in T.Parallel(64, 64):
+                if block * 64 + i < end:
+                    C[block * 64 + i, j] = c[i, j]
+
+    return main
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90a", "cuda:sm_80"])
+@pytest.mark.parametrize("style", ["pieces", "loop", "gather"])
+def test_tiles_that_are_gathered_or_loaded_in_pieces_or_branches_become_rings(style, target, rng):
+    a, b = (rng.integers(-2, 3, (rows, STEPS * 64)).astype("float16") for rows in (ROWS, 64))
+    pages, c = rng.permutation(ROWS // 16)[:8].astype("int32"), np.full((128, 64), 7, "float16")
+    kernel = tegula.compile(product(style), target=target, simulate=True)
+    kernel(a, b, pages, 100, c)
+
+    b[:, 64:128] = b[:, :64] if style == "pieces" else 0
+    expected = a.reshape(-1, 16, STEPS * 64)[pages].reshape(128, -1).astype("float32") @ b.T
+    expected[100:] = 7
+    np.testing.assert_array_equal(c, expected)
+    [ring] = [entry for entry in kernel.report.schedule if entry.choice == "ring of 2"]
+    assert ring.subject == "a, b" and not kernel.report.skipped
+    if target == "cuda:sm_90a":
+        assert "producer team" in ring.reason
+        assert ("C_staging -> C", "tma") in [(entry.subject, entry.choice) for entry in kernel.report.copies]
+
+
+def test_pieces_that_leave_a_gap_keep_the_tiles_old_contents(rng):
+    @T.prim_func
+    def main(A: T.Tensor((STEPS, 32, 64)), Out: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, total = T.alloc_shared((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.fill(a, 1)
+            T.clear(total)
+            for k in T.Pipelined(STEPS, num_stages=2):
+                for half in T.serial(2):
+                    T.copy(A[k, :, :], a[half * 16 : half * 16 + 32, :])
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += a[i, j]
+            T.copy(total, Out)
+
+    a = rng.integers(-4, 5, (STEPS, 32, 64)).astype("float32")
+    sums = a.sum(axis=0)
+    out = tegula.compile(main, out_idx=-1, target="cuda:sm_90a", simulate=True)(a)
+    np.testing.assert_array_equal(out, np.concatenate([sums[:16], sums, np.full((16, 64), STEPS)]))
+
+
+def test_a_grid_that_looks_up_its_tiles_still_runs_in_panels():
+    @T.prim_func
+    def main(
+        A: T.Tensor((8192, 512), "float16"),
+        W: T.Tensor((4, 4096, 512), "float16"),
+        Tiles: T.Tensor((64, 2), "int32"),
+        C: T.Tensor((8192, 4096)),
+    ):
+        with T.Kernel(32, 64) as (x, tile):
+            a, w, c = (
+                T.alloc_shared((128, 64), "float16"),
+                T.alloc_shared((128, 64), "float16"),
+                T.alloc_fragment((128, 128), "float32"),
+            )
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=2):
+                T.copy(A[Tiles[tile, 0], k * 64], a)
+                T.copy(W[Tiles[tile, 1], x * 128, k * 64], w)
+                T.gemm(a, w, c, transpose_B=True)
+            T.copy(c, C[Tiles[tile, 0], x * 128])
+
+    assert "in panels of" in str(tegula.lower(main, "cuda:sm_90a").report)
