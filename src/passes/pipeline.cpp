@@ -39,6 +39,7 @@ struct Stage {
 const std::vector<Stage> kForThreads{
     // First, so that no later phase needs a case for each way to write a loop or a reduction.
     {Phase::Normalise, {
+        PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),
         PASS(skip_idle_stores),
@@ -71,6 +72,7 @@ const std::vector<Stage> kForThreads{
         PASS(group_loads),
         PASS(form_teams),
         PASS(prefetch),
+        PASS(load_together),
         PASS(prefetch_in_registers)}},
     // It is now known which team runs each loop.
     {Phase::Layouts, {
@@ -112,6 +114,7 @@ const std::vector<Stage> kForThreads{
 /// One thread runs a whole block, so there is nothing to lay out or synchronise.
 const std::vector<Stage> kForTasks{
     {Phase::Tasks, {
+        PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),
         PASS(skip_idle_stores),

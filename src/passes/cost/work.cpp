@@ -69,4 +69,12 @@ Work work_of(const Stmt& stmt, const Target& target) {
   return work;
 }
 
+Work total_work(const Stmt& stmt, const Target& target) {
+  Work work = work_of(stmt, target);
+  const double times = stmt.is<For, While>() ? static_cast<double>(trips(stmt)) : 1;
+  if (stmt && !stmt.is<Parallel>())
+    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { work.add(total_work(inner, target), times); }});
+  return work;
+}
+
 }  // namespace tegula

@@ -19,6 +19,8 @@ struct Work {
 
 /// Of one run of the statement itself. A Parallel counts with all that it holds.
 Work work_of(const Stmt& stmt, const Target& target);
+/// Of the statement and all that it holds.
+Work total_work(const Stmt& stmt, const Target& target);
 
 /// The instructions that a statement's own value takes, leaving out the arithmetic of indices.
 double operations_of(const Stmt& stmt);

@@ -14,6 +14,7 @@
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 #include "ir/traits.h"
+#include "passes/shared/row_loops.h"
 
 namespace tegula {
 namespace {
@@ -53,7 +54,14 @@ class Interchange {
       const auto moves = [&](const Expr& index) { return uses_definitions_of(index, stmt); };
       return store && lies_in_memory(store->to.buffer) && std::ranges::none_of(store->to.indices, moves);
     });
-    return !sums_in_place && std::ranges::any_of(buffers_in(stmt), lies_in_memory);
+    // Where slots have rows of their own, the vectors lie along the serial loop.
+    const bool slots_share_rows = any_of(stmt, [&](const Stmt& inner) {
+      return std::ranges::any_of(own_accesses(inner), [&](const Access& access) {
+        return lies_in_memory(access.buffer) && !access.starts.empty() && uses(access.starts.back(), loop_.variable);
+      });
+    });
+    return !sums_in_place && (slots_share_rows || !runs_along_rows(stmt)) &&
+           std::ranges::any_of(buffers_in(stmt), lies_in_memory);
   }
 
   /// Null if the slots' own values would not fit in registers.

@@ -11,6 +11,7 @@
 #include "passes/shared/bulk_copies.h"
 #include "passes/shared/opaque_tiles.h"
 #include "passes/shared/rings.h"
+#include "passes/shared/row_loops.h"
 
 namespace tegula {
 namespace {
@@ -108,6 +109,17 @@ bool indexes_registers(const For& loop) {
   return found;
 }
 
+/// A serial loop along rows in memory, with vectors for its accesses. Null if none gains by that.
+Stmt with_vectors(const For& loop, const Facts& facts, const Target& target) {
+  const int64_t extent = loop.extent->integer;
+  const bool must_unroll = loop.unroll == For::kUnrollFully || indexes_registers(loop);
+  std::vector<std::string> methods;
+  const Stmt wide = vectorise(
+      {.variable = loop.variable, .extent = extent, .body = loop.body, .run = extent, .must_unroll = must_unroll},
+      facts, target, methods);
+  return methods.empty() ? Stmt() : wide;
+}
+
 Stmt lower_serial_loop(const Stmt& stmt, const Facts& facts, const Target& target) {
   const For& loop = *stmt.as<For>();
   const int64_t extent = loop.extent.constant().value_or(0);
@@ -147,6 +159,10 @@ Launch lower_tiles(Launch launch, const Context& context) {
   const bool needs_fences = context.target.has(CopyInstruction::Bulk) && any_of(launch.body, [](const Stmt& stmt) {
                               return stmt.is<Arrive>() && stmt.as<Arrive>()->after_loads;
                             });
+  std::set<const ExprNode*> along_rows;
+  walk(launch.body, [&](const Stmt& stmt) {
+    if (runs_along_rows(stmt)) along_rows.insert(stmt.as<For>()->variable.get());
+  });
   const Stmt lowered = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const Lowering lowering{launch, context, site, liveness, early_reads};
     if (stmt.is<Parallel>()) {
@@ -180,6 +196,9 @@ Launch lower_tiles(Launch launch, const Context& context) {
   launch.body = with_registers(lowered, launch.where);
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     if (!stmt.is<For>()) return stmt;
+    if (along_rows.contains(stmt.as<For>()->variable.get())) {
+      if (Stmt wide = with_vectors(*stmt.as<For>(), site.facts, context.target)) return wide;
+    }
     const Stmt loop = lower_serial_loop(stmt, site.facts, context.target);
     return starts_loads(stmt) && needs_fences ? with_fence_if_plain(loop) : loop;
   });

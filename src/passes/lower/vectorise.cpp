@@ -6,6 +6,8 @@
 
 #include "analysis/address.h"
 #include "analysis/effects.h"
+#include "analysis/liveness.h"
+#include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/lower/wide_access.h"
 
@@ -16,6 +18,8 @@ constexpr int64_t kSmallestAsynchronousBytes = 4;
 /// A longer loop that need not be unrolled is unrolled by `kUnrollFactor`, for a few accesses in flight.
 constexpr int64_t kMostUnrolled = 16;
 constexpr int kUnrollFactor = 4;
+/// A loop of one statement mostly waits for memory, and is unrolled this many times further.
+constexpr int kFurtherIfShort = 4;
 
 bool is_memory(const Buffer& buffer) { return buffer->scope == Scope::Global || buffer->scope == Scope::Shared; }
 
@@ -156,11 +160,40 @@ class Group {
       const Stmt wide = all ? lower(branch->then, facts, false) : Stmt();
       return wide ? when(all, wide, all_or_none ? Stmt() : each(duplicate(body))) : wide;
     }
+    if (Stmt opened = open_branch(body, effects, facts, converged)) return opened;
     if (Stmt copy = loop_.asynchronous ? copy_asynchronously(body, facts) : Stmt()) return copy;
     return through_registers(body, facts, converged);
   }
 
  private:
+  /// A version of `body` for the groups in which all iterations take the first side of a branch among its statements,
+  /// whose accesses can then be wide. Null if there is no such branch, or if nothing gains by it.
+  Stmt open_branch(const Stmt& body, const Effects& effects, const Facts& facts, bool converged) {
+    constexpr int kMostVersions = 2;
+    Stmts parts = statements_of(body);
+    for (Stmt& part : parts) {
+      const auto* branch = part.as<If>();
+      if (!branch || std::ranges::none_of(buffers_in(part), is_memory) || jumps_out(part) ||
+          effects_of(branch->condition).conflicts(effects) || uses_definitions_of(branch->condition, body)) {
+        continue;
+      }
+      bool all_or_none = true;
+      const Expr all = for_all(branch->condition, facts, all_or_none);
+      const bool always = all && facts.prove(all);
+      if (!all || (!always && versions_ == kMostVersions)) continue;
+      versions_ += always ? 0 : 1;
+      const If original = *branch;
+      part = original.then;
+      const Stmt wide = lower(block(parts), facts.assuming(all), converged && always);
+      if (!wide || always) return wide;
+      part = original.otherwise;
+      const Stmt rest = duplicate(all_or_none ? block(parts) : body);
+      const Stmt other = all_or_none && rest ? lower(rest, facts, false) : Stmt();
+      return when(all, wide, other ? other : each(rest));
+    }
+    return {};
+  }
+
   Expr at_member(const Expr& expr, const Expr& member) const {
     return substitute(expr, {{loop_.variable, first_ + member}});
   }
@@ -357,6 +390,7 @@ class Group {
   const ThreadLoop& loop_;
   int64_t width_;
   Expr first_;
+  int versions_ = 0;
   const Target& target_;
   std::vector<std::string>& methods_;
 };
@@ -381,7 +415,9 @@ int64_t group_width(const ThreadLoop& loop, const Facts& facts, const Target& ta
 Stmt vectorise(const ThreadLoop& loop, const Facts& facts, const Target& target, std::vector<std::string>& methods) {
   if (!loop.body) return {};
   const auto unroll = [&](int64_t extent) {
-    return loop.must_unroll || extent <= kMostUnrolled ? For::kUnrollFully : kUnrollFactor;
+    const int further = loop.body.is<Store>() && target.shaders.unrolls ? kFurtherIfShort : 1;
+    const bool is_short = extent <= std::max<int64_t>(kMostUnrolled, 2 * kUnrollFactor * further);
+    return loop.must_unroll || is_short ? For::kUnrollFully : kUnrollFactor * further;
   };
   const int64_t width = target.has(CopyInstruction::Vector) ? group_width(loop, facts, target) : 1;
   const int64_t groups = loop.extent / width;

@@ -6,6 +6,7 @@
 #include "analysis/spans.h"
 #include "ir/print.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/row_loops.h"
 #include "support/artifact.h"
 
 namespace tegula {
@@ -19,7 +20,7 @@ BufferSet tiled_tensors(const Program& program) {
       const auto* serial = stmt.as<For>();
       const auto* loop = stmt.as<Parallel>();
       Exprs axes = loop ? Exprs(loop->axes.begin(), loop->axes.end()) : Exprs();
-      if (serial && serial->kind == For::Kind::Vectorized) axes.push_back(serial->variable);
+      if (serial && (serial->kind == For::Kind::Vectorized || runs_along_rows(stmt))) axes.push_back(serial->variable);
       if (axes.empty() && !stmt.is<Copy, BulkCopy, Fill, Gemm, MatrixLoad, MatrixStore>()) return;
       walk(stmt, [&](const Stmt& inner) {
         for (const Access& access : own_accesses(inner)) {

@@ -18,6 +18,7 @@ Pass pack_nibbles;
 Pass gather_sums;
 Pass gather_lanes;
 Pass split_pairs;
+Pass find_remainders;
 Pass use_fast_math;
 Pass add_threads;
 Pass fit_instructions;

@@ -7,10 +7,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "analysis/address.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
-#include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/cost/resources.h"
 #include "passes/cost/trips.h"
@@ -19,7 +17,6 @@
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/block_order.h"
 #include "passes/shared/bulk_copies.h"
-#include "passes/shared/default_layout.h"
 #include "passes/shared/rings.h"
 
 namespace tegula {
@@ -38,24 +35,11 @@ Stmt rolled(const Stmt& stmt) {
 
 bool fills_shared_memory(const Stmt& stmt) { return only_loads(stmt) && !stmt.is<Let, Assume, Fill>(); }
 
-/// Whether a plain load moves aligned words, as an asynchronous copy must, and not too many for `threads` threads.
-bool suits_a_team(const Stmt& load, Facts facts, int threads) {
+/// Whether `threads` threads can make a plain load without waiting, and in not too many instructions.
+bool suits_a_team(const Stmt& load, const Facts& facts, int threads) {
   constexpr int64_t kMostCopies = 32;
-  const Stmt stmt = as_asynchronous(load);
-  const Parallel& loop = *stmt.as<Parallel>();
-  const Stmts body = statements_of(loop.body);
-  const Expr& stored = body.back().as<Store>()->value;
-  const Expr& value = stored->op == Op::Select ? stored->operands[1] : stored;
-  if (load.is<Fill>()) return true;
-  if (loop.layout || value->op != Op::Load || outside_value(value->buffer)->real != 0) return false;
-  const int64_t bytes = bytes_of(value->type);
-  const int64_t run = std::max<int64_t>(kRegisterBytes / bytes, 1);
-  for (size_t axis = 0; axis < loop.axes.size(); ++axis) facts = facts.within(loop.axes[axis], loop.extents[axis]);
-  for (const Stmt& binding : body) facts = facts.after(binding);
-  const Var& sweep = loop.axes[sweep_axis(loop)];
-  return volume(constant_extents(loop).value()) * bytes <= kMostCopies * kVectorBytes * threads &&
-         base_alignment(value->buffer) >= kRegisterBytes &&
-         facts.divisible(substitute(offset_of(element_of(value)), {{sweep, sweep * run}}), run);
+  const int64_t bytes = asynchronous_bytes(load, facts);
+  return load.is<Fill>() || (bytes > 0 && bytes <= kMostCopies * kVectorBytes * threads);
 }
 
 /// Calls `visit` on each plain load of `stmt`, with what holds there, and puts what it returns in that load's place.

@@ -4,13 +4,16 @@
 //   for k < stages - 1:  load(k); commit
 //   for k < n:           wait(stages - 2); barrier; load(k + stages - 1); commit; rest(k)
 //
-// The one barrier says both that slot k has landed and that everyone has finished with slot k - 1.
+// The one barrier says both that slot k has landed and that everyone has finished with slot k - 1. With two stages,
+// only one load is then in flight. If a step is too short to hide that, a second barrier lets the next load start
+// before the wait.
 #include <algorithm>
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
+#include "passes/cost/work.h"
 #include "passes/schedule/schedule.h"
 #include "passes/shared/rings.h"
 
@@ -92,13 +95,21 @@ Stmt pipeline(const Stmt& stmt, const Liveness& liveness, bool repeats, const Co
     return block({when(iteration < loop.extent, loads), {Commit{Queue::Loads}, where}});
   };
   const Stmt barrier(Barrier{}, where);
-  const Stmt wait(Wait{.queue = Queue::Loads, .pending = slots - 2, .writes = prefetcher.rings()}, where);
+  const auto wait = [&](int pending) {
+    return Stmt(Wait{.queue = Queue::Loads, .pending = pending, .writes = prefetcher.rings()}, where);
+  };
+  const Work work = total_work(slices.consumer, context.target);
+  const bool is_short =
+      slots == 2 && work.matrix + work.arithmetic < static_cast<double>(context.target.rates.memory_cycles);
+  const Stmt next = fetch(loop.variable + (slots - 1));
+  const Stmt steps =
+      is_short ? block({barrier, next, wait(slots - 1), {Barrier{}, where}}) : block({wait(slots - 2), barrier, next});
   std::vector<std::string> names;
   for (const Buffer& ring : prefetcher.rings()) names.push_back(ring->name);
   context.report.schedule.push_back(
       {where, join(names), text("ring of {}", slots), "filled ahead by the same threads"});
   return block({repeats ? barrier : Stmt(), repeat("early", slots - 1, fetch, For::kUnrollFully),
-                stmt.with(&For::body, block({wait, barrier, fetch(loop.variable + (slots - 1)), slices.consumer}))});
+                stmt.with(&For::body, block({steps, slices.consumer}))});
 }
 
 }  // namespace

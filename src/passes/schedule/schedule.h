@@ -8,6 +8,7 @@ namespace tegula {
 Pass group_loads;
 Pass form_teams;
 Pass prefetch;
+Pass load_together;
 Pass prefetch_in_registers;
 
 }  // namespace tegula

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "analysis/address.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "ir/traits.h"
+#include "passes/shared/default_layout.h"
 
 namespace tegula {
 namespace {
@@ -68,6 +70,26 @@ bool only_loads(const Stmt& stmt) {
   bool only = !stmt.is<For>() || stmt.as<For>()->stages == 0;
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { only = only && only_loads(inner); }});
   return only;
+}
+
+int64_t asynchronous_bytes(const Stmt& load, Facts facts) {
+  const Stmt stmt = as_asynchronous(load);
+  const Parallel& loop = *stmt.as<Parallel>();
+  const Stmts body = statements_of(loop.body);
+  const Expr& stored = body.back().as<Store>()->value;
+  const Expr& value = stored->op == Op::Select ? stored->operands[1] : stored;
+  if (loop.layout || value->op != Op::Load || value->buffer->outside || root(value->buffer)->outside) return 0;
+  const int64_t bytes = bytes_of(value->type);
+  const int64_t run = std::max<int64_t>(kRegisterBytes / bytes, 1);
+  for (size_t axis = 0; axis < loop.axes.size(); ++axis) facts = facts.within(loop.axes[axis], loop.extents[axis]);
+  for (const Stmt& binding : body) facts = facts.after(binding);
+  const Var& sweep = loop.axes[sweep_axis(loop)];
+  const auto starts_words = [&](const Element& element) {
+    return facts.divisible(substitute(offset_of(element), {{sweep, sweep * run}}), run);
+  };
+  const bool is_aligned = base_alignment(value->buffer) >= kRegisterBytes && starts_words(element_of(value));
+  const bool keeps_rows = uses(body.back().as<Store>()->to.indices.back(), sweep);
+  return is_aligned && keeps_rows ? volume(constant_extents(loop).value()) * bytes : 0;
 }
 
 Stmt as_asynchronous(const Stmt& stmt) {

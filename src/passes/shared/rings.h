@@ -28,6 +28,8 @@ struct EarlyLoad {
 bool is_plain_load(const Stmt& stmt);
 /// Whether `stmt` does nothing but that, bind names, and branch or loop around such statements.
 bool only_loads(const Stmt& stmt);
+/// What a plain load moves, if it moves aligned words as an asynchronous copy must; else 0.
+int64_t asynchronous_bytes(const Stmt& load, Facts facts);
 /// `stmt` with each of its plain loads as a Parallel whose copies may be asynchronous.
 Stmt as_asynchronous(const Stmt& stmt);
 
