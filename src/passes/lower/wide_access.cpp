@@ -31,9 +31,9 @@ std::optional<WideAccess> try_vector(const Sweep& sweep, int64_t iterations, boo
   wide.position = facts.simplify(offset_of(element) - wide.offset);
   const Interval range = facts.bounds(wide.position);
   if (!uses_only(wide.position, wide.member) || range.least != 0 || range.most >= iterations) return std::nullopt;
-  wide.position = facts.simplify(cast(DType::Int32, wide.position));
+  const bool in_order = facts.prove(equal(wide.position, wide.member));
+  wide.position = in_order ? wide.member : cast(DType::Int32, wide.position);
   wide.elements = range.most + 1;
-  const bool in_order = same(wide.position, wide.member) || facts.prove(equal(wide.position, wide.member));
   const int64_t bytes = wide.elements * bytes_of(element.buffer->type);
   if (!is_power_of_two(wide.elements) || wide.elements < std::min<int64_t>(iterations, 2) ||
       bytes > std::min<int64_t>(kVectorBytes, base_alignment(element.buffer)) ||
