@@ -134,7 +134,8 @@ def show_report(origin: Request, assemble: bool) -> None:
     lowered = _core.lower(*origin)
     if assemble and not lowered.target.startswith("cuda"):
         raise Error(f"--registers is for CUDA, but the target is {lowered.target}")
-    print(f"{lowered.name} for {lowered.target}\n{_core.assemble(lowered, [])[1] if assemble else lowered.report}")
+    report = _core.assemble(lowered, [], None)[1] if assemble else lowered.report
+    print(f"{lowered.name} for {lowered.target}\n{report}")
 
 
 def show_layouts(origin: Request, path: Path, buffers: Sequence[str] | None, corner: tuple[int, int] | None) -> None:

@@ -103,7 +103,6 @@ constexpr Host kHost{
     .set_registers = set_registers,
     .init_barrier = init_barrier,
     .arrive = arrive,
-    .arrive_after_loads = arrive_after_loads,
     .await_phase = await_phase,
     .commit = commit,
     .wait = wait,
@@ -117,6 +116,7 @@ constexpr Host kHost{
     .lend = lend,
     .sparse_mma = sparse_mma,
     .sparse_wgmma = sparse_wgmma,
+    .arrive_after_loads = arrive_after_loads,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {

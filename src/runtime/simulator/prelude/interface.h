@@ -96,7 +96,6 @@ struct Host {
 
   void (*init_barrier)(const Place& barrier, int arrivals);
   void (*arrive)(const Place& barrier, int bytes, bool counts);
-  void (*arrive_after_loads)(const Place& barrier);
   void (*await_phase)(const Place& barrier, int parity);
   void (*commit)(Queue queue);
   void (*wait)(Queue queue, int pending);
@@ -113,6 +112,7 @@ struct Host {
   void (*lend)(const Span& buffer);
   void (*sparse_mma)(const SparseProduct& product);
   void (*sparse_wgmma)(const SparseProduct& product);
+  void (*arrive_after_loads)(const Place& barrier);
 };
 
 }  // namespace tegula::simulator
