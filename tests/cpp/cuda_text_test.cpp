@@ -138,7 +138,10 @@ TEST_P(EveryForm, OfCopiesAndBarriers) {
 }
 
 TEST_P(EveryForm, OfMatrixProducts) {
-  for (const MatrixUnit* unit : target_.units) {
+  std::vector<const MatrixUnit*> units = target_.units;
+  units.insert(units.end(), target_.sparse_units.begin(), target_.sparse_units.end());
+  for (const MatrixUnit* unit : units) {
+    const std::optional<Element> pattern = unit->pattern ? std::optional(placed(local(UInt16, 2))) : std::nullopt;
     for (const MatrixUnit::Types& types : unit->types) {
       const int n = std::min(2 * unit->n, unit->widest_n);
       const Buffer c = local(types.c, unit->m * n / unit->threads);
@@ -151,7 +154,7 @@ TEST_P(EveryForm, OfMatrixProducts) {
       if (unit->b.shared_mn_major) rights.push_back({placed(shared(types.b, 128)), false, 2048, 1024});
       if (unit->asynchronous) add(Fence{Fence::Kind::Matrix, {c}});
       for (const auto& a : lefts) {
-        for (const auto& b : rights) add(MatrixMultiply{unit, n, a, b, placed(c), boolean(true)});
+        for (const auto& b : rights) add(MatrixMultiply{unit, n, a, b, placed(c), boolean(true), {}, pattern});
       }
       if (unit->asynchronous) {
         add(Commit{Queue::Matrix});

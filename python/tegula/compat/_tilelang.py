@@ -51,7 +51,7 @@ _EMITTER_MODULES = (
     ".cuda.intrinsics.layout.mma_layout .cuda.intrinsics.layout.utils .cuda.intrinsics.macro.mma_macro_generator"
 )
 _EMITTER_NAMES = """TensorCoreIntrinEmitter TensorCoreIntrinEmitterWithLadderTransform TransformKind get_mma_micro_size
-    get_swizzle_layout mma_store_index_map"""
+    get_ldmatrix_offset get_swizzle_layout mma_store_index_map"""
 
 
 def _deprecated(method_name: str, new_method_name: str, phaseout_version: str | None = None) -> Callable[..., Any]:

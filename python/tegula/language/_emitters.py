@@ -7,16 +7,19 @@ bytes of line `lane // 4` of each cell. The cells of A run down M first, and tho
 from __future__ import annotations
 
 import enum
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from tegula.language._control import grid, unroll, vectorized
+from tegula.language._control import Parallel, grid, unroll, vectorized
 from tegula.language._dtype import DType
 from tegula.language._errors import error, one_of, unsupported, whole
 from tegula.language._functions import macro
 from tegula.language._instructions import ptx_ldmatrix, ptx_mma
 from tegula.language._layouts import Fragment
+from tegula.language._memory import alloc_local
 from tegula.language._threads import get_thread_binding
-from tegula.language._values import Expr, operand
+from tegula.language._values import Buffer, Expr, operand
 
 __all__ = ["TensorCoreIntrinEmitter", "TensorCoreIntrinEmitterWithLadderTransform"]
 
@@ -35,6 +38,16 @@ class TransformKind(enum.IntEnum):
 def mma_store_index_map(thread_id: Any, local_id: Any) -> tuple[Any, Any]:
     """The row and column of one of a lane's sums, in a tile of 16 rows."""
     return thread_id // 4 + local_id // 2 % 2 * 8, thread_id % 4 * 2 + local_id % 2 + local_id // 4 * 8
+
+
+def get_ldmatrix_offset(
+    matrix: str, row_idx: Any, col_idx: Any, stride: Any, dtype: Any = "float16", transposed: bool = False
+) -> tuple[Any, Any]:
+    """The row and column of element `col_idx` of the 16 bytes that lane `row_idx` names, in a tile of 16 rows."""
+    run = 128 // DType(dtype).bits
+    if transposed:
+        return row_idx // 16 * 8 + row_idx % 8, row_idx // 8 % 2 * run + col_idx
+    return row_idx % 16, row_idx // 16 * run + col_idx
 
 
 def get_mma_micro_size(dtype: Any) -> tuple[int, int, int]:
@@ -129,10 +142,25 @@ def _load_tiled(
 
 
 @macro
+def _move_slots(fragment: Any, own: Any, threads: int, held: Callable[..., Any], to_fragment: bool) -> None:
+    """`held(thread, slot)` is the index in the fragment of a thread's own element."""
+    for slot in unroll(own.shape[0]):
+        for thread in Parallel(threads, loop_layout=Fragment((threads,), forward_thread_fn=lambda index: index)):
+            if to_fragment:
+                fragment[held(thread, slot)] = own[slot]
+            else:
+                own[slot] = fragment[held(thread, slot)]
+
+
+def _is_fragment(buffer: Any) -> bool:
+    return isinstance(buffer, Buffer) and buffer.scope() == "local.fragment" and len(buffer.shape) == 2
+
+
+@macro
 def _multiply(emitter: TensorCoreIntrinEmitter, a: Any, b: Any, sums: Any) -> None:
     for row in unroll(emitter.warp_rows):
         for column in unroll(emitter.warp_cols):
-            emitter.mma_atom(a, b, sums, row, column)
+            emitter._multiply_tiles(a, b, sums, row, column)
 
 
 @macro
@@ -225,13 +253,54 @@ class TensorCoreIntrinEmitter:
         _load(factor, own, source, lane, warp * factor.tiles * factor.lines, rk * self.chunk + ki * self.k_dim)
 
     def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
-        """Adds the product of each tile of A and each tile of B to its sums."""
-        _multiply(self, A_local_buf, B_local_buf, C_local_buf)
+        """Adds the product of each tile of A and each tile of B to its sums. `k_inner` picks a step of a fragment."""
+        self._on_arrays(functools.partial(_multiply, self), A_local_buf, B_local_buf, C_local_buf, k_inner)
 
     def mma_atom(
         self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0
     ) -> None:
         """`mma` for one tile of each."""
+        multiply = functools.partial(self._multiply_tiles, inst_m_idx=inst_m_idx, inst_n_idx=inst_n_idx)
+        self._on_arrays(multiply, A_local_buf, B_local_buf, C_local_buf, k_inner)
+
+    def _on_arrays(self, multiply: Callable[..., None], a: Any, b: Any, sums: Any, step: Any) -> None:
+        """Gives `multiply` each thread's own arrays. A fragment that has the emitter's layout stays in its threads."""
+        own_sums = self._own_sums(sums)
+        multiply(self._own_factor(self._a, a, step), self._own_factor(self._b, b, step), own_sums)
+        if own_sums is not sums:
+            _move_slots(sums, own_sums, self.threads, self._held_sum, True)
+
+    def _own_factor(self, factor: _Factor, given: Any, step: Any) -> Any:
+        if not _is_fragment(given):
+            return given
+
+        def held(thread: Any, slot: Any) -> tuple[Any, Any]:
+            lane, column, row = self.extract_thread_binding(thread)
+            line, depth = factor.held(lane, slot % factor.slots)
+            line += ((row if factor.is_left else column) * factor.tiles + slot // factor.slots) * factor.lines
+            return (line, step * self.k_dim + depth)[:: 1 if factor.k_major else -1]
+
+        own = alloc_local((factor.tiles * factor.slots,), given.dtype)
+        _move_slots(given, own, self.threads, held, False)
+        return own
+
+    def _held_sum(self, thread: Any, slot: Any) -> tuple[Any, Any]:
+        lane, column, row = self.extract_thread_binding(thread)
+        down, across = mma_store_index_map(lane, slot % self.local_size_out)
+        tile = slot // self.local_size_out
+        top = row * self.warp_row_tiles + tile // self.warp_cols * self.M_DIM
+        return top + down, column * self.warp_col_tiles + tile % self.warp_cols * self.n_dim + across
+
+    def _own_sums(self, sums: Any) -> Any:
+        if not _is_fragment(sums):
+            return sums
+        own = alloc_local((self.warp_rows * self.warp_cols * self.local_size_out,), sums.dtype)
+        _move_slots(sums, own, self.threads, self._held_sum, False)
+        return own
+
+    def _multiply_tiles(
+        self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any
+    ) -> None:
         form = self.accum_dtype, self.mma_prefix, "row", "col", self.a_dtype, self.b_dtype, self.accum_dtype
         halves = self.n_dim // 8
         for half in range(halves):
@@ -248,40 +317,36 @@ class TensorCoreIntrinEmitter:
         lane, column, row = self.extract_thread_binding(self.get_thread_binding())
         if pid_m is not None and pid_n is not None:
             row, column = pid_m * self.block_row_warps + row, pid_n * self.block_col_warps + column
-        _store(self, C_local_buf, C_buf, lane, row * self.warp_rows, column * self.warp_cols)
+        _store(self, self._own_sums(C_local_buf), C_buf, lane, row * self.warp_rows, column * self.warp_cols)
 
     def _warp_at(self, row: Any, column: Any) -> Any:
         return row * self.block_col_warps + column if self.is_m_first else column * self.block_row_warps + row
+
+    def _place_of_factor(self, factor: _Factor, row: Any, column: Any, copy: Any = 0) -> tuple[Any, Any]:
+        line, depth = (row, column) if factor.k_major else (column, row)
+        lane, slot = factor.holder(line % factor.lines, depth % factor.depth)
+        share, tile = line // factor.lines // factor.tiles, line // factor.lines % factor.tiles
+        warp = self._warp_at(share, copy) if factor.is_left else self._warp_at(copy, share)
+        return warp * _LANES + lane, (depth // factor.depth * factor.tiles + tile) * factor.slots + slot
+
+    def _thread_of_sum(self, i: Any, j: Any) -> Any:
+        return self._warp_at(i // self.warp_row_tiles, j // self.warp_col_tiles) * _LANES + i % 8 * 4 + j % 8 // 2
+
+    def _slot_of_sum(self, i: Any, j: Any) -> Any:
+        tile = i // self.M_DIM % self.warp_rows * self.warp_cols + j // self.n_dim % self.warp_cols
+        return tile * self.local_size_out + j % self.n_dim // 8 * 4 + i % self.M_DIM // 8 * 2 + j % 2
 
     def make_mma_load_layout(self, local_buf: Any, matrix: str = "A") -> Fragment:
         """The layout of a block's chunk of "A" or "B"."""
         is_left = one_of(matrix, "matrix", ("A", "B")) == "A"
         factor = self._a if is_left else self._b
         warps, copies = (self.block_row_warps, self.block_col_warps)[:: 1 if is_left else -1]
-
-        def place(row: Any, column: Any, copy: Any) -> tuple[Any, Any]:
-            line, depth = (row, column) if factor.k_major else (column, row)
-            lane, slot = factor.holder(line % factor.lines, depth % factor.depth)
-            tile = line // factor.lines
-            warp = self._warp_at(tile // factor.tiles, copy) if is_left else self._warp_at(copy, tile // factor.tiles)
-            return warp * _LANES + lane, (
-                depth // factor.depth * factor.tiles + tile % factor.tiles
-            ) * factor.slots + slot
-
         shape = (warps * factor.tiles * factor.lines, self.chunk)[:: 1 if factor.k_major else -1]
-        return Fragment(shape, forward_fn=place if copies > 1 else lambda i, j: place(i, j, 0), replicate=copies)
+        return Fragment(shape, forward_fn=lambda *index: self._place_of_factor(factor, *index), replicate=copies)
 
     def make_mma_store_layout(self, local_buf: Any) -> Fragment:
         """The layout of a block's sums."""
-
-        def place(i: Any, j: Any) -> tuple[Any, Any]:
-            row, column = i // self.M_DIM, j // self.n_dim
-            warp = self._warp_at(row // self.warp_rows, column // self.warp_cols)
-            tile = row % self.warp_rows * self.warp_cols + column % self.warp_cols
-            slot = j % self.n_dim // 8 * 4 + i % self.M_DIM // 8 * 2 + j % 2
-            return warp * _LANES + i % 8 * 4 + j % 8 // 2, tile * self.local_size_out + slot
-
-        return Fragment(local_buf.shape, forward_fn=place)
+        return Fragment(local_buf.shape, forward_thread_fn=self._thread_of_sum, forward_index_fn=self._slot_of_sum)
 
 
 class TensorCoreIntrinEmitterWithLadderTransform(TensorCoreIntrinEmitter):

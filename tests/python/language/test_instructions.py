@@ -166,6 +166,31 @@ def test_the_instructions_run_on_gpus_that_lack_them(place, rng):
     check_emitted(compile_for, rng, "float16", "float32", False, False, 8, 16)
 
 
+@pytest.mark.parametrize("annotated", [True, False])
+def test_an_emitter_multiplies_fragments(annotated, rng):
+    emitter = T.TensorCoreIntrinEmitter(accum_dtype="float32", warp_row_tiles=32, warp_col_tiles=16, chunk=32)
+
+    @T.prim_func
+    def main(A: T.Tensor((64, 32), "float16"), B: T.Tensor((32, 32), "float16"), C: T.Tensor((64, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_fragment((64, 32), "float16"), T.alloc_fragment((32, 32), "float16")
+            c = T.alloc_fragment((64, 32), "float32")
+            if annotated:
+                T.annotate_layout({a: emitter.make_mma_load_layout(a, "A"), b: emitter.make_mma_load_layout(b, "B")})
+                T.annotate_layout({c: emitter.make_mma_store_layout(c)})
+            T.copy(A, a)
+            T.copy(B, b)
+            T.fill(c, 1)
+            for step in T.serial(2):
+                emitter.mma(a, b, c, step)
+            emitter.stmatrix(c, C)
+
+    a, b = (rng.integers(-3, 4, shape).astype("float16") for shape in [(64, 32), (32, 32)])
+    kernel = tegula.compile(main, out_idx=-1, target="cuda:sm_80", simulate=True)
+    np.testing.assert_array_equal(kernel(a, b), a.astype("float32") @ b + 1)
+    assert not annotated or kernel.report.conversions == []
+
+
 def test_an_emitters_layouts_say_where_it_puts_each_element():
     emitter = T.TensorCoreIntrinEmitter(accum_dtype="float32", warp_row_tiles=32, warp_col_tiles=16, chunk=32)
 
@@ -179,6 +204,8 @@ def test_an_emitters_layouts_say_where_it_puts_each_element():
     owners = tegula.compile(main, out_idx=0, target="cpu")()
     sums = emitter.make_mma_store_layout(owners)
     assert all(sums.map_forward_thread(i, j) == owners[i, j] for i in range(0, 64, 3) for j in range(32))
+    assert _emitters.get_ldmatrix_offset("B", 9, 3, 0, "int8", transposed=True) == (1, 19)
+    assert [_emitters.get_ldmatrix_offset("A", 17, 0, 0, "half", flip) for flip in (False, True)] == [(1, 8), (9, 0)]
     a, b = (emitter.make_mma_load_layout(None, name) for name in "AB")
     assert (a.get_input_shape(), b.get_input_shape(), a.get_thread_size()) == ([64, 32], [32, 32], 128)
     assert (a.map_forward_thread(41, 21), b.map_forward_thread(21, 19)) == (32 + 4 + 2, 64 + 3 * 4 + 2)
