@@ -42,9 +42,11 @@ class Collector {
   // What each node accesses apart from the loads in its expressions. There is no default, so none can be forgotten.
   template <class Node>
   requires kIsAnyOf<Node, Block, Let, Allocate, If, For, While, Jump, Shuffle, Print, Assert, Assume, Parallel,
-                    StagedStore, Team, Barrier, Arrive, AwaitPhase, Commit>
+                    StagedStore, Team, Barrier, Arrive, AwaitPhase, Commit, GridDependency, ClusterStep>
   void of(const Node& /*node*/) {}
   void of(const Store& store) { add(Kind::Write, store.to); }
+  /// Every block runs the same program, so what it sends it may also receive.
+  void of(const Send& send) { add(Kind::Write, send.to.buffer); }
   void of(const Atomic& atomic) { add(Kind::Atomic, atomic.at); }
   void of(const Foreign& call) {
     for (const Foreign::Argument& argument : call.arguments) {

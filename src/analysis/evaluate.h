@@ -7,6 +7,9 @@
 
 namespace tegula {
 
+/// The most points that are ever enumerated.
+constexpr int64_t kMostPoints = int64_t{1} << 22;
+
 /// A variable's value at each of many points.
 struct Column {
   Expr variable;

@@ -88,7 +88,6 @@ const Entry* find_entry(const Entry* root, const Expr& atom) {
 }
 
 bool Facts::fits(const Expr& expr) const {
-  constexpr int64_t kLargestChecked = 200;
   // The ends do not count, since a range that was cut to the type has them.
   const Interval range = expr->size < kLargestChecked ? bounds(expr) : Interval{};
   const Interval room = range_of(expr->type);

@@ -8,6 +8,9 @@
 
 namespace tegula {
 
+/// Proving that an expression cannot overflow is not tried beyond this many nodes.
+constexpr int64_t kLargestChecked = 200;
+
 /// Inclusive bounds. The limits of int64_t stand for "unbounded".
 struct Interval {
   int64_t least = INT64_MIN;

@@ -10,9 +10,6 @@ namespace {
 
 using Values = std::vector<int64_t>;
 
-/// Beyond this many points, an access counts as unknown.
-constexpr int64_t kMostPoints = int64_t{1} << 22;
-
 bool is_punned(const Buffer& buffer) { return buffer->type != root(buffer)->type; }
 
 Expr position_of(const Element& element) { return row_major(element.indices, constant_shape(element.buffer)); }

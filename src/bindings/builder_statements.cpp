@@ -8,6 +8,7 @@
 #include "builder/copies.h"
 #include "builder/foreign.h"
 #include "builder/instructions.h"
+#include "builder/launches.h"
 #include "builder/matrices.h"
 #include "builder/reducers.h"
 #include "builder/returns.h"
@@ -251,6 +252,21 @@ void bind_threads(nb::module_& module) {
   });
 }
 
+void bind_launches(nb::module_& module) {
+  using Step = ClusterStep::Kind;
+  bind_enum<Step>(module, "ClusterStep",
+                  {{"arrive", Step::Arrive}, {"arrive_relaxed", Step::ArriveRelaxed}, {"wait", Step::Wait}});
+  module.def("describe_launch", &describe_launch);
+  module.def("depend_on_grid", &depend_on_grid);
+  module.def("cluster_shape", &cluster_shape);
+  module.def("cluster_rank", &cluster_rank);
+  module.def("step_cluster", &step_cluster);
+  module.def("arrive_at", &arrive_at);
+  module.def("send", &send);
+  module.def("copy_to_receivers", &copy_to_receivers);
+  module.def("start_multicast", &start_multicast);
+}
+
 void bind_foreign(nb::module_& module) {
   nb::class_<Pointer>(module, "Pointer").def(nb::init<Operand, bool>());
   module.def("moved_start", &moved_start);
@@ -274,6 +290,7 @@ void bind_statements(nb::module_& module) {
   bind_tiles(module);
   bind_matrices(module);
   bind_threads(module);
+  bind_launches(module);
   bind_foreign(module);
 }
 

@@ -63,18 +63,19 @@ void bind_devices(nb::module_& module) {
       "target"_a, "simulate"_a, "index"_a.none(), WithoutGil());
   module.def(
       "device_facts",
-      [](const std::string& name, bool simulate, std::optional<int> index, const std::string& dtype) {
+      [](const std::string& name, bool simulate, std::optional<int> index, const std::string& dtype, bool tf32) {
         const nb::gil_scoped_release without_gil;
         const auto [target, product, processors] = describe_device({name, simulate}, index);
         const auto best = std::ranges::find_if(target.units, [&](const MatrixUnit* unit) {
-          return std::ranges::count(unit->types, dtype_named(dtype), &MatrixUnit::Types::a) != 0;
+          return (tf32 || !unit->cuts_float32) &&
+                 std::ranges::count(unit->types, dtype_named(dtype), &MatrixUnit::Types::a) != 0;
         });
         const std::string unit = target.blocks_are_tasks      ? "vectors"
                                  : best == target.units.end() ? "fma"
                                                               : (*best)->name;
         return std::tuple(unit, processors, target.shared_bytes, target.max_threads);
       },
-      "target"_a, "simulate"_a, "index"_a.none(), "dtype"_a);
+      "target"_a, "simulate"_a, "index"_a.none(), "dtype"_a, "tf32"_a = true);
   module.def(
       "time_on_gpu",
       [](const nb::callable& run, int count, int device, uintptr_t stream) {

@@ -21,6 +21,7 @@ void bind_lowering(nb::module_& module) {
   nb::class_<Options>(module, "Options")
       .def(nb::init<>())
       .def_rw("fast_math", &Options::fast_math)
+      .def_rw("allow_tf32", &Options::allow_tf32)
       .def_rw("allow_teams", &Options::allow_teams)
       .def_rw("allow_bulk_copies", &Options::allow_bulk_copies)
       .def_rw("allow_asynchronous_units", &Options::allow_asynchronous_units)

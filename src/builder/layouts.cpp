@@ -11,7 +11,6 @@
 namespace tegula::builder {
 namespace {
 
-constexpr int64_t kMostPoints = 1 << 22;
 /// A larger T.Layout is tested for collisions on a corner of this size.
 constexpr int64_t kMostTestedPoints = 1 << 17;
 

@@ -64,6 +64,7 @@ Target target_for(const Program& program, const Target& target) {
 
 Lowered lower(const Program& program, const Target& target, const Variant& variant, const PassObserver& observer) {
   Lowered lowered{.target = target_for(program, target)};
+  if (!program.options.allow_tf32) std::erase_if(lowered.target.units, std::mem_fn(&MatrixUnit::cuts_float32));
   Program rest = program;
   std::vector<Artifact::Requirement> requirements = take_requirements(rest);
   lowered.artifact =

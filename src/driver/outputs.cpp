@@ -4,6 +4,7 @@
 
 #include "analysis/effects.h"
 #include "ir/print.h"
+#include "ir/traits.h"
 
 namespace tegula {
 namespace {
@@ -120,6 +121,11 @@ Program start_accumulators(Program program, const std::vector<size_t>& outputs) 
   };
   for (const size_t index : outputs) start(program.parameters[index].tensor, /*reads_count=*/true);
   for (const Buffer& workspace : program.workspaces) start(workspace, /*reads_count=*/false);
+  // A launch that may start early must still see the fills.
+  if (!fills.empty() && any_of(program.launches.front().body, waits_for_last_launch)) {
+    Launch& first = program.launches.front();
+    first.body = block({{GridDependency{GridDependency::Kind::Wait}, first.where}, first.body});
+  }
   program.launches.insert(program.launches.begin(), fills.begin(), fills.end());
   return program;
 }

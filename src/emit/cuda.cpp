@@ -50,6 +50,16 @@ BufferSet handed_over(const Stmt& body) {
   return in_bulk;
 }
 
+/// The phase barriers that may tell a block that another has written its shared memory.
+BufferSet announcing_sends(const Stmt& body) {
+  BufferSet barriers;
+  walk(contains<Send>(body) ? body : Stmt(), [&](const Stmt& stmt) {
+    if (const auto* arrival = stmt.as<Arrive>(); arrival && arrival->block)
+      barriers.insert(root(arrival->barrier.buffer));
+  });
+  return barriers;
+}
+
 }  // namespace
 
 void emit_cuda(const Program& program, const Target& target, Artifact& artifact) {
@@ -70,11 +80,12 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   launch_ = &launch;
   body_ = branch_on_teams(launch.body, launch, target_.warp_size);
   handed_over_ = handed_over(body_);
+  announcing_sends_ = announcing_sends(body_);
   registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)),
                     target_.registers_on_entry(round_up(launch.threads, target_.warp_size) *
                                                std::max(launch.blocks_per_processor, 1)) /
                         Target::kRegisterStep * Target::kRegisterStep);
-  plan.entry = fresh(program_.name + "_kernel");
+  plan.entry = fresh(launch.name.empty() ? program_.name + "_kernel" : launch.name);
 
   line("");
   locate(launch.where);
@@ -84,7 +95,15 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   plan_tensor_maps(plan);
   open(text("{}(\n    {})", plan.entry, join(declare_parameters(), ",\n    ")));
   print_setup();
+  // No block's shared memory is reached before it has set up its barriers, or after it has ended.
+  const bool is_reached = any_of(body_, reaches_other_blocks);
+  const auto meet = [&](ClusterStep::Kind arrival) {
+    for (const ClusterStep::Kind kind : {arrival, ClusterStep::Kind::Wait}) print_node(ClusterStep{kind});
+  };
+  if (is_reached) meet(ClusterStep::Kind::Arrive);
+  if (launch.waits_first) print_node(GridDependency{GridDependency::Kind::Wait});
   print(body_);
+  if (is_reached) meet(ClusterStep::Kind::ArriveRelaxed);
   close();
   leave_scope();
 }
@@ -117,6 +136,7 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
   const Effects effects = effects_of(body_);
   // The compiler may move a restricted pointer's accesses across barriers and fences.
   const bool threads_communicate = contains<Atomic>(body_) || any_of(body_, orders_memory);
+  const bool starts_early = launch_->waits_first || any_of(body_, waits_for_last_launch);
   std::vector<std::string> parameters;
   for (const Parameter& parameter : entry_arguments(program_)) {
     if (!parameter.tensor) {
@@ -125,7 +145,7 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
     }
     const bool written = effects.writes.contains(parameter.tensor);
     const std::string element = storage_name(parameter.tensor->type);
-    const std::string type = parameter.tensor->may_overlap || (written && threads_communicate)
+    const std::string type = parameter.tensor->may_overlap || starts_early || (written && threads_communicate)
                                  ? text("Aliased<{}{}>", written ? "" : "const ", element)
                                  : text("{}<{}>", written ? "Output" : "Input", element);
     parameters.push_back(text("tg::{} {}", type, declare(parameter.tensor)));

@@ -205,17 +205,26 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   const std::string global = text("[{}, {{{}}}]", map, join(innermost_first));
 
   std::string opcode = text("cp.async.bulk.tensor.{}d.", move.corner.size());
-  opcode += move.barrier ? R"(" TG_TO_OWN_BLOCK ".mbarrier::complete_tx::bytes)" : "global.shared::cta.bulk_group";
+  const std::string to = move.receivers != 0 ? "shared::cluster.global" : R"(" TG_TO_OWN_BLOCK ")";
+  opcode += move.barrier ? to + ".mbarrier::complete_tx::bytes" : "global.shared::cta.bulk_group";
   if (move.barrier) definitions_.emplace(kBulkLoadSpaces);
   std::vector<std::string> arguments{global, shared};
   if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", "shared_address(barrier)"))};
+  if (move.receivers != 0) {
+    opcode += ".multicast::cluster";
+    arguments.push_back(operands.add("h", text("u16({})", move.receivers)));
+  }
   if (move.eviction != Eviction::Normal) {
     opcode += ".L2::cache_hint";
     arguments.push_back(operands.add("l", text("cache_policy<{}>()", eviction)));
   }
 
   std::string function = move.barrier ? "bulk_load" : "bulk_store";
-  if (move.eviction != Eviction::Normal) function += text("<{}>", eviction);
+  if (move.receivers != 0) {
+    function = text("multicast<{}, {}>", move.receivers, eviction);
+  } else if (move.eviction != Eviction::Normal) {
+    function += text("<{}>", eviction);
+  }
   definitions_.insert(
       operands.define(text("{}({})", function, parameters), text("{} {};", opcode, join(arguments)), true));
   return "tg::" + function;

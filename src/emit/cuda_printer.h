@@ -50,6 +50,9 @@ class CudaPrinter : public Printer {
   void print_node(const Barrier& barrier);
   void print_node(const Arrive& arrive);
   void print_node(const AwaitPhase& await);
+  void print_node(const GridDependency& step);
+  void print_node(const ClusterStep& step);
+  void print_node(const Send& send);
   void print_node(const Commit& commit);
   void print_node(const Wait& wait);
   void print_node(const Fence& fence);
@@ -75,7 +78,8 @@ class CudaPrinter : public Printer {
   Stmt body_;
   std::vector<std::string> map_names_;
   std::unordered_map<const BulkMove*, size_t> map_of_;
-  BufferSet handed_over_;       ///< The tensors through which bulk copies and other accesses pass data to each other.
+  BufferSet handed_over_;  ///< The tensors through which bulk copies and other accesses pass data to each other.
+  BufferSet announcing_sends_;
   std::vector<int> registers_;  ///< What each thread of each register group has at this point.
   SourceLocation location_;
 };

@@ -36,7 +36,8 @@ bool CudaPrinter::print_any(const Stmt& stmt) {
 void CudaPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
   if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
-                 BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>(stmt)) {
+                 BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply, GridDependency, ClusterStep, Send>(
+          stmt)) {
     Printer::statement(stmt);
   }
 }
@@ -122,9 +123,26 @@ void CudaPrinter::print_node(const Barrier& barrier) {
          {text("{}", barrier.name), text("{}", round_up(threads, target_.warp_size))});
 }
 
+void CudaPrinter::print_node(const GridDependency& step) {
+  invoke(step.kind == GridDependency::Kind::Wait ? "tg::wait_for_last_launch" : "tg::let_next_launch_start");
+}
+
+void CudaPrinter::print_node(const ClusterStep& step) {
+  if (step.kind == ClusterStep::Kind::Wait) return invoke("tg::wait_for_cluster");
+  invoke(text("tg::arrive_in_cluster<{}>", step.kind == ClusterStep::Kind::Arrive ? "tg::Release" : "tg::Relaxed"));
+}
+
+void CudaPrinter::print_node(const Send& send) {
+  invoke("tg::send", {place(send.to), print(send.value), print(send.block)});
+}
+
 void CudaPrinter::print_node(const Arrive& arrive) {
   if (arrive.after_loads && target_.has(CopyInstruction::Asynchronous))
     return invoke("tg::arrive_after_loads", {place(arrive.barrier)});
+  if (arrive.block) {
+    if (announcing_sends_.contains(root(arrive.barrier.buffer))) invoke("tg::fence_cluster");
+    return invoke("tg::arrive_at", {place(arrive.barrier), print(arrive.block)});
+  }
   std::vector<std::string> options;
   if (arrive.bytes != 0 || !arrive.counts) options.push_back(text("{}", arrive.bytes));
   if (!arrive.counts) options.emplace_back("false");
@@ -133,6 +151,7 @@ void CudaPrinter::print_node(const Arrive& arrive) {
 
 void CudaPrinter::print_node(const AwaitPhase& await) {
   invoke("tg::await_phase", {place(await.barrier), print(await.parity)});
+  if (announcing_sends_.contains(root(await.barrier.buffer))) invoke("tg::fence_cluster");
 }
 
 void CudaPrinter::print_node(const Commit& commit) { invoke(text("tg::commit_{}", spelling_of(commit.queue))); }
@@ -155,6 +174,7 @@ void CudaPrinter::print_node(const Wait& wait) {
 
 void CudaPrinter::print_node(const Fence& fence) {
   pin(fence.registers);
+  if (fence.kind == Fence::Kind::AsyncProxy && !launch_->cluster.empty()) return invoke("tg::fence_cluster_proxy");
   invoke(fence.kind == Fence::Kind::Matrix ? "tg::fence_matrix" : "tg::fence_async_proxy");
 }
 

@@ -47,7 +47,7 @@ void MetalPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   launch_ = &launch;
   location_ = launch.where;
   written_ = effects_of(launch.body).writes;
-  plan.entry = fresh(program_.name + "_kernel");
+  plan.entry = fresh(launch.name.empty() ? program_.name + "_kernel" : launch.name);
   line("");
   locate(launch.where);
   enter_scope();

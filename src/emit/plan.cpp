@@ -4,6 +4,7 @@
 
 #include "analysis/effects.h"
 #include "ir/print.h"
+#include "ir/traits.h"
 
 namespace tegula {
 namespace {
@@ -149,7 +150,9 @@ Artifact::Launch plan_launch(const Launch& launch, const Program& program) {
           .threads = launch.threads,
           .shared_bytes = launch.shared_bytes,
           .persistent = launch.persistent,
-          .cooperative = meets_other_blocks || launch.blocks_wait};
+          .cooperative = meets_other_blocks || launch.blocks_wait,
+          .starts_early = launch.waits_first || any_of(launch.body, waits_for_last_launch),
+          .cluster_blocks = launch.cluster.empty() ? 0 : static_cast<int>(volume(launch.cluster))};
 }
 
 }  // namespace

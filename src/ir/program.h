@@ -43,6 +43,17 @@ struct Launch {
   bool blocks_wait = false;  ///< A pass has made some blocks wait for others, so all must run at once.
 
   std::vector<Trade> trades;
+  std::string name;  ///< The user's name for its entry point, if any.
+  /// How many blocks along each axis of the grid make a cluster, which runs together; empty if there are no clusters.
+  Shape cluster;
+  bool waits_first = false;  ///< Set by `fit_launch`: every thread starts with a GridDependency that waits.
+
+  /// The place of a block in its cluster, x fastest.
+  Expr rank() const {
+    Expr rank = 0;
+    for (size_t axis = cluster.size(); axis-- > 0;) rank = rank * cluster[axis] + blocks[axis] % cluster[axis];
+    return rank;
+  }
 };
 
 /// A tensor or a scalar.
@@ -62,6 +73,7 @@ struct Options {
   /// Which candidate to take, counted from 1, in place of the one with the least predicted cost.
   int schedule = 0;
   int layouts = 0;
+  bool allow_tf32 = true;  ///< Whether matrix units may cut float32 operands short.
 };
 
 /// A fact about the arguments that the code relies on: `value` lies in a range and is a multiple of something.

@@ -43,7 +43,7 @@ using StatementNodes = NodeList<
     struct Parallel, struct Copy, struct BulkCopy, struct Fill, struct Gemm, struct Reduce, struct Scan, struct Update,
     struct Combine, struct StagedStore,
     struct Team, struct Barrier, struct Arrive, struct AwaitPhase, struct Commit, struct Wait, struct Fence,
-    struct RingStep,
+    struct RingStep, struct GridDependency, struct ClusterStep, struct Send,
     struct Move, struct BulkMove, struct MatrixFill, struct MatrixLoad, struct MatrixStore, struct MatrixMultiply>;
 // clang-format on
 
@@ -266,10 +266,12 @@ struct BulkCopy {
   Eviction eviction = Eviction::Normal;
   std::optional<Element> barrier;
   bool is_expected = false;  ///< An Arrive has told the barrier of its bytes, which it would otherwise do itself.
+  /// If not 0, the blocks whose ranks are its bits all run this same load, so that the first can make it for them.
+  int receivers = 0;
 
   /// The copy that moves the same elements and finishes at once.
   Copy plain() const { return {.from = from, .to = to, .eviction = eviction}; }
-  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier, is_expected)
+  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier, is_expected, receivers)
 };
 
 /// `value` has the buffer's type and reads no memory.
@@ -396,7 +398,8 @@ struct Arrive {
   int64_t bytes = 0;
   bool counts = true;        ///< If false, it only adds the bytes. Negative bytes are those that have landed.
   bool after_loads = false;  ///< The thread goes on, and is counted once all its work in Queue::Loads so far is done.
-  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads)
+  Expr block;                ///< If set, the barrier is that of the block with this rank in the cluster.
+  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads, block)
 };
 
 /// Returns once the barrier's phase of this parity (Int32) is complete. On a fresh barrier, parity 1 passes at once.
@@ -456,6 +459,39 @@ struct RingStep {
   TEGULA_FIELDS(RingStep, kind, tiles, barriers, cursor)
 };
 
+// ---- Other launches, and the other blocks of a cluster.
+
+/// Lets a launch start before the one before it in its stream has ended.
+struct GridDependency {
+  enum class Kind : uint8_t {
+    Wait,     ///< Returns once the launch before has ended, and its writes are visible.
+    Trigger,  ///< The next launch may start, once every block has said so or ended.
+  };
+
+  Kind kind;
+  TEGULA_FIELDS(GridDependency, kind)
+};
+
+/// One half of the barrier at which all threads of a cluster meet.
+struct ClusterStep {
+  enum class Kind : uint8_t {
+    Arrive,
+    ArriveRelaxed,  ///< It orders none of the thread's accesses.
+    Wait,
+  };
+
+  Kind kind;
+  TEGULA_FIELDS(ClusterStep, kind)
+};
+
+/// A Store to the shared memory of the block that has the rank `block` (Int32) in this one's cluster.
+struct Send {
+  Element to;
+  Expr value;
+  Expr block;
+  TEGULA_FIELDS(Send, to, value, block)
+};
+
 // ---- Instructions, which lowering makes. Their elements are placed, but for shared ones that the user names.
 
 /// Moves `count` consecutive elements of one type with one instruction.
@@ -480,7 +516,8 @@ struct BulkMove {
   Element shared;  ///< The box's start, before swizzling. The swizzle is that of the buffer's placement.
   std::optional<Element> barrier;  ///< Set for a load, which counts its bytes there. A store joins Queue::Stores.
   Eviction eviction = Eviction::Normal;
-  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction)
+  int receivers = 0;  ///< If not 0, a load goes to each block of the cluster whose rank is a bit of this.
+  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, receivers)
 };
 
 // ---- Matrix operations, which a warp performs together, with arguments that its threads agree on. A `tile` is a

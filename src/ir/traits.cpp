@@ -104,6 +104,20 @@ Traits of(const RingStep& step) {
           .removed_by = Phase::Lower};
 }
 
+Traits of(const GridDependency& step) {
+  return {.waits_for = step.kind == GridDependency::Kind::Wait ? Peers::OtherBlocks : Peers::None, .observable = true};
+}
+
+Traits of(const ClusterStep& step) {
+  const bool waits = step.kind == ClusterStep::Kind::Wait;
+  return {.names_threads = true,
+          .waits_for = waits ? Peers::OtherBlocks : Peers::None,
+          .signals = waits ? Peers::None : Peers::OtherBlocks,
+          .observable = true};
+}
+
+Traits of(const Send&) { return {.names_threads = true, .observable = true}; }
+
 Traits of(const Commit& commit) { return {.step = Step::Commits, .queue = commit.queue}; }
 Traits of(const Wait& wait) { return {.step = Step::Drains, .queue = wait.queue}; }
 Traits of(const Fence&) { return {}; }
@@ -139,6 +153,16 @@ bool is_collective(const Stmt& stmt) {
 bool orders_memory(const Stmt& stmt) {
   const Traits traits = traits_of(stmt);
   return traits.signals != Peers::None || traits.waits_for > Peers::Warp;
+}
+
+bool waits_for_last_launch(const Stmt& stmt) {
+  return stmt.is<GridDependency>() && stmt.as<GridDependency>()->kind == GridDependency::Kind::Wait;
+}
+
+bool reaches_other_blocks(const Stmt& stmt) {
+  if (const auto* arrival = stmt.as<Arrive>()) return bool(arrival->block);
+  if (const auto* copy = stmt.as<BulkCopy>()) return copy->receivers != 0;
+  return stmt.is<Send>() || (stmt.is<BulkMove>() && stmt.as<BulkMove>()->receivers != 0);
 }
 
 bool waits_for_others(const Stmt& stmt) { return traits_of(stmt).waits_for >= Peers::OtherTeams; }

@@ -49,6 +49,9 @@ bool waits_for_team(const Stmt& stmt);
 bool signals_team(const Stmt& stmt);
 /// Whether its copies from global to shared memory may join Queue::Loads.
 bool starts_loads(const Stmt& stmt);
+/// Whether it touches the shared memory of another block of its cluster.
+bool reaches_other_blocks(const Stmt& stmt);
+bool waits_for_last_launch(const Stmt& stmt);
 inline bool is_observable(const Stmt& stmt) { return traits_of(stmt).observable; }
 
 }  // namespace tegula

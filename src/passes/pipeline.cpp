@@ -39,6 +39,7 @@ struct Stage {
 const std::vector<Stage> kForThreads{
     // First, so that no later phase needs a case for each way to write a loop or a reduction.
     {Phase::Normalise, {
+        PASS(fit_launch),
         PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),
@@ -114,6 +115,7 @@ const std::vector<Stage> kForThreads{
 /// One thread runs a whole block, so there is nothing to lay out or synchronise.
 const std::vector<Stage> kForTasks{
     {Phase::Tasks, {
+        PASS(fit_launch),
         PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),

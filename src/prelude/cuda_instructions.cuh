@@ -91,6 +91,38 @@ TG_FUNCTION void sync_grid() {
   __syncthreads();
 }
 
+// for: wait_for_last_launch let_next_launch_start
+TG_FUNCTION void wait_for_last_launch() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+TG_FUNCTION void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// for: arrive_in_cluster wait_for_cluster fence_cluster fence_cluster_proxy
+template <Order Ordering>
+TG_FUNCTION void arrive_in_cluster() {
+  if constexpr (Ordering == Relaxed)
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  else
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+TG_FUNCTION void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+TG_FUNCTION void fence_cluster() { asm volatile("fence.acq_rel.cluster;" ::: "memory"); }
+TG_FUNCTION void fence_cluster_proxy() { asm volatile("fence.proxy.async.shared::cluster;" ::: "memory"); }
+
+// for: arrive_at
+TG_FUNCTION void arrive_at(u64* barrier, int block) {
+  asm volatile(
+      "{.reg .u32 theirs; mapa.shared::cluster.u32 theirs, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [theirs];}" ::
+          "r"(shared_address(barrier)),
+      "r"(block)
+      : "memory");
+}
+
+// for: send
+template <class T>
+TG_FUNCTION void send(T* to, typename Plain<T>::Type value, int block) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(to) : "r"(block));
+  *to = value;
+}
+
 // for: set_registers
 template <int From, int To>
 TG_FUNCTION void set_registers() {
@@ -278,6 +310,8 @@ TG_FUNCTION u64 cache_policy() {
 // The corner's coordinates run outermost first.
 template <Eviction = EvictNormal, class... Corner>
 __device__ void bulk_load(void* to, u64* barrier, const TensorMap& map, Corner... corner);
+template <int Receivers, Eviction, class... Corner>
+__device__ void multicast(void* to, u64* barrier, const TensorMap& map, Corner... corner);
 template <Eviction = EvictNormal, class... Corner>
 __device__ void bulk_store(const void* from, const TensorMap& map, Corner... corner);
 

@@ -71,6 +71,8 @@ struct Artifact {
     bool persistent = false;
     bool cooperative = false;  ///< Every block must be resident, because they wait for each other.
     std::vector<TensorMap> tensor_maps;
+    bool starts_early = false;  ///< It waits for the launch before it by itself, so it may start while that runs.
+    int cluster_blocks = 0;     ///< If not 0, each run of this many blocks is a cluster.
   };
   /// What the code takes for granted. A call that breaks some of it runs another `Variant`.
   struct Assumptions {

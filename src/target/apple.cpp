@@ -7,9 +7,6 @@ namespace {
 using enum DType;
 using Lanes = MatrixUnit::Lanes;
 
-constexpr int kRow = 0;
-constexpr int kColumn = 1;
-
 MatrixUnit simdgroup() {
   const Lanes lanes{.thread = {{2, kColumn, 2}, {4, kRow, 1}, {2, kColumn, 4}, {2, kRow, 4}},
                     .slot = {{2, kColumn, 1}}};

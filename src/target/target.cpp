@@ -37,6 +37,7 @@ Target nvidia(std::string_view name, std::string_view architecture, int capabili
     target.copies.insert(target.copies.end(), {MatrixStore, MatrixStoreTransposed, Bulk});
     target.atomic_vector_bytes = 16;
     target.counts_bytes = true;
+    target.has_clusters = target.overlaps_launches = true;
   }
   if (hopper_only) {
     target.register_group = 128;
@@ -98,7 +99,8 @@ Target Target::host_fibers() {
           .counts_bytes = true,
           .copies = {CopyInstruction::Vector},
           .aligns_accesses = false,
-          .checks_tiles = true};
+          .checks_tiles = true,
+          .has_clusters = true};
 }
 
 }  // namespace tegula

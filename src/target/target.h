@@ -47,7 +47,12 @@ struct MatrixUnit {
   bool prefers_global = false;
   /// Set if `a` is sparse, so that its own extent is half of `k`: who holds each 16 bits of its `Gemm::pattern`.
   std::optional<Lanes> pattern;
+  bool cuts_float32 = false;  ///< It keeps only the first 10 bits of a float32 operand's fraction.
 };
+
+/// The axes of a matrix, in a layout's digits.
+constexpr int kRow = 0;
+constexpr int kColumn = 1;
 
 /// A way to move data besides plain loads and stores.
 enum class CopyInstruction : uint8_t {
@@ -150,6 +155,8 @@ struct Target {
   bool computes_pairs = false;  ///< One instruction works on two 16-bit floats.
   /// Whether the code tests each index of a tile that is not proved to be inside, and fails the launch.
   bool checks_tiles = false;
+  bool has_clusters = false;
+  bool overlaps_launches = false;  ///< A launch can start before the one before it has ended.
 
   bool has(CopyInstruction instruction) const;
   /// The registers that each thread starts with, when a processor runs this many.

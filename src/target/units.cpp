@@ -39,6 +39,7 @@ MatrixUnit mma(int k, const Types& types) {
               .slot = {column(packed, 1), row(2, 8), column(halves, 4 * packed)}}}},
       .b = {{{.thread = {row(4, packed), column(8, 1)}, .slot = {row(packed, 1), row(halves, 4 * packed)}}}},
       .c = {.thread = {column(4, 2), row(8, 1)}, .slot = {column(2, 1), row(2, 8)}},
+      .cuts_float32 = types.front().a == Float32,
   };
 }
 

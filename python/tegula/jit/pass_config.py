@@ -21,7 +21,8 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
-    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as are the next three.
+    DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as are the next four.
+    DISABLE_TF32 = "tegula.disable_tf32"
     CHECK_INDICES = "tegula.check_indices"
     SCHEDULE = "tegula.schedule"
     LAYOUTS = "tegula.layouts"
@@ -126,6 +127,7 @@ def _options(*layers: Mapping[Any, object] | None) -> _core.Options:
     options.allow_teams = not is_set(PassConfigKey.TL_DISABLE_WARP_SPECIALIZED)
     options.allow_bulk_copies = not is_set(PassConfigKey.TL_DISABLE_TMA_LOWER)
     options.allow_asynchronous_units = not is_set(PassConfigKey.TL_DISABLE_WGMMA)
+    options.allow_tf32 = not is_set(PassConfigKey.DISABLE_TF32)
     options.allow_split_sums = not is_set(PassConfigKey.DISABLE_SPLIT_SUMS)
     options.checks_indices = is_set(PassConfigKey.CHECK_INDICES)
     return options

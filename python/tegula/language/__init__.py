@@ -15,6 +15,7 @@ from tegula.language._foreign import *  # noqa: F403
 from tegula.language._functions import *  # noqa: F403
 from tegula.language._instructions import *  # noqa: F403
 from tegula.language._interface import *  # noqa: F403
+from tegula.language._launches import *  # noqa: F403
 from tegula.language._layouts import *  # noqa: F403
 from tegula.language._math import *  # noqa: F403
 from tegula.language._matrices import *  # noqa: F403

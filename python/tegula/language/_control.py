@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.language._errors import core, error, flag, one_of, whole, wholes
+from tegula.language._errors import core, error, flag, one_of, shown, whole, wholes
 from tegula.language._foreign import import_source
 from tegula.language._layouts import Fragment
 from tegula.language._trace import builder, current
@@ -44,16 +44,30 @@ class _Body:
 class Kernel(_Body):
     """`with T.Kernel(*grid, threads=128) as (x, y, z)`: one launch, whose blocks run in any order."""
 
-    def __init__(self, *grid: Any, threads: Any = None, prelude: str | None = None) -> None:
+    def __init__(
+        self,
+        *grid: Any,
+        threads: Any = None,
+        prelude: str | None = None,
+        cluster_dims: Any = None,
+        name: str | None = None,
+    ) -> None:
         self._prelude = prelude
         current().signature.reach_launch()
         self._grid = nodes(grid)
         self._threads = wholes(128 if threads is None else threads, "threads")
+        self._cluster = wholes(1 if cluster_dims is None else cluster_dims, "cluster_dims")
+        if not 0 < len(self._cluster) <= 3 or min(self._cluster) < 1:
+            raise error(f"cluster_dims must be 1 to 3 positive numbers, not {shown(cluster_dims)}")
+        if name is not None and not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise error(f"a launch's name must be an ASCII identifier, not {shown(name)}")
+        self._name = name or ""
 
     def __enter__(self) -> Any:
         trace = current()
         blocks = [Expr(block) for block in builder().open_launch(self._grid, self._threads, list(trace.names))]
         trace.open("T.Kernel")
+        core.describe_launch(builder(), self._name, [*self._cluster, 1, 1][:3])
         import_source(self._prelude)
         return blocks[0] if len(blocks) == 1 else tuple(blocks)
 

@@ -129,7 +129,5 @@ def CUDASourceCodeKernel(
             source = Path(source).expanduser().read_text(encoding="utf-8")
         except (OSError, ValueError) as failure:
             raise error(f"source_code_or_path is neither a CUDA kernel nor a readable file: {failure}") from None
-    if cluster_dims is not None:
-        raise unsupported("T.CUDASourceCodeKernel cannot have cluster_dims", "write the kernel with T.Kernel")
-    with Kernel(*blocks, threads=threads):
+    with Kernel(*blocks, threads=threads, cluster_dims=cluster_dims):
         core.call_source_kernel(builder(), _source_text(f"{prelude or ''}\n{source}"), plain_text(entry_name))

@@ -16,7 +16,7 @@ _INSTEAD = {
         "alloc_descriptor tvm_bmma_sync *IntrinEmitter* tma_load* "
         "*_descriptor* *_desc wgmma_mma deallocate_tmem"
     ),
-    "T.Kernel": "ClusterKernel *cluster* clc_* annotate_ws_schedule pdl_*",
+    "T.Kernel": "clc_* annotate_ws_schedule",
 }
 
 

@@ -292,7 +292,15 @@ def barrier_wait(mbarrier: Any, parity: Any) -> None:
     core.await_phase(builder(), operand(mbarrier, "T.barrier_wait"), node(parity))
 
 
-mbarrier_arrive, mbarrier_wait_parity = barrier_arrive, barrier_wait
+def mbarrier_arrive(mbarrier: Any, cta_id: Any = None) -> None:
+    """T.barrier_arrive, on the barrier of the block whose rank in the cluster is `cta_id` if that is given."""
+    if cta_id is None:
+        barrier_arrive(mbarrier)
+    else:
+        core.arrive_at(builder(), operand(mbarrier, "T.mbarrier_arrive"), node(cta_id))
+
+
+mbarrier_wait_parity = barrier_wait
 
 
 def dp4a(A: Any, B: Any, C: Any) -> None:

@@ -52,13 +52,21 @@ def tma_copy(
     *,
     barrier: Any = None,
     leader_scope_threads: int | None = None,
+    cluster_mask: int | None = None,
     eviction_policy: str | None = None,
     annotations: object = None,
 ) -> None:
     """T.copy without the wait. A load holds `barrier`'s phase open until it lands; T.tma_store_wait awaits a store."""
     counter = None if barrier is None else operand(barrier, "barrier=")
     sides = operand(src, "T.tma_copy"), operand(dst, "T.tma_copy")
-    core.start_bulk_copy(builder(), *sides, counter, _eviction(eviction_policy))
+    if cluster_mask is None:
+        core.start_bulk_copy(builder(), *sides, counter, _eviction(eviction_policy))
+    elif counter is None:
+        raise error("T.tma_copy with cluster_mask is a load, and needs barrier=")
+    else:
+        core.start_multicast(
+            builder(), *sides, counter, whole(cluster_mask, "cluster_mask"), _eviction(eviction_policy)
+        )
 
 
 def tma_store_wait(count: int = 0, read: bool = True) -> None:

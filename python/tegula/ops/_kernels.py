@@ -21,7 +21,7 @@ from tegula.jit.kernel import JITKernel, compile
 from tegula.jit.pass_config import PassConfigKey
 from tegula.math import next_power_of_2
 from tegula.ops import _tiles
-from tegula.ops._views import Place
+from tegula.ops._views import Place, allows_tf32
 from tegula.ops.programs.attention import attention as attention_program
 from tegula.ops.programs.decode import decode as decode_program
 from tegula.ops.programs.gemm import matmul as matmul_program
@@ -29,7 +29,6 @@ from tegula.ops.programs.gemm_batched import matmul_batched
 from tegula.ops.programs.rms_norm import rms_norm as rms_norm_program
 from tegula.ops.programs.softmax import softmax as softmax_program
 
-_FAST_MATH = {"tl.enable_fast_math": True}
 _REMEMBERED_SHAPES = 4096
 _LEAST_SPLIT_DEPTH = 2048
 _Transposes = tuple[bool, bool] | None  # None for one product of matrices that are stored by rows.
@@ -39,17 +38,21 @@ def _compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
     """`make` takes a device, a dtype and sizes, and gives a function that makes a program, then its arguments."""
 
     @functools.cache
-    def build(target: str, simulate: bool, program: Callable[..., Any], *arguments: Any) -> JITKernel:
+    def build(target: str, simulate: bool, exact: bool, program: Callable[..., Any], *arguments: Any) -> JITKernel:
         func = program(*arguments)
-        return compile(func, None if func.out_idx else -1, target=target, pass_configs=_FAST_MATH, simulate=simulate)
+        options = {PassConfigKey.TL_ENABLE_FAST_MATH: True, PassConfigKey.DISABLE_TF32: exact}
+        return compile(func, None if func.out_idx else -1, target=target, pass_configs=options, simulate=simulate)
 
     @functools.lru_cache(_REMEMBERED_SHAPES)
-    def choose(_setting: str | None, place: Place, dtype: str, *sizes: Any) -> JITKernel:
+    def choose(_setting: str | None, tf32: bool, place: Place, dtype: str, *sizes: Any) -> JITKernel:
         simulate = simulate_or_default(None)
-        device = _tiles.Device(*_core.device_facts(place.target, simulate, place.gpu, dtype))
-        return build(place.target, simulate, *make(device, dtype, *sizes))
+        device = _tiles.Device(*_core.device_facts(place.target, simulate, place.gpu, dtype, tf32))
+        return build(place.target, simulate, not tf32, *make(device, dtype, *sizes))
 
-    return lambda *arguments: choose(os.environ.get("TEGULA_SIMULATE"), *arguments)
+    def kernel(place: Place, dtype: str, *sizes: Any) -> JITKernel:
+        return choose(os.environ.get("TEGULA_SIMULATE"), dtype == "float32" and allows_tf32(), place, dtype, *sizes)
+
+    return kernel
 
 
 class _Size:

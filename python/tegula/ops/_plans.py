@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tegula.interop._arrays import is_torch
 from tegula.jit.kernel import JITKernel
-from tegula.ops._views import shaped
+from tegula.ops._views import allows_tf32, shaped
 
 _MOST_PLANS = 4096
 
@@ -63,4 +63,4 @@ def _key(arrays: list[Any], options: tuple[Any, ...]) -> object:
         if not is_torch(array):
             return None
         key += array.shape, array.stride(), array.dtype, array.device, array.data_ptr() % 4
-    return tuple(key)
+    return *key, arrays[0].itemsize == 4 and allows_tf32()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,15 @@ def place_of(array: Any, target: str | None) -> Place:
         kind, index = array.__dlpack_device__()
         own = Place("cuda", index) if kind in _DLPACK_GPUS else Place("cpu", None)
     return Place(target or os.environ.get("TEGULA_TARGET") or own.target, own.gpu)
+
+
+def allows_tf32() -> bool:
+    """Whether PyTorch is imported, and has been told that products may cut float32 operands short."""
+    if "torch" not in sys.modules:
+        return False
+    settings = sys.modules["torch"].backends.cuda.matmul
+    precision = getattr(settings, "fp32_precision", None)  # Since PyTorch 2.9.
+    return bool(settings.allow_tf32 if precision is None else precision == "tf32")
 
 
 def dtype_of(operation: str, **arrays: Any) -> str:

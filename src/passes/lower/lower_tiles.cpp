@@ -1,6 +1,7 @@
 // Takes the program to thread level: loops over slots, instructions for GEMMs and bulk copies, phase barriers for
 // rings, a hardware barrier for each team, and an array of registers for each fragment.
 #include <algorithm>
+#include <bit>
 
 #include "analysis/effects.h"
 #include "ir/loops.h"
@@ -48,6 +49,8 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
   const SourceLocation& where = stmt.where();
   const Target& target = lowering.context.target;
   Stmt moves = bulk_moves(copy, target, where);
+  if (copy.receivers != 0)
+    moves = when(equal(lowering.launch.rank(), std::countr_zero<unsigned>(copy.receivers)), moves);
   // A producer that is one thread has announced the bytes of the whole slot.
   if (copy.to.buffer->in_ring && !is_filled_by_team(copy.barrier.value().buffer)) return moves;
   const int64_t bytes = volume(copy.to.extents) * bytes_of(copy.to.buffer->type);

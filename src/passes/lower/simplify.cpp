@@ -26,7 +26,6 @@ Expr simplify_index(const Expr& expr, const Facts& facts) { return truncating(fa
 
 Expr simplify_value(const Expr& expr, const Facts& facts) {
   if (expr->operands.empty()) return expr;
-  constexpr int64_t kLargestChecked = 200;
   if (!expr->reads_memory && !is_float(expr->type) && expr->size < kLargestChecked && facts.cannot_wrap(expr)) {
     // The normal form may add to a dividend what it then has no room for.
     if (Expr simple = simplify_index(expr, facts); facts.cannot_wrap(simple)) return simple;

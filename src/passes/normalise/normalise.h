@@ -8,6 +8,7 @@ namespace tegula {
 /// Comes before the passes, for the whole program.
 Program assume_alignment(Program program, const Target& target, const Variant& variant, Report& report);
 
+Pass fit_launch;
 Pass mark_hashes;
 Pass widen_gathers;
 Pass skip_idle_stores;

@@ -15,8 +15,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kRow = 0;
-constexpr int kColumn = 1;
 constexpr int64_t kBoxRows = 16;
 /// Room for barriers, and for the gaps that alignment leaves.
 constexpr int64_t kSpareBytes = 1024;

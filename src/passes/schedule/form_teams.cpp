@@ -264,7 +264,7 @@ Launch form_teams(Launch launch, const Context& context) {
   if (!target.has(CopyInstruction::Bulk) || !context.program.options.allow_teams || consumers % target.warp_size != 0 ||
       consumers + producers > target.max_threads ||
       target.registers_on_entry(consumers + producers) < registers_to_issue(launch.body) ||
-      any_of(launch.body, is_scheduled_by_hand)) {
+      any_of(launch.body, is_scheduled_by_hand) || !launch.cluster.empty()) {
     return launch;
   }
   if (!any_of(launch.body, [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; }))

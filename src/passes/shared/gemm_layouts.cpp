@@ -10,9 +10,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kRow = 0;
-constexpr int kColumn = 1;
-
 Digits followed_by(Digits digits, const Digits& more) {
   digits.insert(digits.end(), more.begin(), more.end());
   return digits;

@@ -57,7 +57,8 @@ class Lifetimes {
     const int64_t start = ++clock_;
     const auto note = [&](const Buffer& buffer) {
       if (buffer->scope != Scope::Shared) return;
-      const bool outlives = !buffer->arrivals.empty() || stmt.is<BulkCopy, BulkMove, RingStep>();
+      const bool outlives =
+          !buffer->arrivals.empty() || stmt.is<BulkCopy, BulkMove, RingStep>() || contains<Send>(stmt);
       of[root(buffer)].cover(outlives ? kAlways : Lifetime{start, start});
     };
     if (const auto* wait = stmt.as<Wait>(); wait && wait->queue == Queue::Loads && wait->pending == 0) {

@@ -25,11 +25,11 @@ enum class DeviceAttribute : int {
   BlockSharedBytes = 97,
   HasMemoryPools = 115,
 };
-enum class FunctionAttribute : int { DynamicSharedBytes = 8 };
+enum class FunctionAttribute : int { DynamicSharedBytes = 8, AllowsLargeClusters = 14 };
 enum class PoolAttribute : int { ReleaseThreshold = 4 };
 
 struct LaunchAttribute {
-  enum class Kind : int { Cooperative = 2 };
+  enum class Kind : int { Cooperative = 2, ClusterShape = 4, StartsEarly = 6 };
   Kind kind;
   alignas(8) std::array<unsigned, 16> value;
 };
@@ -39,7 +39,7 @@ struct LaunchConfig {
   std::array<unsigned, 3> block;
   unsigned shared_bytes;
   Handle stream;
-  LaunchAttribute* attributes;
+  const LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 

@@ -59,6 +59,7 @@ class CubinModule final : public Module {
   struct Entry {
     Handle function = nullptr;
     int64_t resident_blocks = 0;  ///< How many the device runs at once; only if the launch needs to know.
+    std::vector<LaunchAttribute> attributes;
   };
   struct Loaded {
     std::once_flag once;
@@ -75,6 +76,15 @@ class CubinModule final : public Module {
                                                static_cast<int>(launch.shared_bytes)),
                 name_, text("asking for {} bytes of shared memory", launch.shared_bytes));
       if (launch.persistent || launch.cooperative) entry.resident_blocks = resident_blocks(gpu, launch, entry.function);
+      using Kind = LaunchAttribute::Kind;
+      if (launch.cooperative) entry.attributes.push_back({Kind::Cooperative, {1}});
+      // Blocks that must all be resident cannot start beside another launch's.
+      if (launch.starts_early && !launch.cooperative) entry.attributes.push_back({Kind::StartsEarly, {1}});
+      if (const unsigned blocks = launch.cluster_blocks; blocks > 0) {
+        entry.attributes.push_back({Kind::ClusterShape, {blocks, 1, 1}});
+        gpu.check(gpu.api.set_function_attribute(entry.function, FunctionAttribute::AllowsLargeClusters, 1), name_,
+                  "allowing clusters of more than 8 blocks");
+      }
     }
   }
 
@@ -107,13 +117,12 @@ class CubinModule final : public Module {
       encode(gpu, launch.tensor_maps[index], call, maps[index]);
       arguments.push_back(&maps[index]);
     }
-    LaunchAttribute cooperative{LaunchAttribute::Kind::Cooperative, {1}};
     LaunchConfig config{.grid = {static_cast<unsigned>(blocks), 1, 1},
                         .block = {static_cast<unsigned>(launch.threads), 1, 1},
                         .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
                         .stream = call.stream,
-                        .attributes = &cooperative,
-                        .attribute_count = launch.cooperative ? 1U : 0U};
+                        .attributes = entry.attributes.data(),
+                        .attribute_count = static_cast<unsigned>(entry.attributes.size())};
     Result result = gpu.api.launch(&config, entry.function, arguments.data(), nullptr);
     // A stream or a context may have only some of the processors. Any number of persistent blocks will do the work.
     while (result == kCooperativeLaunchTooLarge && launch.persistent && config.grid[0] > 1) {

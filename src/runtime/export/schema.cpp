@@ -20,7 +20,8 @@
 //              element. An `unused` one may be None. `clashes` are the parameters that must not be the same tensor. A
 //              workspace has the same fields.
 // Launch       `entry`, `blocks` (a Formula), `threads`, `shared_bytes` and `tensor_maps`. If it is `persistent`, fewer
-//              blocks may be launched. If it is `cooperative`, all must be resident.
+//              blocks may be launched. If it is `cooperative`, all must be resident. If it `starts_early`, it may
+//              overlap the launch before it. `cluster_blocks` consecutive blocks make a cluster.
 // Tensor map   `tensor` (counting parameters, then workspaces), `element_bytes`, `shape`, `strides`, `box` and
 //              `swizzle_bytes`.
 // Assumptions  `aligned_parameters` lie at a multiple of 16 bytes. Each of `ranges` is a Formula `value` with `least`,
@@ -103,7 +104,8 @@ auto fields(Tag<Artifact::Launch>) {
   using Self = Artifact::Launch;
   return all(field("entry", &Self::entry), field("blocks", &Self::blocks), field("threads", &Self::threads),
              field("shared_bytes", &Self::shared_bytes), field("persistent", &Self::persistent),
-             field("cooperative", &Self::cooperative), field("tensor_maps", &Self::tensor_maps));
+             field("cooperative", &Self::cooperative), field("tensor_maps", &Self::tensor_maps),
+             field("starts_early", &Self::starts_early), field("cluster_blocks", &Self::cluster_blocks));
 }
 auto fields(Tag<Artifact::Assumptions::Range>) {
   using Self = Artifact::Assumptions::Range;

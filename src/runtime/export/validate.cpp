@@ -36,7 +36,8 @@ void validate(const std::vector<Formula>& shape, const std::vector<Formula>& str
 
 void validate(const Artifact::Launch& launch, const Artifact& artifact) {
   validate(launch.blocks, artifact);
-  require(launch.threads > 0 && indexes(launch.shared_bytes, size_t{1} << 40), "a launch");
+  require(launch.threads > 0 && launch.cluster_blocks >= 0 && indexes(launch.shared_bytes, size_t{1} << 40),
+          "a launch");
   for (const Artifact::TensorMap& map : launch.tensor_maps) {
     validate(map.shape, map.strides, artifact);
     require(map.box.size() == map.shape.size() &&

@@ -212,17 +212,22 @@ void deliver(PhaseBarrier& barrier, int64_t bytes) {
   machine_of(running()).wake(barrier.waiting);
 }
 
+void count_arrival(PhaseBarrier& barrier, const Place& place) {
+  const Thread& thread = running();
+  if (barrier.missing_arrivals == 0) {
+    throw Error(source_of(place.line), "{} arrives on `{}`, which has had its {} arrivals and still expects {} bytes",
+                describe(thread), machine_of(thread).grid.listing.name(place.span), barrier.arrivals,
+                barrier.missing_bytes);
+  }
+  barrier.missing_arrivals--;
+}
+
 void arrive(const Place& place, int bytes, bool counts) {
   Thread& thread = running();
   PhaseBarrier& barrier = phase_barrier(*thread.block, place);
   barrier.missing_bytes += bytes;
   if (counts) {
-    if (barrier.missing_arrivals == 0) {
-      throw Error(source_of(place.line), "{} arrives on `{}`, which has had its {} arrivals and still expects {} bytes",
-                  describe(thread), machine_of(thread).grid.listing.name(place.span), barrier.arrivals,
-                  barrier.missing_bytes);
-    }
-    barrier.missing_arrivals--;
+    count_arrival(barrier, place);
     barrier.gathering.add(thread.observer);
   }
   deliver(barrier, 0);
@@ -247,6 +252,7 @@ void await_phase(const Place& place, int parity) {
   }
   barrier.loads.retire(barrier.completed);
   barrier.gathering.teach(thread.observer);
+  barrier.from_cluster.acquire(thread.observer);
 }
 
 // ---- Queues.

@@ -168,8 +168,8 @@ static Place in_tensor(const Piece& piece, const Box& box, int line) {
 }
 
 // The bytes are counted at once, so phases end as early as they could. The data arrive as late as they could.
-void bulk_load(const Place& to, const Box& box, const Place& barrier) {
-  Block& block = *running().block;
+static void load_into(Block& block, const Place& to, const Box& box, const Place& barrier) {
+  char* const buffer = block.shared() + (to.span.base - running().block->shared());
   const std::vector<Piece> pieces = pieces_of(to, box, false);
   PhaseBarrier& counter = phase_barrier(block, barrier);
   const Stamp stamp{kBarrier, counter.number, counter.completed + 1};
@@ -177,13 +177,21 @@ void bulk_load(const Place& to, const Box& box, const Place& barrier) {
     if (piece.inside != 0) record(block, in_tensor(piece, box, to.line), piece.inside, Use::Read, stamp);
     record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp);
   }
-  counter.loads.pending.push_back({stamp.time, to, [pieces, buffer = to.span.base] {
+  counter.loads.pending.push_back({stamp.time, to, [pieces, buffer] {
                                      for (const Piece& piece : pieces) {
                                        std::memset(buffer + piece.shared, 0, kChunkBytes);
                                        std::copy_n(piece.global, piece.inside, buffer + piece.shared);
                                      }
                                    }});
   deliver(counter, std::ssize(pieces) * kChunkBytes);
+}
+
+void bulk_load(const Place& to, const Box& box, const Place& barrier) { load_into(*running().block, to, box, barrier); }
+
+void multicast(const Place& to, const Box& box, const Place& barrier, int receivers) {
+  for (int rank = 0; receivers >> rank != 0; rank++) {
+    if ((receivers >> rank & 1) != 0) load_into(peer(rank, to.line), to, box, barrier);
+  }
 }
 
 void bulk_store(const Place& from, const Box& box) {

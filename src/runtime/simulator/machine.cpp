@@ -54,14 +54,29 @@ void Machine::run() {
 }
 
 bool Machine::admit() {
-  const int64_t index = grid.next_block++;
-  if (index >= grid.blocks) return false;
-  Block& block = resident_.emplace_back();
-  block.machine = this;
-  block.index = static_cast<int>(index);
-  block.running = grid.launch.threads;
-  populate(block);
+  const int count = std::max(grid.launch.cluster_blocks, 1);
+  const int64_t first = grid.next_block.fetch_add(count);
+  if (first >= grid.blocks) return false;
+  const auto cluster = std::make_shared<Cluster>();
+  cluster->running = count * grid.launch.threads;
+  for (int rank = 0; rank < count; ++rank) {
+    Block& block = resident_.emplace_back();
+    block.machine = this;
+    block.cluster = cluster;
+    block.index = static_cast<int>(first + rank);
+    block.running = grid.launch.threads;
+    cluster->blocks.push_back(&block);
+    populate(block);
+  }
   return true;
+}
+
+void Machine::end_round(Cluster& cluster) {
+  if (cluster.arrived == 0 || cluster.arrived < cluster.running) return;
+  cluster.arrived = 0;
+  ++cluster.rounds;
+  cluster.published = cluster.gathered;
+  wake(cluster.waiting);
 }
 
 void Machine::populate(Block& block) {
@@ -123,7 +138,12 @@ void Machine::finish(Thread& thread) {
   check_drained(thread.stores, thread, "a bulk store from");
   check_drained(thread.block->groups[thread.index / kGroupSize].products, thread, "a matrix product that reads");
   Block* block = thread.block;
+  Cluster& cluster = *block->cluster;
+  --cluster.running;
+  if (thread.cluster_round == cluster.rounds) --cluster.arrived;
+  end_round(cluster);
   if (--block->running > 0) return;
+  *std::ranges::find(cluster.blocks, block) = nullptr;
   report_suspicion();
   for (const auto& entry : block->phase_barriers) check_drained(entry.second.loads, thread, "a bulk load into");
   resident_.remove_if([&](const Block& other) { return &other == block; });

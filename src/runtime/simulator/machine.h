@@ -49,9 +49,10 @@ struct Thread {
   Observer observer;
 
   WorkQueue loads, stores;
-  uint32_t committed[3] = {};      ///< Groups closed so far, for each Queue.
-  std::vector<uint32_t> arrivals;  ///< The groups of loads that an arrival closed, which waits do not count.
-  int registers = 0;               ///< 0 until it first trades them.
+  uint32_t committed[3] = {};             ///< Groups closed so far, for each Queue.
+  std::vector<uint32_t> arrivals;         ///< The groups of loads that an arrival closed, which waits do not count.
+  int registers = 0;                      ///< 0 until it first trades them.
+  std::optional<uint32_t> cluster_round;  ///< That at which it has arrived, and for which it has yet to wait.
 
   void* request = nullptr;                 ///< Its arguments to the instruction that its warp is meeting for.
   std::array<const char*, 4> polled = {};  ///< The last addresses that it found unchanged.
@@ -95,6 +96,17 @@ struct PhaseBarrier {
   Threads waiting;
   Gathering gathering;
   WorkQueue loads;
+  Signal from_cluster;
+};
+
+/// Blocks that run together, and the barrier at which all their threads meet. A block by itself is a cluster too.
+struct Cluster {
+  std::vector<Block*> blocks;  ///< Null once it has ended.
+  int running = 0;
+  int arrived = 0;
+  uint32_t rounds = 0;
+  Threads waiting;
+  Signal gathered, published;
 };
 
 struct Block {
@@ -103,6 +115,7 @@ struct Block {
   };
 
   Machine* machine = nullptr;
+  std::shared_ptr<Cluster> cluster;
   int index = 0;    ///< In the grid.
   int running = 0;  ///< Threads that have not finished.
   std::vector<Chunk> memory;
@@ -154,6 +167,8 @@ class Machine {
   /// Suspends the running thread until `wake` is called on `waiting`.
   void sleep(Threads& waiting, const char* what, int line, const Place* on = nullptr);
   void wake(Threads& waiting);
+  /// Ends the round of the cluster's barrier, if every thread that is left has arrived.
+  void end_round(Cluster& cluster);
   /// Lets others run, for a thread that has found an unchanged value at `place`.
   void poll(const Place& place);
   void note_progress() { idle_polls_ = 0; }

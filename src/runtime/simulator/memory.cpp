@@ -83,7 +83,8 @@ void record(Block& target, const Place& place, int bytes, Use use, const Stamp& 
   if (!target.history) return;
   Thread& thread = running();
   const Observer* own = &thread.observer;
-  add(thread, target, place, bytes, {stamp, use, kWholeByte, own->thread, place.span.origin, place.line, own->block},
+  const int clocks = stamp.role == kBarrier ? target.index : own->block;  // A load counts on its receiver's barrier.
+  add(thread, target, place, bytes, {stamp, use, kWholeByte, own->thread, place.span.origin, place.line, clocks},
       observers.empty() ? std::span(&own, 1) : observers, value);
 }
 

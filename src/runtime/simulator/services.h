@@ -63,9 +63,20 @@ PhaseBarrier& phase_barrier(Block& block, const Place& place);
 void deliver(PhaseBarrier& barrier, int64_t bytes);
 void arrive(const Place& place, int bytes, bool counts);
 void arrive_after_loads(const Place& place);
+/// Counts the running thread at a barrier, which is that of `place` in some block.
+void count_arrival(PhaseBarrier& barrier, const Place& place);
 void await_phase(const Place& place, int parity);
 void commit(Queue queue);
 void wait(Queue queue, int pending);
+
+// ---- clusters.cpp
+
+/// The block of that rank in the running thread's cluster.
+Block& peer(int rank, int line);
+void arrive_in_cluster(bool releases, int line);
+void wait_for_cluster(int line);
+void arrive_at(const Place& barrier, int block);
+void send(const Place& to, const void* value, int bytes, int block);
 
 // ---- copies.cpp
 
@@ -86,6 +97,7 @@ TensorMap encode(const Artifact::TensorMap& map, const Span& tensor, std::span<c
 void copy_async(const Place& to, const Place& from, int bytes, bool valid);
 void move_matrices(const Place& registers, const Place& row, int count, bool transposed, bool stores);
 void bulk_load(const Place& to, const Box& box, const Place& barrier);
+void multicast(const Place& to, const Box& box, const Place& barrier, int receivers);
 void bulk_store(const Place& from, const Box& box);
 
 // ---- products.cpp

@@ -7,8 +7,8 @@
 // - Buffers that reuse the same shared memory are checked against each other.
 // - A warpgroup that asks for more registers waits until others have given them up.
 // - A persistent kernel gets three blocks, so that each takes several tiles.
-// - All blocks of a kernel with a grid barrier run together. Other blocks run one after another; if one keeps polling
-//   memory, the next is started beside it.
+// - All blocks of a cluster, or of a kernel with a grid barrier, run together. Other blocks run one after another; if
+//   one keeps polling memory, the next is started beside it.
 // - A thread's arrays of elements wider than a byte start as all ones, which is NaN in a float.
 // - An MSL kernel is called as its attributes say.
 #include "runtime/simulator/simulator.h"
@@ -117,6 +117,11 @@ constexpr Host kHost{
     .sparse_mma = sparse_mma,
     .sparse_wgmma = sparse_wgmma,
     .arrive_after_loads = arrive_after_loads,
+    .arrive_in_cluster = arrive_in_cluster,
+    .wait_for_cluster = wait_for_cluster,
+    .arrive_at = arrive_at,
+    .send = send,
+    .multicast = multicast,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {

@@ -156,7 +156,7 @@ REFUSED_NAMES = """
     tcgen05_gemm alloc_tmem tcgen05_gemm_blockscaled gemm_blockscaled tma_gather4 tma_scatter4 tvm_mfma tvm_mfma_store
     tvm_rdna_wmma ptx_mma alloc_descriptor tvm_bmma_sync
     TensorCoreIntrinEmitter call_packed tvm_struct_get vscale call_llvm_intrin float6_e2m3fn WSRole match_buffer
-    gemm_sp ClusterKernel copy_cluster alloc_cluster_barrier
+    clc_try_cancel
     annotate_ws_schedule
 """.split()
 UNSUPPORTED += [(f"T.{name}(X)", f"T.{name} is not supported\n  hint: use ") for name in REFUSED_NAMES]

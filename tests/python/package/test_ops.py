@@ -87,6 +87,13 @@ def test_new_lengths_need_no_compile(rng, cache_folder):
     assert compiled == sorted(cache_folder.rglob("*")) != []
 
 
+def test_float32_products_keep_every_bit(everywhere, rng):
+    a = 1 + rng.random((40, 32), "float32")
+    np.testing.assert_array_equal(ops.matmul(a, np.eye(32, dtype="float32")), a)
+    found = ops.attention(a[None, None, :2], a[None, None, :1], a[None, None, 1:2])
+    np.testing.assert_allclose(found[0, 0], a[[1, 1]], rtol=1e-6)
+
+
 def test_a_growing_cache_soon_needs_no_compile(rng, monkeypatch):
     compiled = []
     monkeypatch.setattr(

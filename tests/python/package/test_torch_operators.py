@@ -241,3 +241,12 @@ def test_make_fx_records_an_operation(device):
 
     x = torch.randn(4, 16, device=device)
     torch.testing.assert_close(make_fx(lambda x: ops.softmax(x))(torch.ones_like(x))(x), x.softmax(-1))
+
+
+def test_tf32_is_used_only_when_pytorch_allows_it(monkeypatch):
+    monkeypatch.setenv("TEGULA_SIMULATE", "1")
+    a, results = 1 + torch.rand(16, 16), []
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        results.append(ops.matmul(a, torch.eye(16), target="cuda:sm_80"))
+    assert [torch.equal(result, a) for result in results] == [False, True]

@@ -103,6 +103,23 @@ TG_SERVICE void arrive(Pointer<u64> barrier) {
 TG_SERVICE void arrive_after_loads(Pointer<u64> barrier) { host->arrive_after_loads(barrier.place()); }
 TG_SERVICE void await_phase(Pointer<u64> barrier, int parity) { host->await_phase(barrier.place(), parity); }
 
+// ---- Clusters. Launches never overlap here.
+
+TG_FUNCTION void wait_for_last_launch() {}
+TG_FUNCTION void let_next_launch_start() {}
+template <Order Ordering>
+TG_FUNCTION void arrive_in_cluster(TG_LINE) {
+  host->arrive_in_cluster(releases(Ordering), line);
+}
+TG_FUNCTION void wait_for_cluster(TG_LINE) { host->wait_for_cluster(line); }
+TG_FUNCTION void fence_cluster() {}
+TG_FUNCTION void fence_cluster_proxy() { host->fence_async_proxy(); }
+TG_SERVICE void arrive_at(Pointer<u64> barrier, int block) { host->arrive_at(barrier.place(), block); }
+template <class T>
+TG_SERVICE void send(Pointer<T> to, typename Plain<T>::Type value, int block) {
+  host->send(to.place(), &value, sizeof(T), block);
+}
+
 // ---- Asynchronous work.
 
 #define TG_QUEUE(NAME, QUEUE)                                      \
@@ -144,6 +161,10 @@ TG_FUNCTION void prefetch(const TensorMap&) {}
 template <Eviction = EvictNormal, class T, class... Corner>
 TG_SERVICE void bulk_load(Pointer<T> to, Pointer<u64> barrier, const TensorMap& map, Corner... corner) {
   host->bulk_load(to.place(), {map.encoded, sizeof...(corner), {int(corner)...}}, barrier.place());
+}
+template <int Receivers, Eviction, class T, class... Corner>
+TG_SERVICE void multicast(Pointer<T> to, Pointer<u64> barrier, const TensorMap& map, Corner... corner) {
+  host->multicast(to.place(), {map.encoded, sizeof...(corner), {int(corner)...}}, barrier.place(), Receivers);
 }
 template <Eviction = EvictNormal, class T, class... Corner>
 TG_SERVICE void bulk_store(Pointer<T> from, const TensorMap& map, Corner... corner) {

@@ -113,6 +113,13 @@ struct Host {
   void (*sparse_mma)(const SparseProduct& product);
   void (*sparse_wgmma)(const SparseProduct& product);
   void (*arrive_after_loads)(const Place& barrier);
+
+  // `block` is a rank in the running thread's cluster, and `receivers` has a bit for each such rank.
+  void (*arrive_in_cluster)(bool releases, int line);
+  void (*wait_for_cluster)(int line);
+  void (*arrive_at)(const Place& barrier, int block);
+  void (*send)(const Place& to, const void* value, int bytes, int block);
+  void (*multicast)(const Place& to, const Box& box, const Place& barrier, int receivers);
 };
 
 }  // namespace tegula::simulator

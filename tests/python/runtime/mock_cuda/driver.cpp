@@ -172,6 +172,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return CUDA_SUCCESS;
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || value > kSharedBytes)
     return CUDA_ERROR_INVALID_VALUE;
   reinterpret_cast<Function*>(function)->shared_limit = value;
@@ -187,10 +188,14 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction /*f
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void** /*extra*/) {
   if (config->sharedMemBytes > reinterpret_cast<Function*>(function)->shared_limit) return CUDA_ERROR_INVALID_VALUE;
   if (config->gridDimY * config->gridDimZ * config->blockDimY * config->blockDimZ != 1) return CUDA_ERROR_INVALID_VALUE;
-  int cooperative = 0;
+  int cooperative = 0, early = 0, cluster = 0;
   for (unsigned index = 0; index < config->numAttrs; ++index) {
     const CUlaunchAttribute& attribute = config->attrs[index];
     if (attribute.id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) cooperative = attribute.value.cooperative;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      early = attribute.value.programmaticStreamSerializationAllowed;
+    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      cluster = attribute.value.clusterDim.x * attribute.value.clusterDim.y * attribute.value.clusterDim.z;
   }
   if (cooperative != 0 && mock_room != 0 && config->gridDimX > static_cast<unsigned>(mock_room))
     return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
@@ -201,7 +206,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     std::memmove(*static_cast<void**>(arguments[1]), *static_cast<void**>(arguments[0]), mock_copy_bytes);
   return note("launch", ",'blocks':", config->gridDimX, ",'threads':", config->blockDimX,
               ",'shared':", config->sharedMemBytes, ",'stream':", number(config->hStream),
-              ",'cooperative':", cooperative, ",'words':", list(words.data(), words.size()));
+              ",'cooperative':", cooperative, ",'early':", early, ",'cluster':", cluster,
+              ",'words':", list(words.data(), words.size()));
 }
 
 CUresult cuStreamSynchronize(CUstream /*stream*/) {

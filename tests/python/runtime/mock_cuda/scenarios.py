@@ -324,6 +324,22 @@ def test_a_split_last_wave_launches_only_blocks_that_all_run_at_once():
     assert [(launch["blocks"], launch["cooperative"]) for launch in events("launch")] == [(2, 1)]
 
 
+def test_early_starts_and_clusters_reach_the_driver_and_an_exported_file(tmp_path):
+    @T.prim_func
+    def main(A: T.Tensor((8,), "float32")):
+        with T.Kernel(8) as block:
+            T.pdl_trigger()
+            A[block] = 1
+        with T.Kernel(8, cluster_dims=4) as block:
+            T.pdl_sync()
+            T.cluster_sync()
+            A[block] += 1
+
+    tegula.compile(main).save(tmp_path / "file")
+    tegula.load(tmp_path / "file")(np.zeros(8, "float32"))
+    assert [(launch["early"], launch["cluster"]) for launch in events("launch")] == [(0, 0), (1, 4)]
+
+
 def test_a_cached_cubin_launches_and_keeps_its_report():
     fresh, cached = (tegula.compile(copy_program()) for _ in range(2))
     assert (fresh.from_cache, cached.from_cache) == (False, True)
