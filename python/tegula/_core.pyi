@@ -73,6 +73,7 @@ class Kernel:
     device: str
     from_cache: bool
     cache_warning: bytes
+    passed_over: bytes
     @overload
     def __init__(self, path: bytes, /) -> None: ...
     @overload

@@ -3,17 +3,15 @@
 #include <cstdlib>
 
 #include "api/boundary.h"
-#include "runtime/cuda/gpu.h"
-#include "runtime/cuda/launch.h"
 #include "runtime/export/loaded_kernel.h"
+#include "runtime/gpus.h"
 #include "runtime/staging.h"
-#include "runtime/vulkan/gpu.h"
 #include "support/report_text.h"
 
 namespace tegula::v1 {
 namespace {
 
-constexpr size_t kAlignment = 256;
+constexpr size_t kAlignment = Artifact::kWorkspaceAlignment;
 
 /// In the order of the public enumeration, which never changes.
 constexpr std::array kTypeNames{"bool",          "int4",          "int8",        "int16",          "int32",
@@ -158,8 +156,7 @@ Tensor Access::allocate(Tensor model, Device device, const void* contents) {
     memory->host.reset(std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment));
     if (!memory->host) throw tegula::UnsupportedError({}, "out of memory: a tensor needs {} bytes", bytes);
   } else {
-    memory->block = device.kind == Device::Kind::Cuda ? cuda::make_block(cuda::Gpu::get(device.index), bytes, contents)
-                                                      : vulkan::make_block(bytes, contents);
+    memory->block = find_gpu(v1::internal(device)).allocate(bytes, contents);
   }
   const uint64_t first = memory->block ? memory->block->address() : reinterpret_cast<uint64_t>(memory->host.get());
   memory->range = {first, first + bytes};

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "bindings/dlpack.h"
-#include "runtime/cuda/gpu.h"
+#include "runtime/gpus.h"
 #include "support/error.h"
 
 namespace tegula {
@@ -297,7 +297,7 @@ Allocator CallArguments::allocator() {
 }
 
 void CallArguments::finish(std::string_view kernel) const {
-  if (awaited_gpu_) cuda::Gpu::get(*awaited_gpu_).wait(stream(), kernel);
+  if (awaited_gpu_) find_gpu(Device::Kind::Cuda, awaited_gpu_).wait(stream(), kernel);
 }
 
 void CallArguments::join_cupy(nb::handle object) {

@@ -2,7 +2,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings/builder_types.h"
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "builder/buffers.h"
 #include "builder/layouts.h"
 #include "builder/returns.h"
@@ -25,6 +25,19 @@ SourceLocation line_of(const nb::str& file, int line) {
   const auto bytes = nb::cast<nb::bytes>(file.attr("encode")("utf-8", "backslashreplace"));
   if (!last || *last.file != bytes.c_str()) last.file = std::make_shared<const std::string>(bytes.c_str());
   return {last.file, line};
+}
+
+/// The innermost Python line that is not in the front end itself.
+SourceLocation user_line() {
+  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame.is_valid() && !frame.is_none()) {
+    if (!is_front_end(frame)) {
+      const nb::object line = frame.attr("f_lineno");
+      return line_of(nb::str(frame.attr("f_code").attr("co_filename")), line.is_none() ? 0 : nb::cast<int>(line));
+    }
+    frame = frame.attr("f_back");
+  }
+  return {};
 }
 
 std::vector<Var> as_variables(const Exprs& exprs) {
@@ -179,18 +192,6 @@ void bind_program(nb::module_& module) {
 
 }  // namespace
 
-SourceLocation user_line() {
-  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame.is_valid() && !frame.is_none()) {
-    if (!is_front_end(frame)) {
-      const nb::object line = frame.attr("f_lineno");
-      return line_of(nb::str(frame.attr("f_code").attr("co_filename")), line.is_none() ? 0 : nb::cast<int>(line));
-    }
-    frame = frame.attr("f_back");
-  }
-  return {};
-}
-
 }  // namespace tegula::builder
 
 void tegula::bind_builder(nb::module_& module) {
@@ -202,5 +203,4 @@ void tegula::bind_builder(nb::module_& module) {
   builder::bind_operands(inner);
   builder::bind_layouts(inner);
   builder::bind_program(inner);
-  builder::bind_statements(inner);
 }

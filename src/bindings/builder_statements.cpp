@@ -283,15 +283,16 @@ void bind_foreign(nb::module_& module) {
 
 }  // namespace
 
-void bind_statements(nb::module_& module) {
-  bind_enums(module);
-  bind_buffers(module);
-  bind_control(module);
-  bind_tiles(module);
-  bind_matrices(module);
-  bind_threads(module);
-  bind_launches(module);
-  bind_foreign(module);
-}
-
 }  // namespace tegula::builder
+
+void tegula::bind_statements(nb::module_& module) {
+  auto inner = nb::borrow<nb::module_>(module.attr("builder"));
+  builder::bind_enums(inner);
+  builder::bind_buffers(inner);
+  builder::bind_control(inner);
+  builder::bind_tiles(inner);
+  builder::bind_matrices(inner);
+  builder::bind_threads(inner);
+  builder::bind_launches(inner);
+  builder::bind_foreign(inner);
+}

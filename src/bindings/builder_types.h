@@ -1,4 +1,4 @@
-// What the files that bind the builder share.
+// The conversions that every file which binds the builder must agree on.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,12 +9,3 @@
 #include <nanobind/stl/vector.h>
 
 #include "builder/builder.h"
-
-namespace tegula::builder {
-
-/// The innermost Python line that is not in the front end itself.
-SourceLocation user_line();
-/// Binds the statements: functions whose first argument is the Builder.
-void bind_statements(nanobind::module_& module);
-
-}  // namespace tegula::builder

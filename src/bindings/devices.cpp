@@ -5,18 +5,15 @@
 
 #include <algorithm>
 #include <bit>
-#include <climits>
 
 #include "bindings/arguments.h"
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "driver/device.h"
 #include "runtime/cuda/gpu.h"
-#include "runtime/cuda/launch.h"
 #include "runtime/cuda/nvrtc.h"
-#include "runtime/cuda/timer.h"
+#include "runtime/gpus.h"
 #include "runtime/host_compiler.h"
 #include "runtime/staging.h"
-#include "runtime/vulkan/gpu.h"
 
 namespace tegula {
 namespace {
@@ -37,9 +34,8 @@ void bind_device_memory(nb::module_& module) {
       [](const std::string& target, size_t bytes, nb::handle host) -> DeviceBlock* {
         const void* source = host.is_none() ? nullptr : host_pointer(address_of(host));
         const nb::gil_scoped_release without_gil;
-        const Destination destination(target, /*use_device=*/true);
-        if (destination.is_vulkan()) return vulkan::make_block(bytes, source).release();
-        return destination.is_cuda() ? cuda::make_block(cuda::Gpu::current(), bytes, source).release() : nullptr;
+        const Gpu* gpu = Destination(target, /*use_device=*/true).gpu();
+        return gpu != nullptr ? gpu->allocate(bytes, source).release() : nullptr;
       },
       "target"_a, "bytes"_a, "host"_a.none(), nb::rv_policy::take_ownership);
 }
@@ -48,13 +44,12 @@ void bind_device_memory(nb::module_& module) {
 
 void bind_devices(nb::module_& module) {
   bind_device_memory(module);
-  module.def("gpu_present", &cuda::Gpu::present, WithoutGil());
+  module.def(
+      "gpu_present", [] { return cuda::gpu_count() > 0; }, WithoutGil());
   module.def("set_package_folders", &cuda::set_package_folders);
-  module.def("gpu_count", &cuda::Gpu::count, WithoutGil());
+  module.def("gpu_count", &cuda::gpu_count, WithoutGil());
   module.def("host_compiler_name", [] { return as_bytes(host_compiler_name()); });
-  module.def("nvrtc_name", [] {
-    return as_bytes(cuda::nvrtc_name(cuda::Gpu::present() ? cuda::Gpu::get(0).cuda_version : INT_MAX));
-  });
+  module.def("nvrtc_name", [] { return as_bytes(cuda::nvrtc_name(cuda::newest_version())); });
   module.def(
       "device_name",
       [](const std::string& target, bool simulate, std::optional<int> index) {
@@ -79,7 +74,7 @@ void bind_devices(nb::module_& module) {
   module.def(
       "time_on_gpu",
       [](const nb::callable& run, int count, int device, uintptr_t stream) {
-        return cuda::time_runs(cuda::Gpu::get(device), std::bit_cast<void*>(stream), count, [&] {
+        return find_gpu(Device::Kind::Cuda, device).time(std::bit_cast<void*>(stream), count, [&] {
           const nb::gil_scoped_acquire with_gil;
           run();
         });

@@ -5,7 +5,7 @@
 
 #include "analysis/address.h"
 #include "analysis/evaluate.h"
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "builder/layouts.h"
 #include "driver/destination.h"
 #include "driver/lower.h"

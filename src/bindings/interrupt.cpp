@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "support/error.h"
 #include "support/interrupt.h"
 

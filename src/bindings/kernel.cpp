@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "bindings/arguments.h"
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "driver/kernel.h"
 #include "runtime/export/loaded_kernel.h"
 
@@ -76,7 +76,10 @@ void log_slow_call(const std::string& message) {
 class CallableKernel {
  public:
   explicit CallableKernel(std::unique_ptr<Kernel> compiled)
-      : lowered_(compiled->lowered()), cache_(compiled->cache()), kernel_(std::move(compiled)) {
+      : lowered_(compiled->lowered()),
+        cache_(compiled->cache()),
+        passed_over_(compiled->destination().passed_over()),
+        kernel_(std::move(compiled)) {
     kernel_->on_slow_call = log_slow_call;
   }
   explicit CallableKernel(std::unique_ptr<LoadedKernel> loaded)
@@ -87,6 +90,7 @@ class CallableKernel {
 
   const Lowered& lowered() const { return lowered_; }
   const CacheOutcome& cache() const { return cache_; }
+  const std::string& passed_over() const { return passed_over_; }
   const Executable& kernel() const { return *kernel_; }
   const std::vector<size_t>& outputs() const { return kernel_->outputs(); }
 
@@ -221,6 +225,7 @@ class CallableKernel {
 
   Lowered lowered_;
   CacheOutcome cache_;
+  std::string passed_over_;
   std::unique_ptr<Executable> kernel_;
 };
 
@@ -267,6 +272,7 @@ void bind_kernel(nb::module_& module) {
                    [](const CallableKernel& self) { return describe_parameters(self.lowered().artifact); })
       .def_prop_ro("sizes", [](const CallableKernel& self) { return describe_sizes(self.lowered().artifact); })
       .def_prop_ro("device", [](const CallableKernel& self) { return to_string(self.kernel().device()); })
+      .def_prop_ro("passed_over", [](const CallableKernel& self) { return as_bytes(self.passed_over()); })
       .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.cache().hit; })
       .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.cache().warning); })
       .def_prop_ro("report", [](const CallableKernel& self) { return self.kernel().report(); })

@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "analysis/work.h"
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "builder/block_barriers.h"
 #include "driver/encoding.h"
 #include "driver/headers.h"

@@ -1,7 +1,7 @@
-#include "bindings/module.h"
-
+// The extension's entry point.
 #include <cstring>
 
+#include "bindings/parts.h"
 #include "support/error.h"
 
 namespace tegula {
@@ -39,6 +39,7 @@ NB_MODULE(_core, module) {
   bind_error<UnsupportedError>(module, "UnsupportedError",
                                "A feature or resource that the target or the machine lacks.", error);
   bind_builder(module);
+  bind_statements(module);
   bind_report(module);
   bind_lowering(module);
   bind_devices(module);

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "bindings/module.h"
+#include "bindings/parts.h"
 #include "support/report_text.h"
 
 namespace tegula {

@@ -1,13 +1,10 @@
 #include "driver/backend.h"
 
-#include "driver/destination.h"
-#include "runtime/cuda/gpu.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/host.h"
 #include "runtime/host_compiler.h"
 #include "runtime/metal/probe.h"
 #include "runtime/simulator/simulator.h"
-#include "runtime/vulkan/gpu.h"
 
 namespace tegula {
 
@@ -30,20 +27,20 @@ Engine engine_for(const Target& target, bool simulate) {
   return target.name == "cpu" ? Engine::Fibers : Engine::Cuda;
 }
 
-Backend cuda_backend(const std::string& architecture, int cuda_version, const std::vector<std::string>& flags) {
-  return {architecture + cuda::nvrtc_identity(cuda_version), [=](const Artifact& artifact, Report& report) {
-            return cuda::compile_cubin(artifact, architecture, flags, report, cuda_version);
+Backend gpu_backend(const Gpu* gpu, const std::string& architecture, const std::vector<std::string>& flags) {
+  return {architecture + (gpu != nullptr ? gpu->compiler() : cuda::nvrtc_identity(INT_MAX)),
+          [=](const Artifact& artifact, Report& report) {
+            return gpu != nullptr ? gpu->compile(artifact, architecture, flags, report)
+                                  : cuda::compile_cubin(artifact, architecture, flags, report);
           }};
 }
 
-Backend backend_for(Engine engine, const cuda::Gpu* gpu, const std::vector<std::string>& flags) {
+Backend backend_for(Engine engine, const Gpu* gpu, const std::vector<std::string>& flags) {
   const bool checks = engine == Engine::Simulator;
   switch (engine) {
-    case Engine::Cuda: return cuda_backend(architecture_of(*gpu), gpu->cuda_version, flags);
+    case Engine::Cuda:
+    case Engine::Vulkan: return gpu_backend(gpu, gpu->architecture, flags);
     case Engine::Metal: return {};
-    case Engine::Vulkan:
-      return {vulkan::description().identity,
-              [](const Artifact& artifact, Report&) { return vulkan::compile_pipelines(artifact); }};
     case Engine::Tasks:
       return {host_compiler_identity(),
               [=](const Artifact& artifact, Report&) { return compile_tasks(artifact, flags); }};

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <charconv>
 #include <optional>
+#include <sstream>
 
 #include "driver/disk_map.h"
 #include "driver/encoding.h"
@@ -41,45 +42,84 @@ bool reads_a_file(std::string_view flag) {
   return std::ranges::any_of(kPrefixes, [&](const char* prefix) { return flag.starts_with(prefix); });
 }
 
-std::optional<Compiled> find_in(const DiskMap& disk, const std::string& key) {
-  const std::optional<std::string> bytes = disk.find(key);
-  if (!bytes) return std::nullopt;
-  Compiled compiled{.cache = {.hit = true}};
-  auto kept = std::tie(compiled.lowered.artifact, compiled.lowered.report, compiled.binary);
-  Decoder decoder(*bytes);
-  decoder.read(kept);
-  if (!decoder.finished()) return std::nullopt;
-  return compiled;
+/// The text with each comment that gives a line of the user's left blank. The other lines keep their numbers.
+std::string without_locations(const std::string& source) {
+  std::istringstream lines(source);
+  std::string kept;
+  for (std::string line; std::getline(lines, line); kept += '\n') {
+    const size_t start = line.find_first_not_of(' ');
+    const size_t colon = line.find_last_not_of("0123456789");
+    const bool is_location =
+        start != std::string::npos && line.compare(start, 3, "// ") == 0 && line[colon] == ':' && !line.ends_with(':');
+    if (!is_location) kept += line;
+  }
+  return kept;
 }
+
+/// The steps of one compile, each taken only if the disk lacks its result.
+class Steps {
+ public:
+  explicit Steps(bool uses_disk) {
+    const std::string folder = uses_disk ? cache_folder() : "";
+    if (folder.empty()) return;
+    const int64_t limit = cache_limit();
+    try {
+      disk_.emplace(folder + "/kernels", limit);
+    } catch (const Error& failure) {
+      outcome.warning = failure.what();
+    }
+  }
+
+  /// Reads `results`, or else has `make` set them.
+  template <class Key, class Make, class... Results>
+  void take(const Key& key_of_step, const Make& make, Results&... results) {
+    const std::string key = disk_ ? encoded(kThisBuild, switches(), key_of_step()) : "";
+    if (const std::optional<std::string> bytes = disk_ ? disk_->find(key) : std::nullopt) {
+      std::tuple<Results...> found;
+      Decoder decoder(*bytes);
+      decoder.read(found);
+      if (decoder.finished()) return void(std::tie(results...) = std::move(found));
+    }
+    make();
+    outcome.hit = false;
+    if (disk_) fresh_.emplace(fresh_.begin(), key, encoded(results...));
+  }
+
+  /// Follows the last step, so that a compile which fails leaves nothing.
+  void keep() try {
+    for (const auto& [key, bytes] : fresh_) disk_.value().put(key, bytes);
+  } catch (const Error& failure) {
+    outcome.warning = failure.what();
+  }
+
+  CacheOutcome outcome{.hit = true};
+
+ private:
+  std::optional<DiskMap> disk_;
+  std::vector<std::pair<std::string, std::string>> fresh_;
+};
 
 }  // namespace
 
 Compiled compile_cached(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
                         const std::vector<std::string>& flags) {
-  Compiled compiled;
-  std::optional<DiskMap> disk;
-  std::string key;
-  if (const std::string folder = cache_folder(); !folder.empty() && std::ranges::none_of(flags, reads_a_file)) {
-    key = encoded(kThisBuild, switches(), backend.compiler, flags, variant, key_of(target), key_of(program));
-    try {
-      disk.emplace(folder + "/kernels", cache_limit());
-    } catch (const Error& failure) {
-      compiled.cache.warning = failure.what();
-    }
+  Compiled compiled{.lowered = {.target = target_for(program, target)}};
+  Artifact& artifact = compiled.lowered.artifact;
+  Report& report = compiled.lowered.report;
+  Steps steps(std::ranges::none_of(flags, reads_a_file));
+  steps.take([&] { return encoded(variant, key_of(target), key_of(program)); },
+             [&] { compiled.lowered = lower(program, target, variant); }, artifact, report);
+  if (backend.compile) {
+    const auto key = [&] {
+      return encoded(backend.compiler, flags, artifact.target, without_locations(artifact.source), artifact.binary,
+                     report.launches);
+    };
+    steps.take(
+        key, [&] { compiled.binary = backend.compile(artifact, report); }, compiled.binary, report.compiler_log,
+        report.launches);
   }
-  if (std::optional<Compiled> found = disk ? find_in(*disk, key) : std::nullopt) {
-    found->lowered.target = target_for(program, target);
-    return *std::move(found);
-  }
-
-  compiled.lowered = lower(program, target, variant);
-  auto& [lowered_for, artifact, report] = compiled.lowered;
-  if (backend.compile) compiled.binary = backend.compile(artifact, report);
-  try {
-    if (disk) disk->put(key, encoded(artifact, report, compiled.binary));
-  } catch (const Error& failure) {
-    compiled.cache.warning = failure.what();
-  }
+  steps.keep();
+  compiled.cache = steps.outcome;
   return compiled;
 }
 

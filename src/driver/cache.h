@@ -14,7 +14,8 @@ struct Backend {
   /// Everything but the program, the target and the user's flags that `compile`'s result depends on: which compiler it
   /// runs, and how.
   std::string compiler;
-  /// Gives the binary, and may add to the report. Null if the artifact is all that the engine needs.
+  /// Gives the binary, and may set the report's `compiler_log` and `launches`. Null if the artifact is all that the
+  /// engine needs.
   std::function<std::string(const Artifact&, Report&)> compile;
 };
 
@@ -30,8 +31,9 @@ struct Compiled {
   CacheOutcome cache;
 };
 
-/// Lowers and compiles, unless this very build of Tegula has kept the result of the same request. `flags` are those
-/// that `backend` passes to its compiler. Trouble with the cache's folder is never an error.
+/// Lowers and compiles, unless this very build of Tegula has kept the result. The binary is kept by its source, so a
+/// program whose lines have moved is only lowered again. `flags` are those that `backend` passes to its compiler.
+/// Trouble with the cache's folder is never an error.
 Compiled compile_cached(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
                         const std::vector<std::string>& flags);
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/cuda/gpu.h"
+#include "runtime/gpus.h"
 #include "runtime/metal/gpu.h"
 #include "runtime/vulkan/gpu.h"
 #include "support/error.h"
@@ -12,12 +13,19 @@ namespace tegula {
 namespace {
 
 constexpr int kOldestCapability = 80;
-constexpr int kHopper = 90;
 
-bool has_usable_gpu() { return cuda::Gpu::present() && cuda::Gpu::current().capability >= kOldestCapability; }
+/// Empty unless the GPU is too old.
+std::string age_of(const Gpu& gpu) {
+  if (gpu.generation >= kOldestCapability) return "";
+  return text("{} is an {} device ({}), and the oldest that Tegula supports is sm_{}", to_string(gpu.device),
+              gpu.architecture, gpu.name(), kOldestCapability);
+}
 
-const char* best_present() {
-  if (has_usable_gpu()) return "cuda";
+const char* best_present(std::string& passed_over) {
+  const bool has_cuda = cuda::gpu_count() > 0;
+  const std::string obstacle = has_cuda ? age_of(find_gpu(Device::Kind::Cuda)) : cuda::driver_trouble();
+  if (has_cuda && obstacle.empty()) return "cuda";
+  if (!obstacle.empty()) passed_over = "not cuda, as " + obstacle;
   if (metal::present()) return "metal4";
   return vulkan::has_hardware() ? "vulkan" : "cpu";
 }
@@ -27,7 +35,7 @@ const char* best_present() {
 Destination::Destination(std::string name, bool use_device) : name_(std::move(name)), use_device_(use_device) {
   constexpr std::string_view kArchitectureFlag = "cuda -arch=";
   constexpr std::array kPlanned{"hip", "webgpu", "cutedsl"};
-  if (name_ == "auto") name_ = use_device ? best_present() : "cuda";
+  if (name_ == "auto") name_ = use_device ? best_present(passed_over_) : "cuda";
   if (name_ == "c" || name_ == "llvm") name_ = "cpu";
   if (name_.starts_with(kArchitectureFlag)) name_ = "cuda:" + name_.substr(kArchitectureFlag.size());
   forces_wmma_ = is_cuda() && name_.ends_with("+wmma");
@@ -43,30 +51,28 @@ Destination::Destination(std::string name, bool use_device) : name_(std::move(na
     throw Error({}, "unknown target `{}`", name_).hint(choices);
 }
 
-Target Destination::target(const cuda::Gpu* gpu) const {
+const Gpu* Destination::gpu(std::optional<int> index) const {
+  if (!use_device_ || !(is_cuda() || is_vulkan())) return nullptr;
+  return &find_gpu(is_cuda() ? Device::Kind::Cuda : Device::Kind::Vulkan, index);
+}
+
+Target Destination::target(const Gpu* gpu) const {
   if (is_vulkan() && use_device_) return vulkan_target(name_, vulkan::description().limits);
   const std::string suffix = forces_wmma_ ? "+wmma" : "";
   if (gpu == nullptr) return Target::named((name_ == "cuda" ? "cuda:sm_90a" : name_) + suffix);
-  const std::string own = architecture_of(*gpu);
-  if (gpu->capability < kOldestCapability) {
-    throw UnsupportedError({}, "cuda:{} is an {} device, and the oldest that Tegula supports is sm_{}", gpu->index, own,
-                           kOldestCapability);
-  }
+  if (const std::string age = age_of(*gpu); !age.empty()) throw UnsupportedError({}, "{}", age);
+  const std::string& own = gpu->architecture;
   Target target = Target::named((name_ == "cuda" ? "cuda:" + own : name_) + suffix);
   // Text for a plain architecture compiles for every later one; text for one that ends in a letter does not.
   const std::string& wanted = target.architecture;
   const bool is_plain = wanted.back() <= '9';
-  if (wanted != own && !(is_plain && std::stoi(wanted.substr(wanted.find('_') + 1)) <= gpu->capability)) {
-    throw UnsupportedError({}, "cuda:{} is an {} device, and cannot run code for {}", gpu->index, own, wanted)
+  if (wanted != own && !(is_plain && std::stoi(wanted.substr(wanted.find('_') + 1)) <= gpu->generation)) {
+    throw UnsupportedError({}, "{} is an {} device, and cannot run code for {}", to_string(gpu->device), own, wanted)
         .hint("target=\"cuda\" takes the device's own architecture");
   }
   target.shared_bytes = std::min<int64_t>(target.shared_bytes, gpu->shared_bytes);
   target.processors = gpu->processors;
   return target;
-}
-
-std::string architecture_of(const cuda::Gpu& gpu) {
-  return text("sm_{}{}", gpu.capability, gpu.capability == kHopper ? "a" : "");
 }
 
 }  // namespace tegula

@@ -1,14 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
+#include "runtime/gpu.h"
 #include "target/target.h"
 
 namespace tegula {
-
-namespace cuda {
-class Gpu;
-}
 
 /// The user's choice of target, checked, with the spellings of other compilers translated.
 class Destination {
@@ -20,16 +18,18 @@ class Destination {
   bool is_cuda() const { return name_.starts_with("cuda"); }
   bool is_metal() const { return name_ == "metal" || name_ == "metal4"; }
   bool is_vulkan() const { return name_.starts_with("vulkan"); }
+  /// Why "auto" did not choose an NVIDIA GPU that is there; else empty.
+  const std::string& passed_over() const { return passed_over_; }
+  /// The GPU of that index, or the current one. Null if the kernel's memory is the host's.
+  const Gpu* gpu(std::optional<int> index = std::nullopt) const;
   /// The target for that device, or for none. Throws UnsupportedError if the device cannot run it.
-  Target target(const cuda::Gpu* gpu) const;
+  Target target(const Gpu* gpu) const;
 
  private:
   std::string name_;
+  std::string passed_over_;
   bool use_device_;
   bool forces_wmma_ = false;
 };
-
-/// What NVRTC calls a device's own architecture.
-std::string architecture_of(const cuda::Gpu& gpu);
 
 }  // namespace tegula

@@ -1,11 +1,10 @@
 #include "driver/device.h"
 
 #include "driver/backend.h"
-#include "runtime/cuda/gpu.h"
+#include "runtime/gpus.h"
 #include "runtime/identity.h"
 #include "runtime/metal/gpu.h"
 #include "runtime/thread_pool.h"
-#include "runtime/vulkan/gpu.h"
 
 namespace tegula {
 
@@ -14,16 +13,16 @@ DeviceDescription describe_device(const CompileSettings& settings, std::optional
   const auto described = [](const Target& target, const std::string& product, int processors) {
     return DeviceDescription{target, text("{} on {}", target.name, product), processors};
   };
-  if (destination.is_cuda() && !settings.simulate) {
-    const cuda::Gpu& gpu = index ? cuda::Gpu::get(*index) : cuda::Gpu::current();
-    return described(destination.target(&gpu), text("{} ({} processors)", gpu.name(), gpu.processors), gpu.processors);
+  if (const Gpu* gpu = destination.gpu(index)) {
+    const std::string size = gpu->processors > 0 ? text(" ({} processors)", gpu->processors) : "";
+    return described(destination.target(gpu), gpu->name() + size, gpu->processors);
   }
   const Target target = destination.target(nullptr);
   if (destination.is_metal() && !settings.simulate) {
     std::string obstacle;
     return described(usable_target(target, false, obstacle), metal::device_name(), 0);
   }
-  if (destination.is_vulkan()) return described(target, vulkan::description().name, 0);
+  if (destination.is_vulkan()) return described(target, find_gpu(Device::Kind::Vulkan).name(), 0);
   return described(target, text("{} ({} threads)", processor_name(), worker_count()), worker_count());
 }
 

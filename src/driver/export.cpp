@@ -1,6 +1,5 @@
 // Compiles all the code that an exported file holds.
 #include <algorithm>
-#include <climits>
 #include <map>
 #include <set>
 #include <utility>
@@ -9,7 +8,6 @@
 #include "driver/encoding.h"
 #include "driver/kernel.h"
 #include "ir/visit.h"
-#include "runtime/cuda/gpu.h"
 #include "runtime/export/bundle.h"
 #include "runtime/export/needs.h"
 #include "runtime/host.h"
@@ -99,10 +97,9 @@ Bundle Kernel::bundle() const {
     add(Target::named("metal"), {}, {});
   } else if (engine == Engine::Cuda) {
     const auto add_cubin = [&](const std::string& architecture) {
-      add(target, cuda_backend(architecture, gpu_ != nullptr ? gpu_->cuda_version : INT_MAX, settings_.flags),
-          {architecture});
+      add(target, gpu_backend(gpu_, architecture, settings_.flags), {architecture});
     };
-    if (gpu_ != nullptr && architecture_of(*gpu_) != target.architecture) add_cubin(architecture_of(*gpu_));
+    if (gpu_ != nullptr && gpu_->architecture != target.architecture) add_cubin(gpu_->architecture);
     add_cubin(target.architecture);
   } else {
     add(target, backend_for(engine, nullptr, settings_.flags),

@@ -6,7 +6,6 @@
 #include "driver/headers.h"
 #include "driver/outputs.h"
 #include "driver/vulkan_probe.h"
-#include "runtime/cuda/gpu.h"
 
 namespace tegula {
 
@@ -17,15 +16,15 @@ Kernel::Kernel(Program program, CompileSettings settings, const std::vector<int6
   std::vector<size_t> outputs = find_outputs(program_, out_idx);
   inline_headers(program_, settings_.flags);
   program_ = start_accumulators(std::move(program_), outputs);
-  if (destination_.is_cuda() && !settings_.simulate) gpu_ = &cuda::Gpu::current();
+  gpu_ = destination_.gpu();
   usual_ = compile({}, gpu_);
   start({engine_for(lowered().target, settings_.simulate), lowered().artifact, std::move(usual_.binary),
          lowered().report},
         gpu_, std::move(outputs));
 }
 
-Compiled Kernel::compile(const Variant& variant, const cuda::Gpu* gpu) const {
-  std::string obstacle;
+Compiled Kernel::compile(const Variant& variant, const Gpu* gpu) const {
+  std::string obstacle = destination_.passed_over();
   Target target = usable_target(destination_.target(gpu), settings_.simulate, obstacle);
   const Engine engine = engine_for(target_for(program_, target), settings_.simulate);
   if (engine == Engine::Vulkan) target = with_probed_units(std::move(target), program_);
@@ -43,7 +42,7 @@ Compiled Kernel::compile(const Variant& variant, const Target& target, const Bac
   return compiled;
 }
 
-Executable::Code Kernel::code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const {
+Executable::Code Kernel::code_for(const std::vector<int>& waived, const Gpu* gpu) const {
   Compiled compiled = compile({.waived = waived}, gpu);
   return {engine_for(compiled.lowered.target, settings_.simulate), std::move(compiled.lowered.artifact),
           std::move(compiled.binary), std::move(compiled.lowered.report)};

@@ -28,17 +28,18 @@ class Kernel final : public Executable {
   /// The code for the usual call.
   const Lowered& lowered() const { return usual_.lowered; }
   const CacheOutcome& cache() const { return usual_.cache; }
+  const Destination& destination() const { return destination_; }
   Bundle bundle() const override;
 
  private:
-  Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const override;
-  Compiled compile(const Variant& variant, const cuda::Gpu* gpu) const;
+  Code code_for(const std::vector<int>& waived, const Gpu* gpu) const override;
+  Compiled compile(const Variant& variant, const Gpu* gpu) const;
   Compiled compile(const Variant& variant, const Target& target, const Backend& backend) const;
 
   Program program_;
   CompileSettings settings_;
   Destination destination_;
-  const cuda::Gpu* gpu_ = nullptr;  ///< That of the usual call.
+  const Gpu* gpu_ = nullptr;  ///< That of the usual call.
   Compiled usual_;
 };
 

@@ -55,10 +55,10 @@ std::vector<Layout> layouts_of(const std::vector<Buffer>& tiles, const Target& t
     for (uint32_t bits = kNormal; bits < kNormal + volume(constant_shape(tile)); ++bits)
       bytes.append(reinterpret_cast<const char*>(&bits), bytes_of(tile->type));
   }
-  const std::unique_ptr<DeviceBlock> memory = vulkan::make_block(bytes.size(), bytes.data());
+  const std::unique_ptr<DeviceBlock> memory = vulkan::gpu().allocate(bytes.size(), bytes.data());
   for (uint64_t& word : binding.words) word += memory->address();
   const Artifact artifact = emit(probe_of(tiles, target.warp_size), target);
-  vulkan::run_on_gpu(*vulkan::load_pipelines(artifact, ""), artifact, binding, {});
+  vulkan::gpu().run(*vulkan::gpu().load(artifact, ""), artifact, binding, {}, nullptr, {});
   memory->read(bytes.data());
 
   std::vector<Layout> layouts;

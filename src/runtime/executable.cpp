@@ -1,18 +1,15 @@
 #include "runtime/executable.h"
 
 #include <algorithm>
-#include <chrono>
 #include <functional>
 #include <set>
 #include <utility>
 
-#include "runtime/cuda/gpu.h"
-#include "runtime/cuda/launch.h"
-#include "runtime/cuda/timer.h"
+#include "runtime/gpus.h"
 #include "runtime/host.h"
 #include "runtime/metal/gpu.h"
 #include "runtime/simulator/simulator.h"
-#include "runtime/vulkan/gpu.h"
+#include "runtime/stopwatch.h"
 #include "support/error.h"
 #include "support/report_text.h"
 
@@ -29,38 +26,31 @@ class Interceptor final : public Module {
   std::function<void(const Call&)> action_;
 };
 
-double seconds_taken(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-std::unique_ptr<Module> load_module(Engine engine, const Artifact& artifact, std::string binary,
+std::unique_ptr<Module> load_module(Engine engine, const Gpu* gpu, const Artifact& artifact, std::string binary,
                                     const std::vector<size_t>& outputs) {
+  if (gpu != nullptr) return gpu->load(artifact, std::move(binary));
   switch (engine) {
     case Engine::Tasks: return load_tasks(artifact, binary);
-    case Engine::Cuda: return cuda::load_cubin(artifact, std::move(binary));
-    case Engine::Vulkan: return vulkan::load_pipelines(artifact, binary);
     case Engine::Metal: return metal::load(artifact);
     default: return load_simulated(artifact, engine == Engine::Simulator, binary, outputs);
   }
 }
 
-int capability_of(const cuda::Gpu* gpu) { return gpu != nullptr ? gpu->capability : 0; }
+int generation_of(const Gpu* gpu) { return gpu != nullptr ? gpu->generation : 0; }
 
 }  // namespace
 
 struct Executable::Build {
-  Build(Code code, std::vector<int> waived, const cuda::Gpu* gpu, const std::vector<size_t>& outputs)
+  Build(Code code, std::vector<int> waived, const Gpu* gpu, const std::vector<size_t>& outputs)
       : waived(std::move(waived)),
-        capability(capability_of(gpu)),
+        generation(generation_of(gpu)),
         engine(code.engine),
         artifact(std::move(code.artifact)),
         report(std::move(code.report)),
-        module(load_module(engine, artifact, std::move(code.binary), outputs)) {}
+        module(load_module(engine, gpu, artifact, std::move(code.binary), outputs)) {}
 
   std::vector<int> waived;
-  int capability;  ///< Of the CUDA GPUs that run it; else 0.
+  int generation;  ///< Of the GPUs that run it; else 0.
   Engine engine;
   Artifact artifact;
   Report report;
@@ -72,20 +62,18 @@ struct Executable::Build {
 struct Executable::Prepared {
   std::span<const Argument> arguments;
   Binding binding;
-  cuda::Gpu* gpu;
+  const Gpu* gpu;
   Build& build;
 
-  bool on_vulkan() const { return build.engine == Engine::Vulkan; }
-
   void run(Module& module, void* stream, const Allocator& allocator = {}) {
-    if (on_vulkan()) return vulkan::run_on_gpu(module, build.artifact, std::move(binding), arguments);
     if (gpu == nullptr) return run_on_host(module, build.artifact, std::move(binding));
-    cuda::run_on_gpu(module, build.artifact, std::move(binding), arguments, *gpu, stream, allocator);
+    gpu->run(module, build.artifact, std::move(binding), arguments, stream, allocator);
   }
 };
 
-void Executable::start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs) {
+void Executable::start(Code usual, const Gpu* gpu, std::vector<size_t> outputs) {
   latest_ = usual_ = builds_ = new Build(std::move(usual), {}, gpu, outputs);
+  if (gpu != nullptr) kind_ = gpu->device.kind;
   outputs_ = std::move(outputs);
 }
 
@@ -100,16 +88,14 @@ const Report& Executable::report() const { return latest_.load()->report; }
 std::vector<std::vector<int>> Executable::waivers() const {
   std::vector<std::vector<int>> all;
   for (const Build* build = builds_; build != nullptr; build = build->next) {
-    if (!build->waived.empty() && build->capability == usual_->capability) all.push_back(build->waived);
+    if (!build->waived.empty() && build->generation == usual_->generation) all.push_back(build->waived);
   }
   return all;
 }
 
-Device Executable::device() const {
-  return usual_->engine == Engine::Cuda ? Device{Device::Kind::Cuda, cuda::Gpu::current().index} : Device{};
-}
+Device Executable::device() const { return kind_ == Device::Kind::Cuda ? find_gpu(kind_).device : Device{}; }
 
-Executable::Build& Executable::build_for(std::vector<int> waived, const cuda::Gpu* gpu, bool is_empty) {
+Executable::Build& Executable::build_for(std::vector<int> waived, const Gpu* gpu, bool is_empty) {
   // Past this many variants, a call takes any that serves it, and a new one serves all the calls so far.
   constexpr int kMostVariants = 8;
   std::unique_ptr<Build> fresh;
@@ -118,7 +104,7 @@ Executable::Build& Executable::build_for(std::vector<int> waived, const cuda::Gp
     Build* serving = nullptr;
     int count = 0;
     for (Build* build = head; build != nullptr; build = build->next) {
-      if (build->capability != capability_of(gpu)) continue;
+      if (build->generation != generation_of(gpu)) continue;
       if (build->waived == waived) return *build;
       ++count;
       if (std::ranges::includes(build->waived, waived) && (!serving || build->waived.size() < serving->waived.size()))
@@ -128,7 +114,7 @@ Executable::Build& Executable::build_for(std::vector<int> waived, const cuda::Gp
       if (serving != nullptr) return *serving;
       std::set<int> all(waived.begin(), waived.end());
       for (const Build* build = head; build != nullptr; build = build->next) {
-        if (build->capability == capability_of(gpu)) all.insert(build->waived.begin(), build->waived.end());
+        if (build->generation == generation_of(gpu)) all.insert(build->waived.begin(), build->waived.end());
       }
       waived.assign(all.begin(), all.end());
     }
@@ -148,9 +134,9 @@ void Executable::check_on_host(std::span<const Argument> arguments, const Device
   const auto tensor = std::ranges::find(arguments, Argument::Kind::Tensor, &Argument::kind);
   throw Error({}, "{}(): parameter `{}` must be on the device cpu, where this kernel {}, but is on {}", artifact().name,
               artifact().parameters[tensor - arguments.begin()].name,
-              usual_->engine == Engine::Cuda || usual_->engine == Engine::Vulkan ? "stages its tensors"
-              : usual_->engine == Engine::Simulator                              ? "is simulated"
-                                                                                 : "runs",
+              kind_ != Device::Kind::Host           ? "stages its tensors"
+              : usual_->engine == Engine::Simulator ? "is simulated"
+                                                    : "runs",
               to_string(device))
       .hint(text("move the tensors to the host, or compile with target=\"{}\" and without simulate",
                  device.kind == Device::Kind::Vulkan ? "vulkan" : "cuda"));
@@ -158,12 +144,9 @@ void Executable::check_on_host(std::span<const Argument> arguments, const Device
 
 Executable::Prepared Executable::prepare(std::span<const Argument> arguments) {
   Binding binding = bind_arguments(artifact(), arguments);
-  cuda::Gpu* gpu = nullptr;
-  if (usual_->engine == Engine::Cuda && binding.device.kind != Device::Kind::Vulkan) {
-    gpu = binding.device.kind == Device::Kind::Cuda ? &cuda::Gpu::get(binding.device.index) : &cuda::Gpu::current();
-  } else if (usual_->engine != Engine::Vulkan || binding.device.kind != Device::Kind::Vulkan) {
-    check_on_host(arguments, binding.device);
-  }
+  if (binding.device.kind != kind_) check_on_host(arguments, binding.device);
+  const Gpu* gpu = nullptr;
+  if (kind_ != Device::Kind::Host) gpu = binding.device.kind == kind_ ? &find_gpu(binding.device) : &find_gpu(kind_);
   Build* build = &build_for({}, gpu);
   if (std::vector<int> broken = broken_by(binding, build->artifact.assumptions); !broken.empty()) {
     const auto is_empty = [](const Argument& one) { return one.kind == Argument::Kind::Tensor && one.is_empty(); };
@@ -187,13 +170,12 @@ double Executable::time(std::span<const Argument> arguments, void* stream, int r
   Prepared call = prepare(arguments);
   const auto run_and_wait = [&](const Call& placed, int count) {
     for (int repeat = 0; repeat < count; ++repeat) call.build.module->run(placed);
-    if (call.on_vulkan()) vulkan::finish(placed.stream);
-    if (call.gpu != nullptr) call.gpu->check(call.gpu->api.synchronise(stream), artifact().name, "the kernel");
+    if (call.gpu != nullptr) call.gpu->wait(placed.stream, artifact().name);
   };
   double seconds = 0;
   Interceptor stopwatch([&](const Call& placed) {
     run_and_wait(placed, 1);
-    seconds = seconds_taken([&] { run_and_wait(placed, repeats); });
+    seconds = time_on_host(1, [&] { run_and_wait(placed, repeats); }).front();
   });
   call.run(stopwatch, stream);
   return seconds / repeats;
@@ -203,16 +185,8 @@ std::vector<double> Executable::time_each(std::span<const Argument> arguments, v
   Prepared call = prepare(arguments);
   std::vector<double> seconds;
   Interceptor stopwatch([&](const Call& placed) {
-    const std::function<void()> run = [&] {
-      call.build.module->run(placed);
-      if (call.on_vulkan()) vulkan::finish(placed.stream);
-    };
-    if (call.on_vulkan()) vulkan::finish(placed.stream);
-    if (call.gpu != nullptr) {
-      seconds = cuda::time_runs(*call.gpu, stream, count, run);
-    } else {
-      std::generate_n(std::back_inserter(seconds), count, [&] { return seconds_taken(run); });
-    }
+    const auto run = [&] { call.build.module->run(placed); };
+    seconds = call.gpu != nullptr ? call.gpu->time(placed.stream, count, run) : time_on_host(count, run);
   });
   call.run(stopwatch, stream);
   return seconds;

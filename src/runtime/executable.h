@@ -7,16 +7,10 @@
 #include <string>
 #include <vector>
 
-#include "runtime/binding.h"
-#include "runtime/device_block.h"
-#include "runtime/module.h"
-#include "support/report.h"
+#include "runtime/gpu.h"
 
 namespace tegula {
 
-namespace cuda {
-class Gpu;
-}
 struct Bundle;
 
 /// What loads a piece of code and calls it.
@@ -73,10 +67,10 @@ class Executable {
   };
 
   Executable() = default;
-  /// Ends a constructor. `gpu` is null unless the engine is Cuda, here and below.
-  void start(Code usual, const cuda::Gpu* gpu, std::vector<size_t> outputs);
+  /// Ends a constructor. `gpu` is null unless the engine is Cuda or Vulkan, here and below.
+  void start(Code usual, const Gpu* gpu, std::vector<size_t> outputs);
   /// Code that does without these assumptions of the usual code, numbered as in `Variant::waived`.
-  virtual Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const = 0;
+  virtual Code code_for(const std::vector<int>& waived, const Gpu* gpu) const = 0;
   /// What each variant that calls have needed so far does without.
   std::vector<std::vector<int>> waivers() const;
 
@@ -85,13 +79,14 @@ class Executable {
   struct Prepared;
 
   Prepared prepare(std::span<const Argument> arguments);
-  Build& build_for(std::vector<int> waived, const cuda::Gpu* gpu, bool is_empty = false);
+  Build& build_for(std::vector<int> waived, const Gpu* gpu, bool is_empty = false);
   void check_on_host(std::span<const Argument> arguments, const Device& device) const;
 
   /// A list that only grows, at its head. It needs no lock, so a call never waits for another's compile, nor the child
   /// of a fork for a thread that is gone.
   std::atomic<Build*> builds_ = nullptr;
   const Build* usual_ = nullptr;
+  Device::Kind kind_ = Device::Kind::Host;  ///< Of the devices that run it.
   std::atomic<const Build*> latest_ = nullptr;
   std::vector<size_t> outputs_;
 };

@@ -13,7 +13,7 @@
 namespace tegula {
 namespace {
 
-constexpr int64_t kAlignment = 256;
+constexpr int64_t kAlignment = Artifact::kWorkspaceAlignment;
 
 #if defined(__x86_64__)
 constexpr const char* kThisProcessor = "-march=native";

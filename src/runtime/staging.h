@@ -11,7 +11,7 @@ namespace tegula {
 
 /// A copy on the device has the same address as its original, modulo this, so the same variant of a kernel suits it.
 /// Keeping more of the offset would start its rows inside a cache line.
-constexpr uint64_t kStagingAlignment = 16;
+constexpr uint64_t kStagingAlignment = Artifact::kAssumedAlignment;
 
 inline void* host_pointer(uint64_t address) {
   return reinterpret_cast<void*>(address);

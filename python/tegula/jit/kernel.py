@@ -257,6 +257,9 @@ def _compile(
             kernel._kernel, lambda: _compile(func, out_idx, "metal", pass_configs, compile_flags, False)._kernel
         )
     logger.debug("%s %r", "Loaded from the cache:" if kernel.from_cache else "Compiled", kernel)
+    if reason := kernel._kernel.passed_over.decode(errors="replace"):
+        hint = "name that target, in `target` or $TEGULA_TARGET, to hide this warning"
+        warnings.warn(f"kernels run on {kernel.target}, {reason}\n  hint: {hint}", RuntimeWarning, stacklevel=1)
     if reason := kernel._kernel.cache_warning.decode(errors="replace"):
         hint = "set TEGULA_CACHE_DIR to another folder, or call tegula.disable_cache()"
         warnings.warn(f"kernels are not cached: {reason}\n  hint: {hint}", RuntimeWarning, stacklevel=1)

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <list>
 
-#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/card.h"
 #include "runtime/staging.h"
 #include "support/error.h"
 #include "support/integers.h"
@@ -45,10 +45,10 @@ class CubinModule final : public Module {
         parameter_count_(artifact.parameters.size()),
         size_count_(std::ranges::count_if(artifact.symbols, [](const auto& symbol) { return symbol.parameter < 0; })),
         cubin_(std::move(cubin)),
-        loaded_(Gpu::count()) {}
+        loaded_(Card::count()) {}
 
   void run(const Call& call) override {
-    Gpu& gpu = Gpu::get(call.device);
+    Card& gpu = Card::get(call.device);
     Loaded& loaded = loaded_[call.device];
     std::call_once(loaded.once, [&] { load(gpu, loaded); });
     for (size_t index = 0; index < launches_.size(); ++index)
@@ -66,7 +66,7 @@ class CubinModule final : public Module {
     std::vector<Entry> entries;
   };
 
-  void load(Gpu& gpu, Loaded& loaded) const {
+  void load(Card& gpu, Loaded& loaded) const {
     Handle module = gpu.module_of(cubin_, name_);
     loaded.entries.clear();
     for (const Artifact::Launch& launch : launches_) {
@@ -88,7 +88,7 @@ class CubinModule final : public Module {
     }
   }
 
-  int64_t resident_blocks(const Gpu& gpu, const Artifact::Launch& launch, Handle function) const {
+  int64_t resident_blocks(const Card& gpu, const Artifact::Launch& launch, Handle function) const {
     int count = 0;
     gpu.check(gpu.api.blocks_per_processor(&count, function, launch.threads, launch.shared_bytes), name_,
               "measuring the occupancy");
@@ -99,7 +99,7 @@ class CubinModule final : public Module {
     return int64_t{count} * gpu.processors;
   }
 
-  void launch(Gpu& gpu, const Artifact::Launch& launch, const Entry& entry, const Call& call) const {
+  void launch(Card& gpu, const Artifact::Launch& launch, const Entry& entry, const Call& call) const {
     int64_t blocks = launch.blocks.evaluate(call.symbols);
     if (blocks <= 0) return;
     if (launch.persistent) blocks = std::min(blocks, entry.resident_blocks);
@@ -135,7 +135,7 @@ class CubinModule final : public Module {
   }
 
   /// The driver lists axes innermost first, and leaves out the stride of that one.
-  void encode(const Gpu& gpu, const Artifact::TensorMap& map, const Call& call, EncodedTensorMap& encoded) const {
+  void encode(const Card& gpu, const Artifact::TensorMap& map, const Call& call, EncodedTensorMap& encoded) const {
     const size_t rank = map.shape.size();
     if (rank > kMostMapAxes) internal_error(text("a tensor map has {} axes", rank));
     std::array<uint64_t, kMostMapAxes> extents{};
@@ -166,7 +166,7 @@ class CubinModule final : public Module {
 /// The device's memory for one call.
 class CallMemory {
  public:
-  CallMemory(const Artifact& artifact, Gpu& gpu, Handle stream) : artifact_(artifact), gpu_(gpu), stream_(stream) {}
+  CallMemory(const Artifact& artifact, Card& gpu, Handle stream) : artifact_(artifact), gpu_(gpu), stream_(stream) {}
 
   Address allocate(size_t bytes) { return blocks_.emplace_back(gpu_, stream_, bytes, artifact_.name).address(); }
 
@@ -193,7 +193,7 @@ class CallMemory {
 
  private:
   const Artifact& artifact_;
-  Gpu& gpu_;
+  Card& gpu_;
   Handle stream_;
   std::list<DeviceMemory> blocks_;
 };
@@ -201,7 +201,7 @@ class CallMemory {
 /// It is filled, read and freed in the default stream.
 class Block final : public DeviceBlock {
  public:
-  Block(Gpu& gpu, size_t bytes, const void* source) : gpu_(gpu), bytes_(bytes) {
+  Block(Card& gpu, size_t bytes, const void* source) : gpu_(gpu), bytes_(bytes) {
     const CurrentContext context(gpu_, kName);
     memory_.emplace(gpu_, nullptr, bytes, kName);
     if (source != nullptr && bytes != 0)
@@ -231,14 +231,14 @@ class Block final : public DeviceBlock {
  private:
   static constexpr std::string_view kName = "to_device";
 
-  Gpu& gpu_;
+  Card& gpu_;
   size_t bytes_;
   std::optional<DeviceMemory> memory_;
 };
 
 }  // namespace
 
-std::unique_ptr<DeviceBlock> make_block(Gpu& gpu, size_t bytes, const void* source) {
+std::unique_ptr<DeviceBlock> make_block(Card& gpu, size_t bytes, const void* source) {
   return std::make_unique<Block>(gpu, bytes, source);
 }
 
@@ -247,7 +247,7 @@ std::unique_ptr<Module> load_cubin(const Artifact& artifact, std::string cubin) 
 }
 
 void run_on_gpu(Module& module, const Artifact& artifact, Binding binding, std::span<const Argument> arguments,
-                Gpu& gpu, void* stream, const Allocator& allocator) {
+                Card& gpu, void* stream, const Allocator& allocator) {
   const CurrentContext context(gpu, artifact.name);
   CallMemory memory(artifact, gpu, stream);
   const bool staged = binding.device.kind == Device::Kind::Host;

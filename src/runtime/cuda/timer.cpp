@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "runtime/cuda/gpu.h"
+#include "runtime/cuda/card.h"
 
 namespace tegula::cuda {
 namespace {
@@ -15,7 +15,7 @@ constexpr size_t kFlushBytes = size_t{256} << 20;
 /// The moment at which a stream gets to this point.
 class Event {
  public:
-  explicit Event(const Gpu& gpu) : gpu_(gpu) {
+  explicit Event(const Card& gpu) : gpu_(gpu) {
     gpu.check(gpu.api.create_event(&event_, 0), kCaller, "making an event");
   }
   Event(const Event&) = delete;
@@ -31,13 +31,13 @@ class Event {
   }
 
  private:
-  const Gpu& gpu_;
+  const Card& gpu_;
   Handle event_ = nullptr;
 };
 
 }  // namespace
 
-std::vector<double> time_runs(Gpu& gpu, void* stream, int count, const std::function<void()>& run) {
+std::vector<double> time_runs(Card& gpu, void* stream, int count, const std::function<void()>& run) {
   const CurrentContext context(gpu, kCaller);
   const DeviceMemory flush(gpu, stream, kFlushBytes, kCaller);
   std::deque<Event> starts;

@@ -5,10 +5,10 @@
 
 namespace tegula::cuda {
 
-class Gpu;
+class Card;
 
 /// Calls `run` `count` times, and gives the seconds that the work which each call puts in `stream` takes on the device.
 /// Each starts with a cold L2 cache. Waits for them all.
-std::vector<double> time_runs(Gpu& gpu, void* stream, int count, const std::function<void()>& run);
+std::vector<double> time_runs(Card& gpu, void* stream, int count, const std::function<void()>& run);
 
 }  // namespace tegula::cuda

@@ -2,17 +2,20 @@
 
 #include <algorithm>
 
-#include "runtime/cuda/gpu.h"
 #include "runtime/export/needs.h"
+#include "runtime/gpus.h"
 
 namespace tegula {
 
 LoadedKernel::LoadedKernel(Bundle bundle, std::string path) : path_(std::move(path)), bundle_(std::move(bundle)) {
-  const cuda::Gpu* gpu = bundle_.editions.front().engine == Engine::Cuda ? &cuda::Gpu::current() : nullptr;
+  const Engine engine = bundle_.editions.front().engine;
+  const Gpu* gpu = nullptr;
+  if (engine == Engine::Cuda) gpu = &find_gpu(Device::Kind::Cuda);
+  if (engine == Engine::Vulkan) gpu = &find_gpu(Device::Kind::Vulkan);
   start(LoadedKernel::code_for({}, gpu), gpu, bundle_.outputs);
 }
 
-const Bundle::Edition& LoadedKernel::edition_for(const cuda::Gpu* gpu) const {
+const Bundle::Edition& LoadedKernel::edition_for(const Gpu* gpu) const {
   std::vector<std::string> obstacles;
   for (const Bundle::Edition& edition : bundle_.editions) {
     if (obstacles.emplace_back(obstacle_to(edition, gpu)).empty()) return edition;
@@ -23,7 +26,7 @@ const Bundle::Edition& LoadedKernel::edition_for(const cuda::Gpu* gpu) const {
                           : "export it again for this kind of device");
 }
 
-Executable::Code LoadedKernel::code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const {
+Executable::Code LoadedKernel::code_for(const std::vector<int>& waived, const Gpu* gpu) const {
   const Bundle::Edition& edition = edition_for(gpu);
   if (waived.empty()) return {edition.engine, edition.aligned.artifact, edition.aligned.binary, edition.report};
   const Bundle::Specialised* best = nullptr;

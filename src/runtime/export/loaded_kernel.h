@@ -14,8 +14,8 @@ class LoadedKernel final : public Executable {
   Bundle bundle() const override { return bundle_; }
 
  private:
-  Code code_for(const std::vector<int>& waived, const cuda::Gpu* gpu) const override;
-  const Bundle::Edition& edition_for(const cuda::Gpu* gpu) const;
+  Code code_for(const std::vector<int>& waived, const Gpu* gpu) const override;
+  const Bundle::Edition& edition_for(const Gpu* gpu) const;
 
   std::string path_;
   Bundle bundle_;

@@ -6,7 +6,6 @@
 #include <array>
 #include <sstream>
 
-#include "runtime/cuda/gpu.h"
 #include "runtime/host_compiler.h"
 #include "runtime/identity.h"
 #include "runtime/metal/probe.h"
@@ -164,11 +163,11 @@ Words vulkan_needs(const std::vector<const MatrixUnit*>& units) {
   return words;
 }
 
-std::string obstacle_to(const Bundle::Edition& edition, const cuda::Gpu* gpu) {
+std::string obstacle_to(const Bundle::Edition& edition, const Gpu* gpu) {
   if (edition.engine == Engine::Vulkan) return vulkan_obstacle(edition);
   if (edition.engine == Engine::Cuda) {
-    return lacking(edition.needs, cuda_offers(gpu->capability),
-                   text("cuda:{}, an sm_{} device,", gpu->index, gpu->capability));
+    return lacking(edition.needs, cuda_offers(gpu->generation),
+                   text("{}, an sm_{} device,", to_string(gpu->device), gpu->generation));
   }
   if (edition.engine == Engine::Metal) {
     const bool has_tensors = !edition.needs.empty() && metal4_obstacle(/*simulate=*/false).empty();

@@ -17,6 +17,6 @@ std::vector<std::string> host_needs(const std::vector<std::string>& flags);
 std::vector<std::string> vulkan_needs(const std::vector<const MatrixUnit*>& units);
 
 /// Why the edition cannot run on this machine, or on `gpu` if it is for CUDA; empty if it can.
-std::string obstacle_to(const Bundle::Edition& edition, const cuda::Gpu* gpu);
+std::string obstacle_to(const Bundle::Edition& edition, const Gpu* gpu);
 
 }  // namespace tegula

@@ -24,7 +24,6 @@ constexpr uint64_t kLanguage4 = 4 << 16;
 constexpr Triple kFirstSystem{13, 0, 0};
 constexpr Triple kFirstSystemOfGuests{15, 0, 0};
 constexpr Triple kFirstSystemWithTensors{26, 2, 0};
-constexpr uint64_t kVectorBytes = 16;
 
 UnsupportedError no_device(std::string_view reason) {
   return UnsupportedError({}, "no Metal device: {}", reason).hint("simulate=True runs the kernel on the host");
@@ -187,8 +186,8 @@ class MetalModule final : public Module {
     }
     for (Staged& copy : copies) {
       // Tensors that share a buffer keep their alignment. An atomic on a last narrow element touches the padding.
-      if (copy.slots.size() > 1) copy.range.first -= copy.range.first % kVectorBytes;
-      const uint64_t bytes = copy.range.last - copy.range.first + kVectorBytes;
+      if (copy.slots.size() > 1) copy.range.first -= copy.range.first % uint64_t{Artifact::kAssumedAlignment};
+      const uint64_t bytes = copy.range.last - copy.range.first + uint64_t{Artifact::kAssumedAlignment};
       copy.buffer = objc_.own(objc_.send(gpu_.device, "newBufferWithLength:options:", bytes, uint64_t{0}));
       if (!copy.buffer) throw UnsupportedError({}, "{}(): the GPU has no room for {} bytes", artifact_.name, bytes);
       copy.contents = objc_.send<char*>(copy.buffer.get(), "contents");

@@ -1,9 +1,10 @@
+#include "runtime/vulkan/batch.h"
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
 #include "runtime/staging.h"
-#include "runtime/vulkan/context.h"
 #include "support/error.h"
 
 namespace tegula::vulkan {
@@ -86,7 +87,5 @@ void Batch::finish() {
   log = nullptr;
   for (const auto& action : std::exchange(actions_, {})) action();
 }
-
-void finish(void* stream) { static_cast<Batch*>(stream)->finish(); }
 
 }  // namespace tegula::vulkan

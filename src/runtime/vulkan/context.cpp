@@ -348,10 +348,4 @@ void Context::check(VkResult result, std::string_view action) const {
               result == VK_ERROR_DEVICE_LOST ? ", the device is lost" : "");
 }
 
-const Description& description() { return Context::get().description; }
-
-bool has_hardware() try { return !description().is_software; } catch (const UnsupportedError&) {
-  return false;
-}
-
 }  // namespace tegula::vulkan

@@ -1,4 +1,5 @@
-// Pipelines, and the calls that run them.
+#include "runtime/vulkan/launch.h"
+
 #include <algorithm>
 #include <bit>
 #include <cstdio>
@@ -8,7 +9,7 @@
 #include <spirv/unified1/spirv.hpp11>
 
 #include "runtime/staging.h"
-#include "runtime/vulkan/context.h"
+#include "runtime/vulkan/batch.h"
 #include "support/error.h"
 #include "support/shader_interface.h"
 

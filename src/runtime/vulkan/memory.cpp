@@ -1,9 +1,9 @@
-// Memory on the device, and the blocks that hold a DeviceArray.
+#include "runtime/vulkan/memory.h"
+
 #include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "runtime/vulkan/context.h"
 #include "support/error.h"
 
 namespace tegula::vulkan {
@@ -13,28 +13,6 @@ namespace {
 constexpr VkMemoryPropertyFlags kPlainMemory =
     VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT | VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT |
     VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
-
-class Block final : public DeviceBlock {
- public:
-  Block(size_t bytes, const void* source) : bytes_(bytes), memory_(bytes, Memory::Place::Device) {
-    if (source == nullptr) return;
-    Batch batch;
-    batch.upload(memory_, address(), source, bytes);
-    batch.finish();
-  }
-
-  uint64_t address() const override { return memory_.address(); }
-  Device device() const override { return {Device::Kind::Vulkan}; }
-  void read(void* to) const override {
-    Batch batch;
-    batch.download(to, memory_, address(), bytes_);
-    batch.finish();
-  }
-
- private:
-  size_t bytes_;
-  Memory memory_;
-};
 
 }  // namespace
 
@@ -102,10 +80,6 @@ void Memory::release() {
   context_.api.DestroyBuffer(context_.device, buffer_, nullptr);
   context_.api.FreeMemory(context_.device, memory_, nullptr);
   --context_.allocations;
-}
-
-std::unique_ptr<DeviceBlock> make_block(size_t bytes, const void* source) {
-  return std::make_unique<Block>(bytes, source);
 }
 
 }  // namespace tegula::vulkan

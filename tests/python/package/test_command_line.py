@@ -108,14 +108,14 @@ def test_the_cache_is_measured_and_cleared_of_its_own_files_alone(command, cache
     assert "kernels  0 files, 0 bytes, of at most 3 MiB\n" in command("cache")[1]
     Path("one.py").write_text(KERNELS + "tegula.compile(matmul(16, 64), target='cpu')")
     command("show", "one.py:traced")
-    [kernel] = cache_folder.glob("kernels/*")
+    kernel, binary = cache_folder.glob("kernels/*")
     result, notes = cache_folder / "tuning" / f"{'a' * 64}.json", cache_folder / "tuning" / "notes.json"
     notes.parent.mkdir()
     result.write_text(" " * 1536)
     notes.touch()
     printed = command("cache", "size")[1]
     assert str(cache_folder) in printed and "tuning   1 file, 1.5 KiB\n" in printed
-    assert f"kernels  1 file, {kernel.stat().st_size / 1024:.4g} KiB" in printed
+    assert f"kernels  2 files, {(kernel.stat().st_size + binary.stat().st_size) / 1024:.4g} KiB" in printed
     assert command("cache", "clear", "kernels")[0] == 0
     assert [path.exists() for path in (kernel, result, notes)] == [False, True, True]
     assert command("cache", "clear")[0] == 0

@@ -1,5 +1,6 @@
 """The rules by which the source is laid out, as docs/architecture.md states them."""
 
+import graphlib
 import re
 import shutil
 import subprocess
@@ -39,3 +40,17 @@ def test_a_statement_that_a_table_lacks_does_not_compile(table, tmp_path):
     command = ["c++", "-std=c++20", "-fsyntax-only", *(f"-I{folder}" for folder in folders), ROOT / "src" / table]
     errors = subprocess.run(command, capture_output=True, text=True).stderr
     assert re.search(r"no matching (member )?function for call to .*of", errors) and "Novel" in errors
+
+
+def test_only_its_own_folder_names_cudas_device_class():
+    naming = [path for path in (ROOT / "src").rglob("*.*") if re.search(r"\bCard\b", path.read_text())]
+    assert naming and {path.parent.name for path in naming} == {"cuda"}
+
+
+@pytest.mark.parametrize("folder", ["bindings", "runtime/cuda", "runtime/vulkan"])
+def test_no_files_include_each_other_in_a_circle(folder):
+    uses = {}
+    for path in (ROOT / "src" / folder).iterdir():
+        included = set(re.findall(rf'#include "{folder}/(\w+)', path.read_text()))
+        uses.setdefault(path.stem, set()).update(included - {path.stem})
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) == len(uses)

@@ -37,7 +37,8 @@ def build(factor=2, **options):
 
 
 def entries(folder):
-    return sorted(folder.glob("kernels/*"))
+    """Those of binaries. Each lowered program has one too."""
+    return sorted(path for path in folder.glob("kernels/*") if b"\x7fELF" in path.read_bytes())
 
 
 def python(code, **options):
@@ -164,6 +165,21 @@ def test_a_program_that_moved_reports_its_new_lines(tmp_path):
             tegula.compile(names["check"], target="cpu")(np.zeros(1, "int32"))
 
 
+def test_a_comment_does_not_run_the_compiler_again(tmp_path, monkeypatch):
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\necho >> "$0.runs"\nexec c++ "$@"\n')
+    compiler.chmod(0o700)
+    monkeypatch.setenv("CXX", str(compiler))
+    source = "@T.prim_func\ndef put(A: T.Tensor((1,), 'int32')):\n  with T.Kernel(1):\n{}    A[0] = {}\n"
+    for index, (comments, value) in enumerate([(0, 5), (20, 5), (20, 6)]):
+        path, names = tmp_path / f"edit{index}.py", {"T": T}
+        path.write_text(source.format("    # A remark.\n" * comments, value))
+        exec(compile(path.read_text(), str(path), "exec"), names)
+        kernel = tegula.compile(names["put"], out_idx=0, target="cpu")
+        assert kernel()[0] == value and f"// {path.name}:{4 + comments}" in kernel.kernel_source
+    assert (tmp_path / "compiler.runs").read_text() == "\n\n"
+
+
 def test_code_that_reads_a_file_of_the_users_is_not_kept(tmp_path, cache_folder):
     (tmp_path / "extra.h").touch()
     build(compile_flags=f"-include {tmp_path / 'extra.h'}")
@@ -253,13 +269,13 @@ def test_another_users_code_is_not_loaded(cache_folder):
 
 def test_the_least_recently_used_entries_go_when_it_is_full(cache_folder, monkeypatch):
     build(2)
-    limit = entries(cache_folder)[0].stat().st_size * 5 // 2
+    limit = sum(path.stat().st_size for path in cache_folder.glob("kernels/*")) * 11 // 5
     monkeypatch.setenv("TEGULA_CACHE_BYTES", str(limit))
     (cache_folder / "kernels" / "notes.txt").touch()
     build(3)
     time.sleep(0.02)  # File times are coarse.
     assert [build(factor).from_cache for factor in (2, 4, 2, 3)] == [True, False, True, False]
-    assert sum(path.stat().st_size for path in entries(cache_folder)) <= limit
+    assert sum(path.stat().st_size for path in cache_folder.glob("kernels/*")) <= limit
     assert (cache_folder / "kernels" / "notes.txt").exists()
 
 

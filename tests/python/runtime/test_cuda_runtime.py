@@ -47,6 +47,15 @@ def test_scenarios_against_a_mock_driver(mock_driver):
     assert run.returncode == 0, run.stdout + run.stderr
 
 
+@needs_toolkit
+def test_auto_says_once_why_it_passes_over_an_old_gpu(mock_driver):
+    code = "import tegula, scenarios; print([tegula.compile(scenarios.copy_program()).target for _ in range(2)])"
+    settings = os.environ | {"LD_LIBRARY_PATH": mock_driver, "MOCK_CUDA_IS_OLD": "1"}
+    run = subprocess.run([sys.executable, "-c", code], env=settings, cwd=MOCK, capture_output=True, text=True)
+    assert run.returncode == 0 and "cuda" not in run.stdout, run.stderr
+    assert run.stderr.count("not cuda, as cuda:0 is an sm_70 device") == 1
+
+
 # It refuses every program, and gives its own folder as the reason.
 MOCK_NVRTC = """
 #include <cstring>

@@ -13,6 +13,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 /// `Program`, and the submodule `builder` that `tegula.language` traces with.
 void bind_builder(nb::module_& module);
+/// Adds to that submodule the statements: functions whose first argument is the Builder.
+void bind_statements(nb::module_& module);
 void bind_report(nb::module_& module);
 /// Compiling with no device, and the cache.
 void bind_lowering(nb::module_& module);
