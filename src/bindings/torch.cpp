@@ -9,6 +9,13 @@ namespace nb = nanobind;
 
 nb::str interned_name(const char* name) { return nb::steal<nb::str>(PyUnicode_InternFromString(name)); }
 
+/// Calls a method that has been looked up already.
+nb::object ask(nb::handle method, nb::handle object) {
+  PyObject* answer = PyObject_CallOneArg(method.ptr(), object.ptr());
+  if (answer == nullptr) nb::raise_python_error();
+  return nb::steal(answer);
+}
+
 }  // namespace
 
 Torch::Torch()
@@ -20,11 +27,11 @@ Torch::Torch()
       is_tracing_(helpers_.attr("is_tracing")),
       is_grad_enabled_(helpers_.attr("is_grad_enabled")),
       increment_versions_(helpers_.attr("increment_versions")),
-      is_neg_(interned_name("is_neg")),
+      is_neg_(tensor_type_.attr("is_neg")),
+      storage_of_(tensor_type_.attr("untyped_storage")),
+      start_of_(helpers_.attr("Storage").attr("data_ptr")),
+      bytes_of_(helpers_.attr("Storage").attr("nbytes")),
       requires_grad_(interned_name("requires_grad")),
-      untyped_storage_(interned_name("untyped_storage")),
-      data_ptr_(interned_name("data_ptr")),
-      nbytes_(interned_name("nbytes")),
       current_level_(interned_name("_current_level")) {}
 
 /// Importing may release the GIL, and a guarded static would then deadlock with another thread's first call.
@@ -44,15 +51,15 @@ Torch::WithoutModes::~WithoutModes() {
   if (guard_) Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
 }
 
-bool Torch::is_negated(nb::handle tensor) const { return tensor.attr(is_neg_)().is(Py_True); }
+bool Torch::is_negated(nb::handle tensor) const { return ask(is_neg_, tensor).is(Py_True); }
 
 bool Torch::needs_gradient(nb::handle tensor) const { return nb::getattr(tensor, requires_grad_).is(Py_True); }
 
 bool Torch::is_stored(nb::handle tensor, const Argument& elements) const {
   if (elements.is_empty()) return true;
-  const nb::object storage = tensor.attr(untyped_storage_)();
-  const auto first = nb::cast<uint64_t>(storage.attr(data_ptr_)());
-  return first != 0 && elements.span().last - first <= nb::cast<uint64_t>(storage.attr(nbytes_)());
+  const nb::object storage = ask(storage_of_, tensor);
+  const auto first = nb::cast<uint64_t>(ask(start_of_, storage));
+  return first != 0 && elements.span().last - first <= nb::cast<uint64_t>(ask(bytes_of_, storage));
 }
 
 void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) const {

@@ -48,7 +48,8 @@ class Torch {
   nanobind::object helpers_;
   nanobind::object tensor_type_, forward_ad_;
   nanobind::object has_function_mode_, dispatch_modes_, is_tracing_, is_grad_enabled_, increment_versions_;
-  nanobind::str is_neg_, requires_grad_, untyped_storage_, data_ptr_, nbytes_, current_level_;
+  nanobind::object is_neg_, storage_of_, start_of_, bytes_of_;
+  nanobind::str requires_grad_, current_level_;
 };
 
 }  // namespace tegula

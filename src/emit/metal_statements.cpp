@@ -2,6 +2,7 @@
 #include "analysis/facts.h"
 #include "analysis/shuffles.h"
 #include "emit/metal_printer.h"
+#include "emit/plan.h"
 #include "target/apple.h"
 
 namespace tegula {
@@ -9,7 +10,6 @@ namespace {
 
 constexpr const char* kRelaxed = "metal::memory_order_relaxed";
 constexpr const char* kBothMemories = "metal::mem_flags::mem_threadgroup | metal::mem_flags::mem_device";
-constexpr int kWordBits = 32;
 
 }  // namespace
 

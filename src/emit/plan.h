@@ -6,6 +6,9 @@
 
 namespace tegula {
 
+/// The narrowest atomic of Metal and Vulkan.
+constexpr int kWordBits = 32;
+
 /// All of a lowered program's artifact that does not depend on the dialect. An emitter adds `source`, and each
 /// launch's `entry` and `tensor_maps`.
 Artifact plan_artifact(const Program& program, const Target& target);

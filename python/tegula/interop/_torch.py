@@ -11,7 +11,7 @@ from tegula._core import Error, UnsupportedError
 torch: Any = importlib.import_module("torch")
 
 # The extension uses these at each call.
-Tensor = torch.Tensor
+Tensor, Storage = torch.Tensor, torch.UntypedStorage
 forward_ad = torch.autograd.forward_ad
 dispatch_modes = torch._C._len_torch_dispatch_stack
 has_function_mode = torch._C._is_torch_function_mode_enabled

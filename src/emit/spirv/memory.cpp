@@ -1,6 +1,7 @@
 // Loads, stores and atomics. A global tensor is an address. Shared memory is one block, seen as an array of each type
 // that the kernel needs. A Local buffer is an array of cells, which narrower or wider elements are cut from.
 #include "analysis/facts.h"
+#include "emit/plan.h"
 #include "emit/spirv/expand.h"
 #include "emit/spirv/writer.h"
 
@@ -10,7 +11,6 @@ namespace {
 using spv::Capability;
 using Semantics = spv::MemorySemanticsMask;
 
-constexpr int kWordBits = 32;
 constexpr int64_t kWidestBytes = 16;
 
 /// The type that stands for `type` in memory.

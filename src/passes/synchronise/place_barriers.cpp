@@ -132,7 +132,7 @@ class Placer {
   Meeting who_meets(const Touches& earlier, const Summary& part, const Scene& scene) const {
     const int warp = target_.warp_size;
     const Threads& team = scene.team;
-    const bool has_warps = warp == kBallotLanes && team.count > warp && team.first % warp == 0 &&
+    const bool has_warps = warp == kLanes && team.count > warp && team.first % warp == 0 &&
                            (team.count % warp == 0 || team.first + team.count == launch_.threads);
     Meeting meeting;
     for (const Touch& a : earlier) {
@@ -361,9 +361,6 @@ class Placer {
     };
     for (Summary& part : parts) part.stmt = guard(part.stmt);
   }
-
-  /// A lifted loop counts the lanes of a warp with a ballot.
-  static constexpr int kBallotLanes = 32;
 
   const Launch& launch_;
   const Target& target_;
