@@ -11,10 +11,11 @@ from tegula._core import Error
 from tegula.interop import _arrays
 from tegula.interop._arrays import TensorSupplyType
 from tegula.language._parameters import KernelParam
+from tegula.tuning._roofline import RESOURCES, Roofline
 from tegula.tuning._timing import Plan
 from tegula.tuning._trial import Runner, check_by_hand
 
-__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
+__all__ = ["Profiler", "Roofline", "TensorSupplyType", "do_bench"]
 
 
 def do_bench(
@@ -55,7 +56,7 @@ def do_bench(
     if not callable(fn):
         raise Error(f"do_bench times a function, but got a {type(fn).__name__}\n  hint: pass `lambda: kernel(a, b)`")
     kind = "cuda" if isinstance(device, int) else str(device).partition(":")[0]
-    torch = sys.modules.get("torch")
+    torch: Any = sys.modules.get("torch")
     if kind == "cpu":
         return plan.on_host(fn)
     if torch is not None and kind == "mps":
@@ -163,3 +164,46 @@ class Profiler:
         if func is None or func is self.func:
             return self._runner.time(inputs, plan)
         return self._runner.time_function(func, inputs, plan)
+
+    def roofline(
+        self,
+        input_tensors: Sequence[Any] | None = None,
+        *,
+        work: Mapping[str, float] | None = None,
+        limits: Mapping[str, float] | None = None,
+        **timing: Any,
+    ) -> Roofline:
+        """Times the kernel, counts its bytes and operations, and sets those against what the device can do.
+
+        Args:
+            input_tensors: The arguments of a call.
+            work: In place of the counts, the bytes of "memory" and the operations of "matrix" and "arithmetic".
+            limits: Those in a second. One that is left out is measured, once in a process.
+            timing: More keywords for `do_bench`.
+        """
+        from tegula.tuning._limits import measured_limit  # It compiles kernels, whose module imports this one.
+
+        kernel: Any = self.func
+        for name, amount in (*(work or {}).items(), *(limits or {}).items()):
+            if name not in RESOURCES or not isinstance(amount, (int, float)) or not amount > 0:
+                raise Error(f"work and limits take positive numbers for {RESOURCES}, but got {name!r}: {amount!r}")
+        if kernel._is_simulated:
+            raise Error("a simulated kernel's time says nothing of a device\n  hint: compile it without simulate")
+        inputs = self._inputs(input_tensors, timing.pop("dynamic_symbolic_constraints", None))
+        counted = kernel.prim_func and self._runner.count_work(kernel.prim_func, inputs)
+        if not work and (counted is None or counted.uncounted):
+            why = f"{counted.uncounted}: only the kernel knows how often this runs" if counted else "it was loaded"
+            raise Error(f"the kernel's work cannot be counted: {why}\n  hint: pass work={{'memory': bytes, ...}}")
+        amounts = work or dict(
+            zip(RESOURCES, (counted.bytes, counted.matrix_operations, counted.other_operations), strict=True)
+        )
+        amounts = {name: amount for name, amount in amounts.items() if amount > 0}
+        if not amounts:
+            raise Error("the kernel does nothing with these inputs")
+        dtype = counted.matrix_type if counted else "float16"
+        roofs = {
+            name: (limits or {}).get(name)
+            or measured_limit(name, str(kernel.target), dtype if name == "matrix" else "")
+            for name in amounts
+        }
+        return Roofline(kernel._lowered.name, self.do_bench(input_tensors=inputs, **timing), amounts, roofs)

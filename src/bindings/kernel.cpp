@@ -134,6 +134,18 @@ class CallableKernel {
                           failures);
   }
 
+  /// Takes an object for every parameter, and gives each dynamic size and integer scalar by name.
+  nb::dict symbols(const nb::tuple& all) const {
+    const CallArguments call(every_object(all));
+    const Artifact& artifact = lowered().artifact;
+    const Binding binding = bind_arguments(artifact, call.arguments());
+    nb::dict values;
+    for (size_t index = 0; index < artifact.symbols.size(); ++index) {
+      values[artifact.symbols[index].name.c_str()] = binding.symbols[index];
+    }
+    return values;
+  }
+
   /// Takes an object for every parameter, outputs included. Runs once and returns nothing if `count` is 0.
   std::vector<double> time_each(const nb::tuple& all, int count) {
     const CallArguments call(every_object(all));
@@ -265,6 +277,7 @@ void bind_kernel(nb::module_& module) {
           WithoutGil())
       .def("call", &CallableKernel::call)
       .def("plan", &CallableKernel::plan)
+      .def("symbols", &CallableKernel::symbols)
       .def("time", &CallableKernel::time)
       .def("time_each", &CallableKernel::time_each)
       .def("outputs_for", &CallableKernel::outputs_for)

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -70,9 +71,16 @@ void bind_lowering(nb::module_& module) {
   });
   module.def("join_team_barriers", &builder::join_team_barriers);
   module.def("drop_foreign_calls", &drop_foreign_calls);
-  module.def("count_tile_work", [](const Program& program) {
-    const TileWork work = count_tile_work(program);
-    return nb::make_tuple(work.flops, work.global_bytes);
+  nb::class_<Work>(module, "Work")
+      .def_ro("matrix_operations", &Work::matrix_operations)
+      .def_prop_ro("matrix_type", [](const Work& work) { return name_of(work.matrix_type); })
+      .def_ro("other_operations", &Work::other_operations)
+      .def_ro("copied_bytes", &Work::copied_bytes)
+      .def_ro("bytes", &Work::bytes)
+      .def_prop_ro("uncounted", [](const Work& work) { return work.uncounted ? work.uncounted.full() : ""; });
+  module.def("count_work", [](const Program& program, const std::map<std::string, int64_t>& scalars,
+                              const std::map<std::string, Shape>& tables) {
+    return count_work(program, {scalars, tables});
   });
   module.def("metal_probe_source", &metal_probe_source);
   module.def(

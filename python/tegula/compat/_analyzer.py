@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tegula.language as T
 from tegula import _core
 from tegula.compat._hardware import _gpu, determine_target
+from tegula.language._errors import error
 
 
 class CUDA:
@@ -45,9 +46,14 @@ class Analyzer:
     @staticmethod
     def analysis(fn: T.PrimFunc, device: CUDA) -> AnalysisResult:
         """Counts the flops of T.gemm and the global bytes of T.copy."""
-        flops, moved = _core.count_tile_work(fn.program)
-        rate = device._bytes_per_second()
-        return AnalysisResult(int(flops), int(moved), moved / rate, None, rate / 1e9)
+        work = _core.count_work(fn.program, {}, {})
+        if work.uncounted:
+            problem = "the work here cannot be counted, since it depends on a run-time value"
+            raise error(
+                problem, "use kernel.get_profiler().roofline()", where=work.uncounted, kind=_core.UnsupportedError
+            )
+        moved, rate = work.copied_bytes, device._bytes_per_second()
+        return AnalysisResult(round(work.matrix_operations), round(moved), moved / rate, None, rate / 1e9)
 
 
 def helpers() -> dict[str, dict[str, Any]]:

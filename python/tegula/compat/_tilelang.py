@@ -80,7 +80,7 @@ def _register_global(func_name: Any, f: Any = None, override: bool = False) -> A
 
 
 def _torch_dtype_names() -> dict[Any, str]:
-    torch = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
+    torch = getattr(sys.modules.get("torch"), "__dict__", {})
     return {
         value: T.dtype(value)
         for name, value in torch.items()

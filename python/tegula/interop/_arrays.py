@@ -171,7 +171,7 @@ class Tolerance:
                 raise Error(f"{name} must be a number that is not negative, but got {value!r}")
 
     def _atol_for(self, expected: Any) -> float:
-        sizes = _finite_sizes(expected) if self.scales else ()
+        sizes: Any = _finite_sizes(expected) if self.scales else ()
         return self.atol * min(1, (float(sizes.max()) if len(sizes) else 0) or 1)
 
     def excess(self, name: str, actual: Any, expected: Any) -> float:

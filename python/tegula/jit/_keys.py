@@ -19,7 +19,7 @@ _Value = TypeVar("_Value")
 
 def key_of(name: str, value: Any, is_field: bool = False) -> object:
     """Equal for values that give the same program. `1`, `1.0` and `True` differ. It keeps no object alive."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is int or value is None or isinstance(value, str):
         return value
     if isinstance(value, (float, np.floating)):

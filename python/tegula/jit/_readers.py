@@ -93,7 +93,7 @@ def _items(owner: Any) -> tuple[object, ...]:
         return *dict.keys(owner), *dict.values(owner)
     for kind in (list, set, deque):
         if isinstance(owner, kind):
-            return tuple(kind.__iter__(owner))  # type: ignore[attr-defined]
+            return tuple(kind.__iter__(owner))  # type: ignore[arg-type]
     return tuple(layers(owner))
 
 

@@ -104,7 +104,7 @@ def Let(expr: Any, where: Mapping[Any, Any]) -> Expr:
     for variable, value in where.items():
         if not isinstance(variable, Var):
             raise error(f"T.Let binds a T.Var, not {shown(variable)}")
-        result = core.substitute(result, node(variable), node(converted(value, variable.dtype)))
+        result = core.substitute(result, node(variable), node(converted(value, node(variable).type)))
     return Expr(result)
 
 

@@ -44,8 +44,8 @@ def check_index(owner: object, index: Any) -> None:
 
 
 def _library_of(function: Any) -> str | None:
-    name = getattr(function, "__name__", None)
-    libraries = (math, np, sys.modules.get("torch")) if isinstance(name, str) else ()
+    name = str(getattr(function, "__name__", ""))
+    libraries = math, np, sys.modules.get("torch")
     return next((each.__name__ for each in libraries if each and vars(each).get(name) is function), None)
 
 

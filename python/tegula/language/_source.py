@@ -111,7 +111,7 @@ def _is_edited(file: str) -> bool:
 
 def _magic_cells() -> Iterator[str]:
     """The bodies of IPython's cells under a magic such as `%%time`, latest first. Python has no file for those."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell: Any = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     for entry in reversed(list(linecache.cache.values())) if shell else ():
         lines = entry[2] if len(entry) > 2 else []
         if lines and lines[0].startswith("get_ipython().run_cell_magic("):

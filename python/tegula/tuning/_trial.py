@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +12,14 @@ from tegula._core import Error
 from tegula.interop import _arrays
 from tegula.interop._arrays import TensorSupplyType
 from tegula.interop._symbolic import parameters_of
+from tegula.language import PrimFunc
 from tegula.language._dtype import DType
 from tegula.language._parameters import KernelParam
 from tegula.tuning._timing import Plan
 
 Results = dict[int, Any]  # By the parameter's position.
+_TABLE_TYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64")
+_LARGEST_TABLE = 1 << 20
 
 
 class Parameter(NamedTuple):
@@ -117,6 +121,16 @@ class Runner:
         """The inputs, less those that the kernel writes if `reference` does not take so many."""
         left_out = {} if _takes(reference, len(inputs)) else self.written(inputs)
         return [value for index, value in zip(self.passed, inputs, strict=False) if index not in left_out]
+
+    def count_work(self, program: PrimFunc, inputs: Sequence[Any]) -> _core.Work:
+        """That of a call. Small integer tensors that it only reads may hold the lengths of its loops."""
+        tables = {
+            self.parameters[index].name: list(map(int, value.reshape(-1).tolist()))
+            for index, value in zip(self.passed, inputs, strict=True)
+            if _arrays.is_array(value) and not self.parameters[index].written
+            if program.params[index].dtype in _TABLE_TYPES and math.prod(value.shape) <= _LARGEST_TABLE
+        }
+        return _core.count_work(program.program, self.kernel.symbols(self.arguments(inputs)), tables)
 
     def compare(self, actual: Results, expected: Results, tolerance: _arrays.Tolerance) -> None:
         for index, value in expected.items():
