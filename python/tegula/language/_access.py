@@ -10,8 +10,10 @@ import copy
 import dataclasses
 import functools
 import inspect
+import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,14 +21,14 @@ import numpy as np
 from tegula.language import _containers, _mistakes
 from tegula.language._containers import CONTAINERS, SCALARS, by_value, entry_key, map_new, note_write, read_whole
 from tegula.language._errors import core, error
-from tegula.language._math import Select, if_then_else
+from tegula.language._math import Select, if_then_else, where
 from tegula.language._plain import observed
 from tegula.language._state import ABSENT
 from tegula.language._trace import Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Point, Variable, folded, node, store, truth
 
 _POSITION = object()
-"""The key under which an iterator's progress is noted."""
+"""The key under which an iterator's progress is noted, or a change to a whole array."""
 
 
 class _Index:
@@ -43,7 +45,7 @@ def _is_record(kind: object) -> bool:
     """Whether it is a class whose instances only hold what they are given."""
     if not isinstance(kind, type):
         return False
-    return kind in (dict, SimpleNamespace) or dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+    return kind in (dict, deque, SimpleNamespace) or dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
 
 
 class Access:
@@ -94,6 +96,9 @@ class Access:
         if isinstance(owner, list) and isinstance(index, slice):
             _containers.change(self._state, owner, "__setitem__", index, self.snapshot("value", list(value)))
             return
+        if not isinstance(owner, (dict, list)) and (method := self._special(owner, "__setitem__")):
+            method(index, self.snapshot("value", value))
+            return
         _mistakes.check_index(owner, index)
         present = index in owner if isinstance(owner, Mapping) else isinstance(owner, (Sequence, np.ndarray))
         old = owner[index] if present else ABSENT
@@ -121,7 +126,16 @@ class Access:
         else:
             del owner[index]
 
-    def added(self, name: str, owner: Any, value: Any) -> Any:
+    def updated(self, operation: str, name: str, old: Any, value: Any) -> Any:
+        """`old` after `old += value`, where `operation` is "iadd", or the like."""
+        if method := self._special(old, f"__{operation}__"):
+            return method(value)
+        if isinstance(old, np.ndarray):
+            self._state.read(old, _POSITION, updates=True)
+            self._state.write(old, _POSITION, object(), object(), updates=True)
+        return getattr(operator, operation)(old, self._added(name, old, value))
+
+    def _added(self, name: str, owner: Any, value: Any) -> Any:
         """The right side of `owner += value` or the like, whose items a list or a dict takes as they are now."""
         if type(owner) not in (list, dict) or not isinstance(value, Iterable):
             return value
@@ -139,11 +153,11 @@ class Access:
         return [+item if isinstance(item, Variable) and item._named else item for item in items]
 
     def lost(self, name: str, old: Any, value: Any, is_dead: bool) -> Any:
-        """Comes before a function rebinds a parameter that was given `old`. `is_dead` if nothing reads it later."""
+        """Comes before a function rebinds a name that stood for `old`. `is_dead` if nothing reads it later."""
         if isinstance(old, Point) and isinstance(value, SCALARS):
             failure = error(
-                f"this assigns to the parameter `{name}`, which does not store to {old!r}",
-                f"decorate the function with @T.macro and annotate `{name}: T.Ref`, or use the value that it returns",
+                f"this only rebinds the name `{name}`, and does not store to {old!r}",
+                "decorate the function with @T.macro and annotate such a parameter with T.Ref, or return the value",
             )
             if is_dead:
                 raise failure
@@ -185,11 +199,17 @@ class Access:
         key = entry_key(owner, index)
         if key is not None:
             self._state.read(owner, key, updates)
-            if isinstance(owner, list) and index < 0:
+            # Which entry an index means depends on the length, unless it counts back to one that this round added.
+            if isinstance(owner, list) and (index < 0) != self._state.is_new_in_round(owner, key):
                 self._state.read(owner, len)
         elif isinstance(index, slice):
             read_whole(self._state, owner, only_length=index.stop is not None)
-        return self._found(owner[index], owner, key)
+        if isinstance(owner, np.ndarray):
+            self._state.read(owner, _POSITION)
+        value = (self._special(owner, "__getitem__") or functools.partial(operator.getitem, owner))(index)
+        if isinstance(owner, dict) and key not in owner:
+            self._state.stand_in(owner, key, value)
+        return self._found(value, owner, key)
 
     def attribute(self, owner: Any, name: str, updates: bool) -> Any:
         if isinstance(owner, (Buffer, Expr)):
@@ -241,11 +261,15 @@ class Access:
     def _for_plain_functions(self) -> Access:
         return self
 
+    def _special(self, owner: Any, name: str) -> Any:
+        """The method that an operator calls, if it is written in Python and can be observed."""
+        found = None if isinstance(owner, (Expr, Buffer)) else getattr(type(owner), name, None)
+        function = self.callee(found) if type(found) is FunctionType else found
+        return None if function is found else MethodType(function, owner)
+
     def callee(self, function: Any) -> Any:
         """What to call in place of `function`."""
         kind = type(function)
-        if function is next:
-            return self._next
         if not self._trace.builder.in_launch:
             return function
         if kind is FunctionType:
@@ -256,18 +280,49 @@ class Access:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
         if _is_record(function):
             return lambda *arguments, **keywords: function(*by_value(arguments), **by_value(keywords))
-        if type(call := inspect.getattr_static(kind, "__call__", None)) is FunctionType:
-            return MethodType(self.callee(call), function)
-        return _mistakes.checked(function)
+        if function is map:
+            return lambda applied, *sources: map(self.callee(applied), *map(self.whole, sources))
+        if kind is BuiltinFunctionType:
+            stand_ins = {next: self._next, getattr: self._getattr, hasattr: self._hasattr, setattr: self._setattr}
+            if function in stand_ins:
+                return stand_ins[function]
+            if function.__module__ in ("_heapq", "_bisect", "math"):
+                return functools.partial(self._call_built_in, _mistakes.checked(function))
+        if kind is MethodWrapperType and function.__name__ == "__next__":
+            return functools.partial(self._next, function.__self__)
+        return self._special(function, "__call__") or _mistakes.checked(function)
+
+    def _call_built_in(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """It may go through a list that it is given, and change its length, as heapq's functions do."""
+        lengths = [(self.whole(each), len(each)) for each in arguments if type(each) is list]
+        result = function(*arguments, **keywords)
+        for items, length in lengths:
+            if len(items) != length:
+                self._state.write(items, len, length, len(items))
+        return result
 
     def _next(self, iterator: Iterator[Any], *default: Any) -> Any:
         self._state.read(iterator, _POSITION)
         self._state.write(iterator, _POSITION, object(), object())
         return next(iterator, *default)
 
+    def _hasattr(self, owner: Any, name: str) -> bool:
+        self._state.read(owner, name, may_be_absent=True)
+        return hasattr(owner, name)
+
+    def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        if not default or self._hasattr(owner, name):
+            return self.attribute(owner, name, False)
+        if default[0] is not None:
+            self._state.stand_in(owner, name, default[0])
+        return default[0]
+
+    def _setattr(self, owner: Any, name: str, value: Any) -> None:
+        self.store_attribute(value, owner, name, False)
+
     def call_lazily(self, function: Any, ready: tuple[Any, ...], /, *later: Callable[[], Any], **named: Any) -> Any:
         """A call that may be of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
-        if function is not if_then_else and function is not Select:
+        if not any(function is choice for choice in (if_then_else, Select, where)):
             values = [*map(self.hold, ready), *(self.hold(make()) for make in later)]
             keywords = {name: self.hold(make()) for name, make in named.items()}
             self.release(None, len(values) + len(keywords))

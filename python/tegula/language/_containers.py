@@ -208,6 +208,8 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
         if new is not before.get(key, ABSENT):
             keep(state, [new])
             note_write(state, owner, key, before.get(key, ABSENT), new)
+    if name == "setdefault" and not before and isinstance(result, CONTAINERS):
+        state.inherit_age(result, owner)
     if is_sequence:
         if name != "clear":
             state.read(owner, len, updates=not name.startswith("pop"))

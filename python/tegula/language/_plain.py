@@ -24,6 +24,7 @@ from tegula.language._syntax import (
     delayed,
     has_binding,
     has_call,
+    in_place,
     index_value,
     invoke,
     is_counter,
@@ -51,7 +52,7 @@ class _Rewriter(Observer):
         if isinstance(target, ast.Name):
             if target.id in self._outer:
                 value = invoke("assign_outer", target.id, value, delayed(load(target.id)), updates)
-            elif target.id in self._parameters:
+            elif target.id in self._parameters or target in self._dead:
                 value = invoke("lost", target.id, load(target.id), value, target in self._dead)
             return [assignment(target.id, value)]
         assert isinstance(target, (ast.Tuple, ast.List))
@@ -76,7 +77,7 @@ class _Rewriter(Observer):
         return [ast.Pass()] if node.value is None else self.visit_Assign(ast.Assign([node.target], node.value))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
-        target, result = node.target, self._temporary()
+        target = node.target
         setup: list[ast.stmt] = []
         if not isinstance(target, ast.Name):
             setup.append(assignment(owner := self._temporary(), self.visit(target.value)))
@@ -86,13 +87,8 @@ class _Rewriter(Observer):
             target.slice = load(index)
         old = copy.copy(target)
         old.ctx = ast.Load()
-        setup.append(assignment(result, self._read(old, True)))
-        added = invoke("added", "value", load(result), self.visit(node.value))
-        return [
-            *setup,
-            ast.AugAssign(ast.Name(result, ast.Store()), node.op, added),
-            *self._bind(target, load(result), True),
-        ]
+        update = in_place(node.op, "value", self._read(old, True), self.visit(node.value))
+        return [*setup, *self._bind(target, update, True)]
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)

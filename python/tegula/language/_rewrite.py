@@ -18,6 +18,7 @@ from tegula.language._syntax import (
     comparison,
     delayed,
     has_call,
+    in_place,
     index_value,
     invoke,
     is_counter,
@@ -185,8 +186,7 @@ class _Rewriter(Observer):
         first, second = self._read(old, True), self.visit(node.value)
         if holds:
             first, second = invoke("hold", first), invoke("release", second, 1 + isinstance(target, ast.Subscript))
-        second = invoke("added", *target_names(target), load(result), second)
-        update = ast.AugAssign(ast.Name(result, ast.Store()), node.op, second)
+        update = assignment(result, in_place(node.op, target_names(target)[0], load(result), second))
         return [*setup, assignment(result, first), update, *self._bind(target, load(result), updates=True)]
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
@@ -211,7 +211,9 @@ class _Rewriter(Observer):
         return results
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        node.left, node.right = self._in_order([node.left, node.right])
+        joins_lists = isinstance(node.left, ast.List) or isinstance(node.right, ast.List)
+        operands = self._in_order([node.left, node.right])
+        node.left, node.right = (invoke("whole", operand) if joins_lists else operand for operand in operands)
         return node
 
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> ast.AST:

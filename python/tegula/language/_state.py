@@ -106,6 +106,16 @@ class State:
         if place not in body.before:
             (body.updated if updates else body.used).add(place)
 
+    def is_new_in_round(self, owner: object, key: Any) -> bool:
+        """Whether the open loops have made this place."""
+        inside = itertools.dropwhile(lambda body: not body.repeats, self._bodies)
+        return any(body.before.get((id(owner), key)) is ABSENT for body in inside)
+
+    def inherit_age(self, value: object, owner: object) -> None:
+        """For an object that only the first round would make, and that `owner` keeps for the others."""
+        self.date(owner)
+        self._made[id(value)] = self._made[id(owner)][0], value
+
     def stand_in(self, owner: object, key: Any, default: Any) -> None:
         """Comes after a read that took `default` for a missing entry, as a count does that starts from 0."""
         self._defaults[id(owner), key] = default

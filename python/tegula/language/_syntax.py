@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import collections
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from tegula.language._errors import error
 SCOPE = "_tegula_scope"
 Function = ast.FunctionDef | ast.Lambda
 _ITERATING = {"len", "sum", "min", "max", "any", "all", "zip", "enumerate", "reversed", "sorted", "list", "tuple"}
-_UNOBSERVED = vars(builtins).keys() - {"next", "dict"}
+_UNOBSERVED = vars(builtins).keys() - {"next", "dict", "map", "getattr", "hasattr", "setattr"}
 
 
 def load(name: str) -> ast.expr:
@@ -55,6 +56,13 @@ def comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
     return found if isinstance(op, ast.In) else invoke("negate", found)
 
 
+def in_place(operation: ast.operator, name: str, old: ast.expr, value: ast.expr) -> ast.expr:
+    """What an augmented assignment stores."""
+    word = type(operation).__name__.lower().removeprefix("bit")
+    word = {"mult": "mul", "div": "truediv", "matmult": "matmul"}.get(word, word)
+    return invoke("updated", f"i{word}", name, old, value)
+
+
 def _at_line(nodes: Sequence[ast.AST], source: Any) -> None:
     """Puts the new nodes among `nodes` on the first line of `source`."""
     for node in nodes:
@@ -92,7 +100,7 @@ def _may_choose(call: ast.Call) -> bool:
     if name == "if_then_else" and not call.keywords:
         return True
     may_be_alias = isinstance(call.func, ast.Name) and name not in vars(builtins) and not any(map(has_binding, sides))
-    return (name in ("if_then_else", "Select") or may_be_alias) and any(map(has_call, sides))
+    return (name in ("if_then_else", "Select", "where") or may_be_alias) and any(map(has_call, sides))
 
 
 def parameter_names(definition: Function) -> list[str]:
@@ -106,9 +114,10 @@ def names_in(node: ast.AST, context: type[ast.expr_context]) -> Iterator[ast.Nam
 
 
 def _dead_targets(function: Function) -> set[ast.AST]:
-    """The assignments to parameters whose value goes nowhere, except into more of those assignments."""
+    """The assignments to parameters, and the updates of any name, whose value goes nowhere but into more of those."""
     nodes, parameters = list(ast.walk(function))[1:], parameter_names(function)
     targets = [name for name in names_in(function, ast.Store) if name.id in parameters]
+    targets += [node.target for node in nodes if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name)]
     if not targets:
         return set()
     uses = set(names_in(function, ast.Load))
@@ -118,12 +127,15 @@ def _dead_targets(function: Function) -> set[ast.AST]:
             uses -= {name for name in names_in(node.value, ast.Load) if name.id == own}
     loops = [set(ast.walk(node)) for node in nodes if isinstance(node, (ast.For, ast.While))]
     inner = {part for node in nodes if isinstance(node, Function) for part in ast.walk(node)}
+    uses_of = collections.defaultdict(list)
+    for use in uses:
+        uses_of[use.id].append(use)
 
     def may_follow(use: ast.Name, target: ast.Name) -> bool:
         is_later = (use.lineno, use.col_offset) > (target.lineno, target.col_offset)
         return is_later or use in inner or any(use in loop and target in loop for loop in loops)
 
-    return {target for target in targets if not any(use.id == target.id and may_follow(use, target) for use in uses)}
+    return {target for target in targets if not any(may_follow(use, target) for use in uses_of[target.id])}
 
 
 class Observer(ast.NodeTransformer):
@@ -206,6 +218,10 @@ class Observer(ast.NodeTransformer):
         is_call = isinstance(node.value, ast.Call)
         return ast.Expr(invoke("discard", self.visit(node.value)) if is_call else self.visit(node.value))
 
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        self.generic_visit(node)
+        return ast.Starred(invoke("whole", node.value), node.ctx) if isinstance(node.ctx, ast.Load) else node
+
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         node.iter = invoke("whole", node.iter)
@@ -227,7 +243,7 @@ class Observer(ast.NodeTransformer):
             keywords = [ast.keyword(keyword.arg, self._lazily(keyword.value)) for keyword in node.keywords]
             return ast.Call(ast.Attribute(load(SCOPE), "call_lazily", ast.Load()), arguments, keywords)
         name = getattr(node.func, "id", None)
-        iterates = name in _ITERATING and not node.keywords and not any(isinstance(v, ast.Starred) for v in node.args)
+        iterates = name in _ITERATING and not any(isinstance(v, ast.Starred) for v in node.args)
         node.func = self.visit(node.func)
         if name not in _UNOBSERVED or name in self._own:
             node.func = invoke("callee", node.func)

@@ -40,8 +40,17 @@ def traced(folder, body):
 
 
 BUMP = "k = 0\n@T.macro\ndef bump():\n  nonlocal k\n  k += 1\n"
+CURSOR = """class Cursor:
+  at = 0
+  def __getitem__(self, offset):
+    return self.at + offset
+  def __iadd__(self, step):
+    self.at += step
+    return self
+cursor = Cursor()
+"""
 CHANGED, CARRIED = "a run-time loop or branch changes at", "cannot carry"
-REBINDS, LOST = "and then rebinds it", "the parameter `v`, which does not store"
+REBINDS, LOST = "and then rebinds it", "the name `v`, and does not store"
 # The body of a kernel, the line of it that is refused, and words of the message.
 MISTAKES = [
     ("for i in range(3):\n  Y[i] = pair[0]\n  pair[0], pair[-1] = pair[1], pair[0]", 3, CARRIED),
@@ -82,6 +91,14 @@ MISTAKES = [
     ("def add(v):\n  for x in pair:\n    v = v + x\nadd(Y[0])", 3, LOST),
     ("def add(v):\n  v += 1\n  v *= 2\n  return v\nadd(Y[0])", 2, LOST),
     ("@T.macro\ndef add(v):\n  v += 1\nadd(Y[0])", 3, LOST),
+    ("def add(items):\n  for v in items:\n    v += 1\nadd([T.alloc_var('int32')])", 3, LOST),
+    ("def add(v):\n  v += 1\nlist(map(add, [Y[0]]))", 2, LOST),
+    ("for i in range(3):\n  out.append(i)\n  Y[i] = out[0]", 2, CARRIED),
+    ("for i in range(3):\n  table.setdefault('b', []).append(1)\nY[0] = len([*table['b']])", 3, CHANGED),
+    ("import collections\nc = collections.Counter()\nfor i in range(3):\n  c[0] += 1\nY[0] = c[0]", 5, CHANGED),
+    ("import heapq\nfor i in range(2):\n  Y[i] = heapq.heappop(pair)", 3, CARRIED),
+    ("if X[0]:\n  setattr(own, 'b', 5)\nY[0] = getattr(own, 'b', 0)", 3, CHANGED),
+    (CURSOR + "for i in range(2):\n  Y[i] = cursor[0]\n  cursor += 2", 6, CARRIED),
     ("if X == 1:\n  Y[0] = 1", 1, "`X` cannot be compared with a number"),
 ]
 
@@ -228,9 +245,11 @@ def reset():
   own.a = 4
 total = T.alloc_var("int32")
 for i in range(n):
-  total += doubled(5)
+  out.append(5)
+  total += doubled(out[-1])
   own.a = 9
 reset()
+out.clear()
 out += [total, doubled(5), own.a]"""
     assert results(tmp_path, body) == [30, 10, 4]
 
@@ -416,6 +435,7 @@ def test_a_loop_keeps_the_bounds_that_it_was_given(loop, tmp_path):
         "T.if_then_else(x > 0, t={}, f=-1)",
         "T.if_then_else(f=-1, t={}, cond=x > 0)",
         "where(x > 0, {}, -1)",
+        "T.where(x > 0, {}, -1)",
     ],
 )
 @pytest.mark.parametrize("side", ["T.atomic_add(Y[20], 10, return_prev=True) * 0 + 1", "add_ten(Y[20])"])
