@@ -64,6 +64,17 @@ class PrimFunc(Immutable):
     with_attrs = with_attr
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
+    ret_type = None
+
+    @property
+    def body(self) -> PrimFunc:
+        """What TVM's visitors take: the program itself."""
+        return self
+
+    def with_body(self, body: PrimFunc) -> PrimFunc:
+        """The program that a visitor made of this one."""
+        return body
+
     def show(self) -> None:
         """Prints the program."""
         print(self.script())
