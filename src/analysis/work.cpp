@@ -177,7 +177,7 @@ class WorkCounter {
           spread(loop->axes[axis], loop->extents[axis], weights, stmt.where());
         }
         threads = 1;
-      } else if (stmt.is<While, Jump, Foreign>()) {
+      } else if (stmt.is<While, Jump>()) {
         give_up_on(stmt.where());
       }
       visit_fields(stmt, {.stmt = [&](const Stmt& inner) { count(inner, weights, threads); }});

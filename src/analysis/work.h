@@ -25,6 +25,7 @@ struct Work {
   SourceLocation uncounted;
 };
 
+/// The arithmetic in foreign source is not counted.
 /// Counts that differ between blocks or rounds are estimated from an even sample, to about one part in a hundred.
 Work count_work(const Program& program, const CallValues& call);
 

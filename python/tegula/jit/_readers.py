@@ -62,6 +62,11 @@ def attribute(owner: Reader, name: str) -> object:
     return attributes(owner()).get(name, MISSING)
 
 
+def entry(owner: Reader, holder: str, key: str) -> object:
+    """An item of the dict that is the attribute `holder`."""
+    return item(attribute(owner, holder), key)
+
+
 def item(owner: Any, key: Any) -> object:
     """What a tuple or one of the `CONTAINERS` stores under a key."""
     kind = type(owner)
@@ -107,13 +112,14 @@ def _checksum(array: Reader) -> object:
         return MISSING
 
 
-def contents(value: Any) -> tuple[Reader, int] | None:
+def contents(value: Any) -> tuple[Reader, float] | None:
     """For a container or an array that can change: a reader of all that it holds, and how many items that is."""
     kind = type(value)
     if issubclass(kind, (*CONTAINERS, set, deque)):
         return partial(_items, value), len(_items(value))
     if hasattr(kind, "__dlpack__"):
-        return partial(_checksum, weakly(value)), math.prod(getattr(value, "shape", ()))
+        # A tensor that is only passed on is most likely a weight, which changes at every step.
+        return partial(_checksum, weakly(value)), value.size if isinstance(value, np.ndarray) else math.inf
     return None
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import cached_property, partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -22,6 +23,7 @@ from tegula.language._state import same
 _METADATA = ("shape", "dtype", "ndim", "device")
 _GROWING = ("append", "extend", "add", "setdefault")
 _MEASURES = (*_METADATA, "size", "stride", "strides", "numel", "dim", "element_size", "is_contiguous")
+_CONSUMING = {"float", "int", "bool", "sum", "min", "max", "any", "all", "list", "tuple", "sorted", "zip", "enumerate"}
 _MOST_ITEMS = 4096
 """Of the containers that a function does not itself index or look into, since each call compares them."""
 
@@ -64,11 +66,30 @@ def _is_record(value: object) -> bool:
     return is_namespace or is_dataclass(value) or bool(_classes(value))
 
 
+def _name_of(node: ast.AST) -> str | None:
+    return getattr(node, "attr", getattr(node, "id", None))
+
+
+def _strings(lists: Iterable[Sequence[ast.AST]]) -> Iterator[str]:
+    nodes = (node for nodes in lists for node in nodes)
+    return (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+
+
+def _environment_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
+    """Those written out in `os.environ["NAME"]`, `os.environ.get("NAME")` or `os.getenv("NAME")`."""
+    for node in nodes:
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and _name_of(node.value) == "environ":
+            yield from _strings([[node.slice]])
+        elif isinstance(node, ast.Call):
+            owner, name = _name_of(getattr(node.func, "value", node)), _name_of(node.func)
+            yield from _strings([node.args[:1]] if name == "getenv" or (owner, name) == ("environ", "get") else [])
+
+
 def _reflects(node: ast.AST) -> bool:
     """Whether it may read attributes that the source does not name."""
     if not isinstance(node, ast.Call):
         return getattr(node, "attr", None) == "__dict__"
-    name = getattr(node.func, "attr", getattr(node.func, "id", None))
+    name = _name_of(node.func)
     is_computed = name == "getattr" and not any(isinstance(each, ast.Constant) for each in node.args[1:2])
     return is_computed or name in ("vars", "asdict", "astuple")
 
@@ -101,6 +122,8 @@ class Surroundings:
         """Each with whether a function looks into it on the spot."""
         self._mentioned: set[str] = set()
         """The strings in the functions, and the attributes that they read of what cannot be followed."""
+        self._optional: set[str] = set()
+        """The attributes that the functions ask about, which may be made later."""
         self._reflects = False
         self._visited: dict[tuple[int, int], object] = {}
         self._described: dict[ast.AST, str] = {}
@@ -183,6 +206,13 @@ class Surroundings:
     def _note_escapes(self, values: Mapping[ast.AST, object], names: Names) -> None:
         """`values` has what each node of one function stands for."""
         parents = {node.value: node for node in values if isinstance(node, (ast.Attribute, ast.Subscript))}
+        calls = [node for node in values if isinstance(node, ast.Call)]
+        consumed = {each for call in calls if _name_of(call.func) in _CONSUMING for each in call.args}
+        self._optional.update(
+            _strings(call.args[1:2] for call in calls if _name_of(call.func) in ("getattr", "hasattr"))
+        )
+        for name in _environment_names(values):
+            self._watched[id(os.environ), name] = partial(os.environ.get, name)
         for node, value in values.items():
             self._reflects |= _reflects(node)
             if isinstance(node, ast.Attribute) and value is MISSING:
@@ -194,14 +224,14 @@ class Surroundings:
             if parent is not None and (member in _GROWING or not isinstance(parent.ctx, ast.Load)):
                 self._assigned.add((id(value), _readers.contents))
             elif value is not MISSING and values.get(parent, MISSING) is MISSING and member not in _MEASURES:
-                self._escaped.append((value, parent is not None))
+                self._escaped.append((value, parent is not None or node in consumed))
 
     def _watch_escaped(self) -> None:
         """What is watched may lead to more functions, and so to more values and names."""
         seen: dict[tuple[int, bool], object] = {}
         done: set[tuple[int, str]] = set()
         records: list[object] = []
-        room = _MOST_ITEMS
+        room: float = _MOST_ITEMS
         while self._escaped:
             while self._escaped:
                 value, is_read = self._escaped.pop()
@@ -264,6 +294,12 @@ class Surroundings:
             return self._watch(node, owner, name, partial(_readers.slot, weakly(owner), name))
         holders = [owner, *_classes(owner)]
         place = next((place for place, holder in enumerate(holders) if name in attributes(holder)), None)
+        if place is None and hasattr(type(owner), "__getattr__"):  # It may keep them in dicts, as PyTorch's modules do.
+            for holder, entries in attributes(owner).items():
+                if isinstance(entries, dict) and dict.__contains__(entries, name):
+                    return self._watch(node, owner, name, partial(_readers.entry, weakly(owner), holder, name))
+        if place is None and name in self._optional:
+            return self._watch(node, owner, name, partial(_readers.attribute, weakly(owner), name))
         if place is None or type(attributes(holders[place])[name]) is cached_property:
             return MISSING
         for holder in holders[: place + 1]:

@@ -14,9 +14,33 @@ from tegula.language._values import Address, Buffer, Expr, Point, Variable, conv
 
 # fmt: off
 __all__ = [
-    "Broadcast", "Ramp", "Shuffle", "abs2", "add2", "extract_lane", "fma2", "ldg32", "ldg64", "ldg128", "ldg256",
-    "lds32", "lds64", "lds128", "max2", "min2", "mul2", "stg32", "stg64", "stg128", "stg256", "sts32", "sts64",
-    "sts128", "sub2",
+    "Broadcast",
+    "Ramp",
+    "Shuffle",
+    "abs2",
+    "add2",
+    "broadcast",
+    "extract_lane",
+    "fma2",
+    "ldg32",
+    "ldg64",
+    "ldg128",
+    "ldg256",
+    "lds32",
+    "lds64",
+    "lds128",
+    "max2",
+    "min2",
+    "mul2",
+    "ramp",
+    "stg32",
+    "stg64",
+    "stg128",
+    "stg256",
+    "sts32",
+    "sts64",
+    "sts128",
+    "sub2",
 ]
 # fmt: on
 
@@ -215,6 +239,9 @@ def Ramp(base: Any, stride: Any, lanes: int) -> Expr:
     """The vector `base`, `base + stride` and so on. As an index, it names that many elements."""
     scalars = [Expr(node(base + stride * lane)) for lane in range(whole(lanes, "lanes", 1))]
     return scalars[0] if len(scalars) == 1 else Vector(scalars, node(stride).constant)
+
+
+broadcast, ramp = Broadcast, Ramp
 
 
 def Shuffle(vectors: Sequence[Any], indices: Sequence[int]) -> Expr:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import linecache
+import os
 import pickle
 import runpy
 import sys
@@ -332,6 +333,28 @@ def test_an_edit_behind_an_alias_a_computed_key_or_a_method_is_traced_again():
     program = function.get_tir()
     settings.steps += 1  # No function names it.
     assert function.get_tir() is program
+
+
+def test_the_environment_optional_attributes_and_forwarded_ones_are_watched(monkeypatch):
+    class Module:
+        __module__ = "collections"  # It stands for a library's class, whose code is not followed.
+
+        def __getattr__(self, name):
+            return self.parts[name]
+
+    settings, module = types.SimpleNamespace(), Module()
+    module.parts = {"inner": types.SimpleNamespace(size=0)}
+
+    def set_variable(value):
+        monkeypatch.setenv("TILE", str(value))
+
+    def set_late(value):
+        vars(settings).update({"late": value} if value != 2 else {})
+
+    check_that_it_follows(lambda: int(os.environ.get("TILE", "0")), set_variable)
+    check_that_it_follows(lambda: int(os.getenv("TILE")), set_variable)
+    check_that_it_follows(lambda: getattr(settings, "late", 2), set_late)
+    check_that_it_follows(lambda: module.inner.size, functools.partial(setattr, module.inner, "size"))
 
 
 def test_functions_that_add_to_one_log_do_not_outdate_each_other():
