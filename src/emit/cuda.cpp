@@ -81,6 +81,7 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   body_ = branch_on_teams(launch.body, launch, target_.warp_size);
   handed_over_ = handed_over(body_);
   announcing_sends_ = announcing_sends(body_);
+  saves_registers_ = !launch.trades.empty() && target_.register_group != 0 && contains<AwaitPhase>(body_);
   registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)),
                     target_.registers_on_entry(round_up(launch.threads, target_.warp_size) *
                                                std::max(launch.blocks_per_processor, 1)) /

@@ -40,6 +40,8 @@ class CudaPrinter : public Printer {
   void invoke(std::string_view function, const std::vector<std::string>& arguments = {});
   void bind(const Var& variable, std::string_view function, const std::vector<std::string>& arguments);
   void pin(const std::vector<Buffer>& buffers);
+  /// The address of an operand of an instruction that takes shared memory by its address there.
+  std::string operand_place(const Element& element);
   std::string factor(const MatrixMultiply::Operand& operand);
   void print_node(const Allocate& allocate);
   void print_node(const Atomic& atomic);
@@ -81,6 +83,7 @@ class CudaPrinter : public Printer {
   BufferSet handed_over_;  ///< The tensors through which bulk copies and other accesses pass data to each other.
   BufferSet announcing_sends_;
   std::vector<int> registers_;  ///< What each thread of each register group has at this point.
+  bool saves_registers_ = false;  ///< The user has counted them, and left none for addresses that a loop could keep.
   SourceLocation location_;
 };
 

@@ -136,9 +136,26 @@ void CudaPrinter::print_node(const Send& send) {
   invoke("tg::send", {place(send.to), print(send.value), print(send.block)});
 }
 
+std::string CudaPrinter::operand_place(const Element& element) {
+  if (!saves_registers_ || element.buffer->scope != Scope::Shared) return place(element);
+  Expr common = 0;
+  Expr own = 0;
+  const std::function<void(const Expr&)> sort_terms = [&](const Expr& term) {
+    if (term->op == Op::Add || (term->op == Op::Subtract && term->operands[1].constant())) {
+      sort_terms(term->operands[0]);
+      return sort_terms(term->op == Op::Add ? term->operands[1] : 0 - term->operands[1]);
+    }
+    const bool is_own = uses(term, launch_->thread) || uses(term, launch_->warp) || uses(term, launch_->lane);
+    (is_own ? own : common) = (is_own ? own : common) + term;
+  };
+  sort_terms(element.indices.front());
+  const std::string start = place({element.buffer, {common}, true});
+  return text("tg::afresh({}, {})", start, print(own));
+}
+
 void CudaPrinter::print_node(const Arrive& arrive) {
   if (arrive.after_loads && target_.has(CopyInstruction::Asynchronous))
-    return invoke("tg::arrive_after_loads", {place(arrive.barrier)});
+    return invoke("tg::arrive_after_loads", {operand_place(arrive.barrier)});
   if (arrive.block) {
     if (announcing_sends_.contains(root(arrive.barrier.buffer))) invoke("tg::fence_cluster");
     return invoke("tg::arrive_at", {place(arrive.barrier), print(arrive.block)});
@@ -146,11 +163,11 @@ void CudaPrinter::print_node(const Arrive& arrive) {
   std::vector<std::string> options;
   if (arrive.bytes != 0 || !arrive.counts) options.push_back(text("{}", arrive.bytes));
   if (!arrive.counts) options.emplace_back("false");
-  invoke(with_arguments("tg::arrive", options), {place(arrive.barrier)});
+  invoke(with_arguments("tg::arrive", options), {operand_place(arrive.barrier)});
 }
 
 void CudaPrinter::print_node(const AwaitPhase& await) {
-  invoke("tg::await_phase", {place(await.barrier), print(await.parity)});
+  invoke("tg::await_phase", {operand_place(await.barrier), print(await.parity)});
   if (announcing_sends_.contains(root(await.barrier.buffer))) invoke("tg::fence_cluster");
 }
 
@@ -181,7 +198,10 @@ void CudaPrinter::print_node(const Fence& fence) {
 void CudaPrinter::print_node(const Move& move) {
   const DType type = move.to.buffer->type;
   const int bytes = move.count * bytes_of(type);
-  std::vector<std::string> arguments{place(move.to), place(move.from)};
+  const auto side = [&](const Element& element) {
+    return move.instruction == CopyInstruction::Vector ? place(element) : operand_place(element);
+  };
+  std::vector<std::string> arguments{side(move.to), side(move.from)};
   if (move.valid && !move.valid.is(1)) arguments.push_back(print(move.valid));
   switch (move.instruction) {
     case CopyInstruction::Vector:

@@ -72,6 +72,7 @@ const std::vector<Stage> kForThreads{
     {Phase::Schedule, {
         PASS(group_loads),
         PASS(form_teams),
+        PASS(store_in_bulk),
         PASS(prefetch),
         PASS(load_together),
         PASS(prefetch_in_registers)}},

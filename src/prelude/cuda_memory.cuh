@@ -20,6 +20,18 @@ TG_FUNCTION T* shared(int offset, int /*bytes*/) {
 // for: shared_address
 TG_FUNCTION u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// for: afresh
+// `common + own`, computed where it is used. The compiler would otherwise hold each such address in a register of its
+// own throughout a loop; this way all that have one `own` share a register.
+template <class T>
+TG_FUNCTION T* afresh(T* common, int own) {
+  u32 address;
+  asm volatile("{.reg .u32 sum; mov.u32 sum, _ZN2tg13shared_memoryE; add.u32 sum, sum, %1; add.u32 %0, sum, %2;}"
+               : "=r"(address)
+               : "r"(own * int(sizeof(T))), "r"(u32((char*)common - shared_memory)));
+  return (T*)__cvta_shared_to_generic(address);
+}
+
 // for: tensor_at
 template <class T>
 TG_FUNCTION T* tensor_at(u64 address) {

@@ -11,7 +11,12 @@ TG_FUNCTION half to_half(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return half(bits);
 }
-TG_FUNCTION float to_float(bfloat16 x) { return bit_cast<float>(u32(x) << 16); }
+// Written as a shift, the upper half of a register would take two instructions.
+TG_FUNCTION float to_float(bfloat16 x) {
+  float wide;
+  asm("mov.b32 %0, {0, %1};" : "=f"(wide) : "h"(u16(x)));
+  return wide;
+}
 TG_FUNCTION bfloat16 to_bfloat16(float x) {
   u16 bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tegula.language import _threads
+from tegula.language._control import AsynchronousScope
 from tegula.language._errors import core, error, shown, unsupported
 from tegula.language._foreign import import_source
 from tegula.language._math import if_then_else
@@ -53,14 +55,16 @@ class attr:
             import_source(value)
         elif attr_key != "reduce_scope" and attr_key not in _HINTS:
             raise unsupported(f"T.attr has no key {shown(attr_key)}", "leave it out, since no pass of TVM's reads it")
+        self._scope = AsynchronousScope() if attr_key == "async_scope" else contextlib.nullcontext()
         self._outer = current().reducer
         if attr_key == "reduce_scope":
             current().reducer = node
 
     def __enter__(self) -> None:
-        pass
+        self._scope.__enter__()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        self._scope.__exit__(kind, *details)
         current().reducer = self._outer
 
 

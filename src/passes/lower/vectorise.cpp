@@ -32,6 +32,12 @@ struct ElementOrder {
   }
 };
 
+bool reads_only_variables(const Expr& expr) {
+  return std::ranges::all_of(effects_of(expr).reads, [](const Buffer& read) {
+    return read->scope == Scope::Local && same(read->shape, Exprs{1});
+  });
+}
+
 bool has_plain_indices(const Element& element) {
   return std::ranges::none_of(element.indices, [](const Expr& index) { return index->reads_memory; });
 }
@@ -63,7 +69,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
     }
     if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
     if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address ||
-                     !has_plain_indices(element_of(expr)))) {
+                     !std::ranges::all_of(expr->operands, reads_only_variables))) {
       return left_in_place.push_back(element_of(expr));
     }
     Candidate& candidate = entry(element_of(expr));

@@ -9,6 +9,7 @@ Pass group_loads;
 Pass form_teams;
 Pass prefetch;
 Pass load_together;
+Pass store_in_bulk;
 Pass prefetch_in_registers;
 
 }  // namespace tegula

@@ -42,6 +42,8 @@ bool must_follow(const Stmt& later, const Stmt& gemm, const Quirks& quirks) {
     const Peers told = traits_of(inner).signals;
     return inner.is<Team>() || (told >= Peers::Team && !(told == Peers::OtherTeams && gemm.as<Gemm>()->user_waits));
   };
+  // Whoever divides a kernel into stages has counted its registers for products that end within their stage.
+  if (!gemm.as<Gemm>()->user_waits && any_of(later, waits_for_team)) return true;
   return jumps_out(later) || any_of(later, signals) || effects_of(later).conflicts(lingering_effects(gemm));
 }
 

@@ -23,7 +23,7 @@ struct SignalSearch {
     if (const auto* wait = stmt.as<AwaitPhase>()) {
       await(root(wait->barrier.buffer)->id);
     } else if (stmt.is<Barrier>() && signals_team(stmt)) {
-      const int64_t channel = -1 - int64_t{stmt.as<Barrier>()->key};  // No buffer has a negative id.
+      const int64_t channel = int64_t{INT32_MIN} + stmt.as<Barrier>()->key;  // No buffer has a negative id.
       found.sent.insert(channel);
       if (waits_for_team(stmt)) await(channel);
     } else if (const auto* arrival = stmt.as<Arrive>()) {

@@ -27,7 +27,8 @@ Reach conflict(const Touch& earlier, const Touch& later, int warp_size) {
                        (earlier.commutes_with && earlier.commutes_with == later.commutes_with);
   const bool is_for_user =
       earlier.buffer->scope == Scope::Global && !earlier.by_tile_operation && !later.by_tile_operation;
-  const bool is_in_flight = earlier.part == Touch::Part::Start || later.part == Touch::Part::End;
+  const bool is_in_flight = earlier.part == Touch::Part::Start || later.part == Touch::Part::End ||
+                            (earlier.is_bulk_load && later.is_bulk_load);
   if (commute || is_for_user || is_in_flight || !may_share_memory(earlier, later)) return Reach::Thread;
   const Reach reach = reach_between(*earlier.footprint, *later.footprint, earlier.buffer == later.buffer, warp_size);
   return reach == Reach::Warp && (earlier.behind_warp_barrier || later.behind_warp_barrier) ? Reach::Thread : reach;
@@ -43,6 +44,7 @@ Touches coarsened(const Touches& touches) {
     if (is_new) continue;
     Touch& hull = entry->second;
     hull.scatters = nullptr;
+    hull.is_bulk_load = hull.is_bulk_load && touch.is_bulk_load;
     if (hull.threads != touch.threads) hull.threads = hull.team;
     hull.footprint = std::make_shared<const Footprint>(covering(*hull.footprint, *touch.footprint));
     hull.box.resize(std::min(hull.box.size(), touch.box.size()));
@@ -88,6 +90,7 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
       if (!shows_order) touch.commutes_with = atomic->kind;
     }
     if (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Loads) touch.part = Touch::Part::End;
+    touch.is_bulk_load = stmt.is<BulkCopy>() && stmt.as<BulkCopy>()->barrier && !access.buffer->in_ring;
     Exprs indices;
     bool names_thread = false;
     for (size_t axis = 0; axis < access.starts.size() && !access.buffer->self_ordered; ++axis) {

@@ -26,6 +26,7 @@ struct Touch {
   bool behind_signal = false;  ///< Code that sends or awaits a signal has followed it.
   /// An asynchronous write is two touches: earlier accesses must precede its start, and later ones follow its end.
   enum class Part : uint8_t { Whole, Start, End } part = Part::Whole;
+  bool is_bulk_load = false;  ///< No barrier of a team can order two of these.
 };
 
 using Touches = std::vector<Touch>;

@@ -180,6 +180,33 @@ def test_a_load_by_descriptor_brings_the_bytes_that_a_barrier_expects(target, rn
     np.testing.assert_array_equal(compiler(target)(main, out_idx=1)(x), expected)
 
 
+@pytest.mark.parametrize("target", ["cpu", HOPPER])
+def test_a_warp_that_stores_tiles_hands_them_to_the_bulk_engine(target, rng):
+    @T.prim_func
+    def main(X: T.Tensor((8, 32), "int32"), Starts: T.Tensor((3,), "int32"), Y: T.Tensor((24, 32), "int32")):
+        with T.Kernel(1, threads=2 * N):
+            thread = T.get_thread_binding()
+            tile, full, free = T.alloc_shared((8, 32), "int32"), T.alloc_barrier(N), T.alloc_barrier(32)
+            if thread < N:
+                for step in T.serial(3):
+                    T.barrier_wait(free, step + 1)
+                    with T.attr("default", "async_scope", 1):
+                        T.copy(X, tile)
+                    T.ptx_cp_async_barrier(full[0])
+                    T.barrier_arrive(full)
+            elif thread < N + 32:
+                for step in T.serial(3):
+                    T.barrier_wait(full, step)
+                    T.copy(tile, Y[Starts[step], 0])
+                    T.barrier_arrive(free)
+
+    x, y = rng.integers(1, 999, (8, 32), "int32"), np.zeros((24, 32), "int32")
+    kernel = compiler(target)(main)
+    kernel(x, np.array([-3, 8, 20], "int32"), y)
+    np.testing.assert_array_equal(y, np.concatenate([x[3:], 0 * x[:3], x, 0 * x[:4], x[:4]]))
+    assert target == "cpu" or {"tma", "cp.async of 16 bytes"} <= {copy.choice for copy in kernel.report.copies}
+
+
 def specialised_gemm(consumer_registers, goes_on):
     @T.prim_func
     def main(A: T.Tensor((N, 5 * 16), "float16"), C: T.Tensor((N, N), "float32")):

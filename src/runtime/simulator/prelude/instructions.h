@@ -94,6 +94,12 @@ TG_FUNCTION void set_registers(TG_LINE) {
   host->set_registers(From, To, line);
 }
 
+template <class T>
+TG_FUNCTION Pointer<T> afresh(Pointer<T> common, i64 own) {
+  common.offset += own * i64(sizeof(T));
+  return common;
+}
+
 TG_SERVICE void init_barrier(Pointer<u64> barrier, int arrivals) { host->init_barrier(barrier.place(), arrivals); }
 TG_FUNCTION void publish_barriers() {}
 template <int Bytes = 0, bool Counts = true>
