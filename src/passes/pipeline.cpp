@@ -58,6 +58,7 @@ const std::vector<Stage> kForThreads{
         PASS(lower_matrix_operations),
         PASS(fold_clears),
         PASS(expand_reductions),
+        PASS(privatise_fragments),
         PASS(split_variables),
         PASS(normalise_loops)}},
     // A unit dictates the placement of its operands, which decides how they can be copied.

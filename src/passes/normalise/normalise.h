@@ -26,6 +26,7 @@ Pass fit_instructions;
 Pass fit_warps;
 Pass lower_matrix_operations;
 Pass expand_reductions;
+Pass privatise_fragments;
 Pass split_variables;
 Pass normalise_loops;
 

@@ -39,6 +39,24 @@ def test_a_range_of_threads_with_warp_operations_and_atomics(compile_for, rng):
     np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), [minima, np.full(N, 1000 + N)])
 
 
+def test_a_fragment_that_threads_fill_for_themselves_is_each_ones_own(compile_on, rng):
+    @T.prim_func
+    def main(X: Line, Y: Line):
+        with T.Kernel(1, threads=N):
+            thread = T.get_thread_binding()
+            own, common = T.alloc_fragment((2,), "int32"), T.alloc_fragment((1,), "int32")
+            if X[thread] == 7:
+                common[0] = thread
+            if thread >= 32:
+                for slot in T.serial(2):
+                    own[slot] = X[thread - slot]
+                Y[thread] = own[0] - own[1] + common[0]
+
+    x, y = rng.permutation(N).astype("int32"), np.zeros(N, "int32")
+    compile_on(main)(x, y)
+    np.testing.assert_array_equal(y[32:], np.diff(x)[31:] + np.argmax(x == 7))
+
+
 def rotated(x, rounds):
     """Each element takes its right neighbour's value plus one, as often as `rounds` says."""
     for step in range(rounds.max()):
