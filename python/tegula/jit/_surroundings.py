@@ -295,9 +295,9 @@ class Surroundings:
         holders = [owner, *_classes(owner)]
         place = next((place for place, holder in enumerate(holders) if name in attributes(holder)), None)
         if place is None and hasattr(type(owner), "__getattr__"):  # It may keep them in dicts, as PyTorch's modules do.
-            for holder, entries in attributes(owner).items():
+            for member, entries in attributes(owner).items():
                 if isinstance(entries, dict) and dict.__contains__(entries, name):
-                    return self._watch(node, owner, name, partial(_readers.entry, weakly(owner), holder, name))
+                    return self._watch(node, owner, name, partial(_readers.entry, weakly(owner), member, name))
         if place is None and name in self._optional:
             return self._watch(node, owner, name, partial(_readers.attribute, weakly(owner), name))
         if place is None or type(attributes(holders[place])[name]) is cached_property:

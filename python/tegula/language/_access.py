@@ -264,7 +264,7 @@ class Access:
     def _special(self, owner: Any, name: str) -> Any:
         """The method that an operator calls, if it is written in Python and can be observed."""
         found = None if isinstance(owner, (Expr, Buffer)) else getattr(type(owner), name, None)
-        function = self.callee(found) if type(found) is FunctionType else found
+        function: Any = self.callee(found) if type(found) is FunctionType else found
         return None if function is found else MethodType(function, owner)
 
     def callee(self, function: Any) -> Any:

@@ -11,7 +11,8 @@ INSTEAD = {
     "T.copy, with one call for each row that is gathered or scattered": "tma_gather4 tma_gather4_bytes tma_scatter4",
     "T.Persistent or T.PersistentTileScheduler": "clc_*",
     "T.gemm, which picks the target's matrix unit": "tvm_mfma* tvm_rdna_* tvm_bmma_sync ptx_mma_sm70",
-    "float8_e4m3fn, float8_e5m2 or float4_e2m1fn": "float4_e2m1_unpacked float6_e[23]m[23]fn float8_e3m4 float8_*fnuz",
+    "float8_e4m3fn, float8_e5m2 or float4_e2m1fn": "float4_e2m1_unpacked* float6_e[23]m[23]fn* float8_e3m4*",
+    "the vector of float32 that has as many lanes": "tfloat32x*",
     # Matrix instructions by hand.
     "T.gemm_sp": "ptx_mma_sp ptx_wgmma_sp_* *SparseTensorCoreIntrinEmitter",
     "T.wgmma_gemm and T.wait_wgmma, which make the descriptors": (
@@ -28,7 +29,7 @@ INSTEAD = {
         "WSID WSInstr WSOpRef WSPipeline WSRole WSSchedule WSScope WSSync WSSyncKind WarpSpecializeFrame ws_op "
         "annotate_ws_schedule annotate_ws_pipeline_depth"
     ),
-    "T.alloc_barrier, T.barrier_arrive and T.barrier_wait": "create_barriers ptx_*barrier*",
+    "T.alloc_barrier and T.barrier_wait": "create_barriers ptx_init_barrier_thread_count ptx_wait_barrier",
     "T.tma_copy": "ptx_cp_async_bulk tma_load_2sm",
     "host arrays as ordinary arguments, which a call copies to the GPU and back": "annotate_host_mapped_buffers",
     # TVM's own programs.
@@ -50,9 +51,7 @@ INSTEAD = {
     "T.thread_return, or an output tensor for a result": "ret",
     "0, or any other value": "undef",
     '"handle" as the dtype of a T.call_extern with no result': "void",
-    "a T.vectorized loop": (
-        "Ramp ramp Broadcast broadcast Shuffle vectorcombine vectorhigh vectorlow vscale get_active_lane_mask"
-    ),
+    "a T.vectorized loop, or T.extract_lane": "vectorcombine vectorhigh vectorlow vscale get_active_lane_mask",
     "a product in int64, and `>>`": "q_multiply_shift q_multiply_shift_per_axis",
     "T.access_ptr of the element that you mean": "handle_add_byte_offset",
     "T.call_extern with source of your own": "Call CallEffectKind call_llvm_*intrin llvm_lookup_intrinsic_id",

@@ -146,7 +146,7 @@ def fmul(x: Any, y: Any) -> Expr:
     return _math.ieee_mul(x, y)
 
 
-def fast_rcp(x: Any) -> Expr:
+def fast_rcp(x: Any) -> Any:
     """`1 / x`, which may be approximate."""
     return 1 / Expr(node(x))
 

@@ -118,7 +118,8 @@ class Interface(Signature):
             raise SizesLocated(self._sources)
 
     def size(self, name: str) -> Any:
-        assert self.sizes is not None
+        if self.sizes is None:
+            raise error("T.const belongs in a jit function that is itself the program, not in a T.prim_func")
         self.used_sizes.add(name)
         return self.sizes[name] if name in self.sizes else self._unknown.setdefault(name, dynamic(name))
 
@@ -149,23 +150,23 @@ class Interface(Signature):
         return order, [len(inputs) + made.index(tensor) for tensor in outputs] or None
 
 
-def _eager_interface(operation: str) -> Interface:
+def _interface(operation: str) -> Interface:
     interface = current().signature
-    if not isinstance(interface, Interface) or interface.sizes is None:
-        raise error(f"{operation} belongs in a jit function that is itself the program, not in a T.prim_func")
+    if not isinstance(interface, Interface):
+        raise error(f"{operation} belongs in a T.prim_func or a jit function")
     return interface
 
 
 def const(name: str, dtype: Any = "int32") -> Any:
     """Sizes that are read from the arguments and then compiled in. Several names give a tuple."""
     DType(dtype)
-    sizes = tuple(map(_eager_interface("T.const").size, split_names(name, "T.const")))
+    sizes = tuple(map(_interface("T.const").size, split_names(name, "T.const")))
     return sizes[0] if len(sizes) == 1 and "," not in name else sizes
 
 
 def empty(*shape: Any, dtype: Any = "float32") -> Buffer:
     """An output: `T.empty((M, N), dtype)` or `T.empty(M, N, dtype=dtype)`."""
-    interface = _eager_interface("T.empty")
+    interface = _interface("T.empty")
     if len(shape) > 1 and not isinstance(shape[-1], (int, Expr)) and not hasattr(shape[-1], "__index__"):
         shape, dtype = shape[:-1], shape[-1]
     tensor: Buffer = Tensor(shape[0] if len(shape) == 1 else shape, dtype).make(next_name("output"))

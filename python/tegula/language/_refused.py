@@ -9,16 +9,6 @@ from typing import NoReturn
 from tegula.language._advice import INSTEAD
 from tegula.language._errors import closest, unsupported
 
-_INSTEAD = {
-    "T.gemm_sp": "*gemm_sp ptx_*mma_sp* *Sparse*IntrinEmitter",
-    "T.gemm and T.copy": (
-        "tcgen05_* alloc_tmem *_blockscaled tma_gather4 tma_scatter4 tvm_mfma* tvm_rdna_* ptx_* "
-        "alloc_descriptor tvm_bmma_sync *IntrinEmitter* tma_load* "
-        "*_descriptor* *_desc wgmma_mma deallocate_tmem"
-    ),
-    "T.Kernel": "clc_* annotate_ws_schedule",
-}
-
 
 class PartOfProgram:
     """What a visitor is shown. Asking whether it is of a refused kind means that the visitor needs to see more."""
@@ -58,7 +48,7 @@ class Refused:
 
 
 def refused(name: str, known: Iterable[str]) -> Refused:
-    for instead, patterns in (*INSTEAD.items(), *_INSTEAD.items()):
+    for instead, patterns in INSTEAD.items():
         if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
             return Refused(f"T.{name}", instead)
     close = None if name.startswith("_") else closest(name, known)

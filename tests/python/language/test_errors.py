@@ -2,14 +2,17 @@
 
 import importlib
 import pickle
+import re
 import runpy
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 import tegula
 import tegula.language as T
+from tegula.language._refused import Refused
 
 PROGRAM = """\
 import tegula.language as T
@@ -152,13 +155,7 @@ UNSUPPORTED = [
     ("T.sync_threads(arrive_count=64)", "64 threads"),
 ]
 
-REFUSED_NAMES = """
-    tcgen05_gemm alloc_tmem tcgen05_gemm_blockscaled gemm_blockscaled tma_gather4 tma_scatter4 tvm_mfma tvm_mfma_store
-    tvm_rdna_wmma ptx_mma alloc_descriptor tvm_bmma_sync
-    TensorCoreIntrinEmitter call_packed tvm_struct_get vscale call_llvm_intrin float6_e2m3fn WSRole match_buffer
-    clc_try_cancel
-    annotate_ws_schedule
-""".split()
+REFUSED_NAMES = "tcgen05_gemm tvm_mfma call_packed vscale float6_e2m3fnx2 WSRole match_buffer clc_try_cancel".split()
 UNSUPPORTED += [(f"T.{name}(X)", f"T.{name} is not supported\n  hint: use ") for name in REFUSED_NAMES]
 
 
@@ -192,6 +189,16 @@ def test_refused_modules_can_be_imported(module, name):
     thing = getattr(importlib.import_module(f"tegula.{module}"), name)
     with pytest.raises(tegula.UnsupportedError, match=f"test_errors.py.*{name} is not supported"):
         thing()
+
+
+def test_every_name_of_tilelangs_language_works_or_says_what_to_write():
+    names = Path(__file__).with_name("tilelang_names.txt").read_text().split()
+    refused = [name for name in names if isinstance(getattr(T, name), Refused)]
+    assert len(names) > 550 and len(refused) < 160
+    for name in refused:
+        with pytest.raises(tegula.UnsupportedError, match=f"T.{name} is not supported\n  hint: use ") as caught:
+            getattr(T, name)()
+        assert set(re.findall(r"\bT\.(\w+)", str(caught.value).partition("hint")[2])) <= vars(T).keys()
 
 
 def test_refused_modules_do_not_disturb_a_search_of_all_modules(monkeypatch):

@@ -126,6 +126,19 @@ def test_annotations_by_subscript_and_tensors_at_addresses(compile_for):
     assert compile_for(main, -1)(x[:, :2], table.ctypes.data).tolist() == [[0, 1, 8, 9], [20, 21, 22, 46]]
 
 
+def test_a_prim_func_may_make_its_outputs(compile_for):
+    @T.prim_func
+    def main(A):
+        A: T.Tensor[[4], T.int32]
+        B = T.empty([4], T.int32)
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                B[i] = A[i] + 1
+        return B
+
+    assert compile_for(main)(np.arange(4, dtype="int32")).tolist() == [1, 2, 3, 4]
+
+
 def test_whole_blocks_return(compile_for):
     @T.prim_func
     def main(Stop: T.Tensor(6, "int32"), Y: T.Tensor((6, 64), "int32")):
