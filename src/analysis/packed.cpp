@@ -50,11 +50,32 @@ Expr encode(const Expr& value) {
   return cast(DType::Int32, code) + select(reinterpret(DType::Int32, value) < 0, 8, 0);
 }
 
-/// The code from which `value` was decoded, if encoding it gives that again; else null.
+/// The Int32 code of the float4 nearest to a Float32. Adding a power of two whose last bit weighs as much as a step of
+/// float4 does the rounding, and leaves the number of steps in the lowest bits.
+Expr nearest_code(const Expr& value) {
+  constexpr int kFractionBits = 23;
+  constexpr int kExponentOfOne = 127;
+  const Expr magnitude = minimum(call(Function::Abs, {value}), real(6));
+  const Expr exponent = masked(reinterpret(DType::Int32, maximum(magnitude, real(1))), 0xff << kFractionBits);
+  const Expr anchor = reinterpret(DType::Float32, exponent + ((kFractionBits - 1) << kFractionBits));
+  const Expr steps = masked(reinterpret(DType::Int32, magnitude + anchor), 7);
+  const Expr sign = masked(shifted_right(reinterpret(DType::Int32, value), 28), 8);
+  return steps + (shifted_right(exponent, kFractionBits - 1) - 2 * kExponentOfOne) + sign;
+}
+
+/// The Float32 that `node` rounds to float4, if it does just that; else null.
+Expr rounded_to_float4(const Expr& node) {
+  if (node->op != Op::Cast || node->type != carrier(DType::Float4E2M1)) return {};
+  const Expr& inner = node->operands[0];
+  const bool is_shaped = inner->op == Op::Call && inner->function == Function::CopySign;
+  return is_shaped && same(node, narrowed_to(DType::Float4E2M1, inner->operands[1])) ? inner->operands[1] : Expr();
+}
+
+/// The innermost code from which `value` was decoded, if encoding it gives that again; else null.
 Expr decoded_from(const Expr& value) {
   Expr found;
   walk(value, [&](const Expr& part) {
-    if (found || part->op != Op::BitAnd || part->type != DType::Int32 || !part->operands[1].is(15)) return;
+    if (part->op != Op::BitAnd || part->type != DType::Int32 || !part->operands[1].is(15)) return;
     for (const DType type : {DType::Int4, DType::UInt4, DType::Float4E2M1}) {
       if (is_float(type) != is_float(value->type)) continue;
       const Expr read = decode(part, type);
@@ -132,7 +153,9 @@ std::optional<PackedWrite> PackedWrite::ending(std::span<const Stmt> statements)
     return std::nullopt;
   }
   PackedWrite write{root(clear->at.buffer), boolean(true), position->value, *rounded, decoded_from(rounded->value)};
-  if (!write.code) write.code = encode(rounded->variable);
+  const Expr exact = rounded->value->op == Op::Cast ? rounded_to_float4(rounded->value->operands[0]) : Expr();
+  if (!write.code && exact) write.rounded.value = exact;
+  if (!write.code) write.code = exact ? nearest_code(rounded->variable) : encode(rounded->variable);
   if (write.position->op == Op::Select && write.position->operands[2].is(-1)) {
     write.inside = position->value->operands[0];
     write.position = position->value->operands[1];
@@ -140,11 +163,38 @@ std::optional<PackedWrite> PackedWrite::ending(std::span<const Stmt> statements)
   return write;
 }
 
+Expr PackedWrite::value_of(const Expr& other_code) const {
+  const DType type = rounded.variable->type;
+  return cast(type,
+              decode(masked(cast(DType::Int32, other_code), 15), is_float(type) ? DType::Float4E2M1 : DType::UInt4));
+}
+
+Expr float4_by_subnormals(const Expr& node) {
+  constexpr DType kType = DType::Float4E2M1;
+  if (node->op != Op::Cast || node->type != carrier(kType)) return node;
+  Expr code;
+  const Expr& inner = node->operands[0];
+  if (const Expr value = rounded_to_float4(node)) {
+    code = nearest_code(value);
+  } else if (inner->op == Op::Multiply && inner->operands[1]->op == Op::Select) {
+    const Expr& test = inner->operands[1]->operands[0];
+    if (test->op == Op::Less && test->operands[0]->type == DType::Int32 && same(node, decode(test->operands[0], kType)))
+      code = test->operands[0];
+  }
+  if (!code) return node;
+  // With its three bits at the bottom of float16's exponent and the top of its fraction, the value is 2^14 too small.
+  const Expr bits = binary(Op::BitOr, masked(shifted_left(code, 9), 0x0e00), masked(shifted_left(code, 12), 0x8000));
+  return reinterpret(DType::Float16, cast(DType::UInt16, bits)) * real(0x1p14, DType::Float16);
+}
+
 Expr joined_codes(const Expr& low, const Expr& high, const Facts& facts) {
   Expr byte;
   walk_loads(low, [&](const Expr& node) { byte = byte ? byte : node; });
   const auto is_part = [&](const Expr& code, int shift) {
-    return same(facts.simplify(code), facts.simplify(code_in(byte, shift)));
+    const Expr with_known_shift = rewrite(code, [&](const Expr& node) {
+      return node->op == Op::ShiftRight ? shifted_right(node->operands[0], facts.simplify(node->operands[1])) : node;
+    });
+    return same(facts.simplify(with_known_shift), facts.simplify(code_in(byte, shift)));
   };
   if (byte && byte->type == DType::UInt8 && is_part(low, 0) && is_part(high, 4)) return facts.simplify(byte);
   return cast(DType::UInt8, binary(Op::BitOr, low, shifted_left(high, 4)));

@@ -26,12 +26,17 @@ struct PackedWrite {
   Buffer storage;
   Expr inside;    ///< Whether the element is inside its tensor.
   Expr position;  ///< If so, its distance from the start of the storage.
-  Let rounded;
-  Expr code;  ///< The four bits, as an Int32. It may use `rounded`.
+  Let rounded;    ///< The value, perhaps still to be rounded.
+  Expr code;      ///< The four bits, as an Int32. It may use `rounded`.
 
+  /// A value for `rounded` that has this code.
+  Expr value_of(const Expr& other_code) const;
   /// The write that `statements` end with, if they do.
   static std::optional<PackedWrite> ending(std::span<const Stmt> statements);
 };
+
+/// `node`, in fewer steps if it decodes or rounds to float4. The result relies on float16 products of subnormals.
+Expr float4_by_subnormals(const Expr& node);
 
 /// The byte that holds two codes. Where both were read from one byte, it is that.
 Expr joined_codes(const Expr& low, const Expr& high, const Facts& facts);

@@ -240,7 +240,7 @@ Printer::Code Printer::function_call(const Expr& expr) {
     return Code{text("tg::{}({})", name_of(function), join(arguments))};
   };
 
-  if (function >= Function::PairAdd && function <= Function::PairMax) {
+  if (function >= Function::PairAdd && function <= Function::PairToFloat8) {
     std::vector<std::string> pairs;
     for (size_t index = 0; index + 1 < expr->operands.size(); ++index) pairs.push_back(print(expr->operands[index]));
     return {text("tg::{}<{}>({})", name_of(function), type_name(expr->operands.back()->type), join(pairs))};

@@ -150,8 +150,10 @@ std::string_view name_of(Function function) {
                                      "pair_multiply",
                                      "pair_fma",
                                      "pair_min",
-                                     "pair_max"};
-  static_assert(kNames.size() == static_cast<size_t>(Function::PairMax) + 1);
+                                     "pair_max",
+                                     "pair_from_float8",
+                                     "pair_to_float8"};
+  static_assert(kNames.size() == static_cast<size_t>(Function::PairToFloat8) + 1);
   return kNames[static_cast<size_t>(function)];
 }
 

@@ -70,6 +70,9 @@ enum class Function : uint8_t {
   Elect,
   /// On UInt32s that each hold two 16-bit floats, low half first. The last operand is a zero of the floats' type.
   PairAdd, PairSubtract, PairMultiply, PairFma, PairMin, PairMax,
+  /// With a zero of a float8 type last. The first makes such a pair of float16 from two float8 in a UInt32's low half.
+  /// The second makes those from the bits of two Float32.
+  PairFromFloat8, PairToFloat8,
   // clang-format on
 };
 

@@ -105,6 +105,7 @@ const std::vector<Stage> kForThreads{
         PASS(cheapen_casts),
         PASS(test_addresses),
         PASS(lower_tiles),
+        PASS(pair_conversions),
         PASS(sink_products),
         PASS(order_blocks),
         PASS(place_accesses),

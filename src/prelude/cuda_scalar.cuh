@@ -88,6 +88,38 @@ TG_PAIR(pair_multiply, "mul.rn", "{.reg .b32 k; mov.b32 k, 0x80008000; fma.rn.bf
 TG_PAIR(pair_min, "min", "min.bf16x2 %0, %1, %2;")
 TG_PAIR(pair_max, "max", "max.bf16x2 %0, %1, %2;")
 
+// for: pair_from_float8 pair_to_float8
+template <class T>
+constexpr bool is_e4m3 = false;
+template <>
+constexpr bool is_e4m3<e4m3> = true;
+template <class T>
+TG_FUNCTION u32 pair_from_float8(u32 bytes) {
+#ifdef TG_NATIVE_FLOAT8
+  if constexpr (is_e4m3<T>)
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(bytes) : "h"(u16(bytes)));
+  else
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(bytes) : "h"(u16(bytes)));
+  return bytes;
+#else
+  return u32(to_half(to_float(T(u8(bytes))))) | u32(to_half(to_float(T(u8(bytes >> 8))))) << 16;
+#endif
+}
+template <class T>
+TG_FUNCTION u32 pair_to_float8(u32 first, u32 second) {
+  const float low = bit_cast<float>(first), high = bit_cast<float>(second);
+#ifdef TG_NATIVE_FLOAT8
+  u16 bytes;
+  if constexpr (is_e4m3<T>)
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  return bytes;
+#else
+  return is_e4m3<T> ? u32(to_e4m3(low)) | u32(to_e4m3(high)) << 8 : u32(to_e5m2(low)) | u32(to_e5m2(high)) << 8;
+#endif
+}
+
 // for: abs exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc round
 // for: asin acos atan sinh cosh asinh acosh atanh
 #define TG_UNARY(name, library)                               \

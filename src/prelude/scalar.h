@@ -106,7 +106,8 @@ TG_FUNCTION e8m0 to_e8m0(float x) {
 }
 
 TG_FUNCTION float to_float(e8m0 x) {
-  return bit_cast<float>(u32(x) == 255 ? 0x7fc00000 : u32(x) == 0 ? 0x400000 : u32(x) << 23);
+  // The highest code is NaN and the lowest is subnormal. Both have the first bit of the fraction set.
+  return bit_cast<float>(u32(x) << 23 | (u32(x) - 1 < 254 ? 0 : 0x400000));
 }
 
 }  // namespace tg

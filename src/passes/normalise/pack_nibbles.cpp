@@ -9,6 +9,7 @@
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
+#include "analysis/liveness.h"
 #include "analysis/packed.h"
 #include "analysis/spans.h"
 #include "ir/loops.h"
@@ -122,24 +123,94 @@ Stmt join_iterations(const Stmt& even, const Stmt& odd, const Facts& facts) {
   return block({finish(first, *low), finish(second, *high), when(facts.simplify(low->inside), {store, last.where()})});
 }
 
+/// Parts a loop's body that ends in a write into what computes the code and stores it at `kept`, and what writes it
+/// from there. Both are null if the second would need anything else from the first.
+std::pair<Stmt, Stmt> part_at_code(const Stmt& body, const Element& kept) {
+  Stmts steps = statements_of(body);
+  if (steps.empty()) return {};
+  const Stmt last = steps.back();
+  const auto is_outer = [&](const Expr& expr) { return !expr->reads_memory && !uses_definitions_of(expr, body); };
+  if (const auto* branch = last.as<If>(); branch && !branch->otherwise && is_outer(branch->condition)) {
+    const auto [computes, writes] = part_at_code(branch->then, kept);
+    if (!writes) return {};
+    const Stmt second = last.with(&If::then, writes);
+    steps.pop_back();
+    bool is_apart = true;
+    walk_exprs(second, [&](const Expr& node) {
+      is_apart = is_apart && (node->op != Op::Variable || !uses_definitions_of(node, block(steps)));
+    });
+    return is_apart ? std::pair(block({block(steps), last.with(&If::then, computes)}), second)
+                    : std::pair<Stmt, Stmt>();
+  }
+  const auto write = PackedWrite::ending(steps);
+  if (!write || !uses(write->code, write->rounded.variable) || !is_outer(write->position) || !is_outer(write->inside))
+    return {};
+  Stmts writing(steps.end() - PackedWrite::kStatements, steps.end());
+  steps.resize(steps.size() - PackedWrite::kStatements);
+  writing[1] = writing[1].with(&Let::value, write->value_of(load(kept)));
+  steps.insert(steps.end(), {{write->rounded, last.where()}, assign(kept, write->code, last.where())});
+  return {block(steps), block(writing)};
+}
+
+/// A loop that only moves the bytes of a box into a shared tile, as the Copy that later passes can start early.
+Stmt as_byte_copy(const Parallel& loop, const Facts& facts, const SourceLocation& where) {
+  const auto* store = loop.body.as<Store>();
+  const auto shape = constant_extents(loop);
+  if (!store || !shape || store->value->op != Op::Load || store->to.buffer->scope != Scope::Shared)
+    return {loop, where};
+  Substitution origin;
+  for (const Var& axis : loop.axes) origin.emplace_back(axis, 0);
+  const auto box_of = [&](const Element& element) -> std::optional<Region> {
+    Region box{element.buffer};
+    size_t axis = 0;
+    for (const Expr& index : element.indices) {
+      const Expr& start = box.starts.emplace_back(facts.simplify(substitute(index, origin)));
+      const bool moves = axis < shape->size() && facts.prove(equal(index, start + loop.axes[axis]));
+      if (start->reads_memory || (!moves && !facts.prove(equal(index, start)))) return std::nullopt;
+      box.extents.push_back(moves ? (*shape)[axis++] : 1);
+    }
+    return axis == shape->size() ? std::optional(box) : std::nullopt;
+  };
+  const auto from = box_of(element_of(store->value));
+  const auto to = box_of(store->to);
+  return from && to ? Stmt(Copy{.from = *from, .to = *to, .coalesced_width = loop.coalesced_width}, where)
+                    : Stmt(loop, where);
+}
+
 class Pairer {
  public:
   explicit Pairer(const Launch& launch) : launch_(launch), on_thread_(Dependence::on_thread(launch)) {}
 
-  Stmt pair(const Stmt& stmt, Facts facts) const {
+  Stmt pair(const Stmt& stmt, const Facts& facts) const {
     if (const auto* loop = stmt.as<For>(); loop && !is_collective(stmt) && !contains<Jump>(stmt)) {
       For paired = *loop;
       return pair_axis(paired.variable, paired.extent, paired.body, facts) ? Stmt(paired, stmt.where()) : stmt;
     }
-    if (!stmt.is<Parallel>() || stmt.as<Parallel>()->layout || is_tied_to_threads(stmt)) return stmt;
-    Parallel paired = *stmt.as<Parallel>();
-    for (size_t axis = 0; axis + 1 < paired.axes.size(); ++axis)
-      facts = facts.within(paired.axes[axis], paired.extents[axis]);
-    paired.coalesced_width /= 2;
-    return pair_axis(paired.axes.back(), paired.extents.back(), paired.body, facts) ? Stmt(paired, stmt.where()) : stmt;
+    const auto* loop = stmt.as<Parallel>();
+    if (!loop || !contains<Atomic>(stmt)) return stmt;
+    // The codes are computed in a loop of the old shape, which keeps its layout and its vectors.
+    if (const auto shape = constant_extents(*loop); shape && !reads_what_it_packs(loop->body)) {
+      const Element kept{make_buffer("codes", DType::UInt8, Scope::Fragment, *shape, stmt.where()),
+                         {loop->axes.begin(), loop->axes.end()}};
+      const auto [computes, writes] = part_at_code(loop->body, kept);
+      const Stmt second =
+          writes ? in_pairs(duplicate({Parallel{loop->axes, loop->extents, writes}, stmt.where()}), facts) : Stmt();
+      if (second) return block({stmt.with(&Parallel::body, computes), second});
+    }
+    const Stmt paired = loop->layout || is_tied_to_threads(stmt) ? Stmt() : in_pairs(stmt, facts);
+    return paired ? paired : stmt;
   }
 
  private:
+  static Stmt in_pairs(const Stmt& stmt, Facts facts) {
+    Parallel loop = *stmt.as<Parallel>();
+    for (size_t axis = 0; axis + 1 < loop.axes.size(); ++axis)
+      facts = facts.within(loop.axes[axis], loop.extents[axis]);
+    loop.coalesced_width /= 2;
+    if (!pair_axis(loop.axes.back(), loop.extents.back(), loop.body, facts)) return {};
+    return as_byte_copy(loop, facts.within(loop.axes.back(), loop.extents.back()), stmt.where());
+  }
+
   /// Whether it matters which thread runs an iteration.
   bool is_tied_to_threads(const Stmt& loop) const {
     BufferSet outer = effects_of(loop).reads;
@@ -150,19 +221,21 @@ class Pairer {
            std::ranges::any_of(outer, [&](const Buffer& buffer) { return on_thread_.of(buffer); });
   }
 
+  static bool reads_what_it_packs(const Stmt& body) {
+    BufferSet written;
+    walk(body, [&](const Stmt& stmt) {
+      if (const auto* atomic = stmt.as<Atomic>()) written.insert(root(atomic->at.buffer));
+    });
+    bool reads = false;
+    walk_exprs(body, [&](const Expr& node) { reads |= node->op == Op::Load && written.contains(root(node->buffer)); });
+    return reads;
+  }
+
   static bool pair_axis(const Var& axis, Expr& extent, Stmt& body, const Facts& facts) {
     const auto clears_half = [](const Stmt& stmt) {
       return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::BitAnd;
     };
-    BufferSet written;
-    walk(body, [&](const Stmt& stmt) {
-      if (clears_half(stmt)) written.insert(root(stmt.as<Atomic>()->at.buffer));
-    });
-    if (written.empty() || !facts.divisible(extent, 2)) return false;
-    bool reads_written = false;
-    walk_exprs(
-        body, [&](const Expr& node) { reads_written |= node->op == Op::Load && written.contains(root(node->buffer)); });
-    if (reads_written) return false;
+    if (!any_of(body, clears_half) || !facts.divisible(extent, 2) || reads_what_it_packs(body)) return false;
     const Expr pairs = facts.simplify(extent / 2);
     const Stmt joined = join_iterations(substitute(body, {{axis, axis * 2}}),
                                         duplicate(substitute(body, {{axis, axis * 2 + 1}})), facts.within(axis, pairs));

@@ -62,6 +62,7 @@ def test_a_shared_tile_takes_half_a_byte_for_each_element_and_moves_as_bytes(dty
 
     lowered = tegula.lower(main, "cuda:sm_80")
     assert lowered.report.launches[0].shared_bytes == 64 * 256 // 2
+    assert "X -> tile" in [entry.subject for entry in lowered.report.copies]
     assert "tg::atomic" not in lowered.get_kernel_source().split("__global__")[-1]
 
 

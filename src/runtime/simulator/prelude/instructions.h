@@ -60,6 +60,15 @@ TG_PAIR(pair_multiply, (a * b))
 TG_PAIR(pair_fma, to_odd(double(a) * b + c))
 TG_PAIR(pair_min, min(a, b))
 TG_PAIR(pair_max, max(a, b))
+template <class T>
+TG_FUNCTION u32 pair_from_float8(u32 bytes) {
+  const auto widened = [](u8 byte) { return u32(bit_cast<u16>(to_half(to_float(T(byte))))); };
+  return widened(u8(bytes)) | widened(u8(bytes >> 8)) << 16;
+}
+template <class T>
+TG_FUNCTION u32 pair_to_float8(u32 low, u32 high) {
+  return u32(narrow(bit_cast<float>(low), T())) | u32(narrow(bit_cast<float>(high), T())) << 8;
+}
 
 // ---- Warps and barriers.
 
