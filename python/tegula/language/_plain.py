@@ -121,6 +121,8 @@ def _rewrite(filename: str, source: Function, owner: str) -> ast.FunctionDef:
 def _source_of(function: FunctionType) -> Function | None:
     """That of a function of the user's, or of a library of kernels."""
     code, language = function.__code__, sys.modules[__name__.rpartition(".")[0]]
+    if "locals" in code.co_names:  # It would see the rewriter's own names.
+        return None
     if SCOPE in code.co_freevars or str(function.__globals__.get("__name__")).startswith("tegula.language"):
         return None
     if is_installed(code.co_filename) and not any(value is language for value in function.__globals__.values()):
