@@ -111,12 +111,12 @@ def get_block_extents() -> list[Any]:
     return [get_block_extent(dim) for dim in range(len(get_block_bindings()))]
 
 
-def get_lane_idx(warp_size: int | None = None) -> Expr:
+def get_lane_idx(warp_size: int | None = None) -> Any:
     """The running thread's index in its warp."""
     return Expr(builder().flat_thread()) % whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
 
 
-def get_warp_idx(warp_size: int | None = None) -> Expr:
+def get_warp_idx(warp_size: int | None = None) -> Any:
     """The index of the running thread's warp in the block."""
     return Expr(builder().flat_thread()) // whole(_LANES if warp_size is None else warp_size, "warp_size", 1)
 
@@ -124,7 +124,7 @@ def get_warp_idx(warp_size: int | None = None) -> Expr:
 get_warp_idx_sync = get_warp_idx
 
 
-def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Expr:
+def get_warp_group_idx(warp_size: int | None = None, warps_per_group: int | None = None) -> Any:
     """The index of the running thread's group of four warps."""
     return get_warp_idx(warp_size) // whole(4 if warps_per_group is None else warps_per_group, "warps_per_group", 1)
 
