@@ -59,9 +59,14 @@ class Comparison:
     seen: set = dataclasses.field(default_factory=set)  # The compiler's choices,
     agreed: list = dataclasses.field(default_factory=list)  # and the targets that gave `cpu`'s answer.
 
+    def forced(self):
+        """A third of the seeds take the candidates that are predicted to be cheapest. The rest take each in turn."""
+        turn, way = divmod(self.seed, 3)
+        return {"tegula.schedule": [0, 1, 1 + turn % 4][way], "tegula.layouts": [0, 1 + turn % 24, 0][way]}
+
     def compile(self, program, target):
         name, _, simulate = target.partition(",")
-        func, options = trace(program.source(for_reference=target == "cpu")), program.pass_configs
+        func, options = trace(program.source(for_reference=target == "cpu")), program.pass_configs | self.forced()
         if self.only_lower:
             return tegula.lower(func, name, pass_configs=options)
         if self.plant and simulate:
@@ -79,7 +84,7 @@ class Comparison:
             kernel = self.compile(program, target)
             report = kernel.report
             entries = [*report.gemms, *report.copies, *report.conversions, *report.schedule]
-            self.seen |= {re.split(r"\.m\d|(?: of)? ?\d", entry.choice)[0] for entry in entries} - {""}
+            self.seen |= {re.split(r" <|\.m\d|(?: of)? ?\d", entry.choice)[0] for entry in entries} - {""}
             if self.inspects and "tg::wgmma" in kernel.kernel_source:
                 self.seen.add("machine code read")
                 if hazard := find_hazard(_debug.assemble(kernel).cubin):
