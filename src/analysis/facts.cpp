@@ -68,6 +68,13 @@ Tree learn(const Tree& older, Form form, Interval range, int64_t divisor = 1, bo
     const Interval lost = Interval{0, by - 1} * Interval{term.coefficient, term.coefficient};
     return learn(tree, sum(scaled(others, by), *term.dividend, term.coefficient), range * Interval{by, by} + lost);
   }
+  // A quotient of a sum loses its lowest digits, as (32 w + lane) // 64 does, so the rest needs a bound of its own.
+  const auto lowest =
+      std::ranges::min_element(form.terms, {}, [](const Term& term) { return std::abs(term.coefficient); });
+  const auto is_higher = [&](const Term& term) { return term.coefficient % (lowest->range.most + 1) == 0; };
+  const bool is_digit = lowest->coefficient == 1 && lowest->range.least == 0 && lowest->range.most < INT16_MAX;
+  if (form.terms.size() > 2 && is_digit && std::ranges::count_if(form.terms, is_higher) == std::ssize(form.terms) - 1)
+    return learn(tree, sum(form, {0, {*lowest}}, -1), range + Interval{-lowest->range.most, 0});
   return tree;
 }
 

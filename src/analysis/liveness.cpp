@@ -90,6 +90,10 @@ Buffer overwritten_by_side(const Stmt& side) {
 }  // namespace
 
 Buffer overwritten_by(const Stmt& stmt) {
+  if (const auto* store = stmt.as<Store>()) {
+    const Buffer& to = store->to.buffer;
+    return to->scope == Scope::Local && !to->base && same(to->shape, Exprs{1}) ? to : nullptr;
+  }
   if (stmt.is<For>()) return overwritten_in_pieces(stmt);
   if (const auto* branch = stmt.as<If>()) {
     const Buffer buffer = overwritten_by_side(branch->otherwise);
@@ -127,6 +131,7 @@ void Liveness::add(const Stmt& stmt, size_t parent) {
   if (const auto [first, is_new] = positions_.emplace(stmt.id(), position); !is_new)
     any_recurs_ = nodes_[first->second].recurs = true;
   if (stmt.is<Jump>()) jumps_.push_back(position);
+  if (const auto* made = stmt.as<Allocate>(); made && !made->address) uses_[made->buffer].push_back(position);
   for (const Access& access : own_accesses(stmt)) uses_[root(access.buffer)].push_back(position);
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, position); }});
   nodes_[position].end = nodes_.size();
@@ -180,6 +185,7 @@ Liveness::Fate Liveness::fate_in_sequence(size_t first, size_t end, const Buffer
 Liveness::Fate Liveness::fate(size_t position, const Buffer& buffer) const {
   const Node& node = nodes_[position];
   if (next_use(position, buffer) >= node.end) return Fate::Kept;
+  if (node.stmt.is<Allocate>() && node.stmt.as<Allocate>()->buffer == buffer) return Fate::Lost;
   if (bool may_jump = false; node.stmt.is<Block>()) return fate_in_sequence(position + 1, node.end, buffer, may_jump);
   bool read = std::ranges::any_of(own_accesses(node.stmt), [&](const Access& access) {
     return access.kind != Access::Kind::Write && root(access.buffer) == buffer;

@@ -8,7 +8,7 @@
 
 namespace tegula {
 
-/// The buffer that this Copy, Fill or Parallel sets every element of, as may a For or an If of those; else null.
+/// The buffer that this Copy, Fill, Parallel or Store sets every element of, as may a For or an If of those; else null.
 Buffer overwritten_by(const Stmt& stmt);
 /// The buffer that this Fill or Parallel sets wholly to zero; else null.
 Buffer cleared_by(const Stmt& stmt);

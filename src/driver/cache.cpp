@@ -9,6 +9,7 @@
 
 #include "driver/disk_map.h"
 #include "driver/encoding.h"
+#include "driver/occupancy.h"
 #include "driver/program_key.h"
 #include "runtime/identity.h"
 #include "support/environment.h"
@@ -99,10 +100,8 @@ class Steps {
   std::vector<std::pair<std::string, std::string>> fresh_;
 };
 
-}  // namespace
-
-Compiled compile_cached(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
-                        const std::vector<std::string>& flags) {
+Compiled compile_once(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
+                      const std::vector<std::string>& flags) {
   Compiled compiled{.lowered = {.target = target_for(program, target)}};
   Artifact& artifact = compiled.lowered.artifact;
   Report& report = compiled.lowered.report;
@@ -121,6 +120,14 @@ Compiled compile_cached(const Program& program, const Target& target, const Vari
   steps.keep();
   compiled.cache = steps.outcome;
   return compiled;
+}
+
+}  // namespace
+
+Compiled compile_cached(const Program& program, const Target& target, const Variant& variant, const Backend& backend,
+                        const std::vector<std::string>& flags) {
+  return with_most_blocks(program,
+                          [&](const Program& one) { return compile_once(one, target, variant, backend, flags); });
 }
 
 std::string cache_folder() {

@@ -44,6 +44,7 @@ def examine(seed, options):
     """What the seed covered, and a description of its failure if it has one. A hang ends the process."""
     os.environ["TEGULA_VERIFY"] = "1"
     tegula.disable_cache()
+    tegula.set_log_level("ERROR")  # Many calls are misaligned on purpose.
     faulthandler.enable()
     faulthandler.dump_traceback_later(options.hang_seconds + options.shrink_seconds, exit=True)
     program = generate(seed, options.kind)

@@ -73,6 +73,10 @@ int64_t sectors_touched(std::span<const int64_t> addresses, int64_t bytes) {
   return std::ssize(units_touched(addresses, bytes, kSectorBytes));
 }
 
+int64_t lines_touched(std::span<const int64_t> addresses, int64_t bytes) {
+  return std::ssize(units_touched(addresses, bytes, Placement::kLineBytes));
+}
+
 int64_t bank_passes(std::span<const int64_t> addresses, int64_t bytes) {
   // Wide accesses are served for as many neighbouring lanes at a time as fill all the banks.
   const size_t together = kBanks * kBankBytes / std::max(bytes, kBankBytes);

@@ -30,6 +30,8 @@ constexpr int64_t kSectorBytes = 32;
 
 /// The sectors of global memory that one instruction touches, if each lane moves `bytes` from one of these addresses.
 int64_t sectors_touched(std::span<const int64_t> addresses, int64_t bytes);
+/// The same for the lines of the cache.
+int64_t lines_touched(std::span<const int64_t> addresses, int64_t bytes);
 /// How many passes shared memory makes for such an instruction: one, unless lanes want different words of a bank.
 int64_t bank_passes(std::span<const int64_t> addresses, int64_t bytes);
 

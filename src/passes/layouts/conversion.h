@@ -20,6 +20,7 @@ struct Converted {
 
 /// `loop` on a shared copy of the fragment, between the transfers to and from it. If the copy would be larger than
 /// `most_bytes` and each iteration stays within one slice of the fragment, a few slices go at a time.
+/// Otherwise the first statement of the result is the transfer to the copy, if the loop needs one.
 Converted through_shared(const Stmt& loop, const Conversion& conversion, int64_t most_bytes,
                          const SourceLocation& where);
 

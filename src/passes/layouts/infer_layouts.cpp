@@ -40,8 +40,15 @@ class Application {
 
   Stmt apply(const Context& context) const {
     auto next = loops_.begin();
-    const Stmt body = map_loops(launch_.body, {0, launch_.threads}, {},
-                                [&](const Stmt&, const Threads&, const Stmts&) { return convert(*next++, context); });
+    Hoisted hoisted;
+    Stmt body =
+        map_loops(launch_.body, {0, launch_.threads}, {}, [&](const Stmt&, const Threads&, const Stmts& enclosing) {
+          return convert(*next++, enclosing, hoisted, context);
+        });
+    body = rewrite_each<For>(body, [&](const For& loop, const Stmt& stmt) {
+      const auto found = hoisted.find(loop.variable.get());
+      return found == hoisted.end() ? stmt : block({block(found->second), stmt});
+    });
     BufferMap laid_out;
     for (const auto& entry : layouts_) {
       laid_out[entry.first] = changed(entry.first, [&](BufferNode& node) { node.layout = entry.second; });
@@ -75,7 +82,21 @@ class Application {
         .hint("give each team a fragment of its own, or pass the data through shared memory");
   }
 
-  Stmt convert(const Loop& loop, const Context& context) const {
+  /// The transfers to shared memory that go before a For, by its variable.
+  using Hoisted = std::map<const ExprNode*, Stmts>;
+
+  /// The outermost of the loops around a read in which the fragment does not change; null if there is none.
+  static const For* invariant_in(const Stmts& enclosing, const Buffer& fragment) {
+    const For* outermost = nullptr;
+    for (auto loop = enclosing.rbegin(); loop != enclosing.rend() && loop->is<For>(); ++loop) {
+      const bool is_blocks = loop->as<For>()->kind == For::Kind::Blocks;
+      if (is_blocks || contains<Team>(*loop) || effects_of(*loop).writes.contains(fragment)) break;
+      outermost = loop->as<For>();
+    }
+    return outermost;
+  }
+
+  Stmt convert(const Loop& loop, const Stmts& enclosing, Hoisted& hoisted, const Context& context) const {
     Stmt result = loop.is_parallel() ? loop.stmt.with(&Parallel::layout, loop.layout) : loop.stmt;
     std::vector<Conversion> conversions;
     for (const Buffer& fragment : reach_.out_of_reach(loop, layouts_)) {
@@ -90,9 +111,17 @@ class Application {
     std::ranges::stable_sort(conversions, std::greater(),
                              [](const Conversion& one) { return storage_bytes(one.fragment); });
     for (const Conversion& conversion : conversions) {
+      // The copy would take shared memory throughout the outer loop.
+      const bool has_room = !context.budget.is_short_for_rings() && !context.budget.is_short();
+      const For* outer = has_room && !conversion.stores ? invariant_in(enclosing, conversion.fragment) : nullptr;
       const Converted converted =
           through_shared(result, conversion, context.budget.most_scratch_bytes(), loop.stmt.where());
       result = converted.stmt;
+      if (outer && conversion.loads) {
+        const Stmts steps = statements_of(result);
+        hoisted[outer->variable.get()].push_back(steps.front());
+        result = block({steps.begin() + 1, steps.end()});
+      }
       context.report.conversions.push_back(
           {loop.stmt.where(), conversion.fragment->name, "through shared memory",
            text("threads touch elements here that other threads hold{}",

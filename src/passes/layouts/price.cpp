@@ -69,9 +69,12 @@ Pricer::Pricer(const Launch& launch, const Reach& reach, const Context& context)
   visit(launch.body, {});
 }
 
-/// A block also waits for its slowest warp, so work for few warps costs somewhat more than its share of issue slots.
-double Pricer::warps(const Layout& layout) const {
-  return static_cast<double>(ceil_divide(layout.threads(), target_.warp_size)) + 0.5;
+/// Idle warps are not quite free: they hold their registers, and a block waits for its slowest warp.
+double Pricer::warps(const Layout& layout, const Threads& team) const {
+  constexpr int64_t kSchedulers = 4;
+  const int64_t working = ceil_divide(layout.threads(), target_.warp_size);
+  const int64_t all = std::max(working, ceil_divide(team.count, target_.warp_size));
+  return std::max(static_cast<double>(working + all) / 2, static_cast<double>(std::min(all, kSchedulers)));
 }
 
 void Pricer::describe(const Stmt& stmt, const Exprs& axes, int64_t times, Known& known) const {
@@ -100,7 +103,8 @@ Pricer::Known& Pricer::known(const Loop& loop) {
   return entry->second;
 }
 
-Price Pricer::of_traffic(const Traffic& traffic, const Parallel& loop, const Layout& layout) const {
+Price Pricer::of_traffic(const Traffic& traffic, const Loop& owner, const Layout& layout) const {
+  const Parallel& loop = *owner.stmt.as<Parallel>();
   constexpr int64_t kMostSlots = 32;
   const int64_t size = bytes_of(traffic.buffer->type);
   const bool is_global = traffic.buffer->scope == Scope::Global;
@@ -121,17 +125,29 @@ Price Pricer::of_traffic(const Traffic& traffic, const Parallel& loop, const Lay
     if (!samples.rows[slot].empty()) distinct.insert(samples.rows[slot][0]);
   }
   const double instructions = static_cast<double>(layout.slots() * std::ssize(distinct)) /
-                              static_cast<double>(samples.rows.size()) * warps(layout);
+                              static_cast<double>(samples.rows.size()) * warps(layout, owner.team);
   std::vector<int64_t> addresses = samples.rows[0];
   for (int64_t& address : addresses) address *= size;
   const double sector = static_cast<double>(kSectorBytes) / static_cast<double>(target_.rates.loaded_bytes_per_cycle);
-  double each = is_global ? 1 + sector * static_cast<double>(sectors_touched(addresses, bytes))
-                          : 0.25 + static_cast<double>(bank_passes(addresses, bytes));
+  constexpr double kGlobalInstruction = 2;
+  double each = 0.25 + static_cast<double>(bank_passes(addresses, bytes));
+  if (is_global && traffic.stores) {
+    each = kGlobalInstruction + sector * static_cast<double>(sectors_touched(addresses, bytes));
+  } else if (is_global) {
+    // A sector that another slot has loaded comes from the nearest cache, which serves a line at a time.
+    std::vector<int64_t> all;
+    for (const std::vector<int64_t>& row : samples.rows) {
+      for (const int64_t offset : row) all.push_back(offset * size);
+    }
+    const double fetched =
+        sector * static_cast<double>(sectors_touched(all, size)) / static_cast<double>(distinct.size());
+    each = kGlobalInstruction + std::max(fetched, static_cast<double>(lines_touched(addresses, bytes)));
+  }
   // A copy that is too narrow to be asynchronous makes its threads wait for the data.
   if (loop.asynchronous && is_global && bytes < kRegisterBytes) each *= 2;
-  const double line = is_global ? 0.25 + 4 * sector : 1;
+  const double line = is_global ? kGlobalInstruction / 4 + 4 * sector : 1;
   const double lines = static_cast<double>(volume(layout.shape()) * size) / Placement::kLineBytes;
-  return {.cycles = instructions * each, .least = std::min(instructions * each, lines * line * 9 / 8)};
+  return {.cycles = instructions * each, .least = std::min(instructions * each, lines * line)};
 }
 
 Price Pricer::of_work(const Loop& loop, const Layout& layout) {
@@ -140,10 +156,11 @@ Price Pricer::of_work(const Loop& loop, const Layout& layout) {
     if (tried == layout) return price;
   }
   const double lane_cycles = facts.operations / static_cast<double>(target_.rates.operations_per_cycle);
-  Price price{.cycles = lane_cycles * static_cast<double>(layout.slots() * target_.warp_size) * warps(layout),
-              .least = lane_cycles * static_cast<double>(volume(loop.shape)) * 9 / 8};
+  Price price{
+      .cycles = lane_cycles * static_cast<double>(layout.slots() * target_.warp_size) * warps(layout, loop.team),
+      .least = lane_cycles * static_cast<double>(volume(loop.shape))};
   for (const Traffic& traffic : facts.traffic)
-    price.add(of_traffic(traffic, *loop.stmt.as<Parallel>(), layout), static_cast<double>(traffic.times));
+    price.add(of_traffic(traffic, loop, layout), static_cast<double>(traffic.times));
   return facts.work.emplace_back(layout, price).second;
 }
 
@@ -162,13 +179,13 @@ Price Pricer::of_moves(const Loop& loop, const FragmentLayouts& layouts) {
     for (const FragmentUse& use : loop.uses) {
       if (use.fragment() != fragment) continue;
       price.fits = price.fits && !reach_.misfits(loop, use, layouts);
-      price.cycles += static_cast<double>(key[0].slots()) * warps(key[0]);
+      price.cycles += static_cast<double>(key[0].slots()) * warps(key[0], loop.team);
       if (use.kind != FragmentUse::Kind::Read) transfers = 2;
     }
-    price.cycles += transfers * (static_cast<double>(held.slots()) * warps(held) + 2 * barrier);
+    price.cycles += transfers * (static_cast<double>(held.slots()) * warps(held, loop.team) + 2 * barrier);
   }
   // A layout with no digits is a table that each thread must look its elements up in.
-  if (!key[0].has_digits()) price.cycles += 2 * static_cast<double>(key[0].slots()) * warps(key[0]);
+  if (!key[0].has_digits()) price.cycles += 2 * static_cast<double>(key[0].slots()) * warps(key[0], loop.team);
   return facts.moves.emplace_back(std::move(key), price).second;
 }
 
@@ -184,7 +201,7 @@ double Pricer::of_combining(const Layout& partial) const {
     }
     weight *= digit.extent;
   }
-  const double each = static_cast<double>(partial.slots()) * warps(partial);
+  const double each = static_cast<double>(partial.slots()) * warps(partial, threads_of(partial));
   const double shuffles = 1.25 * each * std::log2(static_cast<double>(in_warp));
   if (copies == in_warp) return shuffles;
   const int64_t across = copies / in_warp;
@@ -212,7 +229,7 @@ double Pricer::of_registers(const Assignment& assignment) const {
     bytes += changes[index];
     const int64_t registers = bytes / kRegisterBytes + RegisterBudget::kConsumerScalars;
     const int64_t spilled = std::max<int64_t>(registers - target_.registers_on_entry(loop.team.count), 0);
-    cycles += kSpillCycles * static_cast<double>(spilled * loop.trips) * warps(loop.layout.value());
+    cycles += kSpillCycles * static_cast<double>(spilled * loop.trips) * warps(loop.layout.value(), loop.team);
   }
   return cycles;
 }

@@ -44,11 +44,11 @@ class Pricer {
 
   Known& known(const Loop& loop);
   void describe(const Stmt& stmt, const Exprs& axes, int64_t times, Known& known) const;
-  Price of_traffic(const Traffic& traffic, const Parallel& loop, const Layout& layout) const;
+  Price of_traffic(const Traffic& traffic, const Loop& owner, const Layout& layout) const;
   Price of_moves(const Loop& loop, const FragmentLayouts& layouts);
   double of_combining(const Layout& partial) const;
   double of_registers(const Assignment& assignment) const;
-  double warps(const Layout& layout) const;
+  double warps(const Layout& layout, const Threads& team) const;
 
   const Reach& reach_;
   const Target& target_;

@@ -19,7 +19,7 @@ namespace {
 constexpr int kRounds = 3;
 constexpr size_t kSeededLoops = 4;
 /// The part of its price that a seed must save, and the cycles, since the model is not exact.
-constexpr double kLeastGain = 0.05;
+constexpr double kLeastGain = 0.15;
 constexpr double kLeastCycles = 8;
 
 struct Seed {

@@ -59,19 +59,6 @@ Shape slot_extents(const Layout& layout) {
   return extents;
 }
 
-/// Whether `body` gives the variable a value before anything in it reads that.
-bool sets_first(const Stmt& body, const Buffer& variable) {
-  Stmts users = statements_of(body);
-  std::erase_if(users, [&](const Stmt& stmt) { return !effects_of(stmt).touches(variable); });
-  if (users.empty()) return true;
-  if (const auto* branch = users.front().as<If>()) {
-    return users.size() == 1 && !effects_of(branch->condition).touches(variable) &&
-           sets_first(branch->then, variable) && sets_first(branch->otherwise, variable);
-  }
-  return users.front().is<Store>() && same(variable->shape, Exprs{1}) &&
-         !effects_of(users.front()).reads.contains(variable);
-}
-
 /// The variables from outside a loop that its iterations use only for themselves.
 BufferSet scratch_of(const Stmt& loop, const Liveness& liveness) {
   const Stmt& body = loop.as<Parallel>()->body;
@@ -80,7 +67,7 @@ BufferSet scratch_of(const Stmt& loop, const Liveness& liveness) {
     if (stmt.is<Allocate>()) scratch.erase(stmt.as<Allocate>()->buffer);
   });
   std::erase_if(scratch, [&](const Buffer& buffer) {
-    return buffer->scope != Scope::Local || !sets_first(body, buffer) || liveness.is_live_after(loop, buffer);
+    return buffer->scope != Scope::Local || reads_old_contents(body, buffer) || liveness.is_live_after(loop, buffer);
   });
   return scratch;
 }

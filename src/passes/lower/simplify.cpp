@@ -1,6 +1,7 @@
 // Puts indices, conditions and loop bounds in normal form, and drops what then does nothing. Arithmetic on data is left
 // as the user wrote it, since it may wrap on purpose.
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
 #include "analysis/effects.h"
@@ -15,6 +16,11 @@ Expr truncating(const Expr& expr, const Facts& facts) {
   return rewrite(expr, [&](const Expr& node) {
     if (node->op != Op::FloorDivide && node->op != Op::FloorModulo) return node;
     const Exprs& sides = node->operands;
+    if (sides[1]->op == Op::ShiftLeft && sides[1]->operands[0].is(1) &&
+        facts.bounds(sides[1]->operands[1]).most < bits_of(node->type) - 1) {
+      return node->op == Op::FloorDivide ? binary(Op::ShiftRight, sides[0], sides[1]->operands[1])
+                                         : binary(Op::BitAnd, sides[0], sides[1] - 1);
+    }
     if (is_power_of_two(sides[1].constant().value_or(0)) || sides[0]->reads_memory) return node;
     if (facts.may_have_wrapped(sides[0])) return node;
     if (facts.bounds(sides[0]).least < 0 || facts.bounds(sides[1]).least < 0) return node;
@@ -29,6 +35,11 @@ Expr simplify_value(const Expr& expr, const Facts& facts) {
   if (!expr->reads_memory && !is_float(expr->type) && expr->size < kLargestChecked && facts.cannot_wrap(expr)) {
     // The normal form may add to a dividend what it then has no room for.
     if (Expr simple = simplify_index(expr, facts); facts.cannot_wrap(simple)) return simple;
+  }
+  // Dividing by a power of two is multiplying by another.
+  if (int exponent = 0; expr->op == Op::Divide && bits_of(expr->type) >= 32 && expr->operands[1]->op == Op::Real &&
+                        std::abs(std::frexp(expr->operands[1]->real, &exponent)) == 0.5 && std::abs(exponent) < 100) {
+    return simplify_value(expr->operands[0], facts) * real(1 / expr->operands[1]->real, expr->type);
   }
   Exprs operands;
   for (const Expr& operand : expr->operands) {

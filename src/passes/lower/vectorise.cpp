@@ -51,8 +51,11 @@ struct Candidate {
   bool certain = false;  ///< Some read of it is under no condition.
 };
 
+/// Whether two elements differ, in whichever iterations of a group each is taken.
+using AreApart = std::function<bool(const Element&, const Element&)>;
+
 /// The accesses of `body` that can be made before it or after it instead. Each comes before those in its indices.
-std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
+std::vector<Candidate> find_candidates(const Stmt& body, const Target& target, const AreApart& are_apart = {}) {
   if (any_of(body, orders_memory)) return {};
   std::vector<Candidate> found;
   std::map<Element, size_t, ElementOrder> positions;
@@ -110,26 +113,36 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target) {
     });
     return fixed;
   };
-  std::map<Buffer, int, BufferOrder> counts;
-  for (const Candidate& candidate : found) ++counts[root(candidate.element.buffer)];
-  // A buffer that the body writes must be touched at this one element, or the order of its accesses would change.
+  BufferSet read_in_place;
+  for (const Candidate& candidate : found) {
+    if (candidate.element.indices.empty()) read_in_place.insert(root(candidate.element.buffer));
+  }
+  std::vector<Access> accesses;
+  walk(body, [&](const Stmt& stmt) { std::ranges::copy(own_accesses(stmt), std::back_inserter(accesses)); });
+  // Any other access to a buffer that the body writes must be to this same element, or to none that the group has here.
+  // Otherwise their order would change.
   const auto is_movable = [&](const Candidate& candidate) {
     const Buffer& owner = root(candidate.element.buffer);
     if (candidate.element.indices.empty() || (owner->at_address && contains<Allocate>(body))) return false;
     if (!std::ranges::all_of(candidate.element.indices, is_fixed)) return false;
     if (!effects.clobbers(owner)) return true;
-    if (!candidate.stores || counts.at(owner) > 1) return false;
-    int accesses = 0;
-    bool alone = true;
-    walk(body, [&](const Stmt& stmt) {
-      for (const Access& access : own_accesses(stmt)) {
-        if (!Effects{{}, {root(access.buffer)}}.clobbers(owner)) continue;
-        alone = alone && same_element({access.buffer, access.starts}, candidate.element) &&
-                (access.kind == Access::Kind::Atomic) == candidate.adds;
-        ++accesses;
+    constexpr int kMostCompared = 16;
+    int own = 0;
+    int compared = 0;
+    const auto keeps_order = [&](const Access& access) {
+      if (!Effects{{}, {root(access.buffer)}}.clobbers(owner)) return true;
+      const Element other{access.buffer, access.starts};
+      if (same_element(other, candidate.element)) {
+        ++own;
+        return (access.kind == Access::Kind::Atomic) == candidate.adds &&
+               (candidate.stores || access.kind == Access::Kind::Read);
       }
-    });
-    return alone && (!candidate.adds || accesses == 1);
+      return are_apart && other.buffer == candidate.element.buffer && !other.indices.empty() &&
+             ++compared <= kMostCompared && std::ranges::all_of(other.indices, is_fixed) &&
+             are_apart(candidate.element, other);
+    };
+    return !read_in_place.contains(owner) && std::ranges::all_of(accesses, keeps_order) &&
+           (!candidate.adds || own == 1);
   };
   std::vector<Candidate> movable;
   std::copy_if(found.rbegin(), found.rend(), std::back_inserter(movable), is_movable);
@@ -359,7 +372,16 @@ class Group {
       body = rewrite_elements(
           body, [&](const Element& element) { return moved.contains(element) ? moved.at(element) : element; });
     };
-    for (const Candidate& candidate : find_candidates(body, target_)) {
+    const auto are_apart = [&](const Element& a, const Element& b) {
+      const Var one("member"), other("member");
+      const Facts known = facts.within(one, width_).within(other, width_);
+      for (size_t axis = 0; axis < a.indices.size() && has_plain_indices(a) && has_plain_indices(b); ++axis) {
+        const Interval gap = known.bounds(at_member(a.indices[axis], one) - at_member(b.indices[axis], other));
+        if (gap.least > 0 || gap.most < 0) return true;
+      }
+      return false;
+    };
+    for (const Candidate& candidate : find_candidates(body, target_, are_apart)) {
       const auto wide = widen(candidate, facts, converged);
       if (!wide) continue;
       const Buffer& memory = candidate.element.buffer;

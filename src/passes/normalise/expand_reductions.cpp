@@ -8,6 +8,8 @@
 namespace tegula {
 namespace {
 
+constexpr int64_t kMostUnrolledSteps = 33;
+
 Exprs without(Exprs indices, int axis) {
   indices.erase(indices.begin() + axis);
   return indices;
@@ -20,8 +22,10 @@ Stmt expand(const Reduce& reduce, const SourceLocation& where) {
   Shape kept = shape;
   kept.erase(kept.begin() + reduce.axis);
   const DType type = reduce.to->type;
+  // Choosing among narrow floats rounds nothing, so it is done in the type that the hardware compares.
+  const DType held = is_float(type) && bits_of(type) < 32 && reduce.combiner != Combiner::Add ? DType::Float32 : type;
   const auto term = [&](const Exprs& at) {
-    const Expr value = cast(type, load({reduce.from, at}));
+    const Expr value = cast(held, cast(type, load({reduce.from, at})));
     return reduce.absolute && (is_float(type) || is_signed(type)) ? call(Function::Abs, {value}) : value;
   };
   // The same indices, where the shapes differ only in axes of extent 1.
@@ -33,17 +37,17 @@ Stmt expand(const Reduce& reduce, const SourceLocation& where) {
     return Region::whole(reduce.to).at(coordinates);
   };
 
-  const Buffer partial = changed(make_buffer(reduce.to->name + "_partial", type, Scope::Fragment, result_shape, where),
+  const Buffer partial = changed(make_buffer(reduce.to->name + "_partial", held, Scope::Fragment, result_shape, where),
                                  [](BufferNode& node) { node.partial = true; });
   const auto update = [&](const Exprs& at) -> Stmt {
     return {Update{{partial, in_result(without(at, reduce.axis)).indices}, term(at), reduce.combiner}, where};
   };
   const auto finish = [&](const Exprs& at) {
-    const Expr total = load({partial, at});
+    const Expr total = cast(type, load({partial, at}));
     return assign({reduce.to, at}, reduce.clear ? total : combine(reduce.combiner, load({reduce.to, at}), total),
                   where);
   };
-  return block({{Fill{Region::whole(partial), identity(reduce.combiner, type)}, where},
+  return block({{Fill{Region::whole(partial), identity(reduce.combiner, held)}, where},
                 parallel(shape, update, where),
                 {Combine{partial, reduce.combiner}, where},
                 parallel(result_shape, finish, where)});
@@ -78,10 +82,16 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
   const Buffer totals = make_buffer(scan.to.buffer->name + "_totals", type, Scope::Shared, {chunks, lines}, where);
   const auto line_of = [&](const Exprs& at) { return row_major(without(at, scan.axis), line_shape); };
   const auto step_of = [&](const Exprs& at) { return scan.reverse ? Expr(length - 1) - at[scan.axis] : at[scan.axis]; };
-  const auto accumulate = [&](const Element& to, const Element& before) {
-    return assign(to, combine(scan.combiner, load(before), load(to)), where);
+  // The running value stays in a register, so that no step's load waits for the store before it.
+  const Element carried{make_buffer(scan.to.buffer->name + "_carried", type, Scope::Local, {1}, where), {0}};
+  const auto start_from = [&](const Element& first) {
+    return block({{Allocate{carried.buffer}, where}, assign(carried, load(first), where)});
   };
-
+  const auto accumulate = [&](const Element& to) {
+    return block(
+        {assign(carried, combine(scan.combiner, load(carried), load(to)), where), assign(to, load(carried), where)});
+  };
+  const auto unrolled_if_short = [](int64_t steps) { return steps <= kMostUnrolledSteps ? For::kUnrollFully : 0; };
   const bool in_result = runs_in_result(scan);
   const auto running = [&](const Expr& line, const Expr& step) {
     if (!in_result) return Element{work, {line, step}};
@@ -96,17 +106,16 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
   const auto gather = [&](const Exprs& at) { return assign(running_at(at), load(scan.from.at(at)), where); };
   const auto scan_chunk = [&](const Exprs& at) {
     const Expr start = at[0] * run;
-    const Stmt steps = repeat("step", run - 1, [&](const Expr& step) {
-      return when(start + step + 1 < length,
-                  accumulate(running(at[1], start + step + 1), running(at[1], start + step)));
-    });
-    const Expr total = load(running(at[1], minimum(start + run, length) - 1));
-    return block({steps, chunks > 1 ? assign({totals, at}, total, where) : Stmt()});
+    const auto one_step = [&](const Expr& step) {
+      return when(start + step + 1 < length, accumulate(running(at[1], start + step + 1)));
+    };
+    return block({start_from(running(at[1], start)), repeat("step", run - 1, one_step, unrolled_if_short(run)),
+                  chunks > 1 ? assign({totals, at}, load(carried), where) : Stmt()});
   };
   const auto scan_totals = [&](const Exprs& at) {
-    return repeat("chunk", chunks - 2, [&](const Expr& chunk) {
-      return accumulate({totals, {chunk + 1, at[0]}}, {totals, {chunk, at[0]}});
-    });
+    const auto one_chunk = [&](const Expr& chunk) { return accumulate({totals, {chunk + 1, at[0]}}); };
+    return duplicate(
+        block({start_from({totals, {0, at[0]}}), repeat("chunk", chunks - 2, one_chunk, unrolled_if_short(chunks))}));
   };
   const auto scatter = [&](const Exprs& at) {
     const Expr own = load(running_at(at));

@@ -19,7 +19,7 @@ constexpr std::array<Schedule, 4> kSchedules{{{"a producer and a persistent grid
                                               {"a producer", true, false},
                                               {"no producer", false, false},
                                               {"no producer and two stages", false, false, 2}}};
-/// The first schedule stays unless another is predicted to save this part of its time.
+/// A kernel with products has the first schedule, and any other the third, unless another saves this part of its time.
 constexpr double kLeastGain = 0.1;
 
 class Model {
@@ -50,6 +50,8 @@ class Model {
         std::min<int64_t>(bytes / kRegisterBytes / threads_ + RegisterBudget::kConsumerScalars, target_.max_registers);
   }
 
+  bool multiplies() const { return loops_.matrix > 0; }
+
   double cycles(const Schedule& schedule, int64_t blocks) const {
     const Target::Rates& rates = target_.rates;
     int64_t slots = std::min(stages_, schedule.most_stages);
@@ -57,10 +59,11 @@ class Model {
     const int64_t resident = resident_blocks(schedule, slots);
 
     // Without a producer, the user's threads issue each copy, and meet at a barrier that drains the matrix unit.
-    constexpr double kOperationsForCopy = 8;
+    constexpr double kOperationsForCopy = 4;
     constexpr double kDrained = 1.25;
     const double copies = static_cast<double>(slot_bytes_) / kVectorBytes * kOperationsForCopy;
     const double issue = schedule.teams ? 0 : copies / static_cast<double>(rates.operations_per_cycle);
+    constexpr double kBarriersForRing = 3;
     const double matrix = loops_.matrix / steps_ * (schedule.teams || !loops_.asynchronous ? 1 : kDrained);
     const double arithmetic = loops_.arithmetic / steps_ + issue;
     const double work = std::max({matrix, arithmetic, load_cycles_});
@@ -68,7 +71,8 @@ class Model {
     const double idle = std::max(1.0, static_cast<double>(rates.busy_threads) / threads_);
     const auto barrier = static_cast<double>(rates.barrier_cycles);
     const auto latency = static_cast<double>(rates.memory_cycles);
-    const double alone = matrix + arithmetic * idle + (loops_.barriers / steps_ + (schedule.teams ? 1 : 2)) * barrier;
+    const double alone =
+        matrix + arithmetic * idle + (loops_.barriers / steps_ + (schedule.teams ? kBarriersForRing : 2)) * barrier;
     const double step = std::max(alone, (latency + alone) / static_cast<double>(slots));
     const double start = static_cast<double>(rates.block_start_cycles) * (schedule.teams ? 2 : 1) + latency;
     const double finish = rest_.matrix + rest_.arithmetic * idle + rest_.barriers * barrier;
@@ -132,7 +136,8 @@ Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loa
                   : std::sqrt(model.cycles(schedule, few) * model.cycles(schedule, few * kManyWaves));
   });
   size_t chosen = std::ranges::min_element(cycles) - cycles.begin();
-  if (cycles[chosen] > (1 - kLeastGain) * cycles[0]) chosen = 0;
+  const size_t usual = model.multiplies() ? 0 : 2;
+  if (cycles[chosen] > (1 - kLeastGain) * cycles[usual]) chosen = usual;
   if (const int forced = context.program.options.schedule; forced > 0) chosen = (forced - 1) % kSchedules.size();
 
   std::vector<std::string> others;

@@ -269,13 +269,11 @@ Launch form_teams(Launch launch, const Context& context) {
   }
   if (!any_of(launch.body, [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; }))
     return launch;
-  // The whole team loads only if some load needs it, and there is a bulk copy or a matrix unit that gains by a
-  // producer.
+  // The whole team loads only if some load needs it, and there is also a bulk copy, which a producer makes for free.
   int gatherers = trades && target.has(CopyInstruction::Asynchronous) ? producers : 0;
   std::optional<Splitter> splitter(std::in_place, launch, context, 1, gatherers);
   Slices slices = splitter->slice(launch.body, context.facts(launch), 0);
-  const bool gains = splitter->copies_in_bulk() || any_of(launch.body, is_asynchronous_gemm);
-  if (gatherers != 0 && !(splitter->gathers() && gains && context.program.options.allow_bulk_copies)) {
+  if (gatherers != 0 && !(splitter->gathers() && splitter->copies_in_bulk())) {
     gatherers = 0;
     slices = splitter.emplace(launch, context, 1, gatherers).slice(launch.body, context.facts(launch), 0);
   }

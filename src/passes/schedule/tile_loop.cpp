@@ -145,8 +145,11 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   const last_wave::Deal in_turn{.launched_at_most = count,
                                 .rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1,
                                 .position = round * launch.launched + first};
-  const last_wave::Deal deal =
-      uneven->empty() ? last_wave::split(launch, slices, loads, first, round, context).value_or(in_turn) : in_turn;
+  const auto shared_out =
+      uneven->empty() ? last_wave::split(launch, slices, loads, first, round, context) : std::nullopt;
+  // A loop of one round gains nothing, and tempts the device's compiler to keep every address in a register.
+  if (!shared_out && count.constant().value_or(INT64_MAX) <= context.target.processors) return;
+  const last_wave::Deal deal = shared_out.value_or(in_turn);
   for (Stmt* slice : {&slices.producer, &slices.consumer}) {
     const Stmt body = block({deal.each_round,
                              {Let{position, deal.position}, launch.where},

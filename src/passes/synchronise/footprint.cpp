@@ -78,7 +78,14 @@ Reach Footprint::match(const Footprint& other, int warp_size) const {
   std::vector<uint64_t> keys, other_keys;
   for (size_t axis = 0; axis < std::min(indices_.size(), other.indices_.size()); ++axis) {
     if (!indices_[axis] || !other.indices_[axis]) continue;
-    for (const int64_t step : std::set<int64_t>{1, stride(axis), other.stride(axis)}) {
+    std::set<int64_t> steps{1, stride(axis), other.stride(axis)};
+    // A rotation within a small group hides the thread's own digits below that group, but not those above it.
+    for (const Expr& index : {indices_[axis], other.indices_[axis]}) {
+      walk(index, [&](const Expr& node) {
+        if (node->op == Op::FloorModulo && node->operands[1].constant() > 0) steps.insert(node->operands[1]->integer);
+      });
+    }
+    for (const int64_t step : steps) {
       const int64_t modulus = step == 0 ? 1 : std::gcd(digit(axis, step).modulus, other.digit(axis, step).modulus);
       if (modulus == 1) continue;
       mix(keys, digit(axis, step), modulus);

@@ -319,7 +319,7 @@ class Placer {
       // A barrier for what is carried in can replace a later one, which leaves more to be carried out.
       size_t most = carried.size();
       for (auto most_bare = count_bare(carried);; append(carried, result.last)) {
-        Touches open = seen_by_next_iteration(carried, counted);
+        Touches open = seen_by_next_iteration(carried, stmt);
         append(open, condition);
         result = sequence(parts, open, inside);
         if (jumps || (result.last.size() <= most && count_bare(result.last) <= most_bare)) break;
@@ -338,8 +338,10 @@ class Placer {
     return result;
   }
 
-  /// Those of an iteration's accesses that the next one may conflict with. `loop` is null for a While.
-  static Touches seen_by_next_iteration(Touches touches, const For* loop) {
+  /// Those of an iteration's accesses that the next one may conflict with.
+  static Touches seen_by_next_iteration(Touches touches, const Stmt& stmt) {
+    const auto* loop = stmt.as<For>();
+    for (Touch& touch : touches) touch = in_earlier_round(std::move(touch), stmt);
     if (loop && loop->kind == For::Kind::Independent) {
       std::erase_if(touches, [&](const Touch& touch) { return !is_scratch(touch, loop->body); });
     } else if (loop && loop->kind == For::Kind::Blocks) {

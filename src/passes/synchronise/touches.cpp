@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "analysis/form.h"
+#include "analysis/liveness.h"
+
 namespace tegula {
 namespace {
 
@@ -16,6 +19,14 @@ bool may_share_memory(const Touch& a, const Touch& b) {
   }
   for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.box.size(), b.box.size()); ++axis) {
     if (a.box[axis].most < b.box[axis].least || b.box[axis].most < a.box[axis].least) return false;
+  }
+  for (size_t axis = 0; a.buffer == b.buffer && axis < std::min(a.spans.size(), b.spans.size()); ++axis) {
+    const Span& one = a.spans[axis];
+    const Span& other = b.spans[axis];
+    if (one.base && other.base && same(one.base, other.base) &&
+        (one.offsets.most < other.offsets.least || other.offsets.most < one.offsets.least)) {
+      return false;
+    }
   }
   return !first->self_ordered;
 }
@@ -34,6 +45,22 @@ Reach conflict(const Touch& earlier, const Touch& later, int warp_size) {
   return reach == Reach::Warp && (earlier.behind_warp_barrier || later.behind_warp_barrier) ? Reach::Thread : reach;
 }
 
+Touch in_earlier_round(Touch touch, const Stmt& loop) {
+  const auto* counted = loop.as<For>();
+  for (Span& span : touch.spans) {
+    if (!span.base || !uses_definitions_of(span.base, loop)) continue;
+    const auto step =
+        counted && !uses_definitions_of(span.base, counted->body)
+            ? Facts()
+                  .simplify(substitute(span.base, {{counted->variable, counted->variable + 1}}) - span.base)
+                  .constant()
+            : std::nullopt;
+    if (step) span.offsets = span.offsets + Interval{*step, *step} * Interval{INT32_MIN, -1};
+    if (!step) span = {};
+  }
+  return touch;
+}
+
 Touches coarsened(const Touches& touches) {
   using Key = std::tuple<int64_t, Access::Kind, Threads, bool, std::optional<Atomic::Kind>, bool, bool, Touch::Part>;
   std::map<Key, Touch> hulls;
@@ -44,6 +71,7 @@ Touches coarsened(const Touches& touches) {
     if (is_new) continue;
     Touch& hull = entry->second;
     hull.scatters = nullptr;
+    hull.spans.clear();
     hull.is_bulk_load = hull.is_bulk_load && touch.is_bulk_load;
     if (hull.threads != touch.threads) hull.threads = hull.team;
     hull.footprint = std::make_shared<const Footprint>(covering(*hull.footprint, *touch.footprint));
@@ -67,6 +95,17 @@ Scene Scene::of(const Threads& team, const Facts& facts) {
   std::vector<int64_t> threads(team.count);
   std::iota(threads.begin(), threads.end(), team.first);
   return {facts, team, std::make_shared<const std::vector<int64_t>>(std::move(threads))};
+}
+
+Span TouchFinder::span_of(const Expr& start, int64_t extent, const Scene& scene) const {
+  if (start->reads_memory || !is_linear(start->type) || scene.facts.may_have_wrapped(start)) return {};
+  Substitution corner{{launch_.thread, 0}};
+  for (const Expr& axis : scene.axes) corner.emplace_back(axis, integer(0, axis->type));
+  // The normal form puts a constant last, and that goes to the offsets.
+  Expr base = Facts().simplify(substitute(start, corner));
+  if ((base->op == Op::Add || base->op == Op::Subtract) && base->operands[1].constant()) base = base->operands[0];
+  if (on_thread_.of(base)) return {};
+  return {base, scene.facts.bounds(start - base) + Interval{0, extent - 1}};
 }
 
 bool TouchFinder::takes_own_data(const Expr& index) const {
@@ -98,6 +137,7 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
       const Interval start = scene.facts.bounds(index);
       touch.box.push_back({start.least, start.most > INT32_MAX ? INT64_MAX : start.most + access.extents[axis] - 1});
       indices.push_back(access.extents[axis] == 1 ? index : Expr());
+      touch.spans.push_back(span_of(index, access.extents[axis], scene));
       names_thread = names_thread || uses(index, launch_.thread);
       if (scene.apart && stmt.is<Store>() && access.kind == Access::Kind::Write && takes_own_data(index))
         touch.scatters = stmt.id();
@@ -117,6 +157,12 @@ Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_oper
     append(touches, all(inner, inside, by_tile_operation));
     return inner;
   });
+  // What a loop in here defines has other values in other rounds, which nothing outside can tell apart.
+  for (Touch& touch : touches) {
+    for (Span& span : touch.spans) {
+      if (span.base && stmt.is<For, While, Parallel>() && uses_definitions_of(span.base, stmt)) span = {};
+    }
+  }
   if (starts_loads(stmt) && context_.target.has(CopyInstruction::Asynchronous)) {
     for (Touch& touch : touches) {
       if (touch.kind == Access::Kind::Write && touch.buffer->scope == Scope::Shared) touch.part = Touch::Part::Start;
@@ -133,6 +179,8 @@ Stmt TouchFinder::map_inside(const Stmt& stmt, const Scene& scene,
     inside = Scene::of(members, scene.facts.assuming(context_.belongs(launch_, members)));
   }
   inside.apart = inside.apart || is_steered(stmt);
+  if (const auto* loop = stmt.as<Parallel>()) inside.axes.assign(loop->axes.begin(), loop->axes.end());
+  if (const auto* loop = stmt.as<For>(); loop && !scene.axes.empty()) inside.axes.push_back(loop->variable);
   const auto* branch = stmt.as<If>();
   bool is_first_side = branch && branch->then;
   return map_children(stmt, Facts(inside.facts), [&](const Stmt& child, const Facts& known) {

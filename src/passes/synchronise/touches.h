@@ -8,6 +8,12 @@
 
 namespace tegula {
 
+/// Where an access lies on one axis: within `offsets` of a value that all threads agree on. Null for anywhere.
+struct Span {
+  Expr base;
+  Interval offsets;
+};
+
 struct Touch {
   Access::Kind kind;
   Buffer buffer;
@@ -26,6 +32,7 @@ struct Touch {
   bool behind_signal = false;  ///< Code that sends or awaits a signal has followed it.
   /// An asynchronous write is two touches: earlier accesses must precede its start, and later ones follow its end.
   enum class Part : uint8_t { Whole, Start, End } part = Part::Whole;
+  std::vector<Span> spans;    ///< One for each axis, or none.
   bool is_bulk_load = false;  ///< No barrier of a team can order two of these.
 };
 
@@ -36,6 +43,8 @@ inline void append(Touches& touches, const Touches& more) { touches.insert(touch
 /// Which threads must meet between the two. Reach::Thread if none need to.
 Reach conflict(const Touch& earlier, const Touch& later, int warp_size);
 
+/// The same touch, made by any earlier round of this For or While.
+Touch in_earlier_round(Touch touch, const Stmt& loop);
 /// Fewer touches that conflict with all that these do: those that differ only in their places become one.
 Touches coarsened(const Touches& touches);
 
@@ -45,6 +54,7 @@ struct Scene {
   Threads team;
   ThreadList active;   ///< Those of the team that may get here.
   bool apart = false;  ///< They came here by control flow that they take separately.
+  Exprs axes;          ///< Those of the Parallel around it, and the variables of the loops in that.
 
   /// The least range that holds the active threads.
   Threads range() const;
@@ -71,6 +81,7 @@ class TouchFinder {
                   const std::function<Stmt(const Stmt&, const Scene&)>& change) const;
 
  private:
+  Span span_of(const Expr& start, int64_t extent, const Scene& scene) const;
   bool takes_own_data(const Expr& index) const;
 
   const Launch& launch_;

@@ -51,7 +51,7 @@ def product(style):
 def test_tiles_that_are_gathered_or_loaded_in_pieces_or_branches_become_rings(style, target, rng):
     a, b = (rng.integers(-2, 3, (rows, STEPS * 64)).astype("float16") for rows in (ROWS, 64))
     pages, c = rng.permutation(ROWS // 16)[:8].astype("int32"), np.full((128, 64), 7, "float16")
-    kernel = tegula.compile(product(style), target=target, simulate=True)
+    kernel = tegula.compile(product(style), target=target, simulate=True, pass_configs={"tegula.schedule": 1})
     kernel(a, b, pages, 100, c)
 
     b[:, 64:128] = b[:, :64] if style == "pieces" else 0

@@ -80,3 +80,21 @@ def test_the_report_names_an_access_that_cannot_coalesce():
 
     [skipped] = tegula.lower(main, "cuda:sm_80").report.skipped
     assert (skipped.subject, skipped.choice, skipped.bytes) == ("load X", "not coalesced", 128 * 32)
+
+
+def test_a_conversion_leaves_a_loop_that_does_not_change_its_fragment(rng):
+    @T.prim_func
+    def main(X: T.Tensor((256,)), W: T.Tensor((256, 128)), Y: T.Tensor((128,))):
+        with T.Kernel(1):
+            x, y = T.alloc_fragment(256, "float32"), T.alloc_fragment(128, "float32")
+            T.copy(X, x)
+            T.clear(y)
+            for k in T.serial(256):
+                for j in T.Parallel(128):
+                    y[j] += x[k] * W[k, j]
+            T.copy(y, Y)
+
+    x, w = (rng.integers(-3, 4, shape).astype("float32") for shape in [256, (256, 128)])
+    kernel = tegula.compile(main, -1, target="cuda:sm_80", simulate=True, pass_configs={"tegula.layouts": 1})
+    np.testing.assert_array_equal(kernel(x, w), x @ w)
+    assert "sync_block" not in kernel.kernel_source.partition("k < 256")[2]

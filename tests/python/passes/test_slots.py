@@ -92,3 +92,59 @@ def test_a_tensor_at_an_address_moves_in_vectors_where_that_is_aligned(offset, r
             kernel(np.array([data.ctypes.data]), width), np.pad(data, [(0, 0), (0, 512 - width)])
         )
     assert widths(kernel)["load rows"] == 16
+
+
+def test_accesses_that_are_apart_need_no_barrier_and_move_in_vectors(rng):
+    @T.prim_func
+    def main(Mix: T.Tensor((8,)), X: T.Tensor((8, 1024))):
+        with T.Kernel(1):
+            mix = T.alloc_fragment(8, "float32")
+            T.copy(Mix, mix)
+            for row in T.serial(8):
+                for j in T.Parallel(512):
+                    low, high = X[row, j], X[row, j + 512]
+                    scale = mix[row]
+                    if row < 7:
+                        X[row, j], X[row, j + 512] = high * scale, low
+
+    mix, x = (rng.integers(-4, 5, shape).astype("float32") for shape in [8, (8, 1024)])
+    expected = np.vstack([np.hstack([x[:7, 512:] * mix[:7, None], x[:7, :512]]), x[7:]])
+    kernel = tegula.compile(main, target="cuda:sm_80", simulate=True)
+    kernel(mix, x)
+    np.testing.assert_array_equal(x, expected)
+    assert widths(kernel)["store X"] == 16 and "sync_block" not in kernel.kernel_source
+
+
+def test_rows_that_overlap_from_round_to_round_keep_their_barrier(rng):
+    @T.prim_func
+    def main(X: T.Tensor((1024,))):
+        with T.Kernel(1):
+            for step in T.serial(4):
+                for j in T.Parallel(256):
+                    X[step * 255 + j] *= 2
+
+    x, expected = np.ones(1024, "float32"), np.ones(1024, "float32")
+    for step in range(4):
+        expected[step * 255 :][:256] *= 2
+    tegula.compile(main, target="cuda:sm_80", simulate=True)(x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_threads_own_loop_along_a_row_moves_in_vectors_with_no_guard(rng):
+    @T.prim_func
+    def main(X: T.Tensor((16, 64)), Y: T.Tensor((16, 64))):
+        with T.Kernel(1):
+            thread = T.get_thread_binding()
+            row = thread // 8
+            total = T.alloc_var("float32")
+            for k in T.serial(8):
+                total += X[row, (thread - row * 8) * 8 + k]
+                Y[row, (thread - row * 8) * 8 + k] = total
+
+    x = rng.integers(-4, 5, (16, 64)).astype("float32")
+    kernel = simulated(main)
+    np.testing.assert_array_equal(kernel(x), x.reshape(-1, 8).cumsum(axis=1).reshape(16, 64))
+    assert (
+        widths(kernel) == {"load X": 16, "store Y": 16}
+        and "if (" not in kernel.kernel_source.partition("main_kernel")[2]
+    )

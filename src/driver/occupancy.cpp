@@ -1,0 +1,61 @@
+#include "driver/occupancy.h"
+
+#include <algorithm>
+
+#include "ir/visit.h"
+#include "passes/cost/resources.h"
+#include "passes/shared/block_order.h"
+
+namespace tegula {
+namespace {
+
+/// The blocks that a processor should be asked to hold; 0 if one more than now is out of reach, or of no use.
+int more_blocks(const Launch& launch, const Report::Resources& used, const Target& target) {
+  // Beyond this part of the registers, the compiler would have to spill.
+  constexpr double kLeastKept = 0.7;
+  const bool is_decided =
+      launch.blocks_per_processor > 1 || used.threads != launch.threads || contains<Team>(launch.body);
+  if (is_decided || used.registers == 0 || used.spilled_bytes != 0) return 0;
+  const int64_t threads = round_up(launch.threads, target.warp_size);
+  const int64_t blocks = target.processor_registers / (threads * round_up(used.registers, Target::kRegisterStep));
+  const int64_t allowed =
+      target.registers_on_entry((blocks + 1) * threads) / Target::kRegisterStep * Target::kRegisterStep;
+  const bool gains = blocks * threads < target.rates.busy_threads &&
+                     blocks_in_shared_memory(used.shared_bytes, target) > blocks &&
+                     block_count(launch).constant().value_or(INT64_MAX) > blocks * target.processors;
+  return gains && static_cast<double>(allowed) >= kLeastKept * used.registers ? static_cast<int>(blocks + 1) : 0;
+}
+
+}  // namespace
+
+Compiled with_most_blocks(const Program& program, const std::function<Compiled(const Program&)>& compile) {
+  Compiled free = compile(program);
+  const std::vector<Report::Resources>& before = free.lowered.report.launches;
+  Program tighter = program;
+  std::vector<Report::Entry> entries;
+  for (size_t index = 0; index < before.size(); ++index) {
+    Launch& launch = tighter.launches[index];
+    const int blocks = more_blocks(launch, before[index], free.lowered.target);
+    if (blocks == 0) continue;
+    launch.blocks_per_processor = blocks;
+    entries.push_back({launch.where, "registers", text("few enough for {} blocks on each processor", blocks),
+                       text("the compiler would have taken {}", before[index].registers)});
+  }
+  if (entries.empty()) return free;
+
+  Compiled held = compile(tighter);
+  Report& report = held.lowered.report;
+  const auto slows_products = [](const Report& one) {
+    return one.compiler_log.find("Potential Performance Loss") != std::string::npos;
+  };
+  if (!std::ranges::equal(report.launches, before, {}, &Report::Resources::spilled_bytes,
+                          &Report::Resources::spilled_bytes) ||
+      slows_products(report) != slows_products(free.lowered.report)) {
+    return free;
+  }
+  std::ranges::copy(entries, std::back_inserter(report.schedule));
+  held.cache.hit = held.cache.hit && free.cache.hit;
+  return held;
+}
+
+}  // namespace tegula
