@@ -170,14 +170,15 @@ Device device_of(dlpack::DeviceKind kind, int index) {
   return {Device::Kind::Other};
 }
 
-Argument read_tensor(const dlpack::Tensor& from) {
-  Argument tensor{.kind = Kind::Tensor,
-                  .address = reinterpret_cast<uint64_t>(from.data) + from.byte_offset,
-                  .type = type_of(from),
-                  .element_bytes = ceil_divide(int64_t{from.bits} * from.lanes, 8),
-                  .shape = Shape(from.shape, from.shape + from.rank),
-                  .byte_strides = Shape(from.rank),
-                  .device = device_of(from.device_kind, from.device_index)};
+/// Fills in an absent argument, in the memory that its lists have.
+void read_tensor(const dlpack::Tensor& from, Argument& tensor) {
+  tensor.kind = Kind::Tensor;
+  tensor.address = reinterpret_cast<uint64_t>(from.data) + from.byte_offset;
+  tensor.type = type_of(from);
+  tensor.element_bytes = (from.bits * from.lanes + 7) / 8;
+  tensor.shape.assign(from.shape, from.shape + from.rank);
+  tensor.byte_strides.resize(from.rank);
+  tensor.device = device_of(from.device_kind, from.device_index);
   int64_t dense = 1;
   for (int axis = from.rank - 1; axis >= 0; --axis) {
     tensor.byte_strides[axis] =
@@ -190,7 +191,6 @@ Argument read_tensor(const dlpack::Tensor& from) {
             ? text("complex{}", from.bits)
             : text("DLPack's type {} with {} lanes of {} bits", static_cast<int>(from.code), from.lanes, from.bits);
   }
-  return tensor;
 }
 
 /// What is known of a type of tensor.
@@ -200,9 +200,10 @@ struct TensorType {
   const dlpack::ExchangeApi* exchange = nullptr;  ///< Only PyTorch's is used: it has no way to say "read-only".
 };
 
+TensorType last_type;
+
 TensorType describe_type(nb::handle type) {
-  static TensorType last;
-  if (last.type.is(type)) return last;
+  if (last_type.type.is(type)) return last_type;
   TensorType found{.type = type};
   const nb::object base = nb::getattr(imported("torch"), "Tensor", nb::none());
   found.is_torch = base.is_type() && PyType_IsSubtype(reinterpret_cast<PyTypeObject*>(type.ptr()),
@@ -216,9 +217,11 @@ TensorType describe_type(nb::handle type) {
   }
   // The remembered type is kept alive, so that no other can take its address.
   type.inc_ref();
-  std::exchange(last, found).type.dec_ref();
+  std::exchange(last_type, found).type.dec_ref();
   return found;
 }
+
+bool is_known_as_torch(nb::handle object) { return last_type.is_torch && last_type.type.is(object.type()); }
 
 /// Calls `__dlpack__`, in the way of DLPack 1.0 if the producer knows it.
 nb::object export_capsule(nb::handle object, nb::handle stream) {
@@ -232,8 +235,10 @@ nb::object export_capsule(nb::handle object, nb::handle stream) {
 }
 
 Argument read_capsule(nb::handle capsule) {
+  Argument tensor;
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
-    return read_tensor(*static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")));
+    read_tensor(*static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor")), tensor);
+    return tensor;
   }
   const auto* owned =
       static_cast<const dlpack::VersionedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
@@ -242,18 +247,37 @@ Argument read_capsule(nb::handle capsule) {
     return unusable(text("an array of DLPack {}", owned->major_version));
   if (owned->tensor.bits < 8 && (owned->flags & dlpack::VersionedTensor::kIsPadded) != 0)
     return unusable("an array with one element to a byte");
-  Argument tensor = read_tensor(owned->tensor);
+  read_tensor(owned->tensor, tensor);
   tensor.read_only = (owned->flags & (dlpack::VersionedTensor::kReadOnly | dlpack::VersionedTensor::kIsCopy)) != 0;
   return tensor;
 }
 
+/// Those of an earlier call, whose memory the next takes over. The GIL guards them, and they are never freed.
+std::vector<Argument>& spare_arguments() {
+  static auto* const spare = new std::vector<Argument>;
+  return *spare;
+}
+
+/// Makes it absent, and keeps the lists' memory.
+void reset(Argument& argument) {
+  Argument absent{.shape = std::move(argument.shape), .byte_strides = std::move(argument.byte_strides)};
+  absent.shape.clear();
+  absent.byte_strides.clear();
+  argument = std::move(absent);
+}
+
 }  // namespace
 
-CallArguments::CallArguments(std::span<const nb::handle> objects) : arguments_(objects.size()) {
+CallArguments::~CallArguments() { spare_arguments() = std::move(arguments_); }
+
+CallArguments::CallArguments(std::span<const nb::handle> objects) : arguments_(std::move(spare_arguments())) {
+  arguments_.resize(objects.size());
   std::optional<Torch::WithoutModes> without_modes;
   for (size_t index = 0; index < objects.size(); ++index) {
+    reset(arguments_[index]);
     if (!objects[index] || !read_directly(objects[index], arguments_[index])) continue;
-    if (arguments_[index].kind != Kind::Tensor || is_instance(objects[index], Constants::get().array_type)) continue;
+    if (arguments_[index].kind != Kind::Tensor) continue;
+    if (!is_known_as_torch(objects[index]) && is_instance(objects[index], Constants::get().array_type)) continue;
     if (!without_modes) without_modes.emplace(*(torch_ = &Torch::get()));
     check_torch(objects[index], arguments_[index]);
   }
@@ -309,9 +333,33 @@ void CallArguments::join_cupy(nb::handle object) {
   if (stream_ != own) awaited_gpu_ = index;
 }
 
+void CallArguments::read_torch(nb::handle object, Argument& argument) {
+  const TensorType type = describe_type(object.type());
+  if (type.exchange != nullptr) {
+    dlpack::Tensor tensor{};
+    if (type.exchange->borrow(object.ptr(), &tensor) != 0) nb::raise_python_error();
+    read_tensor(tensor, argument);
+    if (!stream_ && argument.device.kind == Device::Kind::Cuda &&
+        type.exchange->current_stream(tensor.device_kind, tensor.device_index, &stream_.emplace()) != 0) {
+      nb::raise_python_error();
+    }
+  } else {
+    const nb::object torch = nb::module_::import_("torch");
+    argument =
+        read_capsule(kept_.emplace_back(torch.attr("utils").attr("dlpack").attr("to_dlpack")(object.attr("detach")())));
+    if (!stream_ && argument.device.kind == Device::Kind::Cuda) {
+      const nb::object stream = torch.attr("cuda").attr("current_stream")(argument.device.index);
+      stream_ = PyLong_AsVoidPtr(nb::object(stream.attr("cuda_stream")).ptr());
+    }
+  }
+  if (argument.device.kind == Device::Kind::Cuda) torch_gpu_ = argument.device.index;
+}
+
 bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
   const Constants& constants = Constants::get();
-  if (PyLong_Check(object.ptr())) {
+  if (is_known_as_torch(object)) {
+    read_torch(object, argument);
+  } else if (PyLong_Check(object.ptr())) {
     argument = read_integer(object);
   } else if (object.is_none()) {
     argument = {.kind = Kind::None, .description = "None"};
@@ -325,26 +373,8 @@ bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
     if (belongs_to(object, "numpy", "longdouble")) return read_directly(nb::float_(object), argument);
     argument = unusable(text("an object of type {}", name_of_type(object)));
   } else {
-    const TensorType type = describe_type(object.type());
-    if (!type.is_torch) return false;
-    if (type.exchange != nullptr) {
-      dlpack::Tensor tensor{};
-      if (type.exchange->borrow(object.ptr(), &tensor) != 0) nb::raise_python_error();
-      argument = read_tensor(tensor);
-      if (!stream_ && argument.device.kind == Device::Kind::Cuda &&
-          type.exchange->current_stream(tensor.device_kind, tensor.device_index, &stream_.emplace()) != 0) {
-        nb::raise_python_error();
-      }
-    } else {
-      const nb::object torch = nb::module_::import_("torch");
-      argument = read_capsule(
-          kept_.emplace_back(torch.attr("utils").attr("dlpack").attr("to_dlpack")(object.attr("detach")())));
-      if (!stream_ && argument.device.kind == Device::Kind::Cuda) {
-        const nb::object stream = torch.attr("cuda").attr("current_stream")(argument.device.index);
-        stream_ = PyLong_AsVoidPtr(nb::object(stream.attr("cuda_stream")).ptr());
-      }
-    }
-    if (argument.device.kind == Device::Kind::Cuda) torch_gpu_ = argument.device.index;
+    if (!describe_type(object.type()).is_torch) return false;
+    read_torch(object, argument);
   }
   return true;
 } catch (const nb::python_error& error) {

@@ -18,6 +18,9 @@ class CallArguments {
  public:
   /// A null object is an absent argument.
   explicit CallArguments(std::span<const nanobind::handle> objects);
+  CallArguments(const CallArguments&) = delete;
+  CallArguments& operator=(const CallArguments&) = delete;
+  ~CallArguments();
 
   /// Fills in an absent argument.
   void supply(size_t index, nanobind::handle object);
@@ -37,6 +40,7 @@ class CallArguments {
 
  private:
   bool read_directly(nanobind::handle object, Argument& argument);
+  void read_torch(nanobind::handle object, Argument& argument);
   void check_torch(nanobind::handle object, Argument& argument);
   void join_cupy(nanobind::handle object);
   void read_exported(nanobind::handle object, Argument& argument);

@@ -1,6 +1,7 @@
 #include "runtime/binding.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "support/error.h"
@@ -54,7 +55,7 @@ bool is_linear_in(const Formula& formula, size_t symbol) {
 /// A tensor's extents and strides in elements of the parameter's type. Packed elements pair up along the last axis.
 class Elements {
  public:
-  Elements(const Argument& tensor, DType type) : tensor_(tensor), packed_(is_packed(type)), bytes_(bytes_of(type)) {}
+  Elements(const Argument& tensor, DType type) : tensor_(tensor), packed_(is_packed(type)) {}
 
   /// A tensor with no axes stands for one with a single element.
   size_t rank() const { return std::max<size_t>(1, tensor_.shape.size()); }
@@ -66,13 +67,14 @@ class Elements {
   bool steps(size_t axis) const { return !tensor_.shape.empty() && tensor_.shape[axis] > 1 && !tensor_.is_empty(); }
   int64_t stride(size_t axis) const {
     if (tensor_.shape.empty() || (is_paired(axis) && !steps(axis))) return 1;
-    return tensor_.byte_strides[axis] / bytes_ * (packed_ && !is_paired(axis) ? 2 : 1);
+    // An element's size is a power of two, and a division would be a good part of a call's checks.
+    return (tensor_.byte_strides[axis] >> std::countr_zero<uint64_t>(tensor_.element_bytes)) *
+           (packed_ && !is_paired(axis) ? 2 : 1);
   }
 
  private:
   const Argument& tensor_;
   bool packed_;
-  int bytes_;
 };
 
 class Binder {
@@ -185,11 +187,11 @@ class Binder {
                     tensor.shape.size(), tuple_of(tensor.shape));
     }
     if (tensor.is_empty()) return;
-    bool aligned = tensor.address % tensor.element_bytes == 0;
+    uint64_t offsets = tensor.address;
     for (size_t axis = 0; axis < tensor.shape.size(); ++axis) {
-      aligned &= tensor.shape[axis] == 1 || tensor.byte_strides[axis] % tensor.element_bytes == 0;
+      if (tensor.shape[axis] != 1) offsets |= tensor.byte_strides[axis];
     }
-    if (!aligned) {
+    if ((offsets & (tensor.element_bytes - 1)) != 0) {
       throw refusal(index, "must have elements aligned to {} bytes, but got the address {:#x} and byte strides {}",
                     tensor.element_bytes, tensor.address, tuple_of(tensor.byte_strides))
           .hint("pass a copy");
