@@ -60,7 +60,9 @@ const std::vector<Stage> kForThreads{
         PASS(expand_reductions),
         PASS(privatise_fragments),
         PASS(split_variables),
-        PASS(normalise_loops)}},
+        PASS(normalise_loops),
+        PASS(find_copies),
+        PASS(bypass_tiles)}},
     // A unit dictates the placement of its operands, which decides how they can be copied.
     {Phase::Select, {
         PASS(stage_operands),
@@ -110,6 +112,7 @@ const std::vector<Stage> kForThreads{
         PASS(order_blocks),
         PASS(place_accesses),
         PASS(simplify),
+        PASS(unroll_loads),
         PASS(report_accesses),
         PASS(widen_indices),
         PASS(wrap_integers)}},

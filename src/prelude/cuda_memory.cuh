@@ -60,6 +60,13 @@ TG_FUNCTION void move(void* to, const void* from) {
   if constexpr (Bytes == 2) *(u16*)to = *(const u16*)from;
   if constexpr (Bytes == 1) *(u8*)to = *(const u8*)from;
 }
+template <int Bytes>
+TG_FUNCTION void move(void* to, const void* from, bool valid) {
+  if constexpr (Bytes == 16) *(uint4*)to = valid ? *(const uint4*)from : uint4{};
+  if constexpr (Bytes == 8) *(uint2*)to = valid ? *(const uint2*)from : uint2{};
+  if constexpr (Bytes == 4) *(u32*)to = valid ? *(const u32*)from : 0;
+  if constexpr (Bytes == 2) *(u16*)to = valid ? *(const u16*)from : 0;
+}
 
 // for: fence_before fence_after
 // An ordered atomic is a relaxed one between these two.

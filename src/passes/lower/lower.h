@@ -13,6 +13,7 @@ Pass sink_products;
 Pass order_blocks;
 Pass place_accesses;
 Pass simplify;
+Pass unroll_loads;
 Pass report_accesses;
 Pass widen_indices;
 Pass wrap_integers;

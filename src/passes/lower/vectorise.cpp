@@ -10,6 +10,7 @@
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/lower/wide_access.h"
+#include "passes/shared/zero.h"
 
 namespace tegula {
 namespace {
@@ -278,9 +279,6 @@ class Group {
     }
     const auto* store = body.as<Store>();
     if (!store || store->to.buffer->scope != Scope::Shared) return {};
-    const auto is_zero = [](const Expr& value) {
-      return value.is(0) || (value->op == Op::Real && std::bit_cast<int64_t>(value->real) == 0);
-    };
     const bool chooses = store->value->op == Op::Select && is_zero(store->value->operands[2]);
     const Expr& value = chooses ? store->value->operands[1] : store->value;
     bool all_or_none = true;
@@ -311,7 +309,7 @@ class Group {
   /// Moves a candidate between memory and `registers`, which hold its elements for the group in order.
   Stmt transfer(const Candidate& candidate, const WideAccess& wide, const Element& registers, bool stores,
                 const SourceLocation& where) const {
-    return each_instruction(wide, [&](const Expr& start) {
+    return each_instruction(wide, [&](const Expr& start) -> Stmt {
       const auto in_registers = [&](const Expr& position) {
         return Element{
             registers.buffer, {registers.indices[0] + start / wide.iterations * wide.elements + position}, true};
@@ -323,6 +321,12 @@ class Group {
                            .count = static_cast<int>(wide.elements),
                            .adds = candidate.adds},
                       where);
+      // Zeroing the registers a word at a time keeps narrow elements packed.
+      const Expr inside = wide.at(wide.inside, first_ + start);
+      if (!stores && wide.all_or_none && !inside.constant() && is_zero(outside_value(memory.buffer)) &&
+          target_.has(CopyInstruction::Asynchronous)) {
+        return move.with(&Move::valid, inside);
+      }
       const auto one_by_one = [&](const Expr& member) -> Stmt {
         const Element own = in_registers(substitute(wide.position, {{wide.member, member}}));
         const Element element = sweep(candidate.element).at(first_ + start + member);
@@ -331,8 +335,7 @@ class Group {
         return candidate.adds ? Stmt(Atomic{Atomic::Kind::Add, element, load(own)}, where)
                               : assign(element, load(own), where);
       };
-      return when(wide.at(wide.inside, first_ + start), move,
-                  repeat("member", wide.iterations, one_by_one, For::kUnrollFully));
+      return when(inside, move, repeat("member", wide.iterations, one_by_one, For::kUnrollFully));
     });
   }
 

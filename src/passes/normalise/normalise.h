@@ -29,5 +29,7 @@ Pass expand_reductions;
 Pass privatise_fragments;
 Pass split_variables;
 Pass normalise_loops;
+Pass find_copies;
+Pass bypass_tiles;
 
 }  // namespace tegula

@@ -11,6 +11,7 @@
 #include "passes/overlap/corners.h"
 #include "passes/overlap/overlap.h"
 #include "passes/shared/bulk_copies.h"
+#include "passes/shared/teams.h"
 
 namespace tegula {
 namespace {
@@ -110,12 +111,21 @@ bool is_only_access(const Region& region, const Site& site, const std::vector<Ac
   return overlapping == 1 && !tensor->may_overlap && std::ranges::all_of(site.loops, moves_on);
 }
 
+/// Without a producer, a block's loads and stores hide behind other blocks, so staging must not displace one.
+int64_t room_for_staging(const Launch& launch, const Target& target) {
+  const int64_t used = total_shared_bytes(launch.body);
+  const int64_t blocks =
+      team_with(launch.body, Team::Role::Producer)
+          ? 1
+          : std::clamp<int64_t>(blocks_in_shared_memory(used, target), 1, RegisterBudget::kMostBlocks);
+  return std::min(target.shared_bytes, target.processor_shared_bytes / blocks - target.reserved_shared_bytes) -
+         kSpareBytes - used;
+}
+
 class Stager {
  public:
   Stager(const Launch& launch, const Context& context)
-      : launch_(launch),
-        context_(context),
-        room_(context.target.shared_bytes - kSpareBytes - total_shared_bytes(launch.body)) {
+      : launch_(launch), context_(context), room_(room_for_staging(launch, context.target)) {
     walk(launch.body, [&](const Stmt& stmt) {
       for (const Access& access : own_accesses(stmt)) accesses_[root(access.buffer)].push_back(access);
     });

@@ -107,3 +107,32 @@ def test_a_grid_that_looks_up_its_tiles_still_runs_in_panels():
             T.copy(c, C[Tiles[tile, 0], x * 128])
 
     assert "in panels of" in str(tegula.lower(main, "cuda:sm_90a").report)
+
+
+@pytest.mark.parametrize("limit, is_copy", [(100, True), (90, False)])
+def test_a_loop_that_only_copies_is_a_copy_unless_its_mask_hides_something(limit, is_copy, rng):
+    @T.prim_func
+    def main(A: T.Tensor((100, 192), "float16"), Steps: T.Tensor((2, 4), "int32"), C: T.Tensor((100, 64), "float16")):
+        with T.Kernel(2) as block:
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            steps, total = T.alloc_shared(4, "int32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(Steps[block, :], steps)
+            T.clear(total)
+            for k in T.Pipelined(steps[3], num_stages=2):
+                T.copy(A[0, 0], a)
+                left = steps[k] * 64
+                for i, j in T.Parallel(64, 64):
+                    a[i, j] = A[block * 64 + i, left + T.min(j, 63)] if block * 64 + i < limit else 0
+                for i, j in T.Parallel(64, 64):
+                    total[i, j] += a[i, j]
+            T.copy(total, c)
+            for i, j in T.Parallel(64, 64):
+                if block * 64 + i < limit:
+                    C[block * 64 + i, j] = c[i, j]
+
+    a, c = rng.integers(-4, 5, (100, 192)).astype("float16"), np.full((100, 64), 7, "float16")
+    kernel = tegula.compile(main, target="cuda:sm_90a", simulate=True, pass_configs={"tegula.schedule": 1})
+    kernel(a, np.array([[2, 0, 9, 2]] * 2, "int32"), c)
+    np.testing.assert_array_equal(c[:limit], (a[:, :64] + a[:, 128:])[:limit])
+    assert (c[limit:] == 7).all()
+    assert (("A -> a", "tma") in [(entry.subject, entry.choice) for entry in kernel.report.copies]) == is_copy

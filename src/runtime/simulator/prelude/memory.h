@@ -129,6 +129,11 @@ TG_FUNCTION void move(Pointer<To> to, Pointer<From> from) {
   const char* source = from.reach(Bytes, Use::Read);
   __builtin_memmove(to.reach(Bytes, Use::Write, source), source, Bytes);
 }
+template <int Bytes, class To, class From>
+TG_FUNCTION void move(Pointer<To> to, Pointer<From> from, bool valid) {
+  if (valid) return move<Bytes>(to, from);
+  __builtin_memset(to.reach(Bytes, Use::Write), 0, Bytes);
+}
 
 // ---- Atomics. Blocks may run in parallel, so these are the host's own.
 
