@@ -9,6 +9,7 @@
 #include "analysis/effects.h"
 #include "ir/loops.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/rings.h"
 #include "passes/shared/zero.h"
 
 namespace tegula {
@@ -68,12 +69,35 @@ Stmt as_copy(const Stmt& stmt, Facts facts, const Dependence& on_thread) {
   return on_thread.within(copy) ? stmt : copy;
 }
 
+/// A load whose rows make a few boxes, as those of an image do in a convolution, as a loop of copies.
+Stmt as_copies(const Stmt& stmt, const Facts& facts, const Dependence& on_thread) {
+  constexpr int64_t kMostPieces = 8;
+  constexpr int64_t kFewestRows = 16;
+  const Parallel& loop = *stmt.as<Parallel>();
+  const int64_t rows = loop.axes.size() > 1 && is_plain_load(stmt) ? loop.extents[0]->integer : 0;
+  for (int64_t pieces = 2; pieces <= kMostPieces && rows % pieces == 0 && rows / pieces >= kFewestRows; pieces *= 2) {
+    const Var piece("piece");
+    Parallel part = loop;
+    part.axes[0] = Var(loop.axes[0]->name);
+    part.extents[0] = rows / pieces;
+    part.body = substitute(loop.body, {{loop.axes[0], piece * part.extents[0] + part.axes[0]}});
+    const Stmt copy = as_copy({part, stmt.where()}, facts.within(piece, pieces), on_thread);
+    if (copy.is<Copy>())
+      return {For{.variable = piece, .extent = pieces, .body = copy, .unroll = For::kUnrollFully}, stmt.where()};
+  }
+  return stmt;
+}
+
 }  // namespace
 
 Launch find_copies(Launch launch, const Context& context) {
   const Dependence on_thread = Dependence::on_thread(launch);
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
-    return stmt.is<Parallel>() ? as_copy(stmt, site.facts, on_thread) : stmt;
+    if (!stmt.is<Parallel>()) return stmt;
+    const Stmt copy = as_copy(stmt, site.facts, on_thread);
+    const auto is_pipelined = [](const Stmt& loop) { return loop.is<For>() && loop.as<For>()->stages > 0; };
+    const bool may_be_bulk = context.target.has(CopyInstruction::Bulk) && std::ranges::any_of(site.loops, is_pipelined);
+    return copy.is<Parallel>() && may_be_bulk ? as_copies(stmt, site.facts, on_thread) : copy;
   });
   return launch;
 }

@@ -32,6 +32,7 @@ class Model {
     add(launch.body, 1, false, context);
     for (const EarlyLoad& load : loads) {
       slot_bytes_ += load.bytes;
+      gathers_ = gathers_ || contains<Parallel>(load.stmt);
       // What several blocks load comes from the cache.
       bool is_own = true;
       for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
@@ -66,7 +67,9 @@ class Model {
     constexpr double kBarriersForRing = 3;
     const double matrix = loops_.matrix / steps_ * (schedule.teams || !loops_.asynchronous ? 1 : kDrained);
     const double arithmetic = loops_.arithmetic / steps_ + issue;
-    const double work = std::max({matrix, arithmetic, load_cycles_});
+    // A team that gathers signals a slot thread by thread, which keeps the path to shared memory from its loads.
+    const double signalling = schedule.teams && gathers_ ? producers_ / 2.0 : 0;
+    const double work = std::max({matrix, arithmetic, load_cycles_ + signalling});
 
     const double idle = std::max(1.0, static_cast<double>(rates.busy_threads) / threads_);
     const auto barrier = static_cast<double>(rates.barrier_cycles);
@@ -115,6 +118,7 @@ class Model {
   int64_t shared_;  ///< With one slot for each ring.
   int64_t slot_bytes_ = 0;
   int64_t registers_ = 0;
+  bool gathers_ = false;
   int stages_ = 1;
   double steps_ = 1;
   double load_cycles_ = 0;  ///< Of one step.

@@ -136,3 +136,27 @@ def test_a_loop_that_only_copies_is_a_copy_unless_its_mask_hides_something(limit
     np.testing.assert_array_equal(c[:limit], (a[:, :64] + a[:, 128:])[:limit])
     assert (c[limit:] == 7).all()
     assert (("A -> a", "tma") in [(entry.subject, entry.choice) for entry in kernel.report.copies]) == is_copy
+
+
+@pytest.mark.parametrize("width, method", [(16, "tma"), (12, "cp.async of 16 bytes")])
+def test_a_convolutions_tile_is_a_few_boxes_if_it_holds_whole_rows_of_the_image(width, method, rng):
+    @T.prim_func
+    def main(
+        X: T.Tensor((2, 16, width, 64), "float16"), W: T.Tensor((576, 64), "float16"), Y: T.Tensor((32 * width, 64))
+    ):
+        with T.Kernel(32 * width // 64) as block:
+            x, w = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            y = T.alloc_fragment((64, 64), "float32")
+            T.clear(y)
+            for k in T.Pipelined(9, num_stages=2):
+                T.im2col(X, x, block, k, 3, 1, 1, 1)
+                T.copy(W[k * 64, 0], w)
+                T.gemm(x, w, y)
+            T.copy(y, Y[block * 64, 0])
+
+    x, w = (rng.integers(-2, 3, shape).astype("float16") for shape in [(2, 16, width, 64), (576, 64)])
+    kernel = tegula.compile(main, -1, target="cuda:sm_90a", simulate=True, pass_configs={"tegula.schedule": 1})
+    padded = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]).astype("float32")
+    columns = np.concatenate([padded[:, i : i + 16, j : j + width] for i in range(3) for j in range(3)], axis=3)
+    np.testing.assert_array_equal(kernel(x, w), columns.reshape(-1, 576) @ w)
+    assert ("X -> x", method) in [(entry.subject, entry.choice) for entry in kernel.report.copies]
