@@ -17,6 +17,17 @@ constexpr std::string_view kForeignOnCuda =
 #include "prelude/foreign.h.inc"
     ;
 
+/// If `expr` is max(min(x, c), 0) in Int32, with a constant c above 0, then x and c.
+Exprs clamp_ending_at_zero(const Expr& expr) {
+  if (expr->op != Op::Max || expr->type != DType::Int32) return {};
+  const size_t zero = expr->operands[0].is(0) ? 0 : 1;
+  const Expr& inner = expr->operands[1 - zero];
+  if (!expr->operands[zero].is(0) || inner->op != Op::Min) return {};
+  const size_t limit = inner->operands[0].constant() ? 0 : 1;
+  if (inner->operands[limit].constant().value_or(0) <= 0) return {};
+  return {inner->operands[1 - limit], inner->operands[limit]};
+}
+
 int index_of(const Buffer& tensor, const Program& program) {
   const auto parameter = std::ranges::find(program.parameters, tensor, &Parameter::tensor);
   if (parameter != program.parameters.end()) return static_cast<int>(parameter - program.parameters.begin());
@@ -194,6 +205,11 @@ std::string CudaPrinter::pointer(const Buffer& buffer) const {
 }
 
 Printer::Code CudaPrinter::spell(const Expr& expr) {
+  if (const Exprs clamp = clamp_ending_at_zero(expr); !clamp.empty()) {
+    // For Hopper, ptxas 13.0 would fuse max(min(x, c), 0) and a test for c into one VIMNMX.RELU. NVIDIA reports that it
+    // miscompiles that instruction, and a grouped GEMM with it gave wrong values.
+    return {text("tg::min(tg::max({}, 0), {})", print(clamp[0]), print(clamp[1]))};
+  }
   if (expr->op == Op::Divide && expr->type != DType::Float64) {
     const Expr dividend = cast(DType::Float32, expr->operands[0]);
     const Expr divisor = cast(DType::Float32, expr->operands[1]);

@@ -222,6 +222,22 @@ def test_ptxas_neither_spills_nor_serialises(name):
         assert instruction in sass
 
 
+def test_a_clamp_and_its_test_stay_separate_instructions(rng):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32"), Y: T.Tensor((2, 128), "int32")):
+        with T.Kernel(1):
+            thread = T.get_thread_binding()
+            x = X[thread]
+            Y[0, thread] = rows = T.max(0, T.min(64, x))
+            if rows != 64:
+                Y[1, thread] = 1
+
+    x, y = rng.integers(-64, 128, 128, dtype="int32"), np.zeros((2, 128), "int32")
+    tegula.compile(main, target="cuda:sm_90a", simulate=True)(x, y)
+    np.testing.assert_array_equal(y, [x.clip(0, 64), x < 64])
+    assert "VIMNMX.RELU" not in checked_machine_code(assemble(main))
+
+
 CLEARS = {"first": lambda k: k == 0, "always": lambda k: True, "in turn": lambda k: k % 2 == 0}
 
 
