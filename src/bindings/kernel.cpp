@@ -22,6 +22,8 @@ Shape element_strides(const Argument& tensor) {
   return strides;
 }
 
+nb::tuple as_tuple(const Shape& sizes) { return nb::tuple(nb::cast(sizes)); }
+
 bool is_dynamic(const Formula& formula) {
   return std::ranges::count(formula.steps, Formula::Op::Symbol, &Formula::Step::op) != 0;
 }
@@ -65,6 +67,19 @@ nb::list describe_sizes(const Artifact& artifact) {
     all.append(nb::make_tuple(bits_of(parameter.type) < 8, symbol, listed(parameter.shape), listed(parameter.strides)));
   }
   return all;
+}
+
+/// An uninitialised tensor in the library of the inputs. `torch` is null unless one of them is PyTorch's.
+nb::object allocate(const Argument& wanted, const std::vector<nb::handle>& inputs, Device device, const Torch* torch) {
+  const Shape strides = element_strides(wanted);
+  const std::string_view type = name_of(wanted.type.value_or(DType::UInt8));
+  if (std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; }))
+    throw Error({}, "out_idx cannot allocate an output with the strides {}", nb::repr(as_tuple(strides)).c_str());
+  if (torch != nullptr && std::ranges::all_of(inputs, [&](nb::handle input) { return torch->is_tensor(input); }))
+    return torch->allocate(inputs.front(), as_tuple(wanted.shape), as_tuple(strides), type);
+  static nb::handle in_python;
+  if (!in_python) in_python = nb::object(nb::module_::import_("tegula.interop._outputs").attr("allocate")).release();
+  return in_python(inputs, to_string(device), wanted.shape, strides, type);
 }
 
 void log_slow_call(const std::string& message) {
@@ -214,21 +229,18 @@ class CallableKernel {
   }
 
   nb::object allocate_outputs(const std::vector<nb::handle>& objects, CallArguments& arguments) const {
-    static nb::handle allocate;
-    if (!allocate) allocate = nb::object(nb::module_::import_("tegula.interop._outputs").attr("allocate")).release();
-
     const Artifact& artifact = lowered().artifact;
     const Binding binding = bind_arguments(artifact, arguments.arguments());
-    nb::list inputs;
+    std::vector<nb::handle> inputs;
+    inputs.reserve(objects.size());
     for (size_t index = 0; index < objects.size(); ++index) {
-      if (arguments.arguments()[index].kind == Argument::Kind::Tensor) inputs.append(objects[index]);
+      if (arguments.arguments()[index].kind == Argument::Kind::Tensor) inputs.push_back(objects[index]);
     }
     const Device device = inputs.empty() ? kernel_->device() : binding.device;
     nb::list results;
     for (const size_t index : outputs()) {
-      const Argument wanted = tensor_for(artifact.parameters[index], binding.symbols);
-      const nb::object output = allocate(inputs, to_string(device), wanted.shape, element_strides(wanted),
-                                         name_of(wanted.type.value_or(DType::UInt8)));
+      const nb::object output =
+          allocate(tensor_for(artifact.parameters[index], binding.symbols), inputs, device, arguments.torch());
       arguments.supply(index, output);
       results.append(output);
     }

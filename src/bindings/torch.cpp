@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/string.h>
 
+#include <array>
+
 namespace tegula {
 namespace {
 
@@ -9,11 +11,14 @@ namespace nb = nanobind;
 
 nb::str interned_name(const char* name) { return nb::steal<nb::str>(PyUnicode_InternFromString(name)); }
 
+nb::object checked(PyObject* result) {
+  if (result == nullptr) nb::raise_python_error();
+  return nb::steal(result);
+}
+
 /// Calls a method that has been looked up already.
 nb::object ask(nb::handle method, nb::handle object) {
-  PyObject* answer = PyObject_CallOneArg(method.ptr(), object.ptr());
-  if (answer == nullptr) nb::raise_python_error();
-  return nb::steal(answer);
+  return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
 }
 
 }  // namespace
@@ -31,8 +36,12 @@ Torch::Torch()
       storage_of_(tensor_type_.attr("untyped_storage")),
       start_of_(helpers_.attr("Storage").attr("data_ptr")),
       bytes_of_(helpers_.attr("Storage").attr("nbytes")),
+      empty_strided_(helpers_.attr("empty_strided")),
+      empty_keywords_(nb::make_tuple(interned_name("dtype"), interned_name("device"))),
+      dtype_named_(helpers_.attr("dtype_named")),
       requires_grad_(interned_name("requires_grad")),
-      current_level_(interned_name("_current_level")) {}
+      current_level_(interned_name("_current_level")),
+      device_(interned_name("device")) {}
 
 /// Importing may release the GIL, and a guarded static would then deadlock with another thread's first call.
 const Torch& Torch::get() {
@@ -51,6 +60,10 @@ Torch::WithoutModes::~WithoutModes() {
   if (guard_) Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "OOO", Py_None, Py_None, Py_None));
 }
 
+bool Torch::is_tensor(nb::handle object) const {
+  return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
+}
+
 bool Torch::is_negated(nb::handle tensor) const { return ask(is_neg_, tensor).is(Py_True); }
 
 bool Torch::needs_gradient(nb::handle tensor) const { return nb::getattr(tensor, requires_grad_).is(Py_True); }
@@ -62,6 +75,13 @@ bool Torch::is_stored(nb::handle tensor, const Argument& elements) const {
   return first != 0 && elements.span().last - first <= nb::cast<uint64_t>(ask(bytes_of_, storage));
 }
 
+nb::object Torch::allocate(nb::handle neighbour, nb::handle shape, nb::handle strides, std::string_view type) const {
+  const nb::object dtype = ask(dtype_named_, nb::str(type.data(), type.size()));
+  const nb::object device = nb::getattr(neighbour, device_);
+  const std::array arguments{shape.ptr(), strides.ptr(), dtype.ptr(), device.ptr()};
+  return checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, empty_keywords_.ptr()));
+}
+
 void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) const {
   if (nb::cast<int>(dispatch_modes_()) > 0 || is_tracing_().is(Py_True) ||
       nb::cast<int>(nb::getattr(forward_ad_, current_level_)) >= 0) {
@@ -71,13 +91,9 @@ void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) con
 
 void Torch::note_writes(const Artifact& kernel, std::span<const nb::handle> given, nb::handle allocated,
                         bool any_needs_gradient) const {
-  const auto is_written = [&](size_t index) {
-    return kernel.parameters[index].written && given[index] &&
-           PyObject_TypeCheck(given[index].ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
-  };
   nb::list written;
   for (size_t index = 0; index < given.size(); ++index) {
-    if (is_written(index)) written.append(given[index]);
+    if (kernel.parameters[index].written && given[index] && is_tensor(given[index])) written.append(given[index]);
   }
   if (written.size() > 0) increment_versions_(written);
   if (!any_needs_gradient || !is_grad_enabled_().is(Py_True)) return;

@@ -4,6 +4,7 @@
 
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "runtime/argument.h"
 #include "support/artifact.h"
@@ -30,10 +31,15 @@ class Torch {
   /// PyTorch must have been imported.
   static const Torch& get();
 
+  bool is_tensor(nanobind::handle object) const;
   bool is_negated(nanobind::handle tensor) const;
   bool needs_gradient(nanobind::handle tensor) const;
   /// Whether its storage holds all of `elements`. FSDP, for one, frees the storage under live tensors.
   bool is_stored(nanobind::handle tensor, const Argument& elements) const;
+
+  /// An uninitialised tensor on the device of `neighbour`. Strides count elements.
+  nanobind::object allocate(nanobind::handle neighbour, nanobind::handle shape, nanobind::handle strides,
+                            std::string_view type) const;
 
   /// Raises if PyTorch is recording a graph that would lack the kernel, or if an argument has a tangent.
   void check_unwatched(const std::string& kernel, nanobind::handle arguments) const;
@@ -49,7 +55,8 @@ class Torch {
   nanobind::object tensor_type_, forward_ad_;
   nanobind::object has_function_mode_, dispatch_modes_, is_tracing_, is_grad_enabled_, increment_versions_;
   nanobind::object is_neg_, storage_of_, start_of_, bytes_of_;
-  nanobind::str requires_grad_, current_level_;
+  nanobind::object empty_strided_, empty_keywords_, dtype_named_;
+  nanobind::str requires_grad_, current_level_, device_;
 };
 
 }  // namespace tegula

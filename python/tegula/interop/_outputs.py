@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from tegula._core import Error, UnsupportedError
+from tegula._core import UnsupportedError
 from tegula.interop.device_array import DeviceArray
 
 
@@ -19,8 +19,6 @@ def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int
 
     `device` is the inputs'. With no input it is the kernel's, and a GPU's output is PyTorch's if that is imported.
     """
-    if min(strides) < 0:
-        raise Error(f"out_idx cannot allocate an output with the strides {tuple(strides)}")
     for tensor in inputs:
         if isinstance(tensor, DeviceArray):
             return tensor._beside(shape, strides, numpy_dtype(dtype))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any
 
 from tegula._core import Error, UnsupportedError
+from tegula.interop._outputs import torch_dtype
 
 torch: Any = importlib.import_module("torch")
 
@@ -18,6 +20,8 @@ has_function_mode = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
 is_tracing = torch._C._is_tracing
 is_grad_enabled = torch.is_grad_enabled
+empty_strided = torch.empty_strided
+dtype_named = functools.cache(functools.partial(torch_dtype, torch))
 
 
 def _increment_each(tensors: Sequence[Any]) -> None:

@@ -87,6 +87,7 @@ _GEMMS = {
     ],
     None: [Gemm(128, 128, 32, 2, 128), Gemm(64, 64, 32, 2, 128), Gemm(16, 64, 64, 2, 128)],
 }
+_LARGE_FMA = Gemm(128, 128, 16, 3, 256)  # For large GPUs, where float32 does without the matrix unit.
 _ATTENTIONS = {
     "wgmma": [Attention(192, 128, 2, 384), Attention(128, 128, 2, 256), Attention(64, 128, 2, 128)],
     "mma.sync": [Attention(128, 64, 2, 128), Attention(64, 64, 2, 128)],
@@ -107,7 +108,10 @@ def gemm(device: Device, dtype: str, batch: int, M: int, N: int) -> Gemm:
         waves = cdiv(tile.blocks(batch, M, N), device.processors)
         return waves * (tile.block_M * tile.block_N + _EDGE_COST * (tile.block_M + tile.block_N))
 
-    tile = min((tile for tile in _GEMMS.get(device.unit, _GEMMS[None]) if tile.block_M >= min(M, 64)), key=cost)
+    listed = _GEMMS.get(device.unit, _GEMMS[None])
+    if device.unit == "fma" and device.shared_bytes > 64 * 1024:
+        listed = [_LARGE_FMA, *listed]
+    tile = min((tile for tile in listed if tile.block_M >= min(M, 64)), key=cost)
     return tile._replace(block_K=tile.block_K * 2 // DType(dtype).bytes)
 
 
