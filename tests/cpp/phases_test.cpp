@@ -105,9 +105,12 @@ TEST(HardwareBarriers, TeamsAndTurnsNeverShareOne) {
   const Launch launch{.threads = 1024};
   Report report;
   const Context context{program, target, report};
+  const Liveness liveness(launch.body);
+  EarlyReads early_reads(launch, target);
   BarrierNumbers numbers;
   const auto number = [&](const Barrier& barrier, int warp) {
-    return numbers.number(planted(barrier), {launch, context, {.team = {warp * kLanes, kLanes}}}).as<Barrier>()->name;
+    const Site site{.team = {warp * kLanes, kLanes}};
+    return numbers.number(planted(barrier), {launch, context, site, liveness, early_reads}).as<Barrier>()->name;
   };
   EXPECT_EQ(number({.owner = Barrier::Owner::Turn, .key = 1}, 0), 14);
   for (int warp = 0; warp < 13; ++warp) EXPECT_EQ(number({}, warp), warp + 1);
