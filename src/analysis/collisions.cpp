@@ -5,6 +5,8 @@
 #include "analysis/effects.h"
 #include "analysis/evaluate.h"
 #include "analysis/facts.h"
+#include "analysis/folds.h"
+#include "ir/loops.h"
 
 namespace tegula {
 namespace {
@@ -31,7 +33,7 @@ class CollisionFinder {
       visit_side(branch->then, branch->condition);
       return visit_side(branch->otherwise, negation(branch->condition));
     }
-    if (const auto* store = stmt.as<Store>(); store && loads_.contains(load(store->to))) examine(store->to);
+    if (const auto* store = stmt.as<Store>(); store && loads_.contains(load(store->to))) examine(*store);
     if (const auto* let = stmt.as<Let>()) names_[let->variable.get()] = let->value;
     if (stmt.is<Atomic, Shuffle>())
       visit_fields(stmt, {.definition = [&](const Var& result) { names_[result.get()] = Expr(); }});
@@ -110,7 +112,18 @@ class CollisionFinder {
     return false;
   }
 
-  void examine(const Element& element) {
+  /// Whether a store at an index from memory is taken to meet another, as in a histogram: there are more iterations
+  /// than elements, or an atomic on a tile can stand for it at little cost.
+  bool may_repeat_index(const Store& store) const {
+    const Buffer& buffer = store.to.buffer;
+    const auto shape = constant_extents(loop_);
+    const bool is_crowded =
+        shape && tests_.empty() && element_count(buffer).constant().value_or(INT64_MAX) < volume(*shape);
+    return is_crowded || (buffer->scope == Scope::Shared && bits_of(buffer->type) == 32 && as_update(store));
+  }
+
+  void examine(const Store& store) {
+    const Element& element = store.to;
     Exprs coordinates;
     for (const Expr& index : element.indices) {
       if (!coordinates.emplace_back(spelled_out(index))) return;
@@ -128,7 +141,7 @@ class CollisionFinder {
         });
       }
     }
-    coordinates.insert(coordinates.end(), gathered.begin(), gathered.end());
+    if (!may_repeat_index(store)) coordinates.insert(coordinates.end(), gathered.begin(), gathered.end());
     if (loose.empty() || !two_agree(coordinates)) return;
     found.buffers.insert(root(element.buffer));
     found.axes.merge(loose);

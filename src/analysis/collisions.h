@@ -10,7 +10,8 @@ struct Collisions {
   std::set<size_t> axes;  ///< Iterations that collide differ only on these.
 };
 
-/// Finds those that the indices and tests show. Indices that are read from different places are taken to differ.
+/// Finds those that the indices and tests show. Indices that are read from different places are taken to differ, except
+/// in a histogram.
 Collisions collisions_in(const Parallel& loop);
 
 }  // namespace tegula

@@ -98,20 +98,24 @@ class ShareFinder {
   /// Whether a later Parallel has one iteration for each thread, and hands on what that thread gathered.
   bool takes_each_share(const Place& use, const Share& share, int loops) const {
     const auto shape = constant_extents(*use.parallel.as<Parallel>());
-    if (!shape || volume(*shape) != launch_.threads) return false;
+    if (use.parallel.as<Parallel>()->layout && share.loop.as<Parallel>()->layout) return true;
+    if (!shape || volume(*shape) > launch_.threads) return false;
     if (shape == constant_extents(*share.loop.as<Parallel>())) {
       const bool gathers_once = loops <= use.loops && !contains<For, While>(share.loop) &&
                                 effects_of(share.loop).reads.contains(share.variable);
       return !gathers_once;
     }
     const auto is_local = [](const Buffer& buffer) { return buffer->scope == Scope::Local; };
-    return std::ranges::all_of(effects_of(use.stmt).reads, is_local);
+    return volume(*shape) == launch_.threads && std::ranges::all_of(effects_of(use.stmt).reads, is_local);
   }
 
   void judge(const Place& use, int loops, Share& share) const {
     const auto* store = use.stmt.as<Store>();
     if (use.parallel) {
       share.is_kept = share.is_kept || use.stmt.is<Shuffle>() || takes_each_share(use, share, loops);
+      // A flag or a running result, which no choice of threads could hand to each iteration of another loop.
+      const bool gathers = contains<If>(share.loop) || effects_of(share.loop).reads.contains(share.variable);
+      if (gathers && !uses(use.parallel, launch_.thread)) share.needs_whole = use.stmt;
     } else if (store) {
       const auto differs = [&](const Expr& index) { return on_thread_.of(index); };
       const bool is_own = store->to.buffer->scope == Scope::Local || std::ranges::any_of(store->to.indices, differs);

@@ -20,4 +20,25 @@ inline Expr source_of(const Shuffle& shuffle, const Expr& thread) {
   }
 }
 
+/// Whether it asks for the lanes that have the same UInt32, rather than for those in which a Bool holds.
+inline bool is_match(const Shuffle& shuffle) {
+  return shuffle.kind == Shuffle::Kind::Ballot && shuffle.value->type != DType::Bool;
+}
+
+/// A match as a vote on each bit, for a device that has no instruction for it.
+inline Stmts match_by_votes(const Shuffle& match, const SourceLocation& where) {
+  Stmts steps;
+  Expr lanes = integer(-1, DType::UInt32);
+  for (int place = 0; place < bits_of(match.value->type); ++place) {
+    const Expr is_set = equal(binary(Op::BitAnd, binary(Op::ShiftRight, match.value, place), 1), 1);
+    const Var votes("votes", DType::UInt32), matching("matching", DType::UInt32);
+    steps.emplace_back(Shuffle{Shuffle::Kind::Ballot, votes, is_set, 0}, where);
+    steps.emplace_back(Let{matching, binary(Op::BitAnd, lanes, select(is_set, votes, unary(Op::BitNot, votes)))},
+                       where);
+    lanes = matching;
+  }
+  steps.emplace_back(Let{match.result, lanes}, where);
+  return steps;
+}
+
 }  // namespace tegula

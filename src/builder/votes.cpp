@@ -40,17 +40,14 @@ Expr active_lanes(Builder& builder) { return poll(builder, boolean(true), true);
 
 Expr matching_lanes(Builder& builder, const Expr& value, const Expr& mask) {
   const Expr bits = bits_in(builder, value);
-  int width = bits_of(bits->type);
-  if (!is_float(value->type) && builder.facts().cannot_wrap(value)) {
-    const Interval range = builder.facts().bounds(value);
-    if (range.least >= 0)
-      width = std::min<int>(width, static_cast<int>(std::bit_width(static_cast<uint64_t>(range.most))));
-  }
-  Expr lanes = ballot(builder, boolean(true), mask);
-  for (int place = 0; place < width; ++place) {
-    const Expr is_set = truth(binary(Op::BitAnd, binary(Op::ShiftRight, bits, place), 1));
-    const Expr others = poll(builder, is_set, is_partial(mask, builder.where));
-    lanes = builder.let("matching", binary(Op::BitAnd, lanes, select(is_set, others, unary(Op::BitNot, others))));
+  const bool partial = is_partial(mask, builder.where);
+  const bool lacks_lanes = partial || builder.launch("a warp operation").threads % kLanes != 0;
+  Expr lanes = lacks_lanes ? ballot(builder, boolean(true), mask) : integer(-1, DType::UInt32);
+  for (int shift = 0; shift < bits_of(bits->type); shift += bits_of(DType::UInt32)) {
+    const Var matching("matching", DType::UInt32);
+    const Expr word = cast(DType::UInt32, binary(Op::ShiftRight, bits, shift));
+    builder.emit({Shuffle{Shuffle::Kind::Ballot, matching, word, 0, kLanes, partial}, builder.where});
+    lanes = binary(Op::BitAnd, lanes, matching);
   }
   return lanes;
 }

@@ -218,7 +218,13 @@ Printer::Code CudaPrinter::spell(const Expr& expr) {
     return {text("tg::divide({}, {})", first, print(divisor))};
   }
   if (expr->type != DType::Float16 && expr->type != DType::BFloat16) return Printer::spell(expr);
+  if (expr->op == Op::Call && expr->function == Function::Abs) {
+    const Expr bits = reinterpret(DType::UInt16, expr->operands[0]);
+    return code(reinterpret(expr->type, binary(Op::BitAnd, bits, INT16_MAX)));
+  }
   const char* function = expr->op == Op::Add        ? "add"
+                         : expr->op == Op::Min      ? "lesser"
+                         : expr->op == Op::Max      ? "greater"
                          : expr->op == Op::Subtract ? "subtract"
                          : expr->op == Op::Multiply ? "multiply"
                                                     : nullptr;

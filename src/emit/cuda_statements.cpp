@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "analysis/facts.h"
+#include "analysis/shuffles.h"
 #include "emit/cuda_printer.h"
 #include "ir/visit.h"
 
@@ -83,6 +84,7 @@ void CudaPrinter::print_node(const Atomic& atomic) {
 }
 
 void CudaPrinter::print_node(const Shuffle& shuffle) {
+  if (is_match(shuffle)) return bind(shuffle.result, "tg::match", {print(shuffle.value)});
   if (shuffle.kind == Shuffle::Kind::Ballot) return bind(shuffle.result, "tg::ballot", {print(shuffle.value)});
   constexpr const char* kSuffixes[] = {"_xor", "_up", "_down", ""};
   bind(shuffle.result,

@@ -99,6 +99,10 @@ void MetalPrinter::print_exchange_loop(const Atomic& atomic) {
 }
 
 void MetalPrinter::print_shuffle(const Shuffle& shuffle) {
+  if (is_match(shuffle)) {
+    for (const Stmt& step : match_by_votes(shuffle, location_)) print(step);
+    return;
+  }
   if (shuffle.kind == Shuffle::Kind::Ballot) {
     return bind(shuffle.result,
                 text("tg::u32(metal::simd_vote::vote_t(metal::simd_ballot({})))", print(shuffle.value)));

@@ -177,7 +177,7 @@ Expr updated(Atomic::Kind kind, const Expr& old, const Expr& operand);
 
 /// Binds `result`, as by Let, to the `value` of another lane. Every lane of the warp runs it.
 struct Shuffle {
-  /// For Ballot, `value` is a Bool and `result` a UInt32 with a bit for each lane.
+  /// A Ballot gives a UInt32, with a bit for each lane whose Bool `value` is true, or whose UInt32 equals this one's.
   enum class Kind : uint8_t { Xor, Up, Down, Index, Ballot };
 
   Kind kind;

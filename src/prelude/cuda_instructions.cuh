@@ -41,6 +41,9 @@ TG_SHUFFLE(shuffle_down, __shfl_down_sync)
 // for: ballot
 TG_FUNCTION u32 ballot(bool value) { return __ballot_sync(~0u, value); }
 
+// for: match
+TG_FUNCTION u32 match(u32 value) { return __match_any_sync(~0u, value); }
+
 // for: warp_index
 // A shuffled value is one that ptxas knows the warp to agree on, so what follows from it stays in uniform registers.
 TG_FUNCTION int warp_index() {

@@ -44,7 +44,7 @@ TG_FUNCTION float max(float a, float b) { return ::fmaxf(a, b); }
 TG_FUNCTION double min(double a, double b) { return ::fmin(a, b); }
 TG_FUNCTION double max(double a, double b) { return ::fmax(a, b); }
 
-// for: add subtract multiply
+// for: add subtract multiply lesser greater
 #define TG_NARROW(name, T, instruction)                         \
   TG_FUNCTION T name(T a, T b) {                                \
     u16 result;                                                 \
@@ -54,7 +54,11 @@ TG_FUNCTION double max(double a, double b) { return ::fmax(a, b); }
 TG_NARROW(add, half, "add.rn.f16 %0, %1, %2;")
 TG_NARROW(subtract, half, "sub.rn.f16 %0, %1, %2;")
 TG_NARROW(multiply, half, "mul.rn.f16 %0, %1, %2;")
-// Before sm_90 bfloat16 has only fma. The constants are 1, -1 and -0.
+TG_NARROW(lesser, half, "min.f16 %0, %1, %2;")
+TG_NARROW(greater, half, "max.f16 %0, %1, %2;")
+TG_NARROW(lesser, bfloat16, "min.bf16 %0, %1, %2;")
+TG_NARROW(greater, bfloat16, "max.bf16 %0, %1, %2;")
+// Before sm_90 bfloat16 has no other arithmetic than fma. The constants are 1, -1 and -0.
 TG_NARROW(add, bfloat16, "{.reg .b16 k; mov.b16 k, 0x3f80; fma.rn.bf16 %0, %2, k, %1;}")
 TG_NARROW(subtract, bfloat16, "{.reg .b16 k; mov.b16 k, 0xbf80; fma.rn.bf16 %0, %2, k, %1;}")
 TG_NARROW(multiply, bfloat16, "{.reg .b16 k; mov.b16 k, 0x8000; fma.rn.bf16 %0, %1, %2, k;}")

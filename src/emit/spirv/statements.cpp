@@ -158,6 +158,10 @@ void Writer::write(const Barrier& barrier) {
 }
 
 void Writer::write(const Shuffle& shuffle) {
+  if (is_match(shuffle)) {
+    for (const Stmt& step : match_by_votes(shuffle, {})) statement(step);
+    return;
+  }
   const Id subgroup = scope(spv::Scope::Subgroup);
   const Id word = out_.word_type();
   Id& result = variables_[shuffle.result->integer];

@@ -46,7 +46,9 @@ class Fitter {
     if (shuffle.kind != Shuffle::Kind::Ballot) result = load({values, {source_of(shuffle, thread)}});
     for (int lane = 0; shuffle.kind == Shuffle::Kind::Ballot && lane < kLanes; ++lane) {
       const Expr voter = thread / kLanes * kLanes + lane;
-      const Expr vote = cast(DType::UInt32, both(voter < launch_.threads, load({values, {voter}})));
+      const Expr given = load({values, {voter}});
+      const Expr holds = is_match(shuffle) ? equal(given, load({values, {thread}})) : given;
+      const Expr vote = cast(DType::UInt32, both(voter < launch_.threads, holds));
       result = binary(Op::BitOr, result, binary(Op::ShiftLeft, vote, lane));
     }
     const Stmt meet(Barrier{}, where);

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "analysis/collisions.h"
+#include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/folds.h"
 #include "analysis/shares.h"
@@ -92,6 +93,15 @@ std::optional<Atomic::Kind> atomic_for(Combiner combiner, const Buffer& buffer) 
   }
 }
 
+bool is_indexed_by_data(const Stmt& body, const Buffer& buffer) {
+  const Dependence on_data(body, [](const Expr& node) { return node->op == Op::Load; });
+  return any_of(body, [&](const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    return store && store->to.buffer == buffer &&
+           std::ranges::any_of(store->to.indices, [&](const Expr& index) { return on_data.of(index); });
+  });
+}
+
 void gather_elements(Gathered& gathered, Report& report) {
   const Parallel loop = *gathered.loop.as<Parallel>();
   const Collisions collisions = collisions_in(loop);
@@ -101,7 +111,7 @@ void gather_elements(Gathered& gathered, Report& report) {
     const auto combiner = only_combines(loop.body, buffer);
     const auto atomic = combiner ? atomic_for(*combiner, buffer) : std::nullopt;
     // A partial result for each element of a fragment that is larger than the loop would cost more than the loop.
-    const bool is_partial = combiner && buffer->scope == Scope::Fragment &&
+    const bool is_partial = combiner && buffer->scope == Scope::Fragment && !is_indexed_by_data(loop.body, buffer) &&
                             (!iterations || volume(constant_shape(buffer)) < volume(*iterations));
     if (is_partial) gathered.by_partial(buffer, *combiner);
     if (atomic) gathered.by_atomics(buffer, *atomic);

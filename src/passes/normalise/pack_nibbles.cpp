@@ -18,6 +18,8 @@
 namespace tegula {
 namespace {
 
+bool clears_half(const Stmt& stmt) { return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::BitAnd; }
+
 /// For each shared tile that can be packed, the bytes that take its place.
 BufferMap packable_tiles(const Stmt& body) {
   BufferSet tiles = buffers_in(body);
@@ -232,9 +234,6 @@ class Pairer {
   }
 
   static bool pair_axis(const Var& axis, Expr& extent, Stmt& body, const Facts& facts) {
-    const auto clears_half = [](const Stmt& stmt) {
-      return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::BitAnd;
-    };
     if (!any_of(body, clears_half) || !facts.divisible(extent, 2) || reads_what_it_packs(body)) return false;
     const Expr pairs = facts.simplify(extent / 2);
     const Stmt joined = join_iterations(substitute(body, {{axis, axis * 2}}),
@@ -249,9 +248,27 @@ class Pairer {
   Dependence on_thread_;
 };
 
+/// Makes one iteration of a Parallel from each write that all threads agree on. Those that each did it would race.
+Stmt write_once(const Stmt& stmt, const Dependence& on_thread) {
+  if (stmt.is<Parallel>() || on_thread.steers(stmt)) return stmt;
+  if (!stmt.is<Block>())
+    return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return write_once(inner, on_thread); }});
+  Stmts steps;
+  for (const Stmt& inner : stmt.as<Block>()->body) {
+    steps.push_back(write_once(inner, on_thread));
+    if (!PackedWrite::ending(steps)) continue;
+    const Stmt write = block({steps.end() - PackedWrite::kStatements, steps.end()});
+    if (on_thread.within(write)) continue;
+    steps.resize(steps.size() - PackedWrite::kStatements);
+    steps.push_back(parallel(
+        {}, [&](const Exprs&) { return write; }, write.where()));
+  }
+  return block(steps);
+}
+
 Launch packed_and_paired(Launch launch, const BufferMap& bytes, const Context& context) {
   if (!bytes.empty()) launch.body = pack_tiles(launch.body, bytes);
-  if (!contains<Atomic>(launch.body)) return launch;
+  if (!any_of(launch.body, clears_half)) return launch;
   Facts facts = context.facts(launch);
   for (const Parameter& parameter : context.program.parameters) {
     const Buffer& tensor = parameter.tensor;
@@ -264,6 +281,7 @@ Launch packed_and_paired(Launch launch, const BufferMap& bytes, const Context& c
   const Pairer pairer(launch);
   launch.body =
       rewrite(launch.body, facts, [&](const Stmt& stmt, const Facts& known) { return pairer.pair(stmt, known); });
+  launch.body = write_once(launch.body, Dependence::on_thread(launch));
   return launch;
 }
 

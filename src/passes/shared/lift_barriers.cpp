@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "analysis/evaluate.h"
+#include "analysis/shuffles.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
@@ -116,7 +117,7 @@ class BarrierLifter {
         Shuffle shuffle = *stmt.as<Shuffle>();
         shuffle.value = settled(shuffle.value, active, steps, stmt.where());
         shuffle.lane = settled(shuffle.lane, active, steps, stmt.where());
-        if (shuffle.kind == Shuffle::Kind::Ballot) shuffle.value = both(active, shuffle.value);
+        if (shuffle.kind == Shuffle::Kind::Ballot && !is_match(shuffle)) shuffle.value = both(active, shuffle.value);
         steps.emplace_back(std::move(shuffle), stmt.where());
       } else if (allocate || is_lifted(stmt) || (let && !needs_its_guard(let->value))) {
         if (let && !is_agreed(let->value)) own_values_.insert(result.get());

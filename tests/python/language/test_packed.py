@@ -72,3 +72,15 @@ def test_rows_that_split_a_byte_are_refused():
         @T.prim_func
         def main(X: T.StridedTensor((4, 8), (9, 1), "int4")):
             pass
+
+
+def test_a_store_that_all_threads_agree_on_happens_once(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((8,), "int4")):
+        with T.Kernel(1, threads=64):
+            X[1] += 3
+            X[2] = X[1] - 4
+
+    x = np.zeros(4, "uint8")
+    compile_for(main)(x)
+    assert codes(x).tolist() == [0, 3, 15, 0, 0, 0, 0, 0]

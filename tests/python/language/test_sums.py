@@ -110,6 +110,19 @@ def test_iterations_that_update_one_element_all_count(compile_for, rng):
     np.testing.assert_array_equal(groups, a.reshape(4, 16, 4).sum((0, 2)))
 
 
+def test_a_histogram_in_a_tile_counts_every_iteration(compile_for, rng):
+    @T.prim_func
+    def main(Keys: T.Tensor((256,), "int32"), Counts: T.Tensor((2, 8), "int32")):
+        with T.Kernel(1, threads=64):
+            for row, counts in enumerate([T.alloc_shared((8,), "int32"), T.alloc_fragment((8,), "int32")]):
+                for i in T.Parallel(256):
+                    counts[Keys[i]] += 1
+                T.copy(counts, Counts[row, :])
+
+    keys = rng.integers(0, 8, 256).astype("int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=-1)(keys), [np.bincount(keys)] * 2)
+
+
 def test_iterations_with_elements_of_their_own_are_left_alone():
     n = T.dynamic("n")
 
@@ -164,7 +177,8 @@ def test_each_thread_may_keep_its_share_of_a_variable(compile_for, rng):
     np.testing.assert_array_equal(compile_for(main, out_idx=-1)(a), a.sum(0))
 
 
-def test_a_variable_that_threads_disagree_on_cannot_be_the_result():
+@pytest.mark.parametrize("in_parallel", [False, True])
+def test_a_variable_that_threads_disagree_on_cannot_be_the_result(in_parallel):
     @T.prim_func
     def main(A: T.Tensor((256,)), Out: T.Tensor((1,), "int32")):
         with T.Kernel(1, threads=64):
@@ -172,7 +186,8 @@ def test_a_variable_that_threads_disagree_on_cannot_be_the_result():
             for i in T.Parallel(256):
                 if A[i] < 0:
                     place = i
-            Out[0] = place
+            for j in T.Parallel(256) if in_parallel else T.serial(1):
+                Out[j] = place
 
     with pytest.raises(tegula.Error, match=r"(?s)threads disagree on `place`.*T.alloc_reducer"):
         tegula.lower(main, "cuda:sm_80")

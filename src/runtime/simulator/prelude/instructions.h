@@ -41,6 +41,15 @@ TG_FUNCTION T multiply(T a, T b) {
   return narrow(to_float(a) * to_float(b), T());
 }
 
+template <class T>
+TG_FUNCTION T lesser(T a, T b) {
+  return narrow(min(to_float(a), to_float(b)), T());
+}
+template <class T>
+TG_FUNCTION T greater(T a, T b) {
+  return narrow(max(to_float(a), to_float(b)), T());
+}
+
 // The same on two values of type T in each word.
 #define TG_PAIR(name, result)                                                      \
   template <class T>                                                               \
@@ -90,6 +99,11 @@ TG_SHUFFLE(shuffle_up, Up)
 TG_SHUFFLE(shuffle_down, Down)
 TG_SHUFFLE(shuffle, Index)
 TG_FUNCTION u32 ballot(bool value, TG_LINE) { return u32(host->shuffle(Exchange::Ballot, value, 0, 32, line)); }
+TG_FUNCTION u32 match(u32 value, TG_LINE) {
+  u32 lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane, 32, line) == value) << lane;
+  return lanes;
+}
 TG_FUNCTION int warp_index() { return host->position(Position::Thread) / 32; }
 TG_FUNCTION bool elect(TG_LINE) { return host->elect(line); }
 
