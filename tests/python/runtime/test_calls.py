@@ -271,14 +271,16 @@ def test_a_tensor_may_be_declared_empty(compile_for):
     assert compile_for(total, out_idx=-1)(np.zeros((0, 8), "float32")).tolist() == [0] * 8
 
 
-def test_a_new_dynamic_size_compiles_nothing(strided, cache_folder):
-    strided(matrix(3, 5), matrix(3, 5), 1)
-    before = sorted(cache_folder.rglob("*"))
-    for shape in [(1, 1), (9, 256), (2, 1000), (0, 3)]:
-        a, b = matrix(*shape), matrix(*shape)
-        strided(a, b, 3)
-        np.testing.assert_array_equal(b, a * 3)
-    assert sorted(cache_folder.rglob("*")) == before
+def test_a_new_dynamic_size_of_the_same_alignment_compiles_nothing(strided, cache_folder):
+    def files_after(*shapes):
+        for shape in shapes:
+            a, b = matrix(*shape), matrix(*shape)
+            strided(a, b, 3)
+            np.testing.assert_array_equal(b, a * 3)
+        return sorted(cache_folder.rglob("*"))
+
+    before = files_after((3, 5), (9, 256), (1, 1), (0, 3))
+    assert files_after((7, 13), (2, 1001), (5, 512), (2, 1024)) == before
 
 
 def test_scalars_of_every_type_arrive_rounded_as_numpy_rounds_them(rng):
@@ -367,7 +369,7 @@ def test_bytes_that_a_gpu_accesses_as_words_must_be_aligned(dtype, compile_for):
         with T.Kernel(1):
             words = Out if dtype == "int4" else T.view(Out, (8,), "int32")
             for i in T.Parallel(words.shape[0]):
-                words[i] = -1
+                words[3 * i % words.shape[0]] = -1  # No thread has both halves of a byte.
 
     kernel, count = compile_for(main), 16 if dtype == "int4" else 32
     memory = np.zeros(16, "int32").view("uint8")
