@@ -1,5 +1,6 @@
 // The language's programs, blocks and tile operations.
 #include <numeric>
+#include <utility>
 
 #include "api/trace.h"
 #include "builder/control.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <regex>
 
 #include "builder/scalars.h"
 #include "ir/loops.h"
@@ -11,32 +12,13 @@ namespace tegula::builder {
 namespace {
 
 /// Tegula launches grids and blocks of one axis, so a whole kernel is told its own positions by `tg::enter_kernel`.
-constexpr std::string_view kBeforeKernel = R"(#pragma push_macro("__global__")
-#pragma push_macro("__launch_bounds__")
-#pragma push_macro("blockIdx")
-#pragma push_macro("gridDim")
-#pragma push_macro("threadIdx")
-#pragma push_macro("blockDim")
-#undef __global__
-#undef __launch_bounds__
-#undef blockIdx
-#undef gridDim
-#undef threadIdx
-#undef blockDim
-#define __global__ __device__ __forceinline__
-#define __launch_bounds__(...)
-#define blockIdx tg::kernel_frame().block
-#define gridDim tg::kernel_frame().grid
-#define threadIdx tg::kernel_frame().thread()
-#define blockDim tg::kernel_frame().threads
-)";
-constexpr std::string_view kAfterKernel = R"(
-#pragma pop_macro("__global__")
-#pragma pop_macro("__launch_bounds__")
-#pragma pop_macro("blockIdx")
-#pragma pop_macro("gridDim")
-#pragma pop_macro("threadIdx")
-#pragma pop_macro("blockDim")
+/// Its text gets these names for CUDA's, since NVRTC cannot restore a macro that is redefined.
+constexpr std::string_view kInnerNames = R"(#define tg_inner__global__ __device__ __forceinline__
+#define tg_inner__launch_bounds__(...)
+#define tg_innerblockIdx tg::kernel_frame().block
+#define tg_innergridDim tg::kernel_frame().grid
+#define tg_innerthreadIdx tg::kernel_frame().thread()
+#define tg_innerblockDim tg::kernel_frame().threads
 )";
 
 void check_symbol(const std::string& symbol, const SourceLocation& where) {
@@ -121,7 +103,8 @@ void call_source_kernel(Builder& builder, const std::string& source, const std::
   if (const std::string code = without_comments(source); std::ranges::count(identifiers_in(code), entry) == 0) {
     throw Error(builder.where, "the source has no kernel `{}`", entry).hint("give the kernel's name as entry_name");
   }
-  builder.add_source(text("{}{}{}", kBeforeKernel, source, kAfterKernel));
+  const std::regex of_cuda(R"(\b(__global__|__launch_bounds__|blockIdx|gridDim|threadIdx|blockDim)\b)");
+  builder.add_source(text("{}{}", kInnerNames, std::regex_replace(source, of_cuda, "tg_inner$1")));
   std::vector<std::variant<Expr, Pointer>> frame;
   for (int axis = 0; axis < 3; ++axis) {
     frame.insert(frame.end(),

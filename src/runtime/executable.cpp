@@ -110,8 +110,8 @@ Executable::Build& Executable::build_for(std::vector<int> waived, const Gpu* gpu
       if (std::ranges::includes(build->waived, waived) && (!serving || build->waived.size() < serving->waived.size()))
         serving = build;
     }
+    if (!fresh && serving != nullptr && (is_empty || count >= kMostVariants)) return *serving;
     if (!fresh && count >= kMostVariants) {
-      if (serving != nullptr) return *serving;
       std::set<int> all(waived.begin(), waived.end());
       for (const Build* build = head; build != nullptr; build = build->next) {
         if (build->generation == generation_of(gpu)) all.insert(build->waived.begin(), build->waived.end());

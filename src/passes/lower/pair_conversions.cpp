@@ -145,7 +145,7 @@ class PairFinder {
     }
     if (even->op == Op::BitAnd || even->op == Op::BitOr || even->op == Op::BitXor)
       return binary(even->op, low_halves(first[0], second[0]), low_halves(first[1], second[1]));
-    if (even->op == Op::ShiftLeft && constant >= 0 && constant < 16) {
+    if (even->op == Op::ShiftLeft && constant && *constant >= 0 && *constant < 16) {
       const Expr shifted = binary(Op::ShiftLeft, low_halves(first[0], second[0]), *constant);
       return binary(Op::BitAnd, shifted, integer((0xffff << *constant & 0xffff) * kBothHalves, DType::UInt32));
     }

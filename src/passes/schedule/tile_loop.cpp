@@ -148,7 +148,11 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   const auto shared_out =
       uneven->empty() ? last_wave::split(launch, slices, loads, first, round, context) : std::nullopt;
   // A loop of one round gains nothing, and tempts the device's compiler to keep every address in a register.
-  if (!shared_out && count.constant().value_or(INT64_MAX) <= context.target.processors) return;
+  const bool is_forced = context.program.options.schedule > 0;
+  if (!shared_out && !is_forced && count.constant().value_or(INT64_MAX) <= context.target.processors) {
+    context.report.schedule.push_back({launch.where, "grid", "one round", "there is a processor for each block"});
+    return;
+  }
   const last_wave::Deal deal = shared_out.value_or(in_turn);
   for (Stmt* slice : {&slices.producer, &slices.consumer}) {
     const Stmt body = block({deal.each_round,

@@ -36,7 +36,9 @@ Executable::Code LoadedKernel::code_for(const std::vector<int>& waived, const Gp
   }
   if (best) return {edition.engine, best->code.artifact, best->code.binary, best->report};
   if (!edition.refusal.empty()) throw UnsupportedError({}, "{}", edition.refusal);
-  return {edition.engine, edition.general.artifact, edition.general.binary, edition.general_report};
+  // The field `general_report` is optional.
+  const Report& report = edition.general_report.launches.empty() ? edition.report : edition.general_report;
+  return {edition.engine, edition.general.artifact, edition.general.binary, report};
 }
 
 }  // namespace tegula

@@ -204,7 +204,7 @@ def test_a_warp_that_stores_tiles_hands_them_to_the_bulk_engine(target, rng):
     kernel = compiler(target)(main)
     kernel(x, np.array([-3, 8, 20], "int32"), y)
     np.testing.assert_array_equal(y, np.concatenate([x[3:], 0 * x[:3], x, 0 * x[:4], x[:4]]))
-    assert target == "cpu" or {"tma", "cp.async of 16 bytes"} <= {copy.choice for copy in kernel.report.copies}
+    assert target == "cpu" or {"tma", "cp.async"} <= {copy.choice.split()[0] for copy in kernel.report.copies}
 
 
 def specialised_gemm(consumer_registers, goes_on):

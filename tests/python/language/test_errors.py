@@ -81,7 +81,7 @@ MISTAKES = [
     ("identity()", 1, "wrong call of the macro"),
     ("assert tile.shape[0] == 3, 'three rows'", 1, "three rows"),
     ("with T.Kernel(1):\n  pass", 1, "inside another T.Kernel"),
-    ("T.empty(4)", 1, "not in a T.prim_func"),
+    ("T.empty(4)", 1, "must be declared outside T.Kernel"),
     ("scratch = T.alloc_global(4, 'int8')", 1, "`scratch` must be made outside"),
     ("huge = T.alloc_local((2**20, 2**20), 'int8')", 1, "`huge`"),
     ("sized = T.alloc_fragment(n, 'int8')", 1, "`sized` needs a constant shape, but `n`"),

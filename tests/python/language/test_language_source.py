@@ -15,6 +15,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import on_host
 from tegula import _core, _debug
 
 KERNEL = '''
@@ -201,7 +202,7 @@ def test_names_that_other_languages_reserve_stay_text(options, tmp_path):
             pytest.skip(str(error))
         return
     out = tegula.compile(program, out_idx=0, **options)(*[1] * len(scalars))
-    np.testing.assert_array_equal(out, np.arange(len(NAMES)) + len(scalars))
+    np.testing.assert_array_equal(on_host(out), np.arange(len(NAMES)) + len(scalars))
 
 
 def test_any_text_is_printed_as_it_is(compile_for, capfd):

@@ -7,6 +7,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import PERSISTENT
 from support.reports import marked, report_of
 from tegula import _debug
 
@@ -57,7 +58,7 @@ def test_a_launch_that_starts_early_sees_the_one_before(compile_for, rng):
 
 
 def test_waiting_costs_a_gemm_nothing_of_its_schedule_and_other_targets_nothing_at_all():
-    lowered = tegula.lower(chained(128, 64), "cuda:sm_90a")
+    lowered = tegula.lower(chained(128, 64), "cuda:sm_90a", pass_configs=PERSISTENT)
     assert {"teams", "persistent"} <= {entry.choice for entry in lowered.report.schedule}
     first, second, third = lowered.kernel_source.split("__global__")[1:]
     assert "\ndouble_rows(" in first and "\nmultiply(" in second and "\nmultiply(" not in third

@@ -4,6 +4,7 @@ import numpy as np
 
 import tegula
 import tegula.language as T
+from support.devices import on_host
 from tegula.layout import make_gemm_fragment_8x8, make_gemm_fragment_8x8_transposed
 
 
@@ -64,7 +65,7 @@ def test_a_scheduler_walks_panels_and_a_meta_class_branches(compile_for):
             Odd[block] = tally.count[0]
 
     (kernel,) = tegula.par_compile([program], out_idx=[0, 1], **compile_for.keywords)
-    places, odd = kernel()
+    places, odd = map(on_host, kernel())
     np.testing.assert_array_equal(places, [[0, 1, 6, 7, 12], [2, 3, 8, 9, 13], [4, 5, 10, 11, 14]])
     np.testing.assert_array_equal(odd, [0, 4, 0, 3])
 

@@ -5,6 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import on_host
 
 
 def store_sign(x, Y, place):
@@ -187,7 +188,7 @@ def test_threads_that_return_let_the_others_pass_barriers(compile_for):
 
     threads = np.arange(128)
     expected = [np.full(128, 5), *np.where(threads < 70, [69 - threads, np.minimum(threads % 8, 4)], 0)]
-    np.testing.assert_array_equal(compile_for(main, -1)(70), expected)
+    np.testing.assert_array_equal(on_host(compile_for(main, -1)(70)), expected)
 
 
 @pytest.mark.parametrize("nested", [False, True])

@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 import time
 
 import numpy as np
@@ -145,6 +146,8 @@ def test_do_bench_gives_milliseconds(monkeypatch):
         now[0] += lengths.pop() if lengths else 0.002
 
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    for library in ("torch", "cupy"):  # Another test may have started CUDA through it.
+        monkeypatch.delitem(sys.modules, library, raising=False)
     assert do_bench(step, warmup=20, rep=100) == pytest.approx(2)
     assert now[0] == pytest.approx(0.12, abs=0.01)
     for keywords, expected in [

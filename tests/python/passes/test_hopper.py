@@ -11,7 +11,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from support.devices import hopper
+from support.devices import PERSISTENT, hopper
 from tegula import _debug
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -128,7 +128,7 @@ def test_a_mask_before_a_product_costs_nothing_where_it_hides_nothing(rng):
 def test_the_watchdog_stays_out_of_kernels_with_wgmma(has_wgmma):
     """ptxas 13.0 miscompiles them when a wait can trap."""
     lowered = tegula.lower(
-        matmul(256, 256, 256, 64, 64), "cuda:sm_90a", pass_configs={"tl.disable_wgmma": not has_wgmma}
+        matmul(256, 256, 256, 64, 64), "cuda:sm_90a", pass_configs=PERSISTENT | {"tl.disable_wgmma": not has_wgmma}
     )
     try:
         plain, watched = (_debug.assemble(lowered, flags)[0] for flags in ([], ["-DTG_WATCHDOG"]))

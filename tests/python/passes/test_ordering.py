@@ -5,6 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import PERSISTENT
 
 STEPS, SIDE = 4, 64
 
@@ -112,6 +113,6 @@ def test_a_block_that_acquires_at_its_end_is_not_run_in_a_tile_loop():
                 T.copy(c, C[block, :, :])
                 count(order)(Flags)
 
-        return {entry.choice for entry in tegula.lower(main, "cuda:sm_90a").report.schedule}
+        return {entry.choice for entry in tegula.lower(main, "cuda:sm_90a", pass_configs=PERSISTENT).report.schedule}
 
     assert choices("release") - choices("acq_rel") == {"persistent"}

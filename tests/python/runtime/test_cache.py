@@ -182,7 +182,7 @@ def test_a_comment_does_not_run_the_compiler_again(tmp_path, monkeypatch):
 
 def test_code_that_reads_a_file_of_the_users_is_not_kept(tmp_path, cache_folder):
     (tmp_path / "extra.h").touch()
-    build(compile_flags=f"-include {tmp_path / 'extra.h'}")
+    build(compile_flags=f"-imacros {tmp_path / 'extra.h'}")
     assert entries(cache_folder) == []
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -64,8 +65,9 @@ class Tensor:
 
 def use_pytorch(monkeypatch, **mps):
     torch = SimpleNamespace(Tensor=Tensor, empty_strided=Tensor, float16=0, mps=SimpleNamespace(**mps))
-    torch.__version__ = "2.5.0"
+    torch.__version__, torch.is_grad_enabled = "2.5.0", lambda: False
     monkeypatch.setitem(sys.modules, "torch", torch)
+    monkeypatch.setattr(tegula.interop, "_torch", Mock(), raising=False)  # It watches the real autograd.
 
 
 def test_mps_tensors_are_checked_and_go_through_compile_shader(monkeypatch):

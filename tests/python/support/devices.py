@@ -1,5 +1,6 @@
 """Which devices are present, and how to use one where it is."""
 
+import numpy as np
 import pytest
 
 import tegula
@@ -17,7 +18,17 @@ def is_present(target):
 needs_vulkan = pytest.mark.skipif(not is_present("vulkan"), reason="there is no Vulkan device")
 
 
-def hopper(program, **keywords):
-    """Compiles for the GPU if there is one that runs wgmma, and else for the simulator."""
+# The cost model would give a kernel of a test's small size a simpler schedule.
+PERSISTENT = {"tegula.schedule": 1}
+
+
+def on_host(result):
+    """As a NumPy array. A kernel with no tensor input leaves its results on the GPU."""
+    return np.asarray(result.cpu() if hasattr(result, "cpu") else result)
+
+
+def hopper(program, pass_configs=None, **keywords):
+    """Compiles with a producer team: for the GPU if there is one that runs wgmma, and else for the simulator."""
+    keywords["pass_configs"] = PERSISTENT | (pass_configs or {})
     real = _core.gpu_present() and _core.device_name("cuda", False, None).startswith("cuda:sm_90a")
     return tegula.compile(program, out_idx=-1, target="cuda:sm_90a", simulate=not real, **keywords)

@@ -7,6 +7,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import PERSISTENT
 from support.reports import marked, report_of
 from tegula import _debug
 
@@ -18,9 +19,9 @@ def simulated(func):
 
 
 def edited(func, target, pattern, replacement=""):
-    source, changes = re.subn(pattern, replacement, tegula.lower(func, target=target).kernel_source)
+    source, changes = re.subn(pattern, replacement, tegula.lower(func, target, pass_configs=PERSISTENT).kernel_source)
     assert changes > 0
-    return _debug.compile_edited(func, source, target)
+    return _debug.compile_edited(func, source, target, pass_configs=PERSISTENT)
 
 
 def test_threads_that_write_different_values_to_one_element_race():
