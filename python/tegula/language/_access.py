@@ -6,6 +6,7 @@ seen, so that nothing is lost in silence. A traced function gets a `Scope`, whic
 
 from __future__ import annotations
 
+import abc
 import copy
 import dataclasses
 import functools
@@ -251,6 +252,14 @@ class Access:
         value._watchers.append(lambda: vars(held).update(on_store))
         return held
 
+    def captured(self, value: Any) -> Any:
+        """An argument for a later call. A variable keeps the value it has now, but can still be a T.Ref."""
+        if not isinstance(value, Variable) or by_value(value) is value or value._moment is not None:
+            return value
+        kept = copy.copy(value)
+        kept._moment = self._trace.builder.now()
+        return kept
+
     def release(self, last: Any, count: int) -> Any:
         for _ in range(count):
             self._held.pop()()
@@ -280,6 +289,14 @@ class Access:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
         if _is_record(function):
             return lambda *arguments, **keywords: function(*by_value(arguments), **by_value(keywords))
+        if function is functools.partial:
+            return self._partial
+        if (
+            kind in (type, abc.ABCMeta)
+            and function.__new__ is object.__new__
+            and type(function.__init__) is FunctionType
+        ):
+            return functools.partial(self._construct, function)
         if function is map:
             return lambda applied, *sources: map(self.callee(applied), *map(self.whole, sources))
         if kind is BuiltinFunctionType:
@@ -291,6 +308,17 @@ class Access:
         if kind is MethodWrapperType and function.__name__ == "__next__":
             return functools.partial(self._next, function.__self__)
         return self._special(function, "__call__") or _mistakes.checked(function)
+
+    def _partial(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return functools.partial(*map(self.captured, arguments), **{k: self.captured(v) for k, v in keywords.items()})
+
+    def _construct(self, kind: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """A constructor that is given a variable is observed, so that an attribute takes its value."""
+        if all(by_value(value) is value for value in (*arguments, *keywords.values())):
+            return kind(*arguments, **keywords)
+        instance = object.__new__(kind)
+        self.callee(kind.__init__)(instance, *arguments, **keywords)
+        return instance
 
     def _call_built_in(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """It may go through a list that it is given, and change its length, as heapq's functions do."""
@@ -311,6 +339,7 @@ class Access:
         return hasattr(owner, name)
 
     def _getattr(self, owner: Any, name: str, *default: Any) -> Any:
+        self._state.check_default(owner, name, default[0] if default else None)
         if not default or self._hasattr(owner, name):
             return self.attribute(owner, name, False)
         if default[0] is not None:

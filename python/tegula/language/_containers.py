@@ -57,6 +57,9 @@ def read_whole(state: State, owner: Any, only_length: bool = False) -> None:
             state.read(owner, len)
         else:
             state.read_keys(owner)
+        for member in owner if isinstance(owner, set) and not only_length else ():
+            if isinstance(member, Variable) and member._named and not member._listed:
+                raise error(f"a set cannot keep the value of the variable {member!r}", "use a list or a tuple")
         for key in () if only_length else range(len(owner)) if isinstance(owner, (list, deque)) else owner:
             state.read(owner, key)
 
@@ -161,6 +164,7 @@ def contains(state: State, item: Any, owner: Any, is_set_display: bool = False) 
 def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
     result = owner.get(key, default)
     state.read(owner, key, may_be_absent=True)
+    state.check_default(owner, key, default)
     if key not in owner and default is not None:
         state.stand_in(owner, key, default)
     keep(state, owner.get(key), owner)
@@ -195,6 +199,7 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
     if name in ("pop", "setdefault") and arguments and not is_sequence:
         check_key(arguments[0], owner)
         state.read(owner, arguments[0], may_be_absent=True)
+        state.check_default(owner, arguments[0], arguments[1] if arguments[1:] else None)
     if name == "update" and isinstance(owner, dict):
         arguments, keywords = (dict(*arguments, **keywords),), {}
     elif name in ("extend", "extendleft", "update"):
@@ -208,8 +213,10 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
         if new is not before.get(key, ABSENT):
             keep(state, [new])
             note_write(state, owner, key, before.get(key, ABSENT), new)
-    if name == "setdefault" and not before and isinstance(result, CONTAINERS):
-        state.inherit_age(result, owner)
+    if name == "setdefault" and not before:
+        state.read(owner, arguments[0])
+        if isinstance(result, CONTAINERS):
+            state.inherit_age(result, owner)
     if is_sequence:
         if name != "clear":
             state.read(owner, len, updates=not name.startswith("pop"))

@@ -99,6 +99,7 @@ class Loop:
     depth: int = 1
     constant: range | None = None
     """Its values, if they are known: outside a launch it is then unrolled."""
+    is_parallel: bool = False
 
     def open(self, active: Any, names: list[str]) -> list[Expr]:
         return [Expr(value) for value in self.begin(active, names)]
@@ -203,7 +204,7 @@ def Parallel(
             core.open_asynchronous(active)
         return core.open_parallel(active, names, nodes(bounds), *hints)
 
-    return Loop(begin, 1 + user_waits)
+    return Loop(begin, 1 + user_waits, is_parallel=True)
 
 
 def _as_index(bound: Expr) -> Expr:

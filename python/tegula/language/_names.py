@@ -2,7 +2,7 @@
 
 A name that is bound in a run-time block ends with that block. So a round of a run-time loop cannot hand a name's value
 to the next, and a loop that reads a name and then rebinds it is refused. The exception is a block inside the loop that
-reuses the name for a run-time value of its own, as real kernels do by accident.
+plainly reuses the name for a run-time value of its own, as real kernels do by accident.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import Any
 from tegula.language._errors import core, error
 from tegula.language._state import CARRY_HINT, same
 from tegula.language._trace import Block, Trace
-from tegula.language._values import Buffer, Expr
+from tegula.language._values import Buffer, Expr, Variable
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class Names:
         if loop is None or old.last_read < loop.start:
             return
         is_fresh = old.last_read < new.block.start and not any(old in block.tested for block in inside)
-        may_be_own = is_fresh and isinstance(old.value, (Expr, Buffer))
+        may_be_own = is_fresh and self._is_reuse(old, new.value, inside[inside.index(loop) :])
         where = core.user_line()
 
         def check() -> None:
@@ -79,6 +79,20 @@ class Names:
             )
 
         loop.checks.append(check)
+
+    def _is_reuse(self, old: _Binding, value: Any, blocks: list[Block]) -> bool:
+        """Whether `value` is evidently not meant for later rounds. `blocks` run from the loop to where it is bound."""
+        if not isinstance(old.value, (Expr, Buffer)):
+            return False
+        is_buffer = isinstance(value, Buffer)
+        is_allocation = isinstance(value, Variable) or (
+            is_buffer and value._written.is_whole and not self._trace.state.has_met(value)
+        )
+        if is_allocation or is_buffer != isinstance(old.value, Buffer) or any(block.is_parallel for block in blocks):
+            return True
+        reads = self._trace.reads
+        places = (place for place in range(blocks[0].start, len(reads)) if reads[place] is old)
+        return all(any(place in block.other_side for block in blocks) for place in places)
 
     def expire(self, name: str) -> bool:
         """Forgets a name if its block has ended."""

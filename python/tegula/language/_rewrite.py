@@ -192,6 +192,19 @@ class _Rewriter(Observer):
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         return ast.NamedExpr(node.target, self._binding(node.target, self.visit(node.value)))
 
+    def _capture_defaults(self, node: Any) -> Any:
+        arguments = node.args
+        arguments.defaults = [invoke("captured", value) for value in arguments.defaults]
+        arguments.kw_defaults = [value and invoke("captured", value) for value in arguments.kw_defaults]
+        for value in filter(None, arguments.defaults + arguments.kw_defaults):
+            ast.fix_missing_locations(ast.copy_location(value, node))
+        return node
+
+    visit_FunctionDef = _capture_defaults
+
+    def visit_Lambda(self, node: ast.Lambda) -> Any:
+        return self._capture_defaults(self.generic_visit(node))
+
     # ---- Reads.
 
     def _read(self, node: Any, updates: bool = False) -> Any:

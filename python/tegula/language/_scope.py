@@ -45,8 +45,9 @@ class _Branch:
         if isinstance(self._condition, bool):
             return not self._condition
         core.open_else(builder())
+        first = self._trace.blocks[-1]
         self._trace.end()
-        self._trace.open("branch", None, self._tested)
+        self._trace.open_else(first)
         return True
 
     def close(self) -> None:
@@ -90,6 +91,7 @@ class _Iteration:
         if isinstance(source, Loop) and (source.constant is None or self._trace.builder.in_launch):
             values = source.open(builder(), list(self._names))
             self._open(source.depth, source.constant)
+            self._trace.blocks[-1].is_parallel = source.is_parallel
             return iter([values[0] if len(values) == 1 else tuple(values)])
         if isinstance(source, ThreadIndex):
             return iter([source])

@@ -64,6 +64,10 @@ class _Unknown(NamedTuple):
     """Whether it has one value if it exists at all."""
 
 
+def _changed(where: str) -> Exception:
+    return error(f"this reads a Python value that a run-time loop or branch changes at {where}", CARRY_HINT)
+
+
 class State:
     def __init__(self) -> None:
         self._clock = itertools.count()
@@ -75,6 +79,10 @@ class State:
         self._latest: dict[_Place, _Write] = {}
         self._unknown: dict[int, dict[Any, _Unknown]] = {}
         self._defaults: dict[_Place, Any] = {}
+        self._flags: set[_Place] = set()
+        """The places that have been set to True, and of which nothing has asked more since than whether they exist."""
+        self._cached: dict[_Place, _Write] = {}
+        """The places that a body which may be skipped has filled, as a cache does."""
 
     def date(self, value: object, owner: object = None) -> None:
         """An object is taken to be as old as the `owner` that it is first found in, and new if it has none."""
@@ -99,10 +107,10 @@ class State:
         if not updates:
             unknown = self._unknown.get(id(owner), {}).get(key)
             if unknown and (may_be_absent or not unknown.only_presence):
-                raise error(
-                    f"this reads a Python value that a run-time loop or branch changes at {unknown.where}", CARRY_HINT
-                )
+                raise _changed(unknown.where)
             body.read.add(place)
+            if not may_be_absent:
+                self._flags.discard(place)
         if place not in body.before:
             (body.updated if updates else body.used).add(place)
 
@@ -120,6 +128,12 @@ class State:
         """Comes after a read that took `default` for a missing entry, as a count does that starts from 0."""
         self._defaults[id(owner), key] = default
 
+    def check_default(self, owner: object, key: Any, default: Any) -> None:
+        """Comes with a read that takes `default` for a missing entry. For a cache, that would be the same value."""
+        cached = self._cached.get((id(owner), key))
+        if cached and isinstance(default, (int, float, str, np.number)) and not same(default, cached.value):
+            raise _changed(cached.where)
+
     def read_keys(self, owner: object) -> None:
         """A read of which entries it has, which is wrong if one of them may not exist."""
         for key, unknown in self._unknown.get(id(owner), {}).items():
@@ -134,6 +148,9 @@ class State:
         old = self._defaults.pop((id(owner), key), old) if old is ABSENT else old
         self._bodies[-1].before.setdefault((id(owner), key), _SEVERAL if key in unknown else old)
         self._latest[id(owner), key] = _Write(new, core.user_line(), may_be_cached)
+        self._cached.pop((id(owner), key), None)
+        # A set from before the trace is more likely to list the warnings that have been given.
+        (self._flags.add if new is True and self._made[id(owner)][0] >= 0 else self._flags.discard)((id(owner), key))
         if not updates:
             unknown.pop(key, None)
 
@@ -158,7 +175,11 @@ class State:
             outer.before.setdefault(place, old)
             # A cache fills a place that it has found empty, and every later look-up would make the same value.
             is_cached = (old is None or old is ABSENT) and place in body.used and new.may_be_cached
-            if is_cached or same(old, new.value) or self._made[owner][0] >= body.start:
+            if same(old, new.value) or self._made[owner][0] >= body.start:
+                continue
+            if is_cached and place not in self._flags:
+                if body.skippable:
+                    self._cached[place] = new
                 continue
             if body.repeats and (place in body.used or (place in body.updated and place in body.read)):
                 raise error(

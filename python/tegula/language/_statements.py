@@ -7,7 +7,7 @@ from typing import Any
 
 from tegula.language._control import loop_break, thread_binding
 from tegula.language._errors import core, error, plain_text, shown, unsupported
-from tegula.language._trace import builder, current, next_name
+from tegula.language._trace import Block, builder, current, next_name
 from tegula.language._values import Buffer, Expr, Variable, node
 
 # fmt: off
@@ -23,7 +23,7 @@ class If:
 
     def __init__(self, condition: Any) -> None:
         self._condition = Expr(node(condition))
-        self._sides = 0
+        self._sides: list[Block] = []
 
     def __enter__(self) -> None:
         current().choices.append(self)
@@ -43,15 +43,17 @@ class Then:
 
     def __enter__(self) -> None:
         trace = current()
-        if not trace.choices or trace.choices[-1]._sides != self._place:
+        if not trace.choices or len(trace.choices[-1]._sides) != self._place:
             hint = "write `with T.If(c):`, and in it one T.Then and at most one T.Else"
             raise error(f"T.{type(self).__name__} is out of place", hint)
-        trace.choices[-1]._sides += 1
+        choice = trace.choices[-1]
         if self._place:
             core.open_else(builder())
+            trace.open_else(choice._sides[0])
         else:
-            core.open_if(builder(), trace.choices[-1]._condition._node())
-        trace.open("branch", None)
+            core.open_if(builder(), choice._condition._node())
+            trace.open("branch", None)
+        choice._sides.append(trace.blocks[-1])
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:

@@ -21,7 +21,10 @@ class Block:
     """How many reads of names came before it."""
     tested: Sequence[object] = ()
     """The reads in its condition."""
+    other_side: range = range(0)
+    """For an `else`, the numbers of the reads in the side before it."""
     repeats: bool = False
+    is_parallel: bool = False
     ended: bool = False
     checks: list[Callable[[], None]] = field(default_factory=list)
     """Called when it ends."""
@@ -72,6 +75,11 @@ class Trace:
         self.blocks.append(Block(kind, len(self.reads), tested))
         self.state.open()
         self.describe(rounds)
+
+    def open_else(self, first: Block) -> None:
+        """Comes after `first`, the other side of the branch, has ended."""
+        self.open("branch", None, first.tested)
+        self.blocks[-1].other_side = range(first.start, len(self.reads))
 
     def describe(self, rounds: range | None) -> None:
         block = self.blocks[-1]

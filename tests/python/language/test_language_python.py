@@ -99,6 +99,15 @@ MISTAKES = [
     ("import heapq\nfor i in range(2):\n  Y[i] = heapq.heappop(pair)", 3, CARRIED),
     ("if X[0]:\n  setattr(own, 'b', 5)\nY[0] = getattr(own, 'b', 0)", 3, CHANGED),
     (CURSOR + "for i in range(2):\n  Y[i] = cursor[0]\n  cursor += 2", 6, CARRIED),
+    ("last = X[0]\nfor i in range(3):\n  Y[i] = last\n  if X[i]:\n    last = X[i]\n    Y[9] = last", 5, REBINDS),
+    ("at = X[0]\nfor i in range(3):\n  Y[i] = at\n  for j in range(2):\n    at = X[j]\n    Y[at] = 1", 5, REBINDS),
+    ("source = X\nfor i in range(3):\n  Y[i] = source[0]\n  if X[i]:\n    source = Y\n    source[0] = 1", 5, REBINDS),
+    ("seen = set()\nfor i in range(3):\n  if 1 not in seen:\n    seen.add(1)\n    Y[0] = 0", 4, CARRIED),
+    ("for i in range(3):\n  if not table.get('b'):\n    table['b'] = True\n    Y[0] = 0", 3, CARRIED),
+    ("for i in range(3):\n  if not hasattr(own, 'b'):\n    own.b = True\n    Y[0] = 0", 3, CARRIED),
+    ("if X[0]:\n  table.setdefault('b', 5)\nY[0] = table.get('b', 0)", 3, CHANGED),
+    ("if X[0]:\n  table.setdefault('b', 5)\nY[0] = table.setdefault('b', 7)", 3, CHANGED),
+    ("v = T.alloc_var('int32')\nheld = {v}\nv = 1\nY[0] = sum(held)", 4, "a set cannot keep"),
     ("if X == 1:\n  Y[0] = 1", 1, "`X` cannot be compared with a number"),
 ]
 
@@ -200,12 +209,36 @@ for i in range(n):
   scale, old = 100, scale  # Put back.
   scale = old
   unused += 1
-  total += spare + base + sum([base for base in [1000]])
-  if X[i] == 2:
-    base = X[i] * 50  # The branch's own.
+  total += spare + sum([base for base in [1000]]) + source[0] + size
+  if X[i] != 2:
     total += base
+  else:
+    base = X[i] * 50  # Only the other side reads the outer one.
+    source = X[i] * 5  # That was a buffer.
+    total += base + source
+  for j in T.Parallel(1):
+    size = X[j]
+    Y[20] = size
 out.append(total)"""
-    assert results(tmp_path, body) == [10 + 9 + 3000 + 100]
+    assert results(tmp_path, "source, size = X, X[2]" + body) == [10 + 3000 + 6 + 6 + 110]
+
+
+def test_what_keeps_an_argument_for_later_takes_its_value(tmp_path):
+    body = """
+import functools
+class Holder:
+  def __init__(self, value):
+    self.value = value
+v = T.alloc_var("int32", 1)
+holder, doubled, read = Holder(v), functools.partial(lambda x: 2 * x, v), lambda x=v: x + 2
+def fetch(*, x=v):
+  return x + 3
+bump = functools.partial(add_ten, v)
+for i in range(n):
+  bump()
+  table.setdefault("b", 6)
+out += [holder.value, doubled(), read(), fetch(), v, table.setdefault("b", 6)]"""
+    assert results(tmp_path, body) == [1, 2, 3, 4, 31, 6]
 
 
 def test_a_plain_function_stores_to_the_variables_that_it_reaches(tmp_path):
