@@ -13,6 +13,7 @@
 #include "driver/program_key.h"
 #include "ir/foreign_calls.h"
 #include "ir/print.h"
+#include "runtime/cuda/flags.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/metal/probe.h"
 
@@ -43,10 +44,13 @@ void bind_lowering(nb::module_& module) {
   };
   module.def(
       "lower",
-      [=](const Program& program, const Options& options, const std::string& target, int variant) {
-        return lower(with_options(program, options), target_named(target), {static_cast<Variant::Trust>(variant)});
+      [=](const Program& program, const Options& options, const std::string& target, int variant,
+          const std::vector<std::string>& flags, const std::vector<int>& waived) {
+        return lower(with_options(program, options), target_named(target),
+                     {static_cast<Variant::Trust>(variant), waived}, {}, cuda::wants_line_information(flags));
       },
-      "program"_a, "options"_a, "target"_a, "variant"_a = 0, WithoutGil());
+      "program"_a, "options"_a, "target"_a, "variant"_a = 0, "flags"_a = std::vector<std::string>(),
+      "waived"_a = std::vector<int>(), WithoutGil());
   module.def(
       "passes",
       [=](const Program& program, const Options& options, const std::string& target, const nb::callable& show) {

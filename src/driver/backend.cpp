@@ -1,5 +1,6 @@
 #include "driver/backend.h"
 
+#include "runtime/cuda/flags.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/host.h"
 #include "runtime/host_compiler.h"
@@ -32,7 +33,8 @@ Backend gpu_backend(const Gpu* gpu, const std::string& architecture, const std::
           [=](const Artifact& artifact, Report& report) {
             return gpu != nullptr ? gpu->compile(artifact, architecture, flags, report)
                                   : cuda::compile_cubin(artifact, architecture, flags, report);
-          }};
+          },
+          cuda::wants_line_information(flags)};
 }
 
 Backend backend_for(Engine engine, const Gpu* gpu, const std::vector<std::string>& flags) {

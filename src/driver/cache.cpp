@@ -106,8 +106,9 @@ Compiled compile_once(const Program& program, const Target& target, const Varian
   Artifact& artifact = compiled.lowered.artifact;
   Report& report = compiled.lowered.report;
   Steps steps(std::ranges::none_of(flags, reads_a_file));
-  steps.take([&] { return encoded(variant, key_of(target), key_of(program)); },
-             [&] { compiled.lowered = lower(program, target, variant); }, artifact, report);
+  steps.take([&] { return encoded(variant, key_of(target), key_of(program), backend.line_directives); },
+             [&] { compiled.lowered = lower(program, target, variant, {}, backend.line_directives); }, artifact,
+             report);
   if (backend.compile) {
     const auto key = [&] {
       return encoded(backend.compiler, flags, artifact.target, without_locations(artifact.source), artifact.binary,

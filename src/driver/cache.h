@@ -17,6 +17,8 @@ struct Backend {
   /// Gives the binary, and may set the report's `compiler_log` and `launches`. Null if the artifact is all that the
   /// engine needs.
   std::function<std::string(const Artifact&, Report&)> compile;
+  /// Whether the binary records the user's lines, which the source must then give by directives.
+  bool line_directives = false;
 };
 
 /// How the cache served one request.

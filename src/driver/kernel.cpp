@@ -35,7 +35,7 @@ Compiled Kernel::compile(const Variant& variant, const Gpu* gpu) const {
 
 Compiled Kernel::compile(const Variant& variant, const Target& target, const Backend& backend) const {
   if (!settings_.edit) return compile_cached(program_, target, variant, backend, settings_.flags);
-  Compiled compiled{.lowered = lower(program_, target, variant)};
+  Compiled compiled{.lowered = lower(program_, target, variant, {}, backend.line_directives)};
   Artifact& artifact = compiled.lowered.artifact;
   artifact.source = settings_.edit(artifact.source, target.name, variant.is_usual());
   if (backend.compile) compiled.binary = backend.compile(artifact, compiled.lowered.report);

@@ -62,13 +62,14 @@ Target target_for(const Program& program, const Target& target) {
   return needs_fibers ? Target::host_fibers() : target;
 }
 
-Lowered lower(const Program& program, const Target& target, const Variant& variant, const PassObserver& observer) {
+Lowered lower(const Program& program, const Target& target, const Variant& variant, const PassObserver& observer,
+              bool line_directives) {
   Lowered lowered{.target = target_for(program, target)};
   if (!program.options.allow_tf32) std::erase_if(lowered.target.units, std::mem_fn(&MatrixUnit::cuts_float32));
   Program rest = program;
   std::vector<Artifact::Requirement> requirements = take_requirements(rest);
-  lowered.artifact =
-      emit(run_pipeline(std::move(rest), lowered.target, variant, lowered.report, observer), lowered.target);
+  lowered.artifact = emit(run_pipeline(std::move(rest), lowered.target, variant, lowered.report, observer),
+                          lowered.target, line_directives);
   lowered.artifact.requirements = std::move(requirements);
   describe_uses(program, lowered.artifact);
   lowered.report.launches.clear();

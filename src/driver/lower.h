@@ -19,6 +19,6 @@ Target target_for(const Program& program, const Target& target);
 
 /// Runs the passes and the emitter for `target_for`; opens no device and runs no other compiler.
 Lowered lower(const Program& program, const Target& target, const Variant& variant = {},
-              const PassObserver& observer = {});
+              const PassObserver& observer = {}, bool line_directives = false);
 
 }  // namespace tegula

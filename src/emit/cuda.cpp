@@ -73,8 +73,9 @@ BufferSet announcing_sends(const Stmt& body) {
 
 }  // namespace
 
-void emit_cuda(const Program& program, const Target& target, Artifact& artifact) {
+void emit_cuda(const Program& program, const Target& target, Artifact& artifact, bool line_directives) {
   CudaPrinter printer(program, target);
+  if (line_directives) printer.use_line_directives();
   printer.print_sources(program, kForeignOnCuda);
   for (size_t index = 0; index < program.launches.size(); index++) {
     printer.print_kernel(program.launches[index], artifact.launches[index]);

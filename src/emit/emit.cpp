@@ -8,11 +8,11 @@
 
 namespace tegula {
 
-Artifact emit(const Program& program, const Target& target) {
+Artifact emit(const Program& program, const Target& target, bool line_directives) {
   Artifact artifact = plan_artifact(program, target);
   switch (target.dialect) {
     case Target::Dialect::Cpp: emit_cpu(program, target, artifact); break;
-    case Target::Dialect::Cuda: emit_cuda(program, target, artifact); break;
+    case Target::Dialect::Cuda: emit_cuda(program, target, artifact, line_directives); break;
     case Target::Dialect::Metal: emit_metal(program, target, artifact); break;
     case Target::Dialect::Spirv: emit_spirv(program, target, artifact); break;
   }

@@ -8,6 +8,14 @@
 namespace tegula {
 
 void Printer::line(std::string_view content) {
+  // Every line needs its own, since a compiler counts on from the last.
+  if (has_line_directives_ && where_ && where_.line > 0 && !content.empty()) {
+    // NVRTC copies the path into a string of PTX, and escapes nothing.
+    std::string path = *where_.file;
+    std::ranges::replace_if(
+        path, [](unsigned char c) { return c < ' ' || c == '"' || c == '\\'; }, '_');
+    text_ += text("#line {} {}\n", where_.line, string_literal(path));
+  }
   if (!content.empty()) text_.append(2 * static_cast<size_t>(depth_), ' ').append(content);
   text_ += '\n';
 }
@@ -28,6 +36,7 @@ void Printer::close(std::string_view header) {
 void Printer::locate(const SourceLocation& where) {
   if (!where) return;
   where_ = where;
+  if (has_line_directives_) return;
   std::string location = where.brief();
   // The comment ends in the line number, so only a control character could end it early or carry it on.
   std::ranges::replace_if(

@@ -26,6 +26,9 @@ class Printer {
  public:
   virtual ~Printer() = default;
 
+  /// From now on, the user's lines are given by `#line` with whole paths, and not by comments.
+  void use_line_directives() { has_line_directives_ = true; }
+
   /// The type of a value.
   static std::string type_name(DType type);
   /// Writes the user's own source after `prelude`, and keeps later names away from its macros and from what `program`
@@ -136,6 +139,7 @@ class Printer {
   std::string text_;
   std::string tables_text_;
   int depth_ = 0;
+  bool has_line_directives_ = false;
   std::string location_;
   SourceLocation where_;
   Names names_;

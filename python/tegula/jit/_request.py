@@ -55,6 +55,12 @@ def all_flags(func: PrimFunc, pass_configs: Mapping[Any, object] | None, compile
     return _flag_words([*(layer.get(PassConfigKey.TL_DEVICE_COMPILE_FLAGS) or None for layer in layers), compile_flags])
 
 
+def compiler_flags(func: PrimFunc, pass_configs: Mapping[Any, object] | None, compile_flags: Any) -> list[str]:
+    """`all_flags`, and those that other options stand for. The latter are in no tuning key."""
+    wants_lines = {**func.pass_configs, **(pass_configs or {})}.get(PassConfigKey.TL_EMIT_LINE_DIRECTIVES)
+    return all_flags(func, pass_configs, compile_flags) + (["-lineinfo"] if wants_lines else [])
+
+
 def _flag_words(compile_flags: Any) -> list[str]:
     if compile_flags is None:
         return []

@@ -18,7 +18,7 @@ from tegula._settings import logger, simulate_or_default
 from tegula.interop._mps import Launcher
 from tegula.jit._callbacks import Edit, current_edit
 from tegula.jit._lowered import LoweredKernel
-from tegula.jit._request import Request, all_flags, output_indices, request
+from tegula.jit._request import Request, compiler_flags, output_indices, request
 from tegula.language import PrimFunc
 from tegula.language._dtype import DType
 from tegula.language._parameters import KernelParam
@@ -203,15 +203,13 @@ def lower(
 ) -> LoweredKernel:
     """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
     origin = request(func, target, pass_configs)
-    flags = all_flags(func, pass_configs, compile_flags)
-    lowered = _lower(origin._replace(program=_core.inline_headers(origin.program, flags)))
-    lowered.compile_flags = flags
-    return lowered
+    flags = compiler_flags(func, pass_configs, compile_flags)
+    return _lower(origin._replace(program=_core.inline_headers(origin.program, flags)), flags)
 
 
-def _lower(origin: Request) -> LoweredKernel:
-    lowered = LoweredKernel(_core.lower(*origin))
-    lowered._origin = origin
+def _lower(origin: Request, flags: Sequence[str] = ()) -> LoweredKernel:
+    lowered = LoweredKernel(_core.lower(*origin, flags=flags))
+    lowered._origin, lowered.compile_flags = origin, flags
     return lowered
 
 
@@ -248,7 +246,7 @@ def _compile(
 ) -> JITKernel:
     origin = request(func, target, pass_configs)
     outputs, simulated = output_indices(func, out_idx), simulate_or_default(simulate)
-    flags = all_flags(func, pass_configs, compile_flags)
+    flags = compiler_flags(func, pass_configs, compile_flags)
     kernel = JITKernel(_core.Kernel(*origin, simulated, flags, outputs, edit or current_edit()))
     kernel._origin, kernel.prim_func, kernel.compile_flags = origin, func, flags
     kernel._is_simulated = simulated and kernel.target != "cpu"

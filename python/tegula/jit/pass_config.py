@@ -21,6 +21,7 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     DISABLE_SPLIT_SUMS = "tegula.disable_split_sums"  # Tegula's own, as are the next four.
     DISABLE_TF32 = "tegula.disable_tf32"
     CHECK_INDICES = "tegula.check_indices"
@@ -57,7 +58,6 @@ class PassConfigKey(str, enum.Enum):
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
     TL_DUMP_IR_DIR = "tl.dump_ir_path"
     TL_DYNAMIC_ALIGNMENT = "tl.dynamic_alignment"
-    TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TL_ENABLE_AUTO_SCHEDULE = "tl.enable_auto_schedule"

@@ -6,8 +6,12 @@
 #include <sstream>
 #include <string_view>
 
+#include "support/environment.h"
+
 namespace tegula::cuda {
 namespace {
+
+constexpr const char* kLineInformation = "--generate-line-info";
 
 enum class FlagUse : uint8_t { Compiler, Assembler, Neither };
 
@@ -27,7 +31,7 @@ constexpr std::array<NvccOption, 36> kNvccOptions{{
     {"--fmad", "-fmad", true, FlagUse::Compiler},
     {"--maxrregcount", "-maxrregcount", true, FlagUse::Compiler},
     {"--extra-device-vectorization", "-extra-device-vectorization", false, FlagUse::Compiler},
-    {"--generate-line-info", "-lineinfo", false, FlagUse::Compiler},
+    {kLineInformation, "-lineinfo", false, FlagUse::Compiler},
     {"--device-debug", "-G", false, FlagUse::Compiler},
     {"--restrict", "-restrict", false, FlagUse::Compiler},
     {"--diag-suppress", "-diag-suppress", true, FlagUse::Compiler},
@@ -98,7 +102,15 @@ std::vector<std::string> flags_for_nvrtc(const std::vector<std::string>& flags) 
       for (std::string part; std::getline(list, part, ',');) kept.push_back("--ptxas-options=" + part);
     }
   }
+  if (std::erase(kept, kLineInformation) > 0 || environment("TEGULA_LINE_INFO") == "1")
+    kept.emplace_back(kLineInformation);
   return kept;
+}
+
+bool wants_line_information(const std::vector<std::string>& flags) {
+  return std::ranges::any_of(flags_for_nvrtc(flags), [](const std::string& flag) {
+    return flag == kLineInformation || flag == "--device-debug";
+  });
 }
 
 std::vector<std::string> flags_for_host(const std::vector<std::string>& flags) {
