@@ -179,7 +179,9 @@ Price Pricer::of_moves(const Loop& loop, const FragmentLayouts& layouts) {
     for (const FragmentUse& use : loop.uses) {
       if (use.fragment() != fragment) continue;
       price.fits = price.fits && !reach_.misfits(loop, use, layouts);
-      price.cycles += static_cast<double>(key[0].slots()) * warps(key[0], loop.team);
+      auto accesses = static_cast<double>(key[0].slots());
+      for (const Counter& counter : use.access.counters) accesses *= static_cast<double>(counter.extent);
+      price.cycles += accesses * warps(key[0], loop.team);
       if (use.kind != FragmentUse::Kind::Read) transfers = 2;
     }
     price.cycles += transfers * (static_cast<double>(held.slots()) * warps(held, loop.team) + 2 * barrier);
