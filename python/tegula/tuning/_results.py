@@ -120,6 +120,7 @@ def best_kernel(
     record, kernel = buckets.get(bucket, (None, None))
     if record and kernel and _covers(record, sizes):
         return kernel
+    schedule = record.schedule if record else 0
 
     about: dict[str, object] = {"device": device, "arguments": described}
     digests = [_digest(each) for each in candidates]
@@ -129,13 +130,13 @@ def best_kernel(
         exact = _key({**about, "arguments": list(map(_describe, arrays))}, settings, digests)
         record = _stored(name, exact, settings, len(candidates))
         record = record and record._replace(divisors=sizes)
-    if record is None or not _covers(record, sizes) or not _compiles(candidates[record.ranking()[0]]):
+    if record is None or not _covers(record, sizes) or not _compiles(candidates[record.ranking()[0]], record.schedule):
         divisors = list(map(math.gcd, sizes, record.divisors)) if record and sizes else sizes
         search = Search(name, candidates, settings, inputs)
         record = search.run(record if record and not _covers(record, sizes) else None)._replace(divisors=divisors)
         if (path := _tuning_file.path_for(key)) and not search.was_disturbed:
             _tuning_file.write(path, key, record, {"function": name, **about})
-    if kernel is not None and kernel.config == candidates[record.ranking()[0]].config:
+    if kernel is not None and schedule == record.schedule and kernel.config == candidates[record.ranking()[0]].config:
         candidates[record.ranking()[0]].kernel = kernel  # It is loaded already.
     kernel = _chosen(candidates, record)
     if sizes:
@@ -143,9 +144,9 @@ def best_kernel(
     return kernel
 
 
-def _compiles(candidate: Candidate) -> bool:
+def _compiles(candidate: Candidate, schedule: int) -> bool:
     with candidate.attempt("does not compile"):
-        candidate.kernel = candidate.compile()
+        candidate.kernel = candidate.compile(schedule)
     return candidate.failure is None
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
@@ -18,7 +18,8 @@ from tegula._core import Error
 from tegula._settings import logger, processors
 from tegula.interop import _arrays
 from tegula.interop._arrays import TensorSupplyType, Tolerance
-from tegula.jit.kernel import JITKernel, compile
+from tegula.jit.kernel import JITKernel, compile, lower
+from tegula.jit.pass_config import PassConfigKey
 from tegula.language import PrimFunc
 from tegula.tuning._job import Job
 from tegula.tuning._timing import Plan
@@ -29,6 +30,8 @@ _MOST_FAILURES_SHOWN = 10
 # The share of elements that may mismatch is for noise, which every candidate has. So a candidate fails if its worst
 # element is out by more than the first of these times its allowance, and by the second times the best candidate's.
 _NOISE, _FAR_WORSE = 2, 4
+_SCHEDULES = range(1, 5)
+_LEAST_GAIN = 0.02  # Of another schedule over the compiler's own. Less may be noise.
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Candidate:
     failure: str | None = None
     latency: float | None = None
     excess: float = 0  # Its worst element's error, over the allowance.
+    schedule: int = 0
     program: PrimFunc = field(init=False)
     kernel: JITKernel = field(init=False)
     runner: Runner = field(init=False)
@@ -99,8 +103,25 @@ class Candidate:
             kind = "" if isinstance(failure, (Error, AssertionError)) else f"{type(failure).__name__}: "
             self.failure, self.latency = f"{step}: {kind}{failure}", None
 
-    def compile(self) -> JITKernel:
-        return compile(self.program, **self.options)
+    def configs(self, schedule: int) -> dict[Any, object]:
+        return {**(self.options["pass_configs"] or {}), **({PassConfigKey.SCHEDULE: schedule} if schedule else {})}
+
+    def compile(self, schedule: int = 0) -> JITKernel:
+        schedule = schedule or self.schedule
+        return compile(self.program, **self.options | ({"pass_configs": self.configs(schedule)} if schedule else {}))
+
+    def other_schedules(self) -> list[int]:
+        """Those that give other code, if the compiler had a choice and the user has not made it."""
+        is_forced = PassConfigKey.SCHEDULE in {**self.program.pass_configs, **self.configs(0)}
+        if is_forced or not any(entry.subject == "schedule" for entry in self.kernel.report.schedule):
+            return []
+        numbers: dict[str, int] = {}
+        for number in (0, *_SCHEDULES):
+            with suppress(Error):
+                configs, flags = self.configs(number), self.kernel.compile_flags
+                lowered = lower(self.program, self.kernel.target, pass_configs=configs, compile_flags=flags)
+                numbers.setdefault(lowered.kernel_source, number)
+        return [number for number in numbers.values() if number]
 
 
 def _progress(candidates: Iterable[Candidate], total: int, title: str) -> Iterable[Candidate]:
@@ -139,7 +160,7 @@ class Search:
         for candidate, trial in zip(self._candidates, earlier.trials if earlier else (), strict=False):
             if candidate.failure is None:
                 candidate.latency, candidate.failure = trial.latency, trial.failure
-        with closing(self._compile()) as settled:
+        with closing(self._compile(self._left())) as settled:
             for candidate in _progress(settled, len(self._left()), f"Compiling {self._name}"):
                 logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
         with _Timing.lock:
@@ -158,13 +179,42 @@ class Search:
                     candidate.latency = self._time(candidate)
                 logger.info("%s %s: %s ms", self._name, candidate.config, candidate.latency)
             best = self._best()
+            schedule = self._reschedule(best, earlier)
             reference, ref_latency = self._settings.ref_prog, earlier.ref_latency if earlier else None
             if reference and not earlier:
                 ref_latency = best.runner.time_function(reference, best.inputs, self._settings.plan)
         if failures := self._failures():
             logger.warning("Tuning `%s` left out some configurations:\n%s", self._name, failures)
         trials = [Trial(each.config, each.latency, each.failure) for each in self._candidates]
-        return Record(trials, ref_latency, self._settings.defaults)
+        return Record(trials, ref_latency, self._settings.defaults, schedule=schedule)
+
+    def _reschedule(self, best: Candidate, earlier: Record | None) -> int:
+        """Gives `best` the kernel of another schedule if that is right and faster, and returns its number or 0."""
+        if earlier is None:
+            numbers = best.other_schedules()
+        else:
+            numbers = [earlier.schedule] if earlier.schedule and self._candidates[earlier.ranking()[0]] is best else []
+        rivals = [Candidate(best.config, best.options, schedule=number, expected=best.expected) for number in numbers]
+        for rival in rivals:
+            rival.program, rival.inputs = best.program, best.inputs
+        with closing(self._compile(rivals)) as settled:
+            compiled = [rival for rival in settled if rival.failure is None]
+        for rival in compiled:
+            rival.runner.parameters = best.runner.parameters
+            self._check(rival)
+            if rival.failure is None:
+                with rival.attempt("fails to run"):
+                    rival.latency = best.latency if earlier else self._time(rival)
+        for rival in rivals:
+            logger.info("%s with schedule %s: %s", self._name, rival.schedule, rival.failure or f"{rival.latency} ms")
+        bar = math.inf if earlier else (1 - _LEAST_GAIN) * (best.latency or 0)
+        faster = [rival for rival in rivals if rival.latency is not None and rival.latency < bar]
+        for rival in sorted(faster, key=lambda rival: rival.latency or 0):
+            self._check(rival)
+            if rival.failure is None:
+                best.kernel, best.latency = rival.kernel, rival.latency
+                return rival.schedule
+        return 0
 
     def _time(self, candidate: Candidate) -> Any:
         settings = self._settings
@@ -181,10 +231,10 @@ class Search:
             failed[_MOST_FAILURES_SHOWN:] = [f"and {len(failed) - _MOST_FAILURES_SHOWN} more"]
         return "\n".join("  " + failure.replace("\n", "\n  ") for failure in failed)
 
-    def _compile(self) -> Generator[Candidate, None, None]:
+    def _compile(self, candidates: list[Candidate]) -> Generator[Candidate, None, None]:
         """Compiles one candidate on each processor at a time, and yields each when it is settled."""
         workers = processors()
-        waiting = self._left()[::-1]
+        waiting = candidates[::-1]
         running: dict[Job[JITKernel], Candidate] = {}
         try:
             while waiting or running:

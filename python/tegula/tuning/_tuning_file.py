@@ -37,6 +37,8 @@ class Record(NamedTuple):
     """The tolerances that were left to the tuner, which the key does not tell. None in a file that does not say."""
     divisors: Sequence[int] = ()
     """For each dynamic extent, the greatest common divisor of the values that the candidates were checked on."""
+    schedule: int = 0
+    """The fastest trial's value of the option `tegula.schedule`, or 0 for the compiler's own choice."""
 
     def ranking(self) -> list[int]:
         """The trials that passed, fastest first."""
@@ -74,8 +76,9 @@ def read(path: Path, key: str) -> Record | None:
             return None
         trials = [_trial(entry) for entry in document["candidates"]]
         reference = _milliseconds(document.get("reference_milliseconds"))
+        divisors = [*map(operator.index, document.get("divisors", ()))]
         record = Record(
-            trials, reference, document.get("defaults"), [*map(operator.index, document.get("divisors", ()))]
+            trials, reference, document.get("defaults"), divisors, operator.index(document.get("schedule", 0))
         )
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
@@ -97,6 +100,8 @@ def write(path: Path, key: str, record: Record, about: dict[str, object]) -> Non
     document |= {"reference_milliseconds": record.ref_latency, "defaults": record.defaults, "candidates": candidates}
     if record.divisors:
         document["divisors"] = list(record.divisors)
+    if record.schedule:
+        document["schedule"] = record.schedule
     part = None
     try:
         path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)

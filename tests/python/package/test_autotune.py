@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 import tegula
 import tegula.language as T
 from tegula.autotuner import AutoTuner, set_autotune_inputs
-from tegula.tuning import _results, _timing, _tuning_file
+from tegula.ops.programs.gemm import matmul
+from tegula.tuning import _results, _search, _timing, _tuning_file
 
 SAMPLE = Path(__file__).with_name("tuning_version_1.json")
 QUICK = {"warmup": 0, "rep": 2}
@@ -69,6 +70,30 @@ def timings(monkeypatch):
     seen, measure = [], _timing.Plan.measure
     monkeypatch.setattr(_timing.Plan, "measure", lambda *given, **named: seen.append(1) or measure(*given, **named))
     return seen
+
+
+def test_the_winner_is_tried_with_the_other_schedules(monkeypatch, cache_folder):
+    timed = []
+
+    def time(_, candidate):
+        timed.append(candidate.schedule)
+        return 1.0 if candidate.schedule == 4 else 2.0
+
+    def tune(**options):
+        tuner = AutoTuner(lambda stages: matmul(64, 64, 256, 64, 64, 32, stages, 128), [{"stages": 3}])
+        return tuner.set_compile_args(-1, target="cuda:sm_90a", simulate=True, **options).run().kernel
+
+    monkeypatch.setattr(_search.Search, "_time", time)
+    for kernel in (tune(), tune()):  # The second reads the file.
+        assert [each.choice for each in kernel.report.schedule if each.subject == "schedule"] == [
+            "no producer and two stages"
+        ]
+        assert (kernel.config, kernel.latency) == ({"stages": 3}, 1.0)
+    assert timed.count(0) == timed.count(4) == 1 and len(timed) <= 4
+    (path,) = (cache_folder / "tuning").iterdir()
+    assert json.loads(path.read_text())["schedule"] == 4
+    timed.clear()
+    assert tune(pass_configs={"tegula.schedule": 3}).latency == 2.0 and timed == [0]
 
 
 def test_early_stop_spares_the_slow_a_full_measurement(monkeypatch):
