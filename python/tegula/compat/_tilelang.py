@@ -176,6 +176,7 @@ for _own, _parts in _PARTS.items():
     _source = importlib.import_module(f"tegula.{_own}")
     for _part in _parts.split():
         vars(add_module(f"tegula.{_part}"))["_source"] = _source
+vars(tegula.layout)["__getattr__"] = StandIn("tegula.layout").__getattr__
 for _package in _PACKAGES.split():
     add_module(f"tegula.{_package}")
 for _table in (_helpers(), _analyzer.helpers(), _hardware.helpers(), _testing.helpers(), _visitors.helpers()):

@@ -29,6 +29,9 @@ class Refused:
             raise AttributeError(name)
         return Refused(f"{self._name}.{name}", self._instead)
 
+    def __repr__(self) -> str:
+        return self._name
+
     def __bool__(self) -> bool:
         return False
 

@@ -110,7 +110,7 @@ def test_tilelangs_insides_can_be_imported_and_are_refused_at_the_line_of_use(ru
     script = """
         import tegula, tilelang.carver.roller.rasterization
         from tvm.tirx import IndexMap, PyStmtExprVisitor
-        from tvm.arith import Analyzer
+        from tvm.arith import Analyzer; from tilelang.layout import SwizzleMode
         class Visitor(PyStmtExprVisitor): _old, IndexMap._patched = IndexMap._private, True
         def annotated(first: IndexMap | None, second: Analyzer[int]): return isinstance(first, IndexMap)
         for name in IndexMap, Visitor, Analyzer, tilelang.tools.lower_trace:
