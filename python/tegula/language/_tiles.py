@@ -10,6 +10,7 @@ from tegula.language._control import loop_hints
 from tegula.language._errors import core, error, flag, one_of, shown, unsupported, whole
 from tegula.language._trace import builder
 from tegula.language._values import Buffer, Expr, node, nodes, operand, optional_node
+from tegula.language._vectors import Vector
 
 # fmt: off
 __all__ = [
@@ -325,18 +326,23 @@ def atomic_store(dst: Any, src: Any, memory_order: str = "seq_cst") -> None:
     core.atomic(builder(), core.Atomic.store, operand(dst, "T.atomic_store"), node(src), _order(memory_order), False)
 
 
-def _atomic_run(count: int, dst: Any, value: Any, return_prev: bool) -> None:
-    name = f"T.atomic_addx{count}"
-    if return_prev:
-        raise unsupported(f"{name} has no return_prev", "use T.atomic_add on each element")
-    core.atomic_run(builder(), operand(dst, name), operand(value, name), count)
+def _atomic_run(count: int, dst: Any, value: Any, return_prev: bool) -> Expr | None:
+    runs = [operand(side, f"T.atomic_addx{count}") for side in (dst, value)]
+    if not return_prev:
+        core.atomic_run(builder(), *runs, count)
+        return None
+    pinned = (core.pinned(builder(), run) for run in runs)
+    places, sources = ([core.moved_start(builder(), run, 0, node(lane)) for lane in range(count)] for run in pinned)
+    added = [builder().bind("value", core.load(builder(), source)) for source in sources]
+    pairs = zip(places, added, strict=True)
+    return Vector([Expr(core.atomic(builder(), core.Atomic.add, *pair, _order(None), True)) for pair in pairs])
 
 
-def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> None:
-    """Adds two consecutive elements, given the first on each side."""
-    _atomic_run(2, dst, value, return_prev)
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> Expr | None:
+    """Adds two consecutive elements, given the first on each side. `return_prev` gives the old ones as a vector."""
+    return _atomic_run(2, dst, value, return_prev)
 
 
-def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> None:
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> Expr | None:
     """Adds four consecutive elements, given the first on each side."""
-    _atomic_run(4, dst, value, return_prev)
+    return _atomic_run(4, dst, value, return_prev)

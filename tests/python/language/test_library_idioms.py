@@ -112,3 +112,16 @@ def test_a_tile_of_one_element_pairs_with_a_slice_of_run_time_length(compile_for
     y = np.zeros(3, "int32")
     compile_for(program, compile_flags="-include tl_templates/cuda/gemm.h")(np.array([7, 8, 9], "int32"), y)
     np.testing.assert_array_equal(y, [0, 12, 0])
+
+
+def test_a_vector_atomic_gives_the_old_elements(compile_for):
+    @T.prim_func
+    def program(Sums: T.Tensor((2, 4), "float32"), X: T.Tensor((4,), "float32"), Old: T.Tensor((6,), "float32")):
+        with T.Kernel(1, threads=1):
+            Old[0:2] = T.atomic_addx2(Sums[0, 2:4], X[1:3], return_prev=True)
+            Old[2:6] = T.atomic_addx4(Sums[1, 0], X[0], return_prev=True)
+
+    sums = np.arange(8, dtype="float32").reshape(2, 4)
+    old = compile_for(program, out_idx=2)(sums, np.array([10, 20, 30, 40], "float32"))
+    np.testing.assert_array_equal(old, np.arange(2, 8))
+    np.testing.assert_array_equal(sums, [[0, 1, 22, 33], [14, 25, 36, 47]])
