@@ -153,7 +153,9 @@ class TileLowering {
                   site.team.first, site.team.first + site.team.count - 1);
     }
     Substitution unrolling;
-    for (const Counter& counter : counters_of(site.loops)) unrolling.emplace_back(counter.variable, 0);
+    for (const Counter& counter : counters_of(site.loops)) {
+      if (counter.extent > 0) unrolling.emplace_back(counter.variable, 0);
+    }
     const auto check_index = [&](const Element& tile) {
       if (!tile.buffer->tiles || substitute(tile.indices[0], unrolling).constant()) return tile;
       throw Error(stmt.where(), "the tile index `{}` of `{}` is no constant, even with its loops unrolled",

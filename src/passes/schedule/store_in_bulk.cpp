@@ -30,15 +30,20 @@ Launch store_in_bulk(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* copy = stmt.as<Copy>();
     if (!copy || copy->to.buffer->scope != Scope::Global || site.team.count == launch.threads) return stmt;
-    // The engine clips a box at the far edges of a tensor, but cannot start before it.
+    // The engine clips a box at the far edges of a tensor, but cannot start before it, or at any place in a row.
     Copy inside = *copy;
     Expr starts_inside = boolean(true);
     for (Expr& start : inside.to.starts) {
-      if (site.facts.bounds(start).least >= 0 || &start == &inside.to.starts.back()) continue;
+      if (site.facts.bounds(start).least >= 0) continue;
       starts_inside = both(starts_inside, start >= 0);
       start = maximum(start, integer(0, start->type));
     }
-    if (!bulk_obstacle(inside, site.facts, context).empty()) return stmt;
+    const int step = context.target.bulk.alignment / bytes_of(copy->to.buffer->type);
+    if (Expr& column = inside.to.starts.back(); !site.facts.divisible(column, step)) {
+      starts_inside = both(starts_inside, equal(column % step, 0));
+      column = column / step * step;
+    }
+    if (site.facts.prove(negation(starts_inside)) || !bulk_obstacle(inside, site.facts, context).empty()) return stmt;
     const SourceLocation& where = stmt.where();
     const Stmt store =
         block({{BulkCopy{inside.from, inside.to, inside.eviction}, where}, {Wait{Queue::Stores}, where}});

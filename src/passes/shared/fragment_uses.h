@@ -13,7 +13,7 @@ struct FragmentUse {
   const Buffer& fragment() const { return root(access.element.buffer); }
 };
 
-/// Those of `loops` that have a constant extent.
+/// Those of `loops` that have a constant extent, and with an extent of 0 the others that are to be unrolled.
 std::vector<Counter> counters_of(const Stmts& loops);
 
 /// Replaces each element of a fragment in `body` that is not yet placed. `axes` are those of the Parallel that `body`

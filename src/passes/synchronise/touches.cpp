@@ -179,6 +179,8 @@ Stmt TouchFinder::map_inside(const Stmt& stmt, const Scene& scene,
     const Threads members{team->first, team->count};
     inside = Scene::of(members, scene.facts.assuming(context_.belongs(launch_, members)));
   }
+  if (const auto* loop = stmt.as<Parallel>(); loop && loop->layout && threads_of(*loop->layout) != scene.team)
+    inside.active = Scene::of(threads_of(*loop->layout), {}).active;
   inside.apart = inside.apart || is_steered(stmt);
   if (const auto* loop = stmt.as<Parallel>()) inside.axes.assign(loop->axes.begin(), loop->axes.end());
   if (const auto* loop = stmt.as<For>(); loop && !scene.axes.empty()) inside.axes.push_back(loop->variable);

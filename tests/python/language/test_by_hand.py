@@ -183,7 +183,7 @@ def test_a_load_by_descriptor_brings_the_bytes_that_a_barrier_expects(target, rn
 @pytest.mark.parametrize("target", ["cpu", HOPPER])
 def test_a_warp_that_stores_tiles_hands_them_to_the_bulk_engine(target, rng):
     @T.prim_func
-    def main(X: T.Tensor((8, 32), "int32"), Starts: T.Tensor((3,), "int32"), Y: T.Tensor((24, 32), "int32")):
+    def main(X: T.Tensor((8, 32), "int32"), Starts: T.Tensor((3, 2), "int32"), Y: T.Tensor((24, 36), "int32")):
         with T.Kernel(1, threads=2 * N):
             thread = T.get_thread_binding()
             tile, full, free = T.alloc_shared((8, 32), "int32"), T.alloc_barrier(N), T.alloc_barrier(32)
@@ -197,13 +197,15 @@ def test_a_warp_that_stores_tiles_hands_them_to_the_bulk_engine(target, rng):
             elif thread < N + 32:
                 for step in T.serial(3):
                     T.barrier_wait(full, step)
-                    T.copy(tile, Y[Starts[step], 0])
+                    T.copy(tile, Y[Starts[step, 0], Starts[step, 1]])
                     T.barrier_arrive(free)
 
-    x, y = rng.integers(1, 999, (8, 32), "int32"), np.zeros((24, 32), "int32")
+    x, y = rng.integers(1, 999, (8, 32), "int32"), np.zeros((24, 36), "int32")
     kernel = compiler(target)(main)
-    kernel(x, np.array([-3, 8, 20], "int32"), y)
-    np.testing.assert_array_equal(y, np.concatenate([x[3:], 0 * x[:3], x, 0 * x[:4], x[:4]]))
+    kernel(x, np.array([[-3, 0], [8, 1], [20, 4]], "int32"), y)
+    expected = np.zeros_like(y)
+    expected[:5, :32], expected[8:16, 1:33], expected[20:, 4:] = x[3:], x, x[:4]
+    np.testing.assert_array_equal(y, expected)
     assert target == "cpu" or {"tma", "cp.async"} <= {copy.choice.split()[0] for copy in kernel.report.copies}
 
 

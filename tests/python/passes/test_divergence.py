@@ -157,6 +157,30 @@ def test_a_strided_loop_over_a_threads_own_elements_needs_no_barrier():
     assert "tg::sync_" not in tegula.lower(main, "cuda:sm_80").kernel_source
 
 
+def test_a_triangular_solve_stays_in_the_registers_of_its_threads(compile_on, rng):
+    @T.prim_func
+    def main(X: T.Tensor((4, 8, 8), "int32"), Y: T.Tensor((4, 8, 8), "int32")):
+        with T.Kernel(1, threads=N):
+            tile = T.alloc_shared((4, 8, 8), "int32")
+            row, sums = T.alloc_fragment((4, 8), "int32"), T.alloc_fragment((4, 8), "int32")
+            T.copy(X, tile)
+            for last in T.unroll(1, 8):
+                T.copy(tile[:, last, :], row)
+                T.clear(sums)
+                for earlier in T.unroll(last):
+                    for block, column in T.Parallel(4, 8):
+                        sums[block, column] += tile[block, earlier, column] * row[block, earlier]
+                T.copy(sums, tile[:, last, :])
+            T.copy(tile, Y)
+
+    x = rng.integers(-1, 2, (4, 8, 8), "int32")
+    kernel, expected = compile_on(main, out_idx=1), x.copy()
+    for last in range(1, 8):
+        expected[:, last] = np.einsum("be,bec->bc", expected[:, last, :last], expected[:, :last])
+    np.testing.assert_array_equal(kernel(x), expected)
+    assert kernel.report.conversions == []
+
+
 def between_a_wait_and_its_signal(takes_part):
     @T.prim_func
     def main(X: Line, Y: Line):
