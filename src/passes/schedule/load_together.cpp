@@ -67,6 +67,8 @@ class Starter {
 }  // namespace
 
 Launch load_together(Launch launch, const Context& context) {
+  // One asynchronous copy anywhere makes ptxas pad every fence and phase barrier of the user's teams.
+  if (any_of(launch.body, waits_for_team)) return launch;
   if (context.target.has(CopyInstruction::Asynchronous) && any_of(launch.body, is_plain_load))
     launch.body = Starter(launch).visit(launch.body, context.facts(launch), launch.threads);
   return launch;

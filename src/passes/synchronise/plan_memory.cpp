@@ -5,6 +5,7 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
+#include "passes/shared/lift_barriers.h"
 #include "passes/shared/load_queue.h"
 #include "passes/synchronise/synchronise.h"
 
@@ -24,8 +25,11 @@ constexpr Lifetime kAlways{0, INT64_MAX};
 
 class Lifetimes {
  public:
-  explicit Lifetimes(const Stmt& body) {
-    visit(body);
+  Lifetimes(const Stmt& body, int threads) {
+    for (const Stmt& stmt : statements_of(body)) {
+      visit(stmt, {0, threads});
+      if (is_team_barrier(stmt)) barriers_.push_back(clock_);
+    }
     for (const Buffer& buffer : still_filling_) of[buffer].last = clock_;
     const Liveness liveness(body);
     // Innermost loops come first, so a lifetime grows outwards.
@@ -37,7 +41,6 @@ class Lifetimes {
         if (!inside || (!new_block && liveness.reads_old_contents(loop, buffer))) life.cover(span);
       }
     }
-    // Teams run side by side, so program order says nothing about the buffers of different ones.
     std::map<Threads, BufferSet> by_team;
     walk(body, [&](const Stmt& stmt) {
       const auto* team = stmt.as<Team>();
@@ -45,20 +48,37 @@ class Lifetimes {
         if (of.contains(buffer) && of[buffer].last != kAlways.last) by_team[{team->first, team->count}].insert(buffer);
       }
     });
-    for (const auto& entry : by_team) {
-      for (const Buffer& buffer : by_team.size() > 1 ? entry.second : BufferSet()) of[buffer] = kAlways;
+    for (auto& entry : by_team) {
+      if (by_team.size() > 1) of_teams_.merge(entry.second);
     }
+  }
+
+  /// Teams run side by side, so program order says nothing about the buffers of different ones. With `teams_reuse`, it
+  /// counts within one team, and across a barrier of the whole block.
+  bool meet(const Buffer& a, const Buffer& b, bool teams_reuse) const {
+    if (!of_teams_.contains(a) && !of_teams_.contains(b)) return of.at(a).meets(of.at(b));
+    if (!teams_reuse) return true;
+    const bool has_one_user = users_.at(a).size() == 1 && users_.at(a) == users_.at(b);
+    return (has_one_user ? of.at(a) : between_barriers(of.at(a))).meets(of.at(b));
   }
 
   std::map<Buffer, Lifetime, BufferOrder> of;
 
  private:
-  void visit(const Stmt& stmt) {
+  Lifetime between_barriers(const Lifetime& life) const {
+    const auto before = std::ranges::upper_bound(barriers_, life.first);
+    const auto after = std::ranges::lower_bound(barriers_, life.last);
+    return {before == barriers_.begin() ? kAlways.first : before[-1], after == barriers_.end() ? kAlways.last : *after};
+  }
+
+  void visit(const Stmt& stmt, Threads team) {
+    if (const auto* inner = stmt.as<Team>()) team = {inner->first, inner->count};
     const int64_t start = ++clock_;
     const auto note = [&](const Buffer& buffer) {
       if (buffer->scope != Scope::Shared) return;
       const bool outlives =
           !buffer->arrivals.empty() || stmt.is<BulkCopy, BulkMove, RingStep>() || contains<Send>(stmt);
+      users_[root(buffer)].insert(team);
       of[root(buffer)].cover(outlives ? kAlways : Lifetime{start, start});
     };
     if (const auto* wait = stmt.as<Wait>(); wait && wait->queue == Queue::Loads && wait->pending == 0) {
@@ -73,7 +93,7 @@ class Lifetimes {
       return;
     }
     for (const Access& access : own_accesses(stmt)) note(access.buffer);
-    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner); }});
+    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner, team); }});
     // So may it in a branch or a loop that threads take separately, where no barrier can stand.
     if (!stmt.is<Block>() && !is_collective(stmt)) {
       for (const Buffer& buffer : buffers_in(stmt)) note(buffer);
@@ -82,39 +102,47 @@ class Lifetimes {
   }
 
   int64_t clock_ = 0;
+  std::vector<int64_t> barriers_;  ///< Those that the whole block passes exactly once.
+  std::map<Buffer, std::set<Threads>, BufferOrder> users_;
+  BufferSet of_teams_;
   BufferSet still_filling_;  ///< The user's asynchronous copies may be writing them.
   std::vector<std::pair<Stmt, Lifetime>> loops_;
 };
 
-}  // namespace
-
-Launch plan_memory(Launch launch, const Context& /*context*/) {
-  const auto lifetimes = Lifetimes(launch.body).of;
+Launch with_offsets(Launch launch, const Lifetimes& lifetimes, bool teams_reuse) {
   std::vector<Buffer> buffers;
-  for (const auto& entry : lifetimes) buffers.push_back(entry.first);
+  for (const auto& entry : lifetimes.of) buffers.push_back(entry.first);
   std::ranges::stable_sort(buffers, std::greater(), storage_bytes);
 
   BufferMap planned;
   struct Place {
     int64_t start, end;
-    Lifetime life;
+    Buffer buffer;
   };
   std::vector<Place> places;  // By their starts.
   for (const Buffer& buffer : buffers) {
-    const Lifetime life = lifetimes.at(buffer);
     const int64_t bytes = storage_bytes(buffer);
     const int64_t alignment = bytes < Placement::kLineBytes ? Placement::kChunkBytes : buffer->placement.alignment();
     int64_t offset = 0;
     for (const Place& other : places) {
       if (offset + bytes <= other.start) break;
-      if (other.life.meets(life)) offset = std::max(offset, round_up(other.end, alignment));
+      if (lifetimes.meet(other.buffer, buffer, teams_reuse)) offset = std::max(offset, round_up(other.end, alignment));
     }
-    places.insert(std::ranges::upper_bound(places, offset, {}, &Place::start), {offset, offset + bytes, life});
+    places.insert(std::ranges::upper_bound(places, offset, {}, &Place::start), {offset, offset + bytes, buffer});
     planned[buffer] = changed(buffer, [&](BufferNode& node) { node.offset = offset; });
     launch.shared_bytes = std::max(launch.shared_bytes, offset + bytes);
   }
   launch.body = replace_buffers(launch.body, planned);
   return launch;
+}
+
+}  // namespace
+
+Launch plan_memory(Launch launch, const Context& context) {
+  const Lifetimes lifetimes(launch.body, launch.threads);
+  // Reuse costs a team barriers that the user did not write, so it is only for a launch that would not fit.
+  Launch apart = with_offsets(launch, lifetimes, false);
+  return apart.shared_bytes <= context.target.shared_bytes ? apart : with_offsets(std::move(launch), lifetimes, true);
 }
 
 }  // namespace tegula

@@ -209,6 +209,38 @@ def test_a_warp_that_stores_tiles_hands_them_to_the_bulk_engine(target, rng):
     assert target == "cpu" or {"tma", "cp.async"} <= {copy.choice.split()[0] for copy in kernel.report.copies}
 
 
+def test_teams_reuse_shared_memory_where_barriers_order_its_uses(rng):
+    size = 10240  # Two such tiles fit.
+
+    @T.macro
+    def reverse(Y, row, tile):
+        T.copy(Y[row, :], tile)
+        for i in T.Parallel(size):
+            Y[row, i] = tile[size - 1 - i] + 1
+
+    @T.prim_func
+    def main(Y: T.Tensor((2, size), "int32")):
+        with T.Kernel(1, threads=2 * N):
+            tiles, full = [T.alloc_shared((size,), "int32") for _ in range(4)], T.alloc_barrier(N)
+            with T.ws(0):
+                reverse(Y, 0, tiles[0])
+                reverse(Y, 0, tiles[1])
+            with T.ws(1):
+                reverse(Y, 1, tiles[2])
+            T.sync_threads()
+            with T.ws(0):
+                T.barrier_wait(full, 0)
+                T.copy(tiles[3], Y[1, :])
+            with T.ws(1):
+                T.copy(Y[0, :], tiles[3])
+                T.barrier_arrive(full)
+
+    y = rng.integers(0, 999, (2, size), "int32")
+    expected = [y[0] + 2] * 2
+    compiler("cuda:sm_89")(main)(y)
+    np.testing.assert_array_equal(y, expected)
+
+
 def specialised_gemm(consumer_registers, goes_on):
     @T.prim_func
     def main(A: T.Tensor((N, 5 * 16), "float16"), C: T.Tensor((N, N), "float32")):
