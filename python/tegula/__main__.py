@@ -18,6 +18,12 @@ from tegula.cli._selftest import selftest
 __all__: list[str] = []
 
 
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= 10**6:
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 to a million")
+    return int(text)
+
+
 def _add_show(command: argparse.ArgumentParser) -> None:
     command.epilog = "For example: tegula show gemm.py:matmul 4096 4096 4096 stages=3 --target cuda:sm_80 --source"
     command.add_argument("kernel", metavar="FILE:KERNEL", help="a T.prim_func, a jit function, or one that gives those")
@@ -52,10 +58,12 @@ def _parse() -> argparse.Namespace:
     command.add_argument("script", nargs=argparse.REMAINDER, help="the script, then its arguments")
     show = add("show", "Prints a kernel's report, source or IR, or draws its layouts. It needs no device.")
     _add_show(show)
-    command = add("selftest", "Runs the examples against NumPy on this machine's device, and prints a report.")
-    command.add_argument("names", nargs="*", help="run only the checks with these names")
+    command = add("selftest", "Checks and times this machine's device, and prints a report to paste into a bug.")
+    command.add_argument("names", nargs="*", metavar="NAME", help="a check, or units, examples or speed")
     command.add_argument("--target", default="auto", help="default: the best device present")
-    command.add_argument("--simulate", action="store_true", help="run CUDA or MSL text on the host")
+    command.add_argument("--simulate", action="store_true", help="run a GPU's text on the host")
+    command.add_argument("--jobs", type=_positive, default=1, help="checks at a time; timings always run alone")
+    command.add_argument("--timeout", type=_positive, default=300, help="seconds for each check; default: 300")
     command = add("cache", "Prints the size of the cache of kernels and tuning results, or clears it.")
     actions = command.add_subparsers(dest="action")
     actions.add_parser("size", help="print its folder and size (the default)")
@@ -86,7 +94,7 @@ def _do(options: argparse.Namespace) -> int:
     if options.command == "run":
         run(options.script, options.as_module)
     elif options.command == "selftest":
-        return selftest(options.target, options.simulate, options.names)
+        return selftest(options.target, options.simulate, options.names, options.jobs, options.timeout)
     elif options.command == "devices":
         _machine.devices()
     elif options.command == "show":

@@ -40,10 +40,31 @@ void bind_device_memory(nb::module_& module) {
       "target"_a, "bytes"_a, "host"_a.none(), nb::rv_policy::take_ownership);
 }
 
+/// The fields of `Unit` in tegula/cli/_checks.py, for each of the target's units and types, best first.
+auto list_units(const Target& target) {
+  using Name = std::string;
+  std::vector<std::tuple<Name, int, int, int, int, bool, std::tuple<Name, Name, Name>>> rows;
+  for (const auto* units : {&target.units, &target.sparse_units}) {
+    for (const MatrixUnit* unit : *units) {
+      for (const auto& [a, b, c] : unit->types) {
+        rows.emplace_back(unit->name, unit->m, unit->n, unit->k, unit->threads, unit->pattern.has_value(),
+                          std::tuple(Name(name_of(a)), Name(name_of(b)), Name(name_of(c))));
+      }
+    }
+  }
+  return rows;
+}
+
 }  // namespace
 
 void bind_devices(nb::module_& module) {
   bind_device_memory(module);
+  module.def(
+      "device_units",
+      [](const std::string& target, bool simulate) {
+        return list_units(describe_device({target, simulate}, std::nullopt).target);
+      },
+      WithoutGil());
   module.def(
       "gpu_present", [] { return cuda::gpu_count() > 0; }, WithoutGil());
   module.def("set_package_folders", &cuda::set_package_folders);

@@ -28,16 +28,23 @@ def _report(subject: str, find: Callable[[], str | bytes], advice: str = "") -> 
     return True
 
 
+def report_compiler(family: str) -> None:
+    """For the targets that need one besides their driver."""
+    compilers = {"cpu": ("  compiler", _core.host_compiler_name), "cuda": ("  NVRTC", _core.nvrtc_name)}
+    if family in compilers:
+        _report(*compilers[family])
+
+
 def devices() -> None:
     def device(target: str, index: int | None = None) -> Callable[[], str]:
         return lambda: _core.device_name(target, False, index)
 
     _report("cpu", device("cpu"))
-    _report("  compiler", _core.host_compiler_name)
+    report_compiler("cpu")
     for index in range(_core.gpu_count() or 1):
         advice = "it needs an NVIDIA GPU of sm_80 or later, and a driver for CUDA 12 or later"
         _report(f"cuda:{index}" if _core.gpu_count() else "cuda", device("cuda", index), advice)
-    _report("  NVRTC", _core.nvrtc_name)
+    report_compiler("cuda")
     advice = "it needs a Vulkan 1.3 driver and its loader (on Debian, `apt install libvulkan1 mesa-vulkan-drivers`)"
     _report("vulkan", device("vulkan"), advice)
     _report("metal", device("metal4"), "it needs a Mac with an M1 or later, and macOS 13 or later")

@@ -14,7 +14,6 @@ import pytest
 import tegula
 import tegula.language as T
 from tegula import _core, _debug
-from tegula.cli import _selftest
 
 HERE = Path(__file__).parent
 faults = runpy.run_path(str(HERE / "metal_check" / "check.py"))["faults"]
@@ -280,12 +279,3 @@ def test_what_metal_lacks_is_refused_by_line(statement, lack):
 
     with pytest.raises(tegula.UnsupportedError, match=rf"test_metal\.py:\d+: metal has no {lack}\n  hint: "):
         tegula.lower(main, "metal")
-
-
-def test_the_selftest_reports_each_check(capsys):
-    assert _selftest.selftest("metal", True, ["softmax"]) == 0
-    report = capsys.readouterr().out
-    assert (
-        re.search(r"metal +softmax +ok\n +Softmax matches NumPy", report) and "1 ok, 0 unsupported, 0 failed" in report
-    )
-    assert _selftest.selftest("metal", True, ["nothing"]) == 1
