@@ -62,6 +62,7 @@ class Collector {
   void of(const Gemm& gemm) {
     add(Kind::Read, gemm.a);
     if (gemm.pattern) add(Kind::Read, *gemm.pattern);
+    for (const Gemm::Scales& scales : gemm.scales) add(Kind::Read, scales.codes);
     move(gemm.b, gemm.c, !gemm.clear.is(1));
   }
   void of(const Reduce& reduce) { move(reduce.from, reduce.to, !reduce.clear); }
@@ -97,6 +98,7 @@ class Collector {
     add(Kind::Read, multiply.a.start);
     move(multiply.b.start, multiply.c, true);
     if (multiply.pattern) add(Kind::Read, *multiply.pattern);
+    for (const Element& word : multiply.scales) add(Kind::Read, word);
     if (multiply.addend) add(Kind::Read, *multiply.addend);
   }
 };

@@ -30,6 +30,7 @@ class Destination {
   std::string passed_over_;
   bool use_device_;
   bool forces_wmma_ = false;
+  bool stands_in_ = false;
 };
 
 }  // namespace tegula

@@ -285,6 +285,17 @@ enum class WarpPolicy : uint8_t { Square, FullRow, FullColumn };
 
 /// c += op(a) @ op(b). Each matrix is the last two axes of its region, whose other extents are 1.
 struct Gemm {
+  /// A factor for each `run` elements along K, in each row of `a` or column of `b`.
+  struct Scales {
+    Region codes;                    ///< (M or N, ...). An element holds one factor in each of its bytes, lowest first.
+    DType type = DType::Float8E8M0;  ///< Of a factor, whose sign is ignored.
+    int64_t run = 0;
+    /// Element k takes factor `(start + k) / run` of its line, counted round and round. A multiple of `run`, or of K.
+    Expr start;
+    bool interleaved = false;  ///< The elements lie column by column, and in a column row r is next to row r + 32.
+    TEGULA_FIELDS(Scales, codes, type, run, start, interleaved)
+  };
+
   Region a, b, c;
   bool transpose_a = false;  ///< a is (K, M).
   bool transpose_b = false;  ///< b is (N, K).
@@ -299,14 +310,17 @@ struct Gemm {
   /// counted in its quarters. `select_units` leaves a whole fragment of UInt16.
   std::optional<Region> pattern;
   bool transpose_pattern = false;
+  /// None, or those of `a` and `b`. `select_units` leaves whole fragments, with a UInt32 for each line and instruction.
+  std::vector<Scales> scales;
+  bool packed = false;  ///< `a` and `b` are bytes, each with two Float4E2M1 that are neighbours along K.
 
   int64_t m() const { return c.extents.end()[-2]; }
   int64_t n() const { return c.extents.back(); }
-  int64_t k() const { return a.extents.end()[transpose_a ? -2 : -1] * (pattern ? 2 : 1); }
+  int64_t k() const { return a.extents.end()[transpose_a ? -2 : -1] * (pattern || packed ? 2 : 1); }
   /// The columns of a sparse `a` that four bits of its pattern describe.
   int sparse_group() const { return bits_of(a.buffer->type) == 32 ? 2 : 4; }
   TEGULA_FIELDS(Gemm, a, b, c, transpose_a, transpose_b, clear, policy, user_waits, unit, groups_m, groups_n, pattern,
-                transpose_pattern)
+                transpose_pattern, scales, packed)
 };
 
 /// Folds `axis` of `from` into `to`, in `to`'s type. `to` has the other elements of `from`, in row-major order.
@@ -570,7 +584,8 @@ struct MatrixMultiply {
   std::optional<Element> addend;   ///< Tiles only: if set, c = a @ b + addend.
   std::optional<Element> pattern;  ///< For a sparse unit: the first of two slots, as in Gemm.
   int k = 0;  ///< Set for the user's own mma.sync of this depth, until `fit_instructions` finds its `unit`.
-  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k)
+  std::vector<Element> scales;  ///< For a unit that scales: the word of `a`, and that of `b`.
+  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k, scales)
 };
 
 // ---- Construction.

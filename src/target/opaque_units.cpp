@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <mutex>
+#include <utility>
 
 #include "support/error.h"
 
@@ -106,9 +107,13 @@ Target vulkan_target(std::string_view name, const VulkanLimits& device) {
 
 Target with_wmma(Target target) {
   target.name += "+wmma";
-  target.units.clear();
+  const std::vector<const MatrixUnit*> native = std::exchange(target.units, {});
   target.sparse_units.clear();
-  for (const MatrixShape& shape : shapes_of(Family::Wmma, 16)) target.units.push_back(unit_of(shape, target.warp_size));
+  target.scaled_units.clear();
+  for (const MatrixShape& shape : shapes_of(Family::Wmma, 16)) {
+    const auto has_types = [&](const MatrixUnit* unit) { return std::ranges::count(unit->types, shape.types) != 0; };
+    if (std::ranges::any_of(native, has_types)) target.units.push_back(unit_of(shape, target.warp_size));
+  }
   // The bulk engine cannot write the padded rows that this unit reads.
   std::erase(target.copies, CopyInstruction::Bulk);
   return target;

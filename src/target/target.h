@@ -29,6 +29,13 @@ struct MatrixUnit {
     bool shared_k_major = false;     ///< Whether it can be read from a swizzled shared tile whose rows run along K,
     bool shared_mn_major = false;    ///< and from one whose rows run along M or N.
   };
+  /// How the unit multiplies each run of a row of `a`, and of a column of `b`, by a factor of its own.
+  struct Scaling {
+    DType type;  ///< Of a factor.
+    int run;     ///< The elements along K that share one.
+    /// Who holds each word, which has all the factors of a line, lowest first. Axis 0 counts the lines.
+    Lanes a, b;
+  };
 
   Family family;
   std::string name;
@@ -47,7 +54,8 @@ struct MatrixUnit {
   bool prefers_global = false;
   /// Set if `a` is sparse, so that its own extent is half of `k`: who holds each 16 bits of its `Gemm::pattern`.
   std::optional<Lanes> pattern;
-  bool cuts_float32 = false;  ///< It keeps only the first 10 bits of a float32 operand's fraction.
+  bool cuts_float32 = false;       ///< It keeps only the first 10 bits of a float32 operand's fraction.
+  std::optional<Scaling> scaling;  ///< If the unit's types have 4 bits, `a` and `b` count bytes along K.
 };
 
 /// The axes of a matrix, in a layout's digits.
@@ -156,7 +164,11 @@ struct Target {
   /// Whether the code tests each index of a tile that is not proved to be inside, and fails the launch.
   bool checks_tiles = false;
   bool has_clusters = false;
-  bool overlaps_launches = false;  ///< A launch can start before the one before it has ended.
+  bool overlaps_launches = false;               ///< A launch can start before the one before it has ended.
+  std::vector<const MatrixUnit*> scaled_units;  ///< Without one, scaled operands are multiplied out first.
+  int max_processor_blocks = 32;
+  /// If not 0, the code runs on a GPU of another generation, and uses nothing that this compute capability lacks.
+  int stands_in_for = 0;
 
   bool has(CopyInstruction instruction) const;
   /// The registers that each thread starts with, when a processor runs this many.
@@ -167,5 +179,8 @@ struct Target {
   /// The target for `cpu` kernels that name their threads: CUDA text with no special instruction, for host fibers.
   static Target host_fibers();
 };
+
+/// `wanted` as `device` can run it: with its limits, rates and schedules, less the instructions that `device` lacks.
+Target stand_in(Target wanted, const Target& device);
 
 }  // namespace tegula

@@ -42,7 +42,7 @@ def devices() -> None:
     _report("cpu", device("cpu"))
     report_compiler("cpu")
     for index in range(_core.gpu_count() or 1):
-        advice = "it needs an NVIDIA GPU of sm_80 or later, and a driver for CUDA 12 or later"
+        advice = "it needs an NVIDIA GPU of sm_75 or later, and a driver for CUDA 12 or later"
         _report(f"cuda:{index}" if _core.gpu_count() else "cuda", device("cuda", index), advice)
     report_compiler("cuda")
     advice = "it needs a Vulkan 1.3 driver and its loader (on Debian, `apt install libvulkan1 mesa-vulkan-drivers`)"

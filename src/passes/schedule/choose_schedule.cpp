@@ -104,11 +104,10 @@ class Model {
   }
 
   int64_t resident_blocks(const Schedule& schedule, int64_t slots) const {
-    constexpr int64_t kMostBlocks = 32;
     const int64_t producers = schedule.teams ? producers_ : 0;
     const int64_t registers = registers_ * threads_ + RegisterBudget::kComfortable * producers;
     return std::max<int64_t>(
-        1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : kMostBlocks,
+        1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : int64_t{target_.max_processor_blocks},
                      blocks_in_shared_memory(shared_ + (slots - 1) * slot_bytes_, target_),
                      target_.max_processor_threads / (threads_ + producers), target_.processor_registers / registers}));
   }

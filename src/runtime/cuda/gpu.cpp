@@ -15,7 +15,7 @@ class CardAsGpu final : public Gpu {
   explicit CardAsGpu(Card& card) : card_(card) {
     constexpr int kHopper = 90;
     device = {Device::Kind::Cuda, card.index};
-    architecture = text("sm_{}{}", card.capability, card.capability == kHopper ? "a" : "");
+    architecture = text("sm_{}{}", card.capability, card.capability >= kHopper ? "a" : "");
     generation = card.capability;
     processors = card.processors;
     shared_bytes = card.shared_bytes;
