@@ -17,7 +17,8 @@ inline constexpr DType boolean = DType::Bool, int4 = DType::Int4, uint4 = DType:
                        uint16 = DType::UInt16, uint32 = DType::UInt32, uint64 = DType::UInt64,
                        float4_e2m1fn = DType::Float4E2M1, float8_e4m3fn = DType::Float8E4M3,
                        float8_e5m2 = DType::Float8E5M2, float8_e8m0fnu = DType::Float8E8M0, float16 = DType::Float16,
-                       bfloat16 = DType::BFloat16, float32 = DType::Float32, float64 = DType::Float64;
+                       bfloat16 = DType::BFloat16, float32 = DType::Float32, float64 = DType::Float64,
+                       float8_e4m3fnuz = DType::Float8E4M3Fnuz, float8_e5m2fnuz = DType::Float8E5M2Fnuz;
 
 class Element;
 class Variable;

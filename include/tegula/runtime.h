@@ -60,6 +60,8 @@ enum class DType : uint8_t {
   Float32,
   Float64,
   UInt4,
+  Float8E4M3Fnuz,
+  Float8E5M2Fnuz,
 };
 
 /// Where a tensor's memory is.

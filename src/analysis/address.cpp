@@ -42,7 +42,7 @@ Expr placed_offset(const Element& element, bool swizzled) {
   const Expr within = width == columns ? column : column % width;
   if (!swizzled) return row_start + within;
   const int64_t chunk = Placement::kChunkBytes / bytes;
-  const Expr line = row / (Placement::kLineBytes / owner->placement.swizzle_bytes) % (width / chunk);
+  const Expr line = row / owner->placement.rows_alike() % (width / chunk);
   return row_start + ((within / chunk) ^ line) * chunk + column % chunk;
 }
 

@@ -14,10 +14,10 @@ namespace {
 constexpr size_t kAlignment = Artifact::kWorkspaceAlignment;
 
 /// In the order of the public enumeration, which never changes.
-constexpr std::array kTypeNames{"bool",          "int4",          "int8",        "int16",          "int32",
-                                "int64",         "uint8",         "uint16",      "uint32",         "uint64",
-                                "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float16",
-                                "bfloat16",      "float32",       "float64",     "uint4"};
+constexpr std::array kTypeNames{
+    "bool",    "int4",     "int8",    "int16",         "int32",         "int64",           "uint8",
+    "uint16",  "uint32",   "uint64",  "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2",     "float8_e8m0fnu",
+    "float16", "bfloat16", "float32", "float64",       "uint4",         "float8_e4m3fnuz", "float8_e5m2fnuz"};
 
 DType external(tegula::DType type) {
   return static_cast<DType>(std::ranges::find(kTypeNames, name_of(type)) - kTypeNames.begin());

@@ -132,7 +132,7 @@ std::optional<DType> type_of(const dlpack::Tensor& tensor) {
     Code code;
     DType type;
   };
-  static constexpr std::array<Row, 19> kRows{{
+  static constexpr std::array<Row, 21> kRows{{
       {Code::Float, DType::Float16},
       {Code::Float, DType::Float32},
       {Code::BFloat, DType::BFloat16},
@@ -150,6 +150,8 @@ std::optional<DType> type_of(const dlpack::Tensor& tensor) {
       {Code::Bool, DType::Bool},
       {Code::Float8E4M3, DType::Float8E4M3},
       {Code::Float8E5M2, DType::Float8E5M2},
+      {Code::Float8E4M3Fnuz, DType::Float8E4M3Fnuz},
+      {Code::Float8E5M2Fnuz, DType::Float8E5M2Fnuz},
       {Code::Float8E8M0, DType::Float8E8M0},
       {Code::Float4E2M1, DType::Float4E2M1},
   }};

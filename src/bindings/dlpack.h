@@ -18,7 +18,9 @@ enum class TypeCode : uint8_t {
   Complex = 5,
   Bool = 6,
   Float8E4M3 = 10,
+  Float8E4M3Fnuz = 11,
   Float8E5M2 = 12,
+  Float8E5M2Fnuz = 13,
   Float8E8M0 = 14,
   Float4E2M1 = 17,
 };

@@ -38,6 +38,8 @@ double highest_finite(DType type) {
   switch (type) {
     case DType::Float4E2M1: return 6;
     case DType::Float8E4M3: return 448;
+    case DType::Float8E4M3Fnuz: return 240;
+    case DType::Float8E5M2Fnuz:
     case DType::Float8E5M2: return 57344;
     case DType::Float8E8M0: return 0x1p127;
     case DType::Float16: return 65504;

@@ -25,7 +25,7 @@ Region matrix_of(Builder& builder, const Operand& operand) {
   return region;
 }
 
-bool is_float8(DType type) { return type == DType::Float8E4M3 || type == DType::Float8E5M2; }
+bool is_float8(DType type) { return type == DType::Float8E4M3 || type == DType::Float8E5M2 || is_fnuz(type); }
 
 /// The types that a product of `type` may be summed into.
 std::vector<DType> accumulators_for(DType type) {

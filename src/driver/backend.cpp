@@ -25,6 +25,8 @@ Engine engine_for(const Target& target, bool simulate) {
   if (target.blocks_are_tasks) return Engine::Tasks;
   if (simulate) return Engine::Simulator;
   if (target.dialect == Target::Dialect::Metal) return Engine::Metal;
+  if (target.dialect == Target::Dialect::Hip)
+    throw UnsupportedError({}, "the target `{}` can only be simulated", target.name).hint("pass simulate=True");
   return target.name == "cpu" ? Engine::Fibers : Engine::Cuda;
 }
 

@@ -43,7 +43,7 @@ const char* best_present(std::string& passed_over) {
 
 Destination::Destination(std::string name, bool use_device) : name_(std::move(name)), use_device_(use_device) {
   constexpr std::string_view kArchitectureFlag = "cuda -arch=";
-  constexpr std::array kPlanned{"hip", "webgpu", "cutedsl"};
+  constexpr std::array kPlanned{"webgpu", "cutedsl"};
   if (name_ == "auto") name_ = use_device ? best_present(passed_over_) : "cuda";
   if (name_ == "c" || name_ == "llvm") name_ = "cpu";
   if (name_.starts_with(kArchitectureFlag)) name_ = "cuda:" + name_.substr(kArchitectureFlag.size());
@@ -58,7 +58,8 @@ Destination::Destination(std::string name, bool use_device) : name_(std::move(na
   if (std::ranges::any_of(kPlanned, [&](const char* kind) { return name_.starts_with(kind); })) {
     throw UnsupportedError({}, "the target `{}` is not supported", name_).hint(choices);
   }
-  if (name_ != "cpu" && !is_metal() && !is_vulkan() && name_ != "cuda" && !name_.starts_with("cuda:"))
+  if (name_ != "cpu" && !is_metal() && !is_vulkan() && name_ != "cuda" && !name_.starts_with("cuda:") &&
+      !name_.starts_with("hip"))
     throw Error({}, "unknown target `{}`", name_).hint(choices);
 }
 

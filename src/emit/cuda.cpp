@@ -74,18 +74,17 @@ BufferSet announcing_sends(const Stmt& body) {
 }  // namespace
 
 void emit_cuda(const Program& program, const Target& target, Artifact& artifact, bool line_directives) {
-  CudaPrinter printer(program, target);
-  if (line_directives) printer.use_line_directives();
-  printer.print_sources(program, kForeignOnCuda);
-  for (size_t index = 0; index < program.launches.size(); index++) {
-    printer.print_kernel(program.launches[index], artifact.launches[index]);
-  }
-  artifact.source = printer.source();
+  CudaPrinter(program, target).print_program(artifact, line_directives);
 }
 
-std::string CudaPrinter::source() const {
+void CudaPrinter::print_program(Artifact& artifact, bool line_directives) {
+  if (line_directives) use_line_directives();
+  print_sources(program_, kForeignOnCuda);
+  for (size_t index = 0; index < program_.launches.size(); index++) {
+    print_kernel(program_.launches[index], artifact.launches[index]);
+  }
   const std::string kernels = finish();
-  return prelude_.text_for(kernels, target_).append(kKernelsMarker) + kernels;
+  artifact.source = prelude_for(kernels).append(kKernelsMarker) + kernels;
 }
 
 void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
@@ -168,9 +167,12 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
 }
 
 void CudaPrinter::print_setup() {
-  const std::pair<Expr, std::string_view> indices[] = {
-      {launch_->blocks.front(), "blockIdx.x"}, {launch_->launched, "gridDim.x"},    {launch_->thread, "threadIdx.x"},
-      {launch_->warp, "tg::warp_index()"},     {launch_->lane, "threadIdx.x % 32"},
+  const std::pair<Expr, std::string> indices[] = {
+      {launch_->blocks.front(), "blockIdx.x"},
+      {launch_->launched, "gridDim.x"},
+      {launch_->thread, "threadIdx.x"},
+      {launch_->warp, "tg::warp_index()"},
+      {launch_->lane, text("threadIdx.x % {}", target_.warp_size)},
   };
   for (const auto& [variable, value] : indices) {
     if (uses(body_, variable)) line(text("const {} {} = {};", type_name(variable->type), declare(variable), value));

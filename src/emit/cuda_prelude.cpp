@@ -36,6 +36,8 @@ constexpr std::string_view kFiles[] = {
     ,
 #include "prelude/cuda_common.h.inc"
     ,
+#include "prelude/device_buffers.h.inc"
+    ,
 #include "prelude/cuda_memory.cuh.inc"
     ,
 #include "prelude/cuda_instructions.cuh.inc"

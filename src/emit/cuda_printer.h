@@ -18,12 +18,14 @@ class CudaPrinter : public Printer {
  public:
   CudaPrinter(const Program& program, const Target& target) : program_(program), target_(target) {}
 
-  void print_kernel(const Launch& launch, Artifact::Launch& plan);
-  std::string source() const;
+  /// Fills in the artifact's `source`, and each launch's `entry` and `tensor_maps`.
+  void print_program(Artifact& artifact, bool line_directives);
 
- private:
+ protected:
   // ---- cuda.cpp: a kernel's frame, and its memory.
 
+  virtual std::string prelude_for(std::string_view kernels) const { return prelude_.text_for(kernels, target_); }
+  virtual void print_kernel(const Launch& launch, Artifact::Launch& plan);
   void plan_tensor_maps(Artifact::Launch& plan);
   std::vector<std::string> declare_parameters();
   void print_setup();

@@ -42,7 +42,7 @@ bool is_reserved(std::string_view name) {
   const bool looks_like_macro = name.size() > 2 && std::ranges::none_of(name.substr(0, 3), is_lower) &&
                                 (std::ranges::none_of(name, is_lower) || name.find('_') > 1);
   if (looks_like_macro || is_vector_type(name) || name.ends_with("_t")) return true;
-  for (const std::string_view prefix : {"M_", "L_", "P_tmpdir", "cuda", "tg_"}) {
+  for (const std::string_view prefix : {"M_", "L_", "P_tmpdir", "cuda", "hip", "tg_"}) {
     if (name.starts_with(prefix)) return true;
   }
   return kReservedWords.find(text(" {} ", name)) != std::string_view::npos;

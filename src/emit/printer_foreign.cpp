@@ -10,6 +10,8 @@ std::string foreign_type(DType type) {
   switch (type) {
     case DType::Float8E4M3: return "fp8_e4_t";
     case DType::Float8E5M2: return "fp8_e5_t";
+    case DType::Float8E4M3Fnuz: return "fp8_e4_fnuz_t";
+    case DType::Float8E5M2Fnuz: return "fp8_e5_fnuz_t";
     case DType::Float8E8M0: return "fp8_e8_t";
     case DType::Float16: return "half_t";
     case DType::BFloat16: return "bfloat16_t";

@@ -13,7 +13,7 @@ int64_t Placement::offset(int64_t row, int64_t column, int64_t rows, int64_t col
   const int64_t width = panel_columns(columns, element_bytes);
   const int64_t byte = ((column / width * rows + row) * width + column % width) * element_bytes;
   if (swizzle_bytes == 0) return (byte + row * padding_bytes) / element_bytes;
-  return (byte ^ (byte / kLineBytes % (swizzle_bytes / kChunkBytes) * kChunkBytes)) / element_bytes;
+  return (byte ^ (row / rows_alike() % (swizzle_bytes / kChunkBytes) * kChunkBytes)) / element_bytes;
 }
 
 }  // namespace tegula

@@ -20,6 +20,7 @@ struct Placement {
 
   int swizzle_bytes = 0;  ///< 32, 64 or 128; 0 is plain row-major order.
   int padding_bytes = 0;  ///< Unused, after each row of a tile that is not swizzled.
+  int line_shift = 0;  ///< The XOR drops this many low bits of the line's index. Only plain accesses can follow that.
 
   /// The widest swizzle whose panels divide `row_bytes` evenly, or row-major order if there is none.
   static Placement widest(int64_t rows, int64_t row_bytes);
@@ -27,6 +28,8 @@ struct Placement {
   int64_t panel_columns(int64_t columns, int element_bytes) const {
     return swizzle_bytes ? swizzle_bytes / element_bytes : columns;
   }
+  /// How many neighbouring rows of a swizzled tile have their chunks in the same order.
+  int rows_alike() const { return kLineBytes / swizzle_bytes << line_shift; }
   /// The alignment that the tile's address needs.
   int alignment() const { return swizzle_bytes ? swizzle_bytes * kSwizzleRows : kLineBytes; }
   /// In elements.

@@ -69,6 +69,7 @@ const std::vector<Stage> kForThreads{
         PASS(select_units),
         PASS(read_operands_directly),
         PASS(place_shared),
+        PASS(spread_over_banks),
         PASS(feed_opaque_units),
         PASS(drop_staging)}},
     // Copies are still whole here, so they can be moved to another team or iteration.

@@ -24,6 +24,8 @@ TG_FUNCTION half narrow(float x, half) { return to_half(x); }
 TG_FUNCTION bfloat16 narrow(float x, bfloat16) { return to_bfloat16(x); }
 TG_FUNCTION e4m3 narrow(float x, e4m3) { return to_e4m3(x); }
 TG_FUNCTION e5m2 narrow(float x, e5m2) { return to_e5m2(x); }
+TG_FUNCTION e4m3fnuz narrow(float x, e4m3fnuz) { return to_e4m3fnuz(x); }
+TG_FUNCTION e5m2fnuz narrow(float x, e5m2fnuz) { return to_e5m2fnuz(x); }
 TG_FUNCTION e8m0 narrow(float x, e8m0) { return to_e8m0(x); }
 
 template <Combiner How, class T>

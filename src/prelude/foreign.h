@@ -1,4 +1,4 @@
-// What foreign source can count on, in CUDA and on the host: TileLang's names for element types.
+// What foreign source can count on, in CUDA, in HIP and on the host: TileLang's names for element types.
 #ifdef __CUDACC_RTC__
 #include <stdint.h>
 #if __has_include(<cuda_bf16.h>)
@@ -6,6 +6,16 @@
 #include <cuda_fp16.h>
 #define TG_CUDA_TYPES
 #endif
+#elif defined(__HIP__)
+// Some versions of hiprtc define these, each in its own way.
+#define int8_t tg::i8
+#define int16_t tg::i16
+#define int32_t int
+#define int64_t tg::i64
+#define uint8_t tg::u8
+#define uint16_t tg::u16
+#define uint32_t tg::u32
+#define uint64_t tg::u64
 #else
 #include <math.h>
 #include <stdint.h>
@@ -53,6 +63,8 @@ struct Narrow {
   static TG_FUNCTION void round(float x, bfloat16& to) { to = tg::to_bfloat16(x); }
   static TG_FUNCTION void round(float x, e4m3& to) { to = tg::to_e4m3(x); }
   static TG_FUNCTION void round(float x, e5m2& to) { to = tg::to_e5m2(x); }
+  static TG_FUNCTION void round(float x, e4m3fnuz& to) { to = tg::to_e4m3fnuz(x); }
+  static TG_FUNCTION void round(float x, e5m2fnuz& to) { to = tg::to_e5m2fnuz(x); }
   static TG_FUNCTION void round(float x, e8m0& to) { to = tg::to_e8m0(x); }
 };
 
@@ -61,7 +73,7 @@ TG_FUNCTION T* address(T* pointer) {
   return pointer;
 }
 
-#if defined(__CUDACC_RTC__) || defined(TG_CHECKED)
+#if defined(__CUDACC_RTC__) || defined(__HIP__) || defined(TG_CHECKED)
 // The positions that a whole kernel of the user's sees. Every thread of a block stores the same values.
 struct KernelFrame {
   struct Triple {
@@ -88,7 +100,9 @@ typedef tg::Narrow<tg::half> half_t;
 typedef tg::Narrow<tg::bfloat16> bfloat16_t;
 typedef tg::Narrow<tg::e4m3> fp8_e4_t;
 typedef tg::Narrow<tg::e5m2> fp8_e5_t;
+typedef tg::Narrow<tg::e4m3fnuz> fp8_e4_fnuz_t;
+typedef tg::Narrow<tg::e5m2fnuz> fp8_e5_fnuz_t;
 typedef tg::Narrow<tg::e8m0> fp8_e8_t;
-#ifndef TG_CUDA_TYPES
+#if !defined(TG_CUDA_TYPES) && !defined(__HIPCC_RTC__)
 typedef half_t half;
 #endif

@@ -12,6 +12,8 @@ typedef unsigned u32;
 enum class bfloat16 : u16 {};
 enum class e4m3 : u8 {};
 enum class e5m2 : u8 {};
+enum class e4m3fnuz : u8 {};
+enum class e5m2fnuz : u8 {};
 enum class e8m0 : u8 {};
 
 template <class To, class From>
@@ -98,6 +100,18 @@ TG_FUNCTION float to_float(e5m2 x) {
                          u32(x) >> 7 << 31);
 }
 #endif
+
+// These have one zero, and the code of minus zero is their NaN.
+#define TG_FNUZ(T, Fraction, Bias, largest)                                                                          \
+  TG_FUNCTION T to_##T(float x) {                                                                                    \
+    const u8 code = saturate<Fraction, Bias, 7>(x, largest, 0x80);                                                   \
+    return T(code == 0x80 && x == x ? 0 : code);                                                                     \
+  }                                                                                                                  \
+  TG_FUNCTION float to_float(T x) {                                                                                  \
+    return bit_cast<float>(u32(x) == 0x80 ? 0x7fc00000 : decode<Fraction, Bias>(u32(x) & 0x7f) | u32(x) >> 7 << 31); \
+  }
+TG_FNUZ(e4m3fnuz, 3, 8, 240.0f)
+TG_FNUZ(e5m2fnuz, 2, 16, 57344.0f)
 
 // A bare exponent: the nearest power of two to the magnitude, halves going up.
 TG_FUNCTION e8m0 to_e8m0(float x) {

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "support/error.h"
+#include "target/amd.h"
 #include "target/apple.h"
 #include "target/opaque_units.h"
 #include "target/units.h"
@@ -112,6 +113,7 @@ Target Target::named(std::string_view name) {
             .checks_tiles = true};
   if (name == "metal" || name == "metal4") return apple_target(name == "metal4");
 
+  if (name.starts_with("hip")) return amd_target(name);
   if (name.starts_with("vulkan")) return vulkan_target(name);
   if (name.starts_with("cuda") && name.ends_with("+wmma")) return with_wmma(named(name.substr(0, name.find('+'))));
 

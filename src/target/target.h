@@ -14,7 +14,7 @@ namespace tegula {
 /// One matrix instruction: d (m x n) = a (m x k) @ b (k x n) + d.
 struct MatrixUnit {
   /// Which emitter spelling issues it.
-  enum class Family : uint8_t { MmaSync, Wgmma, Wmma, CooperativeKhr, CooperativeNv, Simdgroup, Matmul2d };
+  enum class Family : uint8_t { MmaSync, Wgmma, Wmma, CooperativeKhr, CooperativeNv, Simdgroup, Matmul2d, Wave };
   struct Types {
     DType a, b, c;
     bool operator==(const Types&) const = default;
@@ -54,7 +54,8 @@ struct MatrixUnit {
   bool prefers_global = false;
   /// Set if `a` is sparse, so that its own extent is half of `k`: who holds each 16 bits of its `Gemm::pattern`.
   std::optional<Lanes> pattern;
-  bool cuts_float32 = false;       ///< It keeps only the first 10 bits of a float32 operand's fraction.
+  bool cuts_float32 = false;  ///< It keeps only the first 10 bits of a float32 operand's fraction.
+  int parts = 1;  ///< It is issued as this many instructions, each on the next share of the slots of `a` and `b`.
   std::optional<Scaling> scaling;  ///< If the unit's types have 4 bits, `a` and `b` count bytes along K.
 };
 
@@ -82,12 +83,18 @@ std::string_view name_of(CopyInstruction instruction);
 
 /// What a device can do. Passes ask about these facts, never about the name.
 struct Target {
-  enum class Dialect : uint8_t { Cpp, Cuda, Metal, Spirv };
+  enum class Dialect : uint8_t { Cpp, Cuda, Metal, Spirv, Hip };
   struct BulkLimits {
     int rank = 5;
     int64_t box_side = 256;
     int alignment = 16;          ///< Of addresses, strides and the start and length of a box's rows, in bytes.
     int shared_alignment = 128;  ///< Of a box in shared memory.
+  };
+
+  /// How shared memory serves a warp.
+  struct Banks {
+    int count = 32;
+    std::vector<int> wide_order;  ///< The turns of each 32 lanes in a load of 16 bytes, unless they go in order.
   };
 
   /// Where drivers that take SPIR-V differ.
@@ -153,6 +160,7 @@ struct Target {
   /// Whether a GEMM reads operands in global memory where they are, instead of staging them in shared memory.
   bool global_operands = false;
   BulkLimits bulk;
+  std::optional<Banks> banks;  ///< Set where the swizzle of an operand should be fitted to them.
   Shaders shaders;
   Rates rates;
   Quirks quirks;

@@ -22,14 +22,13 @@ _ALIASES = {
     "handle": "ptr",
 }
 _STORED_AS = {"float8_e4m3": "float8_e4m3fn", "tfloat32": "float32", "ptr": "uint64"}
-_REFUSED = re.compile(r"float8_\w+fnuz")
 _VECTOR = re.compile(r"((?:b?float|u?int)\d\w*?|bool)x([2-9]|[1-5]\d|6[0-4])")
 
 
 def is_dtype_name(name: str) -> bool:
     vector = _VECTOR.fullmatch(name)
     name = vector[1] if vector else name
-    if name in _ALIASES or name in _STORED_AS or _REFUSED.fullmatch(name):
+    if name in _ALIASES or name in _STORED_AS:
         return True
     return name.isascii() and core.type_code(name) is not None
 

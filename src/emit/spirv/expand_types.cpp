@@ -33,7 +33,8 @@ Expr decode(const Expr& value, const SmallFloat& format) {
   const Expr subnormal = cast(Float32, size) * real(std::ldexp(1, 1 - format.bias - format.fraction_bits));
   const Expr finite = select(size < 1 << format.fraction_bits, reinterpret(Int32, subnormal), normal);
   const Expr special = select(equal(size, static_cast<int>(format.infinity)), kInfinity, kNan);
-  const Expr bits = select(size > static_cast<int>(format.largest), special, finite);
+  const Expr bits = is_fnuz(type) ? select(equal(code, static_cast<int>(format.nan)), kNan, finite)
+                                  : select(size > static_cast<int>(format.largest), special, finite);
   return reinterpret(Float32, joined(bits, shift_left(shift_right(code, sign), 31)));
 }
 
@@ -54,8 +55,9 @@ Expr encode(const Expr& single, DType type, const SmallFloat& format) {
     code = select(size < (kBias + 1 - format.bias) << kFraction, subnormal, code);
   }
   code = select(size > kInfinity, static_cast<int>(format.nan), minimum(code, static_cast<int>(format.largest)));
-  if (type != Float8E8M0) code = joined(code, shift_left(masked(shift_right(bits, 31), 1), bits_of(type) - 1));
-  return from_bits(type, code);
+  if (type == Float8E8M0) return from_bits(type, code);
+  const Expr sign = shift_left(masked(shift_right(bits, 31), 1), bits_of(type) - 1);
+  return from_bits(type, joined(code, is_fnuz(type) ? select(equal(code, 0), 0, sign) : sign));
 }
 
 /// A Float32 whose last bit is odd if it is inexact, so that rounding it to a narrower type equals rounding once.

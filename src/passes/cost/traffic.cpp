@@ -1,7 +1,6 @@
 #include "passes/cost/traffic.h"
 
 #include <algorithm>
-#include <array>
 
 #include "analysis/address.h"
 #include "ir/visit.h"
@@ -9,7 +8,6 @@
 namespace tegula {
 namespace {
 
-constexpr int64_t kBanks = 32;
 constexpr int64_t kBankBytes = 4;
 
 /// The distinct units of `unit` bytes that the accesses fall in.
@@ -77,14 +75,14 @@ int64_t lines_touched(std::span<const int64_t> addresses, int64_t bytes) {
   return std::ssize(units_touched(addresses, bytes, Placement::kLineBytes));
 }
 
-int64_t bank_passes(std::span<const int64_t> addresses, int64_t bytes) {
+int64_t bank_passes(std::span<const int64_t> addresses, int64_t bytes, int64_t banks) {
   // Wide accesses are served for as many neighbouring lanes at a time as fill all the banks.
-  const size_t together = kBanks * kBankBytes / std::max(bytes, kBankBytes);
+  const size_t together = banks * kBankBytes / std::max(bytes, kBankBytes);
   int64_t passes = 0;
   for (size_t first = 0; first < addresses.size(); first += together) {
-    std::array<int64_t, kBanks> words{};
+    std::vector<int64_t> words(banks);
     const auto lanes = addresses.subspan(first, std::min(together, addresses.size() - first));
-    for (const int64_t word : units_touched(lanes, bytes, kBankBytes)) ++words[floor_modulo(word, kBanks)];
+    for (const int64_t word : units_touched(lanes, bytes, kBankBytes)) ++words[floor_modulo(word, banks)];
     passes += std::ranges::max(words);
   }
   return passes;

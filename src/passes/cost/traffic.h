@@ -33,6 +33,6 @@ int64_t sectors_touched(std::span<const int64_t> addresses, int64_t bytes);
 /// The same for the lines of the cache.
 int64_t lines_touched(std::span<const int64_t> addresses, int64_t bytes);
 /// How many passes shared memory makes for such an instruction: one, unless lanes want different words of a bank.
-int64_t bank_passes(std::span<const int64_t> addresses, int64_t bytes);
+int64_t bank_passes(std::span<const int64_t> addresses, int64_t bytes, int64_t banks = Target::Banks().count);
 
 }  // namespace tegula

@@ -51,7 +51,7 @@ class Feed {
   MatrixMultiply::Operand operand(const Expr& step, const Expr& group, const Expr& tile, int64_t tile_extent) const {
     const MatrixUnit& unit = *gemm_.unit;
     if (registers_) {
-      const int64_t slots = unit.opaque ? 1 : tile_extent * depth() / unit.threads;
+      const int64_t slots = unit.opaque ? 1 : span_of(operand_of(unit, role_).registers.value().slot);
       return {{registers_, {(is_fetched() ? tile : tile * (gemm_.k() / unit.k) + step) * slots}, true}};
     }
     const Element start = view_.at(group * (view_.outer / view_.groups) + tile * tile_extent, step * depth());

@@ -9,6 +9,7 @@ Pass stage_operands;
 Pass select_units;
 Pass read_operands_directly;
 Pass place_shared;
+Pass spread_over_banks;
 Pass feed_opaque_units;
 Pass drop_staging;
 

@@ -53,21 +53,35 @@ Stmt multiply_add(const Stmt& stmt) {
   return block(steps);
 }
 
-/// The fragments that may differ from one iteration of a loop to the next.
-BufferSet varying_fragments(const Stmt& body) {
-  BufferSet varying;
-  for (size_t known = SIZE_MAX; known != varying.size();) {
-    known = varying.size();
+/// What is written by the tile operations that `starts` picks, and by those that read any fragment so written.
+BufferSet written_from(const Stmt& body, const std::function<bool(const Stmt&, const Effects&)>& starts) {
+  BufferSet reached;
+  const auto is_reached = [&](const Buffer& read) { return read->scope == Scope::Fragment && reached.contains(read); };
+  for (size_t known = SIZE_MAX; known != reached.size();) {
+    known = reached.size();
     walk(body, [&](const Stmt& stmt) {
       if (!stmt.is<Parallel, Copy, Gemm>()) return;
       const Effects own = effects_of(stmt);
-      const bool varies = std::ranges::any_of(own.reads, [&](const Buffer& read) {
-        return read->scope == Scope::Fragment ? varying.contains(read) : read->scope != Scope::Local;
-      });
-      if (varies) varying.insert(own.writes.begin(), own.writes.end());
+      if (starts(stmt, own) || std::ranges::any_of(own.reads, is_reached))
+        reached.insert(own.writes.begin(), own.writes.end());
     });
   }
-  return varying;
+  return reached;
+}
+
+/// The fragments that may differ from one iteration of a loop to the next.
+BufferSet varying_fragments(const Stmt& body) {
+  return written_from(body, [](const Stmt& /*stmt*/, const Effects& own) {
+    return std::ranges::any_of(
+        own.reads, [](const Buffer& read) { return read->scope != Scope::Fragment && read->scope != Scope::Local; });
+  });
+}
+
+/// The accumulators, and the fragments that are computed from them.
+BufferSet made_from_sums(const Stmt& body) {
+  BufferSet made = written_from(body, [](const Stmt& stmt, const Effects& /*own*/) { return stmt.is<Gemm>(); });
+  std::erase_if(made, [](const Buffer& buffer) { return buffer->scope != Scope::Fragment; });
+  return made;
 }
 
 /// See `Quirks::reuses_invariant_operands`.
@@ -84,19 +98,27 @@ int runs_along_rows(const MatrixUnit& unit, const Gemm& gemm) {
   return runs(unit.a, gemm.transpose_a) + runs(unit.b, gemm.transpose_b);
 }
 
-/// Whether the target has the same instruction in a form that suits the operands' order better.
-bool has_better_form(const MatrixUnit& unit, const Gemm& gemm, const Target& target) {
+/// Whether the target has the same instruction in a form that suits the operands better: one that takes sums as its
+/// left operand where they are, or else one that suits the operands' order.
+bool has_better_form(const MatrixUnit& unit, const Gemm& gemm, bool takes_sums, const Target& target) {
+  const auto merit = [&](const MatrixUnit& form) {
+    return std::pair(takes_sums && form.a.registers && form.a.registers->thread == form.c.thread,
+                     runs_along_rows(form, gemm));
+  };
   return std::ranges::any_of(target.units, [&](const MatrixUnit* other) {
     return std::tie(other->name, other->m, other->n, other->k, other->types) ==
                std::tie(unit.name, unit.m, unit.n, unit.k, unit.types) &&
-           runs_along_rows(*other, gemm) > runs_along_rows(unit, gemm);
+           merit(*other) > merit(unit);
   });
 }
 
 class Selector {
  public:
   Selector(const Launch& launch, const Context& context)
-      : launch_(launch), context_(context), punned_(punned_buffers(launch.body)) {
+      : launch_(launch),
+        context_(context),
+        punned_(punned_buffers(launch.body)),
+        from_sums_(made_from_sums(launch.body)) {
     // An accumulator can become a left operand without moving only if every warp holds whole rows.
     prefers_rows_ = any_of(launch.body, [](const Stmt& stmt) {
       return stmt.is<Gemm>() && stmt.as<Gemm>()->a.buffer->scope == Scope::Fragment;
@@ -112,7 +134,7 @@ class Selector {
     const MatrixUnit::Types types{gemm.a.buffer->type, gemm.b.buffer->type, gemm.c.buffer->type};
     const std::vector<const MatrixUnit*>& units = gemm.pattern ? context_.target.sparse_units : context_.target.units;
     for (const MatrixUnit* unit : units) {
-      if (has_better_form(*unit, gemm, context_.target)) continue;
+      if (has_better_form(*unit, gemm, from_sums_.contains(root(gemm.a.buffer)), context_.target)) continue;
       if (!accepts(*unit, types)) {
         const auto stands_in = [&](const MatrixUnit* other) {
           return other->name == unit->name && accepts(*other, types);
@@ -192,7 +214,7 @@ class Selector {
 
   const Launch& launch_;
   const Context& context_;
-  BufferSet punned_;
+  BufferSet punned_, from_sums_;
   bool prefers_rows_;
 };
 

@@ -20,7 +20,8 @@ Launch widen_barriers(Launch launch, const Context& context) {
       return lift_barriers(stmt, launch, site.team, on_thread);
     return rewrite(stmt, [&](const Stmt& inner) {
       if (!is_team_barrier(inner)) return inner;
-      return team->count == 1 ? Stmt() : inner.with(&Barrier::span, Barrier::Span::Warp);
+      return team->count == 1 ? Stmt()
+                              : Stmt(Barrier{.span = Barrier::Span::Warp, .threads = team->count}, inner.where());
     });
   });
   return with_room_for_votes(std::move(launch), target);

@@ -23,7 +23,7 @@ struct ShuffleRequest {
 static int source_lane(Exchange kind, int own, int operand, int width) {
   const int first = own & -width;
   const int last = first + width - 1;
-  operand &= kWarpSize - 1;
+  operand &= std::max(width, kWarpSize) - 1;
   switch (kind) {
     case Exchange::Xor: return (own ^ operand) <= last ? own ^ operand : own;
     case Exchange::Up: return own - operand >= first ? own - operand : own;
@@ -35,10 +35,10 @@ static int source_lane(Exchange kind, int own, int operand, int width) {
 unsigned long long shuffle(Exchange kind, unsigned long long value, int lane, int width, int line) {
   Thread& thread = running();
   Machine& machine = machine_of(thread);
-  Meeting& warp = warp_of(thread);
+  Meeting& warp = wave_of(thread, width);
   if (kind == Exchange::Ballot) use_marks(thread);
-  ShuffleRequest request{value, source_lane(kind, thread.lane(), lane, width), 0, std::exchange(thread.carried, {}),
-                         thread.carried_at};
+  ShuffleRequest request{value, source_lane(kind, thread.index - warp.members.front().index, lane, width), 0,
+                         std::exchange(thread.carried, {}), thread.carried_at};
   if (!machine.meet(warp, kShuffle, &request, "the rest of the warp to shuffle", line)) return request.result;
   const Thread* const lanes = warp.members.data();
   const int count = static_cast<int>(warp.members.size());
@@ -78,9 +78,8 @@ bool meet_warp(void* request, void** requests, int line) {
   return true;
 }
 
-void sync_warp(int line) {
+static void sync_members(Meeting& warp, int line) {
   Machine& machine = machine_of(running());
-  Meeting& warp = warp_of(running());
   if (!machine.meet(warp, kSyncWarp, nullptr, "a warp barrier", line)) return;
   if (machine.grid.checked) {
     Gathering gathering;
@@ -89,6 +88,22 @@ void sync_warp(int line) {
     for (Thread& lane : warp.members) gathering.teach_member(lane.observer);
   }
   machine.wake(warp.waiting);
+}
+
+void sync_warp(int line) { sync_members(warp_of(running()), line); }
+void sync_wave(int line) { sync_members(wave_of(running(), kWideWaveSize), line); }
+
+// A wave comes to a barrier as one, whichever of its lanes are active. So they must all be at the same one.
+void reach_barrier(int wave_size, bool orders_tensors, int line) {
+  Thread& thread = running();
+  Machine& machine = machine_of(thread);
+  if (const int write = std::exchange(thread.unordered_write, 0); write != 0 && !orders_tensors) {
+    throw Error(source_of(write), "{} writes a tensor, and then comes to a barrier that orders only shared memory",
+                describe(thread));
+  }
+  Meeting& wave = wave_of(thread, wave_size);
+  if (machine.meet(wave, kNamedBarrier + kNamedBarriers + line, nullptr, "a block barrier", line))
+    machine.wake(wave.waiting);
 }
 
 void set_registers(int from, int to, int line) {

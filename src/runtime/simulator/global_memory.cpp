@@ -52,6 +52,7 @@ void access_global(Thread& thread, const Place& place, int bytes, const Access& 
   char* const start = place.span.base + place.offset;
   const auto address = std::bit_cast<int64_t>(start);
   const Observer* observer = &thread.observer;
+  if (access.use != Use::Read) thread.unordered_write = place.line;
   // A load that the compiler made early races with nothing: its value may never be used.
   const std::optional<Hazard> hazard = access.use == Use::Read && grid.listing.is_speculative(place.line)
                                            ? Hazard{Hazard::Kind::Unwritten, address, {}}

@@ -100,6 +100,8 @@ void Machine::populate(Block& block) {
     thread.context = make_context(thread_main, thread.stack, stacks_.bytes());
     ready_.push_back(&thread);
     if (index % kWarpSize == 0) block.warps.push_back({all.subspan(index, std::min(kWarpSize, threads - index))});
+    if (index % kWideWaveSize == 0)
+      block.wide_waves.push_back({all.subspan(index, std::min(kWideWaveSize, threads - index))});
     if (index % kGroupSize == 0) block.groups.push_back({{all.subspan(index, std::min(kGroupSize, threads - index))}});
   }
 }

@@ -17,6 +17,7 @@
 namespace tegula::simulator {
 
 constexpr int kWarpSize = 32;
+constexpr int kWideWaveSize = 64;
 constexpr int kGroupSize = 128;
 constexpr int kNamedBarriers = 16;
 
@@ -56,6 +57,8 @@ struct Thread {
 
   void* request = nullptr;                 ///< Its arguments to the instruction that its warp is meeting for.
   std::array<const char*, 4> polled = {};  ///< The last addresses that it found unchanged.
+
+  int unordered_write = 0;  ///< The line of a write to a tensor that no barrier has ordered yet.
 
   Marks carried;  ///< Those of what the statement at the line `carried_at` has read, if it has any.
   int carried_at = 0;
@@ -123,6 +126,7 @@ struct Block {
   Marks marks;  ///< Of `memory`; empty until a byte has one.
   std::vector<Thread> threads;
   std::vector<Meeting> warps;
+  std::vector<Meeting> wide_waves;
   std::vector<Warpgroup> groups;
   ThreadBarrier named[kNamedBarriers];
   std::map<int64_t, PhaseBarrier> phase_barriers;  ///< By address.

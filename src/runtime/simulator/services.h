@@ -19,6 +19,9 @@ enum Instruction : int {
 };
 
 inline Meeting& warp_of(const Thread& thread) { return thread.block->warps[thread.index / kWarpSize]; }
+inline Meeting& wave_of(const Thread& thread, int size) {
+  return size > kWarpSize ? thread.block->wide_waves[thread.index / kWideWaveSize] : warp_of(thread);
+}
 inline Warpgroup& group_of(const Thread& thread) { return thread.block->groups[thread.index / kGroupSize]; }
 /// The time of the work that the thread adds to a queue now.
 inline uint32_t open_group(const Thread& thread, Queue queue) { return thread.committed[static_cast<int>(queue)] + 1; }
@@ -53,6 +56,8 @@ unsigned long long shuffle(Exchange kind, unsigned long long value, int lane, in
 bool elect(int line);
 bool meet_warp(void* request, void** requests, int line);
 void sync_warp(int line);
+void sync_wave(int line);
+void reach_barrier(int wave_size, bool orders_tensors, int line);
 void sync_team(int name, int threads, bool waits, int line);
 void sync_grid(int line);
 void set_registers(int from, int to, int line);
@@ -106,5 +111,9 @@ void mma(const Product& product);
 void wgmma(const Product& product);
 void sparse_mma(const SparseProduct& product);
 void sparse_wgmma(const SparseProduct& product);
+
+// ---- wave_products.cpp
+
+void wave_product(const Product& product, int gfx);
 
 }  // namespace tegula::simulator

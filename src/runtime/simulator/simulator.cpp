@@ -47,6 +47,9 @@ constexpr std::string_view kPrelude[] = {
 constexpr std::string_view kCudaInstructions =
 #include "runtime/simulator/prelude/instructions.h.inc"
     ;
+constexpr std::string_view kHipInstructions =
+#include "runtime/simulator/prelude/waves.h.inc"
+    ;
 
 // A checked kernel spends its time in the prelude's functions and in the simulator, and is seldom run for long. So
 // those functions alone are optimised, each once, and the text after TG_KERNELS only calls them.
@@ -122,6 +125,9 @@ constexpr Host kHost{
     .arrive_at = arrive_at,
     .send = send,
     .multicast = multicast,
+    .sync_wave = sync_wave,
+    .reach_barrier = reach_barrier,
+    .wave_product = wave_product,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {
@@ -138,6 +144,9 @@ std::string host_program(const Artifact& artifact, bool checked) {
   for (const std::string_view part : kPrelude) source += part;
   if (is_metal(artifact)) return metal_program(artifact, source);
   source += kCudaInstructions;
+  if (constexpr std::string_view kHip = "hip:gfx"; artifact.target.starts_with(kHip)) {
+    source += text("#define TG_GFX {}\n{}", std::stoi(artifact.target.substr(kHip.size())), kHipInstructions);
+  }
   source += text("TG_KERNELS\n#line 1 \"kernels\"\n{}\n", kernels_of(artifact, checked));
   for (size_t index = 0; index < artifact.launches.size(); index++) {
     source += text("extern \"C\" void tegula_launch{}(const tg::Span* arguments) {{ tg::enter({}, arguments); }}\n",

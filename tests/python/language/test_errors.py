@@ -147,8 +147,6 @@ MISTAKES = [
 
 UNSUPPORTED = [
     ("sized = T.alloc_shared(n, 'int8')", "`sized` needs a constant shape"),
-    ("T.alloc_shared(4, T.float8_e4m3fnuz)", "float8_e4m3fnuz"),
-    ("T.cast(1, T.float8_e5m2fnuz)", "float8_e5m2fnuz"),
     ("T.alloc_reducer(1, 'float16x2')", "float16x2"),
     ("T.alloc_local(256, 'int4', scope='wmma.matrix_a')", "cannot hold int4"),
     ("T.access_ptr(X[0, 0], 'r') + 1", "T.access_ptr gives a pointer"),

@@ -120,6 +120,13 @@ struct Host {
   void (*arrive_at)(const Place& barrier, int block);
   void (*send)(const Place& to, const void* value, int bytes, int block);
   void (*multicast)(const Place& to, const Box& box, const Place& barrier, int receivers);
+
+  // Of AMD's devices, whose waves are one warp or two.
+  void (*sync_wave)(int line);
+  /// Precedes a block barrier. `orders_tensors` is false for one that orders only shared memory.
+  void (*reach_barrier)(int wave_size, bool orders_tensors, int line);
+  /// An MFMA or WMMA of the architecture gfx`gfx`.
+  void (*wave_product)(const Product& product, int gfx);
 };
 
 }  // namespace tegula::simulator

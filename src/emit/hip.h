@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ir/program.h"
+#include "support/artifact.h"
+#include "target/target.h"
+
+namespace tegula {
+
+/// Adds HIP C++ to a planned artifact, as `emit_cuda` adds CUDA. The source needs no header. It must be compiled with
+/// -fno-strict-aliasing, and linked with AMD's device library, as hiprtc does.
+void emit_hip(const Program& program, const Target& target, Artifact& artifact, bool line_directives);
+
+}  // namespace tegula
