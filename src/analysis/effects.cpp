@@ -65,6 +65,7 @@ class Collector {
     for (const Gemm::Scales& scales : gemm.scales) add(Kind::Read, scales.codes);
     move(gemm.b, gemm.c, !gemm.clear.is(1));
   }
+  void of(const TensorCopy& copy) { copy.stores ? move(copy.fragment, copy.tile) : move(copy.tile, copy.fragment); }
   void of(const Reduce& reduce) { move(reduce.from, reduce.to, !reduce.clear); }
   void of(const Scan& scan) { move(scan.from, scan.to); }
   void of(const Update& update) { move(update.to, update.to); }
@@ -91,6 +92,8 @@ class Collector {
     add(bulk.barrier ? Kind::Read : Kind::Write, bulk.tensor);
     add(bulk.barrier ? Kind::Write : Kind::Read, bulk.shared);
   }
+  void of(const TensorMove& part) { part.stores ? move(part.registers, part.cells) : move(part.cells, part.registers); }
+  void of(const FreeTensors& free) { add(Kind::Read, free.slot); }
   void of(const MatrixFill& fill) { add(Kind::Write, fill.tile); }
   void of(const MatrixLoad& in) { move(in.start.buffer, in.tile); }
   void of(const MatrixStore& out) { move(out.tile, out.start.buffer); }

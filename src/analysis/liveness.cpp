@@ -99,6 +99,7 @@ Buffer overwritten_by(const Stmt& stmt) {
     const Buffer buffer = overwritten_by_side(branch->otherwise);
     return buffer && buffer->scope == Scope::Shared && buffer == overwritten_by_side(branch->then) ? buffer : nullptr;
   }
+  if (const auto* copy = stmt.as<TensorCopy>(); copy && !copy->stores) return copy->fragment;
   if (const auto* loop = stmt.as<Parallel>()) return overwritten_by_loop(*loop);
   const Region* to = stmt.is<Copy>() ? &stmt.as<Copy>()->to : stmt.is<Fill>() ? &stmt.as<Fill>()->to : nullptr;
   if (const auto* bulk = stmt.as<BulkCopy>()) to = &bulk->to;

@@ -16,6 +16,7 @@ enum class Scope : uint8_t {
   Shared,    ///< One for the block.
   Fragment,  ///< One for the block, spread over its threads' registers.
   Local,     ///< One for each thread, made by an Allocate. A mutable variable is one with shape (1).
+  Tensor,    ///< One for the block, in tensor memory. Only a matrix unit and a TensorCopy reach it.
 };
 
 /// A user's one-to-one function from an index to an offset.
@@ -64,7 +65,7 @@ struct BufferNode {
 
   std::optional<IndexMap> order;  ///< Shared: the user's layout, which overrides `placement`.
   Placement placement;            ///< Shared.
-  int64_t offset = -1;            ///< Shared: bytes from the start of the block's memory, once planned.
+  int64_t offset = -1;            ///< Once planned. Shared: bytes into the block's memory. Tensor: columns.
   /// Shared: set if the elements (UInt64) are phase barriers, to the arrivals that complete a phase of each.
   std::vector<int> arrivals;
   bool in_ring = false;  ///< Shared: it is a ring, whose first axis counts slots.
@@ -90,6 +91,7 @@ struct BufferNode {
   /// Not Global: the 4-bit type that the user declared, whose values it keeps in a wider type, one in each element.
   std::optional<DType> narrowed;
   int loops_around = 0;  ///< Shared and Fragment: the serial loops around its allocation in the user's source.
+  bool asks_for_tensor_memory = false;  ///< Shared: the user allocated it there, which is a hint.
 };
 
 Buffer make_buffer(BufferNode node);

@@ -44,7 +44,8 @@ using StatementNodes = NodeList<
     struct Combine, struct StagedStore,
     struct Team, struct Barrier, struct Arrive, struct AwaitPhase, struct Commit, struct Wait, struct Fence,
     struct RingStep, struct GridDependency, struct ClusterStep, struct Send,
-    struct Move, struct BulkMove, struct MatrixFill, struct MatrixLoad, struct MatrixStore, struct MatrixMultiply>;
+    struct Move, struct BulkMove, struct MatrixFill, struct MatrixLoad, struct MatrixStore, struct MatrixMultiply,
+    struct TensorCopy, struct TensorMove, struct FreeTensors>;
 // clang-format on
 
 /// An immutable statement with its source location. Null does nothing.
@@ -312,7 +313,8 @@ struct Gemm {
   bool transpose_pattern = false;
   /// None, or those of `a` and `b`. `select_units` leaves whole fragments, with a UInt32 for each line and instruction.
   std::vector<Scales> scales;
-  bool packed = false;  ///< `a` and `b` are bytes, each with two Float4E2M1 that are neighbours along K.
+  bool packed = false;     ///< `a` and `b` are bytes, each with two Float4E2M1 that are neighbours along K.
+  bool signalled = false;  ///< It may run on until an Arrive that is `after_products`, and joins no queue.
 
   int64_t m() const { return c.extents.end()[-2]; }
   int64_t n() const { return c.extents.back(); }
@@ -320,7 +322,15 @@ struct Gemm {
   /// The columns of a sparse `a` that four bits of its pattern describe.
   int sparse_group() const { return bits_of(a.buffer->type) == 32 ? 2 : 4; }
   TEGULA_FIELDS(Gemm, a, b, c, transpose_a, transpose_b, clear, policy, user_waits, unit, groups_m, groups_n, pattern,
-                transpose_pattern, scales, packed)
+                transpose_pattern, scales, packed, signalled)
+};
+
+/// Copies a matrix in tensor memory to a whole fragment of its type that has a `tensor_layout`, or the other way.
+struct TensorCopy {
+  Region tile;
+  Buffer fragment;
+  bool stores = false;
+  TEGULA_FIELDS(TensorCopy, tile, fragment, stores)
 };
 
 /// Folds `axis` of `from` into `to`, in `to`'s type. `to` has the other elements of `from`, in row-major order.
@@ -376,8 +386,9 @@ struct StagedStore {
 
 /// Only threads `first` to `first + count - 1` of the block run `body`; its tile operations and barriers span them.
 struct Team {
-  /// `form_teams` makes a launch's whole body one producer team, which fills rings, and one team of consumers.
-  enum class Role : uint8_t { Plain, Producer, Consumer };
+  /// `form_teams` makes a launch's whole body one producer team, which fills rings, and one team of consumers. An
+  /// issuer is a warp of the producer team that starts the consumers' products.
+  enum class Role : uint8_t { Plain, Producer, Consumer, Issuer };
 
   int first = 0;
   int count = 0;
@@ -413,7 +424,9 @@ struct Arrive {
   bool counts = true;        ///< If false, it only adds the bytes. Negative bytes are those that have landed.
   bool after_loads = false;  ///< The thread goes on, and is counted once all its work in Queue::Loads so far is done.
   Expr block;                ///< If set, the barrier is that of the block with this rank in the cluster.
-  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads, block)
+  /// The team goes on, and counts as one arrival once the products that it has started so far are done.
+  bool after_products = false;
+  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads, block, after_products)
 };
 
 /// Returns once the barrier's phase of this parity (Int32) is complete. On a fresh barrier, parity 1 passes at once.
@@ -450,6 +463,10 @@ struct Fence {
   enum class Kind : uint8_t {
     AsyncProxy,  ///< Orders this thread's plain accesses to shared memory before those of bulk copies and matrix units.
     Matrix,      ///< Orders accesses to `registers` (Local) before the asynchronous matrix instructions that follow.
+    TensorLoads,   ///< Waits until the warp's loads from tensor memory have filled `registers`.
+    TensorStores,  ///< Waits for the warp's stores to tensor memory.
+    BeforeSync,    ///< Orders this thread's finished accesses to tensor memory before the barriers that follow.
+    AfterSync,     ///< Orders its later ones after the barriers that it has passed.
   };
 
   Kind kind;
@@ -468,9 +485,10 @@ struct RingStep {
 
   Kind kind;
   std::vector<Buffer> tiles;
-  Buffer barriers;  ///< Each slot's "full" barrier, then each slot's "free" barrier.
-  Buffer cursor;    ///< Local: the slot that this step last took, and its parity.
-  TEGULA_FIELDS(RingStep, kind, tiles, barriers, cursor)
+  Buffer barriers;              ///< Each slot's "full" barrier, then each slot's "free" barrier.
+  Buffer cursor;                ///< Local: the slot that this step last took, and its parity.
+  bool after_products = false;  ///< A Release by an issuer, which takes effect as that kind of Arrive does.
+  TEGULA_FIELDS(RingStep, kind, tiles, barriers, cursor, after_products)
 };
 
 // ---- Other launches, and the other blocks of a cluster.
@@ -534,6 +552,23 @@ struct BulkMove {
   TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, receivers)
 };
 
+/// A warp starts to load 16 lanes of tensor memory into `count` consecutive elements of each thread, or to store them.
+/// The index of a placed element of tensor memory is its lane times 2^16, plus its column.
+struct TensorMove {
+  Element cells;
+  Element registers;
+  int count = 0;
+  bool stores = false;
+  TEGULA_FIELDS(TensorMove, cells, registers, count, stores)
+};
+
+/// The block's first warp gives back the `columns` of tensor memory that it took on entry. `slot` has their address.
+struct FreeTensors {
+  Element slot;
+  int columns = 0;
+  TEGULA_FIELDS(FreeTensors, slot, columns)
+};
+
 // ---- Matrix operations, which a warp performs together, with arguments that its threads agree on. A `tile` is a
 // placed element of an array of tiles (BufferNode::tiles), and its index counts tiles.
 
@@ -585,7 +620,8 @@ struct MatrixMultiply {
   std::optional<Element> pattern;  ///< For a sparse unit: the first of two slots, as in Gemm.
   int k = 0;  ///< Set for the user's own mma.sync of this depth, until `fit_instructions` finds its `unit`.
   std::vector<Element> scales;  ///< For a unit that scales: the word of `a`, and that of `b`.
-  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k, scales)
+  int m = 0;                    ///< Set if `c` is in tensor memory: the rows of the instruction.
+  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k, scales, m)
 };
 
 // ---- Construction.

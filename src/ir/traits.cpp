@@ -59,11 +59,12 @@ Traits of(const BulkCopy& copy) {
 }
 
 Traits of(const Gemm& gemm) {
-  const bool joins = gemm.unit ? gemm.unit->asynchronous : gemm.user_waits;
+  const bool joins = gemm.unit ? gemm.unit->asynchronous && !gemm.signalled : gemm.user_waits;
   return {
       .collective = true, .step = joins ? Step::Joins : Step::None, .queue = Queue::Matrix, .removed_by = Phase::Lower};
 }
 
+Traits of(const TensorCopy&) { return {.collective = true, .removed_by = Phase::Lower}; }
 Traits of(const StagedStore&) {
   return {.collective = true,
           .waits_for = Peers::Warp,
@@ -90,7 +91,9 @@ Traits of(const Barrier& barrier) {
           .signals = peers};
 }
 
-Traits of(const Arrive&) { return {.names_threads = true, .signals = Peers::OtherTeams}; }
+Traits of(const Arrive& arrival) {
+  return {.collective = arrival.after_products, .names_threads = true, .signals = Peers::OtherTeams};
+}
 
 Traits of(const AwaitPhase& await) {
   return {.names_threads = true, .waits_for = await.repeats_await ? Peers::Ring : Peers::OtherTeams};
@@ -129,6 +132,8 @@ Traits of(const Move& move) {
 }
 
 Traits of(const BulkMove& move) { return {.step = move.barrier ? Step::None : Step::Joins, .queue = Queue::Stores}; }
+Traits of(const TensorMove&) { return {.names_threads = true}; }
+Traits of(const FreeTensors&) { return {.names_threads = true, .observable = true}; }
 Traits of(const MatrixFill&) { return {.names_threads = true}; }
 Traits of(const MatrixLoad&) { return {.names_threads = true}; }
 Traits of(const MatrixStore&) { return {.names_threads = true}; }

@@ -45,7 +45,7 @@ class Verifier {
   }
 
   void check(const Buffer& buffer) const {
-    const bool implicit = buffer->scope == Scope::Shared || buffer->scope == Scope::Fragment;
+    const bool implicit = buffer->scope != Scope::Global && buffer->scope != Scope::Local;
     require(implicit || is_visible(root(buffer).get()), text("`{}` is not in scope", buffer->name));
     require(buffer->scope == root(buffer)->scope && !root(buffer)->base, "a view disagrees with its base");
   }
@@ -165,15 +165,16 @@ class ExitRules {
     if (!gemm) return;
     require(gemm->unit != nullptr, "a GEMM has no unit");
     const Buffer& sums = root(gemm->c.buffer);
-    require(sums->scope == Scope::Fragment && sums->layout, "a GEMM's sums are no fragment with a layout");
+    require(sums->scope == Scope::Fragment ? sums->layout.has_value() : sums->scope == Scope::Tensor,
+            "a GEMM's sums are neither a fragment with a layout nor in tensor memory");
   }
 
   void after_schedule(const Stmt& stmt, Team::Role role) {
     if (const auto* team = stmt.as<Team>(); team && team->role == Team::Role::Producer) {
       require(++producers_ == 1, "there are two producer teams");
     } else if (const auto* step = stmt.as<RingStep>()) {
-      require(role == (step->kind == RingStep::Kind::Acquire ? Team::Role::Producer : Team::Role::Consumer),
-              "a ring's step is in the wrong team");
+      const Team::Role own = step->kind == RingStep::Kind::Acquire ? Team::Role::Producer : Team::Role::Consumer;
+      require(role == own || role == Team::Role::Issuer, "a ring's step is in the wrong team");
     }
   }
 
@@ -189,7 +190,8 @@ class ExitRules {
                   (buffer->offset >= 0 && buffer->offset + storage_bytes(buffer) <= shared_bytes_),
               "a shared buffer has no place within the target's limit");
     }
-    const bool runs_on = stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous;
+    const bool runs_on =
+        stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous && !stmt.as<Gemm>()->unit->in_tensor_memory;
     require(!runs_on || next.is<Commit>(), "no Commit follows an asynchronous GEMM");
   }
 

@@ -14,7 +14,17 @@ namespace tegula {
 /// One matrix instruction: d (m x n) = a (m x k) @ b (k x n) + d.
 struct MatrixUnit {
   /// Which emitter spelling issues it.
-  enum class Family : uint8_t { MmaSync, Wgmma, Wmma, CooperativeKhr, CooperativeNv, Simdgroup, Matmul2d, Wave };
+  enum class Family : uint8_t {
+    MmaSync,
+    Wgmma,
+    Wmma,
+    CooperativeKhr,
+    CooperativeNv,
+    Simdgroup,
+    Matmul2d,
+    Wave,
+    Tcgen05
+  };
   struct Types {
     DType a, b, c;
     bool operator==(const Types&) const = default;
@@ -57,6 +67,9 @@ struct MatrixUnit {
   bool cuts_float32 = false;  ///< It keeps only the first 10 bits of a float32 operand's fraction.
   int parts = 1;  ///< It is issued as this many instructions, each on the next share of the slots of `a` and `b`.
   std::optional<Scaling> scaling;  ///< If the unit's types have 4 bits, `a` and `b` count bytes along K.
+  /// It sums in tensor memory, and also takes a fragment `a` from there. One thread issues it, for `m` rows or twice
+  /// as many. `threads` is how many move `m` rows to registers and back, and `tensor_layout` says who holds what.
+  bool in_tensor_memory = false;
 };
 
 /// The axes of a matrix, in a layout's digits.
@@ -177,6 +190,7 @@ struct Target {
   int max_processor_blocks = 32;
   /// If not 0, the code runs on a GPU of another generation, and uses nothing that this compute capability lacks.
   int stands_in_for = 0;
+  int tensor_columns = 0;  ///< Of a processor's tensor memory, which its blocks share out.
 
   bool has(CopyInstruction instruction) const;
   /// The registers that each thread starts with, when a processor runs this many.

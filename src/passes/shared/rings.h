@@ -51,7 +51,10 @@ inline bool is_step(const Stmt& stmt, RingStep::Kind kind) {
 inline int64_t slots_of(const RingStep& step) { return step.tiles.front()->shape[0]->integer; }
 /// Whether every thread of the producer team takes part in filling the ring, and not just one.
 inline bool is_filled_by_team(const Buffer& barriers) { return barriers->arrivals.front() > 1; }
-inline bool is_asynchronous_gemm(const Stmt& stmt) { return stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous; }
+/// One that joins Queue::Matrix.
+inline bool is_asynchronous_gemm(const Stmt& stmt) {
+  return stmt.is<Gemm>() && stmt.as<Gemm>()->unit->asynchronous && !stmt.as<Gemm>()->signalled;
+}
 
 /// A buffer with `slots` copies of `tile` along a new first axis.
 Buffer make_ring(const Buffer& tile, int slots);
