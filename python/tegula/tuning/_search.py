@@ -108,7 +108,8 @@ class Candidate:
 
     def compile(self, schedule: int = 0) -> JITKernel:
         schedule = schedule or self.schedule
-        return compile(self.program, **self.options | ({"pass_configs": self.configs(schedule)} if schedule else {}))
+        forced: dict[str, Any] = {"pass_configs": self.configs(schedule)} if schedule else {}
+        return compile(self.program, **self.options | forced)
 
     def other_schedules(self) -> list[int]:
         """Those that give other code, if the compiler had a choice and the user has not made it."""
