@@ -66,13 +66,14 @@ enum class DType : uint8_t {
 
 /// Where a tensor's memory is.
 struct Device {
-  enum class Kind : uint8_t { Host, Cuda, Vulkan };
+  enum class Kind : uint8_t { Host, Cuda, Vulkan, Hip };
 
   Kind kind = Kind::Host;
   int index = 0;
 
   static constexpr Device host() { return {}; }
   static constexpr Device cuda(int index = 0) { return {Kind::Cuda, index}; }
+  static constexpr Device hip(int index = 0) { return {Kind::Hip, index}; }
   /// The process's one Vulkan device. Only Tegula allocates there: use Tensor::to or Tensor::empty.
   static constexpr Device vulkan() { return {Kind::Vulkan}; }
   bool operator==(const Device&) const = default;

@@ -49,5 +49,5 @@ def compile_edited(
 
 
 def assemble(lowered: LoweredKernel, flags: Sequence[str] = (), cuda_version: int | None = None) -> Assembled:
-    """Compiles CUDA text with NVRTC for its own architecture, as for a driver of that major version. Needs no GPU."""
+    """Compiles CUDA or HIP text for its own architecture, CUDA's as for a driver of that version. Needs no GPU."""
     return Assembled(*_core.assemble(lowered._lowered, list(flags), cuda_version))

@@ -68,7 +68,7 @@ def do_bench(
     if torch is not None and torch.cuda.is_initialized():
         return plan.on_torch_gpu(fn, torch.cuda.current_device())
     if cupy is not None:
-        return plan.on_stream(fn, cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr)
+        return plan.on_stream(fn, cupy.cuda.runtime.is_hip, cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr)
     return plan.on_host(fn)
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import tegula.language as T
 from tegula import _core
+from tegula.interop._arrays import is_torch
+from tegula.interop._outputs import torch_family
 from tegula.jit.kernel import JITKernel, compile
 
 __all__ = ["compress", "get_e_factor"]
@@ -68,5 +71,6 @@ def compress(dense: Any, meta_dtype: Any = "int16") -> tuple[Any, Any]:
     Of each four neighbours in a row at most two may be nonzero, or one of each two in float32.
     """
     on_cuda = str(getattr(dense, "device", "")).startswith("cuda")
-    values, meta = _compressor(T.dtype(dense.dtype), T.dtype(meta_dtype), "cuda" if on_cuda else "cpu")(dense)
+    target = "cpu" if not on_cuda else torch_family(sys.modules["torch"]) if is_torch(dense) else "cuda"
+    values, meta = _compressor(T.dtype(dense.dtype), T.dtype(meta_dtype), target)(dense)
     return values, meta

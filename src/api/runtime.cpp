@@ -25,6 +25,7 @@ DType external(tegula::DType type) {
 
 Device external(const tegula::Device& device) {
   if (device.kind == tegula::Device::Kind::Cuda) return Device::cuda(device.index);
+  if (device.kind == tegula::Device::Kind::Hip) return Device::hip(device.index);
   return device.kind == tegula::Device::Kind::Vulkan ? Device::vulkan() : Device::host();
 }
 
@@ -65,6 +66,7 @@ tegula::DType internal(DType type) {
 tegula::Device internal(Device device) {
   using Kind = tegula::Device::Kind;
   if (device.kind == Device::Kind::Cuda) return {Kind::Cuda, device.index};
+  if (device.kind == Device::Kind::Hip) return {Kind::Hip, device.index};
   return {device.kind == Device::Kind::Host ? Kind::Host : Kind::Vulkan};
 }
 

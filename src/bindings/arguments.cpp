@@ -165,7 +165,9 @@ std::optional<DType> type_of(const dlpack::Tensor& tensor) {
 Device device_of(dlpack::DeviceKind kind, int index) {
   switch (kind) {
     case dlpack::DeviceKind::Host:
-    case dlpack::DeviceKind::CudaPinnedHost: return {};
+    case dlpack::DeviceKind::CudaPinnedHost:
+    case dlpack::DeviceKind::RocmPinnedHost: return {};
+    case dlpack::DeviceKind::Rocm: return {Device::Kind::Hip, index};
     case dlpack::DeviceKind::Cuda:
     case dlpack::DeviceKind::CudaManaged: return {Device::Kind::Cuda, index};
   }
@@ -323,7 +325,9 @@ Allocator CallArguments::allocator() {
 }
 
 void CallArguments::finish(std::string_view kernel) const {
-  if (awaited_gpu_) find_gpu(Device::Kind::Cuda, awaited_gpu_).wait(stream(), kernel);
+  if (!must_wait_) return;
+  const auto on_gpu = std::ranges::find_if(arguments_, [](const Argument& one) { return one.device.has_streams(); });
+  if (on_gpu != arguments_.end()) find_gpu(on_gpu->device).wait(stream(), kernel);
 }
 
 void CallArguments::join_cupy(nb::handle object) {
@@ -332,7 +336,7 @@ void CallArguments::join_cupy(nb::handle object) {
   void* own =
       PyLong_AsVoidPtr(nb::object(imported("cupy").attr("cuda").attr("get_current_stream")(index).attr("ptr")).ptr());
   if (!stream_) stream_ = own;
-  if (stream_ != own) awaited_gpu_ = index;
+  if (stream_ != own) must_wait_ = true;
 }
 
 void CallArguments::read_torch(nb::handle object, Argument& argument) {
@@ -341,7 +345,7 @@ void CallArguments::read_torch(nb::handle object, Argument& argument) {
     dlpack::Tensor tensor{};
     if (type.exchange->borrow(object.ptr(), &tensor) != 0) nb::raise_python_error();
     read_tensor(tensor, argument);
-    if (!stream_ && argument.device.kind == Device::Kind::Cuda &&
+    if (!stream_ && argument.device.has_streams() &&
         type.exchange->current_stream(tensor.device_kind, tensor.device_index, &stream_.emplace()) != 0) {
       nb::raise_python_error();
     }
@@ -349,12 +353,12 @@ void CallArguments::read_torch(nb::handle object, Argument& argument) {
     const nb::object torch = nb::module_::import_("torch");
     argument =
         read_capsule(kept_.emplace_back(torch.attr("utils").attr("dlpack").attr("to_dlpack")(object.attr("detach")())));
-    if (!stream_ && argument.device.kind == Device::Kind::Cuda) {
+    if (!stream_ && argument.device.has_streams()) {
       const nb::object stream = torch.attr("cuda").attr("current_stream")(argument.device.index);
       stream_ = PyLong_AsVoidPtr(nb::object(stream.attr("cuda_stream")).ptr());
     }
   }
-  if (argument.device.kind == Device::Kind::Cuda) torch_gpu_ = argument.device.index;
+  if (argument.device.has_streams()) torch_gpu_ = argument.device.index;
 }
 
 bool CallArguments::read_directly(nb::handle object, Argument& argument) try {
@@ -402,14 +406,15 @@ void CallArguments::read_exported(nb::handle object, Argument& argument) try {
   }
   const auto kind = static_cast<dlpack::DeviceKind>(nb::cast<int>(nb::int_(object.attr("__dlpack_device__")()[0])));
   nb::object user = nb::none();
-  // DLPack calls the default stream 1.
-  if (device_of(kind, 0).kind == Device::Kind::Cuda)
-    user = nb::int_(std::max<uintptr_t>(1, reinterpret_cast<uintptr_t>(stream())));
+  if (const Device device = device_of(kind, 0); device.has_streams()) {
+    const uintptr_t usual = device.kind == Device::Kind::Cuda ? 1 : 0;  // DLPack's number for the default stream.
+    user = nb::int_(std::max(usual, reinterpret_cast<uintptr_t>(stream())));
+  }
   argument = read_capsule(kept_.emplace_back(export_capsule(object, user)));
   if (!belongs_to(object, "jax", "Array")) return;
   // JAX's arrays are immutable, though its older capsules do not say so, and no work can be added to its streams.
   argument.read_only = true;
-  if (argument.device.kind == Device::Kind::Cuda) awaited_gpu_ = argument.device.index;
+  if (argument.device.has_streams()) must_wait_ = true;
 } catch (const nb::python_error& error) {
   if (!error.matches(PyExc_Exception)) throw;
   argument = unreadable(object, error);

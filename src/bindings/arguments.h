@@ -50,7 +50,7 @@ class CallArguments {
   const Torch* torch_ = nullptr;
   bool any_needs_gradient_ = false;
   std::optional<int> torch_gpu_;
-  std::optional<int> awaited_gpu_;
+  bool must_wait_ = false;
   std::vector<nanobind::object> kept_;  ///< Capsules and workspaces.
 };
 

@@ -12,7 +12,10 @@
 #include "runtime/cuda/gpu.h"
 #include "runtime/cuda/nvrtc.h"
 #include "runtime/gpus.h"
+#include "runtime/hip/gpu.h"
+#include "runtime/hip/hiprtc.h"
 #include "runtime/host_compiler.h"
+#include "runtime/shared_library.h"
 #include "runtime/staging.h"
 
 namespace tegula {
@@ -67,8 +70,10 @@ void bind_devices(nb::module_& module) {
       WithoutGil());
   module.def(
       "gpu_present", [] { return cuda::gpu_count() > 0; }, WithoutGil());
-  module.def("set_package_folders", &cuda::set_package_folders);
+  module.def("set_package_folders", [](std::vector<std::string> folders) { package_folders() = std::move(folders); });
   module.def("gpu_count", &cuda::gpu_count, WithoutGil());
+  module.def("hip_count", &hip::gpu_count, WithoutGil());
+  module.def("hiprtc_name", [] { return as_bytes(hip::hiprtc_name()); });
   module.def("host_compiler_name", [] { return as_bytes(host_compiler_name()); });
   module.def("nvrtc_name", [] { return as_bytes(cuda::nvrtc_name(cuda::newest_version())); });
   module.def(
@@ -94,11 +99,12 @@ void bind_devices(nb::module_& module) {
       "target"_a, "simulate"_a, "index"_a.none(), "dtype"_a, "tf32"_a = true);
   module.def(
       "time_on_gpu",
-      [](const nb::callable& run, int count, int device, uintptr_t stream) {
-        return find_gpu(Device::Kind::Cuda, device).time(std::bit_cast<void*>(stream), count, [&] {
-          const nb::gil_scoped_acquire with_gil;
-          run();
-        });
+      [](const nb::callable& run, int count, bool is_hip, int device, uintptr_t stream) {
+        return find_gpu(is_hip ? Device::Kind::Hip : Device::Kind::Cuda, device)
+            .time(std::bit_cast<void*>(stream), count, [&] {
+              const nb::gil_scoped_acquire with_gil;
+              run();
+            });
       },
       WithoutGil());
 }

@@ -8,7 +8,14 @@ namespace tegula::dlpack {
 
 constexpr uint32_t kMajorVersion = 1;
 
-enum class DeviceKind : int32_t { Host = 1, Cuda = 2, CudaPinnedHost = 3, CudaManaged = 13 };
+enum class DeviceKind : int32_t {
+  Host = 1,
+  Cuda = 2,
+  CudaPinnedHost = 3,
+  Rocm = 10,
+  RocmPinnedHost = 11,
+  CudaManaged = 13
+};
 
 enum class TypeCode : uint8_t {
   Int = 0,

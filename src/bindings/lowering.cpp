@@ -15,6 +15,7 @@
 #include "ir/print.h"
 #include "runtime/cuda/flags.h"
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/hip/hiprtc.h"
 #include "runtime/metal/probe.h"
 
 namespace tegula {
@@ -91,13 +92,16 @@ void bind_lowering(nb::module_& module) {
       "assemble",
       [](const Lowered& lowered, const std::vector<std::string>& flags, std::optional<int> cuda_version) {
         Report report = lowered.report;
-        std::string cubin;
+        std::string binary;
         {
           const nb::gil_scoped_release without_gil;
-          cubin = cuda::compile_cubin(lowered.artifact, lowered.target.architecture, flags, report,
-                                      cuda_version.value_or(INT_MAX));
+          const std::string& architecture = lowered.target.architecture;
+          binary =
+              lowered.target.dialect == Target::Dialect::Hip
+                  ? hip::compile_code_object(lowered.artifact, architecture, flags, report)
+                  : cuda::compile_cubin(lowered.artifact, architecture, flags, report, cuda_version.value_or(INT_MAX));
         }
-        return std::pair(as_bytes(cubin), report);
+        return std::pair(as_bytes(binary), report);
       },
       "lowered"_a, "flags"_a, "cuda_version"_a.none());
 

@@ -2,6 +2,7 @@
 
 #include "runtime/cuda/flags.h"
 #include "runtime/cuda/nvrtc.h"
+#include "runtime/hip/hiprtc.h"
 #include "runtime/host.h"
 #include "runtime/host_compiler.h"
 #include "runtime/metal/probe.h"
@@ -25,12 +26,16 @@ Engine engine_for(const Target& target, bool simulate) {
   if (target.blocks_are_tasks) return Engine::Tasks;
   if (simulate) return Engine::Simulator;
   if (target.dialect == Target::Dialect::Metal) return Engine::Metal;
-  if (target.dialect == Target::Dialect::Hip)
-    throw UnsupportedError({}, "the target `{}` can only be simulated", target.name).hint("pass simulate=True");
+  if (target.dialect == Target::Dialect::Hip) return Engine::Hip;
   return target.name == "cpu" ? Engine::Fibers : Engine::Cuda;
 }
 
 Backend gpu_backend(const Gpu* gpu, const std::string& architecture, const std::vector<std::string>& flags) {
+  if (gpu == nullptr && architecture.starts_with("gfx")) {
+    return {architecture + hip::hiprtc_identity(), [=](const Artifact& artifact, Report& report) {
+              return hip::compile_code_object(artifact, architecture, flags, report);
+            }};
+  }
   return {architecture + (gpu != nullptr ? gpu->compiler() : cuda::nvrtc_identity(INT_MAX)),
           [=](const Artifact& artifact, Report& report) {
             return gpu != nullptr ? gpu->compile(artifact, architecture, flags, report)
@@ -43,6 +48,7 @@ Backend backend_for(Engine engine, const Gpu* gpu, const std::vector<std::string
   const bool checks = engine == Engine::Simulator;
   switch (engine) {
     case Engine::Cuda:
+    case Engine::Hip:
     case Engine::Vulkan: return gpu_backend(gpu, gpu->architecture, flags);
     case Engine::Metal: return {};
     case Engine::Tasks:

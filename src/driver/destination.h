@@ -16,9 +16,10 @@ class Destination {
   Destination(std::string name, bool use_device);
 
   bool is_cuda() const { return name_.starts_with("cuda"); }
+  bool is_hip() const { return name_ == "hip" || name_.starts_with("hip:"); }
   bool is_metal() const { return name_ == "metal" || name_ == "metal4"; }
   bool is_vulkan() const { return name_.starts_with("vulkan"); }
-  /// Why "auto" did not choose an NVIDIA GPU that is there; else empty.
+  /// Why "auto" did not choose a GPU of NVIDIA's or AMD's that is there; else empty.
   const std::string& passed_over() const { return passed_over_; }
   /// The GPU of that index, or the current one. Null if the kernel's memory is the host's.
   const Gpu* gpu(std::optional<int> index = std::nullopt) const;

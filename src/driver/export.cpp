@@ -95,12 +95,12 @@ Bundle Kernel::bundle() const {
   } else if (engine == Engine::Metal) {
     if (target.name == "metal4") add(target, {}, {target.name});
     add(Target::named("metal"), {}, {});
-  } else if (engine == Engine::Cuda) {
-    const auto add_cubin = [&](const std::string& architecture) {
+  } else if (engine == Engine::Cuda || engine == Engine::Hip) {
+    const auto add_binary = [&](const std::string& architecture) {
       add(target, gpu_backend(gpu_, architecture, settings_.flags), {architecture});
     };
-    if (gpu_ != nullptr && gpu_->architecture != target.architecture) add_cubin(gpu_->architecture);
-    add_cubin(target.architecture);
+    if (gpu_ != nullptr && gpu_->architecture != target.architecture) add_binary(gpu_->architecture);
+    add_binary(target.architecture);
   } else {
     add(target, backend_for(engine, nullptr, settings_.flags),
         host_needs(engine == Engine::Tasks ? task_flags(settings_.flags) : std::vector<std::string>()));

@@ -54,8 +54,9 @@ class SumSearch {
 }  // namespace
 
 std::string to_string(const Device& device) {
-  if (device.kind == Device::Kind::Other) return "a device that is neither the host nor a CUDA GPU";
+  if (device.kind == Device::Kind::Other) return "a device that is neither the host nor a CUDA or HIP GPU";
   if (device.kind == Device::Kind::Vulkan) return "vulkan";
+  if (device.kind == Device::Kind::Hip) return text("hip:{}", device.index);
   return device.kind == Device::Kind::Host ? "cpu" : text("cuda:{}", device.index);
 }
 

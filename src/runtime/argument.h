@@ -12,14 +12,16 @@ namespace tegula {
 
 /// Where a tensor's memory is.
 struct Device {
-  enum class Kind : uint8_t { Host, Cuda, Vulkan, Other };
+  enum class Kind : uint8_t { Host, Cuda, Hip, Vulkan, Other };
   Kind kind = Kind::Host;
   int index = 0;
 
+  /// Whether its work goes in streams, and other libraries keep arrays there.
+  bool has_streams() const { return kind == Kind::Cuda || kind == Kind::Hip; }
   bool operator==(const Device&) const = default;
 };
 
-/// "cpu", "cuda:0" or "vulkan".
+/// "cpu", "cuda:0", "hip:0" or "vulkan".
 std::string to_string(const Device& device);
 
 /// As `volume`, without its list: every call of a kernel multiplies strides.

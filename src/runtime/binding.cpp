@@ -159,7 +159,7 @@ class Binder {
   uint64_t address_of(size_t index) {
     const Argument& tensor = arguments_[index];
     if (tensor.device.kind == Device::Kind::Other) {
-      throw refusal(index, "must be on cpu or cuda, but is on {}", to_string(tensor.device));
+      throw refusal(index, "must be on cpu, cuda or hip, but is on {}", to_string(tensor.device));
     }
     if (first_tensor_ == kNobody) {
       first_tensor_ = index;

@@ -93,7 +93,7 @@ std::vector<std::vector<int>> Executable::waivers() const {
   return all;
 }
 
-Device Executable::device() const { return kind_ == Device::Kind::Cuda ? find_gpu(kind_).device : Device{}; }
+Device Executable::device() const { return Device{kind_}.has_streams() ? find_gpu(kind_).device : Device{}; }
 
 Executable::Build& Executable::build_for(std::vector<int> waived, const Gpu* gpu, bool is_empty) {
   // Past this many variants, a call takes any that serves it, and a new one serves all the calls so far.
@@ -132,14 +132,16 @@ Executable::Build& Executable::build_for(std::vector<int> waived, const Gpu* gpu
 void Executable::check_on_host(std::span<const Argument> arguments, const Device& device) const {
   if (device.kind == Device::Kind::Host) return;
   const auto tensor = std::ranges::find(arguments, Argument::Kind::Tensor, &Argument::kind);
-  throw Error({}, "{}(): parameter `{}` must be on the device cpu, where this kernel {}, but is on {}", artifact().name,
-              artifact().parameters[tensor - arguments.begin()].name,
-              kind_ != Device::Kind::Host           ? "stages its tensors"
-              : usual_->engine == Engine::Simulator ? "is simulated"
-                                                    : "runs",
-              to_string(device))
+  const std::string place = to_string(device);
+  const std::string where = Device{kind_}.has_streams()
+                                ? text("or {}, where this kernel runs", to_string(this->device()))
+                            : kind_ != Device::Kind::Host         ? "where this kernel stages its tensors"
+                            : usual_->engine == Engine::Simulator ? "where this kernel is simulated"
+                                                                  : "where this kernel runs";
+  throw Error({}, "{}(): parameter `{}` must be on the device cpu, {}, but is on {}", artifact().name,
+              artifact().parameters[tensor - arguments.begin()].name, where, place)
       .hint(text("move the tensors to the host, or compile with target=\"{}\" and without simulate",
-                 device.kind == Device::Kind::Vulkan ? "vulkan" : "cuda"));
+                 place.substr(0, place.find(':'))));
 }
 
 Executable::Prepared Executable::prepare(std::span<const Argument> arguments) {

@@ -21,6 +21,7 @@ enum class Engine : uint8_t {
   Cuda,
   Vulkan,
   Metal,
+  Hip,
 };
 
 /// A kernel that can be called, whether it was compiled or read from a file. Every method may be called from several
@@ -46,7 +47,7 @@ class Executable {
   virtual Bundle bundle() const = 0;
 
   /// Checks the arguments, one for each parameter, and runs. Tensors on a GPU are used in the order of `stream`.
-  /// Workspaces on a CUDA GPU come from `allocator` if there is one.
+  /// Workspaces on a GPU with streams come from `allocator` if there is one.
   void run(std::span<const Argument> arguments, void* stream, const Allocator& allocator = {});
   /// Checks the arguments, and gives the code that would run on them, for a caller that launches it by other means.
   std::pair<const Artifact&, Binding> plan(std::span<const Argument> arguments);
@@ -67,7 +68,7 @@ class Executable {
   };
 
   Executable() = default;
-  /// Ends a constructor. `gpu` is null unless the engine is Cuda or Vulkan, here and below.
+  /// Ends a constructor. `gpu` is null unless the engine is Cuda, Hip or Vulkan, here and below.
   void start(Code usual, const Gpu* gpu, std::vector<size_t> outputs);
   /// Code that does without these assumptions of the usual code, numbered as in `Variant::waived`.
   virtual Code code_for(const std::vector<int>& waived, const Gpu* gpu) const = 0;

@@ -43,8 +43,8 @@ class Gpu {
 
   Device device;
   // These are empty or 0 if the driver does not tell.
-  std::string architecture;  ///< As its compiler spells it: "sm_90a".
-  int generation = 0;        ///< The vendor's number for that: 90.
+  std::string architecture;  ///< As its compiler spells it: "sm_90a", "gfx942".
+  int generation = 0;        ///< The vendor's number for that: 90, 0x942.
   int processors = 0;
   int64_t shared_bytes = 0;  ///< For one block.
 };

@@ -113,6 +113,8 @@ std::string library_path(const void* address) {
   return dladdr(address, &library) != 0 ? library.dli_fname : "";
 }
 
+std::string open_library_path(const std::string& name) { return loaded_path(name); }
+
 std::string find_library(const std::string& name) {
   const auto exists = [](const std::string& path) { return access(path.c_str(), R_OK) == 0; };
   if (name.find('/') != std::string::npos) return exists(name) ? name : "";

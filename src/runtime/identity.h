@@ -16,6 +16,9 @@ std::string file_identity(const std::string& path);
 /// The file of the loaded library or program that holds `address`.
 std::string library_path(const void* address);
 
+/// The file of the library of that name, if the process has it open already; else empty.
+std::string open_library_path(const std::string& name);
+
 /// The file that opening a library by this path or name would give, found without opening it; empty if none is seen.
 std::string find_library(const std::string& name);
 

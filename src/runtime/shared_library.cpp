@@ -6,6 +6,11 @@
 
 namespace tegula {
 
+std::vector<std::string>& package_folders() {
+  static std::vector<std::string> folders;
+  return folders;
+}
+
 SharedLibrary::SharedLibrary(const std::string& name) : name_(name) {
   if (void* handle = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) {
     handle_.reset(handle, dlclose);

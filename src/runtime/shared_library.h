@@ -2,8 +2,12 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 namespace tegula {
+
+/// The folders in which pip may have put vendors' libraries. Set them before anything is compiled.
+std::vector<std::string>& package_folders();
 
 /// A library opened with dlopen. It is closed with its last copy.
 class SharedLibrary {
@@ -23,6 +27,11 @@ class SharedLibrary {
   template <class Pointer>
   Pointer get(const std::string& symbol) const {
     return reinterpret_cast<Pointer>(required_address(symbol));
+  }
+  /// Sets `function` to what `get` gives.
+  template <class Pointer>
+  void bind(Pointer& function, const std::string& symbol) const {
+    function = get<Pointer>(symbol);
   }
 
  private:

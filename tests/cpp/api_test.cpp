@@ -89,7 +89,7 @@ TEST_F(Api, ChecksAllocatesAndExportsAsPythonDoes) {
   }
   EXPECT_ERROR("cannot read", tegula::load(folder + "/missing"));
   EXPECT_ERROR("unknown target `tpu`", tegula::compile(program, {.target = "tpu"}));
-  expect_error<tegula::UnsupportedError>(__LINE__, "`hip`", [&] { tegula::compile(program, {.target = "hip"}); });
+  expect_error<tegula::UnsupportedError>(__LINE__, "`webgpu`", [&] { tegula::compile(program, {.target = "webgpu"}); });
 }
 
 TEST_F(Api, RefusesTensorsThatNoMemoryHolds) {

@@ -30,7 +30,11 @@ def _report(subject: str, find: Callable[[], str | bytes], advice: str = "") -> 
 
 def report_compiler(family: str) -> None:
     """For the targets that need one besides their driver."""
-    compilers = {"cpu": ("  compiler", _core.host_compiler_name), "cuda": ("  NVRTC", _core.nvrtc_name)}
+    compilers = {
+        "cpu": ("  compiler", _core.host_compiler_name),
+        "cuda": ("  NVRTC", _core.nvrtc_name),
+        "hip": ("  hiprtc", _core.hiprtc_name),
+    }
     if family in compilers:
         _report(*compilers[family])
 
@@ -45,6 +49,10 @@ def devices() -> None:
         advice = "it needs an NVIDIA GPU of sm_75 or later, and a driver for CUDA 12 or later"
         _report(f"cuda:{index}" if _core.gpu_count() else "cuda", device("cuda", index), advice)
     report_compiler("cuda")
+    for index in range(_core.hip_count() or 1):
+        advice = "" if _core.hip_count() else "it needs an AMD GPU, and ROCm 6 or later or PyTorch's build for it"
+        _report(f"hip:{index}" if _core.hip_count() else "hip", device("hip", index), advice)
+    report_compiler("hip")
     advice = "it needs a Vulkan 1.3 driver and its loader (on Debian, `apt install libvulkan1 mesa-vulkan-drivers`)"
     _report("vulkan", device("vulkan"), advice)
     _report("metal", device("metal4"), "it needs a Mac with an M1 or later, and macOS 13 or later")
@@ -52,7 +60,7 @@ def devices() -> None:
     _report("auto", device("auto"))
     if chosen := os.environ.get("TEGULA_TARGET"):
         _report("TEGULA_TARGET", device(chosen))
-    print("With no GPU, simulate=True runs cuda and metal kernels on the host. `tegula selftest` checks a device.")
+    print("With no GPU, simulate=True runs cuda, hip and metal kernels on the host. `tegula selftest` checks a device.")
 
 
 def _folder() -> Path:

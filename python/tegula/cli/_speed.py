@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 import tegula
+from tegula.interop._outputs import torch_family
 
 _SIZES = (256, 1024, 4096)
 _LONGEST_CALL = 0.25  # In seconds. A size that would take longer is left out, so a slow device soon finishes too.
@@ -33,7 +34,7 @@ class _Device:
         self._marker = tegula.to_device([0])
 
     def _name_in_torch(self, family: str) -> str | None:
-        if family == ("hip" if self.torch.version.hip else "cuda"):
+        if family == torch_family(self.torch):
             return "cuda" if self.torch.cuda.is_available() else None
         if family == "metal":
             return (

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tegula._core import Error
-from tegula.interop._outputs import numpy_array, numpy_dtype, torch_dtype
+from tegula.interop._outputs import numpy_array, numpy_dtype, torch_device, torch_dtype
 from tegula.interop.device_array import DeviceArray
 
 seed = 0
@@ -88,10 +88,10 @@ def _assign(array: Any, values: Any) -> Any:
 def make(kind: TensorSupplyType, shape: list[int], strides: list[int], dtype: str, device: str, stream: int) -> Any:
     """PyTorch's, on `device`, if that is imported and has it; else NumPy's. One `stream` always gives the same."""
     torch = _torch()
-    if torch is not None and (device == "cpu" or torch.cuda.is_available()):
+    if torch is not None and (place := torch_device(torch, device)):
         # An axis of stride 0 is filled once, and then repeated.
         distinct = [extent if stride else min(extent, 1) for extent, stride in zip(shape, strides, strict=True)]
-        array = torch.empty_strided(distinct, strides, dtype=torch_dtype(torch, dtype), device=device)
+        array = torch.empty_strided(distinct, strides, dtype=torch_dtype(torch, dtype), device=place)
         count = array.numel()
         values = _assign(array.new_empty(min(count, _PERIOD)), _values(kind, [min(count, _PERIOD)], dtype, stream))
         return array.copy_(values.repeat(count // _PERIOD + 1)[:count].view(distinct)).expand(shape)

@@ -27,8 +27,8 @@ def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
                 return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=tensor.device)
-        if not inputs and device != "cpu" and torch.cuda.is_available():
-            return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=device)
+        if not inputs and device != "cpu" and (place := torch_device(torch, device)):
+            return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=place)
     if inputs and device != "cpu":
         return _beside_others(inputs, shape, strides, numpy_dtype(dtype))
     return numpy_array(shape, strides, numpy_dtype(dtype))
@@ -50,6 +50,19 @@ def _beside_others(inputs: list[Any], shape: list[int], strides: list[int], dtyp
         f"out_idx allocates on a GPU only beside PyTorch, CuPy and JAX arrays, but got {type(inputs[0]).__name__}"
         "\n  hint: leave out_idx out, and pass the outputs"
     )
+
+
+def torch_family(torch: Any) -> str:
+    """The target for what this build of PyTorch calls "cuda"."""
+    return "hip" if torch.version.hip else "cuda"
+
+
+def torch_device(torch: Any, device: str) -> str | None:
+    """PyTorch's name for one of Tegula's devices, if it can use it."""
+    family, _, index = device.partition(":")
+    if family == "cpu":
+        return device
+    return f"cuda:{index}" if family == torch_family(torch) and torch.cuda.is_available() else None
 
 
 def torch_dtype(torch: Any, name: str) -> object:

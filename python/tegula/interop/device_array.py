@@ -48,7 +48,7 @@ class DeviceArray:
 
     @property
     def device(self) -> str:
-        """Where it is: "cuda:0", "vulkan" or "cpu"."""
+        """Where it is: "cuda:0", "hip:0", "vulkan" or "cpu"."""
         return self._block.device if self._block else "cpu"
 
     def numpy(self) -> NDArray[Any]:

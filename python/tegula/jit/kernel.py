@@ -180,7 +180,7 @@ def compile(
         func: The program.
         out_idx: The parameters that each call allocates and returns. Negative ones count from the end.
         execution_backend: Has no effect.
-        target: "auto", "cpu", "cuda", "cuda:sm_XX", "vulkan", "metal" or "metal4".
+        target: "auto", "cpu", "cuda", "cuda:sm_XX", "hip", "hip:gfxNNN", "vulkan", "metal" or "metal4".
             The default is $TEGULA_TARGET, else "auto".
         target_host: Has no effect.
         verbose: Whether to print the report.

@@ -10,10 +10,11 @@ import numpy as np
 
 from tegula._core import Error
 from tegula.interop._arrays import dtype_name, is_torch
+from tegula.interop._outputs import torch_family
 from tegula.interop.device_array import DeviceArray
 
 _DTYPES = ("float16", "bfloat16", "float32")
-_DLPACK_GPUS = (2, 13)  # CUDA's own memory, and its managed memory.
+_DLPACK_GPUS = {2: "cuda", 10: "hip", 13: "cuda"}  # The last is managed memory.
 
 
 class Place(NamedTuple):
@@ -25,12 +26,15 @@ class Place(NamedTuple):
 
 def place_of(array: Any, target: str | None) -> Place:
     if is_torch(array):
-        own = Place("cuda", array.get_device()) if array.is_cuda else Place("metal4" if array.is_mps else "cpu", None)
+        if array.is_cuda:
+            own = Place(torch_family(sys.modules["torch"]), array.get_device())
+        else:
+            own = Place("metal4" if array.is_mps else "cpu", None)
     elif isinstance(array, DeviceArray):
         own = Place(array._target, None)
     else:
         kind, index = array.__dlpack_device__()
-        own = Place("cuda", index) if kind in _DLPACK_GPUS else Place("cpu", None)
+        own = Place(_DLPACK_GPUS[kind], index) if kind in _DLPACK_GPUS else Place("cpu", None)
     return Place(target or os.environ.get("TEGULA_TARGET") or own.target, own.gpu)
 
 

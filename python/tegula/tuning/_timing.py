@@ -97,10 +97,11 @@ class Plan:
                 with torch.cuda.graph(graph):
                     function()
                 function = graph.replay
-            return self.on_stream(function, torch.cuda.current_device(), torch.cuda.current_stream().cuda_stream)
+            stream = torch.cuda.current_stream().cuda_stream
+            return self.on_stream(function, bool(torch.version.hip), torch.cuda.current_device(), stream)
 
-    def on_stream(self, function: Callable[[], object], device: int, stream: int) -> Any:
-        return self.measure(lambda count: _core.time_on_gpu(function, count, device, stream), on_gpu=True)
+    def on_stream(self, function: Callable[[], object], is_hip: bool, device: int, stream: int) -> Any:
+        return self.measure(lambda count: _core.time_on_gpu(function, count, is_hip, device, stream), on_gpu=True)
 
 
 class _NoTrace(Exception):

@@ -8,15 +8,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "runtime/streams/api.h"
+
 namespace tegula::cuda {
 
-using Result = int;
-/// A context, module, function, stream, event or memory pool.
-using Handle = void*;
-using Address = unsigned long long;
-
-constexpr Result kOutOfMemory = 2;
-constexpr Result kCooperativeLaunchTooLarge = 720;
+using streams::Address;
+using streams::Handle;
+using streams::Result;
 
 enum class DeviceAttribute : int {
   Processors = 16,
@@ -60,40 +58,20 @@ enum class MapSwizzle : int { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 }
 enum class MapPromotion : int { Bytes128 = 2 };
 enum class MapFill : int { Zero = 0 };
 
-struct DriverApi {
-  Result (*initialise)(unsigned flags);
+struct DriverApi : streams::Api {
   Result (*version)(int* version);
-  Result (*error_name)(Result error, const char** name);
-  Result (*error_text)(Result error, const char** text);
-  Result (*device_count)(int* count);
-  Result (*device)(int* device, int index);
-  Result (*device_name)(char* name, int length, int device);
   Result (*device_attribute)(int* value, DeviceAttribute attribute, int device);
   Result (*retain_primary_context)(Handle* context, int device);
   Result (*current_context)(Handle* context);
   Result (*current_device)(int* device);
   Result (*push_context)(Handle context);
   Result (*pop_context)(Handle* context);
-  Result (*load_module)(Handle* module, const void* image);
-  Result (*function)(Handle* function, Handle module, const char* name);
   Result (*set_function_attribute)(Handle function, FunctionAttribute attribute, int value);
-  Result (*blocks_per_processor)(int* blocks, Handle function, int threads, size_t shared_bytes);
   Result (*launch)(const LaunchConfig* config, Handle function, void** arguments, void** extra);
-  Result (*synchronise)(Handle stream);
-  Result (*synchronise_context)();
-  Result (*allocate)(Address* address, size_t bytes);
-  Result (*free)(Address address);
   Result (*create_pool)(Handle* pool, const PoolProperties* properties);
   Result (*set_pool_attribute)(Handle pool, PoolAttribute attribute, void* value);
   Result (*allocate_in_order)(Address* address, size_t bytes, Handle pool, Handle stream);
   Result (*free_in_order)(Address address, Handle stream);
-  Result (*upload)(Address to, const void* from, size_t bytes, Handle stream);
-  Result (*download)(void* to, Address from, size_t bytes, Handle stream);
-  Result (*fill_bytes)(Address to, unsigned char value, size_t bytes, Handle stream);
-  Result (*create_event)(Handle* event, unsigned flags);
-  Result (*destroy_event)(Handle event);
-  Result (*record_event)(Handle event, Handle stream);
-  Result (*time_between)(float* milliseconds, Handle start, Handle end);
   Result (*encode_tensor_map)(EncodedTensorMap* map, MapElement element, uint32_t rank, void* address,
                               const uint64_t* extents, const uint64_t* byte_strides, const uint32_t* box,
                               const uint32_t* steps, MapInterleave interleave, MapSwizzle swizzle,

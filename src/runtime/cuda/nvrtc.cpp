@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -13,19 +11,14 @@
 #include "runtime/cuda/headers.h"
 #include "runtime/identity.h"
 #include "runtime/shared_library.h"
+#include "runtime/streams/rtc.h"
 #include "support/environment.h"
 #include "support/error.h"
-#include "support/interrupt.h"
 
 namespace tegula::cuda {
 namespace {
 
 constexpr std::array kVersions{13, 12};
-
-std::vector<std::string>& package_folders() {
-  static std::vector<std::string> folders;
-  return folders;
-}
 
 /// Where to look for a version of NVRTC. The empty prefix leaves the search to the system's loader.
 std::vector<std::string> prefixes_for(int version) {
@@ -68,22 +61,6 @@ Installed find_installed(int newest_version) {
   found.places.insert(found.places.end(), last.begin(), last.end());
   return found;
 }
-
-/// Carries an interrupt's exception round NVRTC, whose threads ask `should_cancel` as it works.
-struct Interruption {
-  std::atomic<bool> happened = false;
-  std::exception_ptr reason;
-
-  static int should_cancel(void* payload, void* /*reserved*/) {
-    auto& self = *static_cast<Interruption*>(payload);
-    try {
-      if (!self.happened) allow_interrupt();
-    } catch (...) {
-      if (!self.happened.exchange(true)) self.reason = std::current_exception();
-    }
-    return self.happened ? 1 : 0;
-  }
-};
 
 class Nvrtc {
  public:
@@ -137,42 +114,9 @@ class Nvrtc {
 
   bool is_at_least(int major, int minor) const { return version_ >= std::array{major, minor}; }
 
-  /// What the function `getter` gives, or nothing if the text was refused.
-  std::string compile(const std::string& source, const std::vector<std::string>& options, const char* getter,
-                      std::string& log) const {
-    using Create = int (*)(Program*, const char*, const char*, int, const char* const*, const char* const*);
-    const auto destroy = library_.get<int (*)(Program*)>("nvrtcDestroyProgram");
-    Program program = nullptr;
-    std::vector<const char*> names, texts;
-    for (const auto& [name, contents] : standard_headers()) {
-      names.push_back(name.c_str());
-      texts.push_back(contents.c_str());
-    }
-    if (library_.get<Create>("nvrtcCreateProgram")(&program, source.c_str(), "kernel.cu",
-                                                   static_cast<int>(names.size()), texts.data(), names.data()) != 0) {
-      throw Error({}, "NVRTC could not create a program");
-    }
-    const std::unique_ptr<Program, int (*)(Program*)> owner(&program, destroy);
-
-    Interruption interruption;
-    using SetCallback = int (*)(Program, int (*)(void*, void*), void*);
-    if (const auto set_callback = library_.find<SetCallback>("nvrtcSetFlowCallback")) {
-      set_callback(program, Interruption::should_cancel, &interruption);
-    }
-
-    std::vector<const char*> pointers;
-    pointers.reserve(options.size());
-    for (const std::string& option : options) pointers.push_back(option.c_str());
-    const int failure = library_.get<int (*)(Program, int, const char* const*)>("nvrtcCompileProgram")(
-        program, static_cast<int>(pointers.size()), pointers.data());
-    if (interruption.happened) std::rethrow_exception(interruption.reason);
-    log = output(program, "nvrtcGetProgramLog");
-    std::erase(log, '\0');
-    return failure == 0 ? output(program, getter) : "";
-  }
+  const SharedLibrary& library() const { return library_; }
 
  private:
-  using Program = void*;
   struct Registry {
     std::mutex mutex;
     std::map<int, Installed> installed;
@@ -196,13 +140,6 @@ class Nvrtc {
     int minor = 0;
     library.get<int (*)(int*, int*)>("nvrtcVersion")(&major, &minor);
     return {major, minor};
-  }
-
-  std::string output(Program program, const std::string& getter) const {
-    size_t size = 0;
-    if (library_.get<int (*)(Program, size_t*)>(getter + "Size")(program, &size) != 0) return "";
-    std::string bytes(size, '\0');
-    return library_.get<int (*)(Program, char*)>(getter)(program, bytes.data()) == 0 ? bytes : "";
   }
 
   SharedLibrary library_;
@@ -240,7 +177,8 @@ std::string run_nvrtc(const Artifact& artifact, const std::string& architecture,
   std::ranges::copy(flags_for_nvrtc(flags), std::back_inserter(options));
   for (const std::string& folder : toolkit_header_folders(nvrtc.path())) options.push_back("-I" + folder);
 
-  std::string code = nvrtc.compile(artifact.source, options, getter, report.compiler_log);
+  std::string code = streams::run_rtc(nvrtc.library(), {"nvrtc", "kernel.cu", std::move(options), getter},
+                                      artifact.source, standard_headers(), report.compiler_log);
   if (code.empty())
     throw Error({}, "NVRTC could not compile `{}` for {}:\n{}", artifact.name, architecture, report.compiler_log);
   return code;
@@ -248,15 +186,13 @@ std::string run_nvrtc(const Artifact& artifact, const std::string& architecture,
 
 }  // namespace
 
-void set_package_folders(std::vector<std::string> folders) { package_folders() = std::move(folders); }
-
 std::string nvrtc_name(int cuda_version) { return Nvrtc::get(cuda_version).name(); }
 
 std::string nvrtc_identity(int cuda_version) { return Nvrtc::identity(cuda_version); }
 
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version) {
-  std::string cubin = run_nvrtc(artifact, architecture, flags, "nvrtcGetCUBIN", report, cuda_version);
+  std::string cubin = run_nvrtc(artifact, architecture, flags, "GetCUBIN", report, cuda_version);
   read_resources(artifact, report);
   return cubin;
 }
@@ -264,7 +200,7 @@ std::string compile_cubin(const Artifact& artifact, const std::string& architect
 std::string compile_ptx(const Artifact& artifact, const std::string& architecture,
                         const std::vector<std::string>& flags) {
   Report unused;
-  std::string ptx = run_nvrtc(artifact, architecture, flags, "nvrtcGetPTX", unused, INT_MAX);
+  std::string ptx = run_nvrtc(artifact, architecture, flags, "GetPTX", unused, INT_MAX);
   std::erase(ptx, '\0');
   return ptx;
 }

@@ -9,9 +9,6 @@
 
 namespace tegula::cuda {
 
-/// Names the folders in which pip may have put NVIDIA's packages. Call it before anything is compiled.
-void set_package_folders(std::vector<std::string> folders);
-
 /// Compiles an artifact's text to a cubin for an architecture such as "sm_90a", and puts the compiler's log, with each
 /// launch's registers and spills, in `report`. Opens no device.
 ///

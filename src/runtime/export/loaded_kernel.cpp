@@ -11,6 +11,7 @@ LoadedKernel::LoadedKernel(Bundle bundle, std::string path) : path_(std::move(pa
   const Engine engine = bundle_.editions.front().engine;
   const Gpu* gpu = nullptr;
   if (engine == Engine::Cuda) gpu = &find_gpu(Device::Kind::Cuda);
+  if (engine == Engine::Hip) gpu = &find_gpu(Device::Kind::Hip);
   if (engine == Engine::Vulkan) gpu = &find_gpu(Device::Kind::Vulkan);
   start(LoadedKernel::code_for({}, gpu), gpu, bundle_.outputs);
 }

@@ -169,6 +169,10 @@ std::string obstacle_to(const Bundle::Edition& edition, const Gpu* gpu) {
     return lacking(edition.needs, cuda_offers(gpu->generation),
                    text("{}, an sm_{} device,", to_string(gpu->device), gpu->generation));
   }
+  if (edition.engine == Engine::Hip) {
+    return lacking(edition.needs, {gpu->architecture},
+                   text("{}, a {} device,", to_string(gpu->device), gpu->architecture));
+  }
   if (edition.engine == Engine::Metal) {
     const bool has_tensors = !edition.needs.empty() && metal4_obstacle(/*simulate=*/false).empty();
     return lacking(edition.needs, has_tensors ? Words{"metal4"} : Words(), "this GPU");

@@ -16,7 +16,7 @@ std::vector<std::string> host_needs(const std::vector<std::string>& flags);
 /// Of code that was made for this machine's Vulkan device, and uses those units.
 std::vector<std::string> vulkan_needs(const std::vector<const MatrixUnit*>& units);
 
-/// Why the edition cannot run on this machine, or on `gpu` if it is for CUDA; empty if it can.
+/// Why the edition cannot run on this machine, or on `gpu` if it is for CUDA or HIP; empty if it can.
 std::string obstacle_to(const Bundle::Edition& edition, const Gpu* gpu);
 
 }  // namespace tegula

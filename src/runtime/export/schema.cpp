@@ -44,6 +44,7 @@
 //         runtime/simulator/prelude/interface.h, which only grows, and `tegula_launchN` runs one thread. The arrays
 //         declared in `source` size its stack.
 // cuda    Kernel parameters, by value.
+// hip     The same. `binary` is a code object.
 // vulkan  The push constants of support/shader_interface.h.
 // metal   Argument i is [[buffer(i)]]. If there are messages, the last workspace takes the number of the failed one.
 #include "runtime/export/schema.h"
@@ -181,8 +182,8 @@ const Spellings<Formula::Op>& words(Tag<Formula::Op>) {
 }
 const Spellings<Engine>& words(Tag<Engine>) {
   using enum Engine;
-  static const Spellings<Engine> table{
-      {Tasks, "tasks"}, {Fibers, "fibers"}, {Cuda, "cuda"}, {Vulkan, "vulkan"}, {Metal, "metal"}};
+  static const Spellings<Engine> table{{Tasks, "tasks"},   {Fibers, "fibers"}, {Cuda, "cuda"},
+                                       {Vulkan, "vulkan"}, {Metal, "metal"},   {Hip, "hip"}};
   return table;
 }
 

@@ -76,7 +76,7 @@ def test_the_environment_sets_the_defaults(monkeypatch):
         ({"target": "tpu"}, tegula.Error, "unknown target `tpu`"),
         ({"target": "cuda:90", "simulate": True}, tegula.Error, "unknown target `cuda:90`"),
         ({"target": 3}, tegula.Error, "target must be a string"),
-        ({"target": "hip"}, tegula.UnsupportedError, "`hip` is not supported"),
+        ({"target": "hip:gfx803", "simulate": True}, tegula.UnsupportedError, "`hip:gfx803` is not supported"),
         ({"target": "webgpu"}, tegula.UnsupportedError, "is not supported"),
         ({"out_idx": 3}, tegula.Error, "out_idx has 3, but `shift` has 3 parameters"),
         ({"out_idx": -1}, tegula.Error, "`amount` is a scalar"),

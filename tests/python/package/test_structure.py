@@ -47,7 +47,7 @@ def test_only_its_own_folder_names_cudas_device_class():
     assert naming and {path.parent.name for path in naming} == {"cuda"}
 
 
-@pytest.mark.parametrize("folder", ["bindings", "runtime/cuda", "runtime/vulkan"])
+@pytest.mark.parametrize("folder", ["bindings", "runtime/cuda", "runtime/hip", "runtime/streams", "runtime/vulkan"])
 def test_no_files_include_each_other_in_a_circle(folder):
     uses = {}
     for path in (ROOT / "src" / folder).iterdir():

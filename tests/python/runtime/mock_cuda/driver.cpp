@@ -23,7 +23,7 @@ static_assert(offsetof(ours::LaunchAttribute, value) == offsetof(CUlaunchAttribu
 static_assert(sizeof(ours::PoolProperties) == sizeof(CUmemPoolProps));
 static_assert(sizeof(ours::EncodedTensorMap) == sizeof(CUtensorMap));
 static_assert(alignof(ours::EncodedTensorMap) >= alignof(CUtensorMap));
-static_assert(ours::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
+static_assert(tegula::streams::kOutOfMemory == CUDA_ERROR_OUT_OF_MEMORY);
 static_assert(static_cast<int>(ours::MapElement::Bytes1) == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(static_cast<int>(ours::MapElement::Bytes2) == CU_TENSOR_MAP_DATA_TYPE_UINT16);
 static_assert(static_cast<int>(ours::MapElement::Bytes4) == CU_TENSOR_MAP_DATA_TYPE_UINT32);

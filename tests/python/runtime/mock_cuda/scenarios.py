@@ -1,6 +1,5 @@
 """Run by test_cuda_runtime.py, in a process whose libcuda.so.1 is driver.cpp."""
 
-import ast
 import ctypes
 import gc
 import os
@@ -14,19 +13,11 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.mock_gpus import MockDriver, OnDevice, copy_program, meeting, reversal, tuned_copy, vectors
 
-driver = ctypes.CDLL("libcuda.so.1")
-driver.mock_take_events.restype = ctypes.c_char_p
+mock = MockDriver("libcuda.so.1")
+driver, configure, events = mock.library, mock.configure, mock.events
 ILLEGAL_ADDRESS = 700
-
-
-def configure(**settings):
-    for name, value in settings.items():
-        ctypes.c_int.in_dll(driver, f"mock_{name}").value = value
-
-
-def events(call=None):
-    return [event for event in ast.literal_eval(driver.mock_take_events().decode()) if call in (None, event["call"])]
 
 
 @pytest.fixture(autouse=True)
@@ -40,45 +31,9 @@ def clean_driver():
     assert (context.value, driver.mock_live_allocations()) == (None, 0)
 
 
-class OnDevice:
-    """A NumPy array that says through DLPack that it is on a GPU."""
-
-    stream = 1
-
-    def __init__(self, array, device=0):
-        self.array, self.index, self.address = array, device, array.ctypes.data
-
-    def __dlpack_device__(self):
-        return 2, self.index
-
-    def __dlpack__(self, stream):
-        assert stream == self.stream
-        capsule = self.array.__dlpack__()
-        pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        tensor = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
-        return capsule
-
-
-def copy_program():
-    n = T.dynamic("n")
-
-    @T.prim_func
-    def copy(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32"), scale: T.float32):
-        with T.Kernel(T.ceildiv(n, 256), threads=64) as block:
-            for i in T.Parallel(256):
-                B[block * 256 + i] = A[block * 256 + i] * scale
-
-    return copy
-
-
 @pytest.fixture(scope="module")
 def copy():
     return tegula.compile(copy_program())
-
-
-def vectors(size=1024):
-    return np.arange(size, dtype="float32"), np.zeros(size, "float32")
 
 
 def test_auto_takes_the_gpu_and_reports_what_ptxas_used(copy):
@@ -235,17 +190,7 @@ def test_jax_arrays_are_waited_for_and_never_written(copy, monkeypatch):
 
 @pytest.mark.parametrize("device, calls", [(0, []), (1, ["wait"])], ids=["with a pool", "without"])
 def test_a_workspace_lives_through_all_launches(device, calls):
-    n = T.dynamic("n")
-
-    @T.prim_func
-    def twice(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
-        between = T.alloc_global((n,), "float32")
-        with T.Kernel(n) as i:
-            between[i] = A[i]
-        with T.Kernel(n) as i:
-            B[i] = between[n - 1 - i]
-
-    kernel = tegula.compile(twice)
+    kernel = tegula.compile(reversal())
     configure(words=4)
     kernel(*(OnDevice(vector, device) for vector in vectors()))
     seen = [event for event in events() if event["call"] != "load"]
@@ -255,16 +200,7 @@ def test_a_workspace_lives_through_all_launches(device, calls):
 
 
 def test_blocks_that_wait_for_each_other_must_all_be_resident():
-    n = T.dynamic("n")
-
-    @T.prim_func
-    def meet(A: T.Tensor((n,), "float32"), B: T.Tensor((n,), "float32")):
-        with T.Kernel(n) as i:
-            B[i] = 1
-            T.sync_grid()
-            A[i] = B[n - 1 - i]
-
-    kernel = tegula.compile(meet)
+    kernel = tegula.compile(meeting())
     kernel(*vectors(8))
     assert [(launch["blocks"], launch["cooperative"]) for launch in events("launch")] == [(8, 1)]
     with pytest.raises(tegula.UnsupportedError, match="12 blocks wait for each other, but cuda:0 runs only 8"):
@@ -367,17 +303,7 @@ def test_the_profiler_flushes_before_each_run_and_times_neither_that_nor_copies(
 
 
 def test_tuning_without_pytorch_takes_the_times_from_the_device():
-    @tegula.autotune(configs=[{"tile": 64}, {"tile": 512}, {"tile": 256}], ref_prog=lambda a: a, warmup=0, rep=0)
-    @tegula.jit(out_idx=-1)
-    def tiled(tile):
-        @T.prim_func
-        def copy(A: T.Tensor((1024,), "float32"), B: T.Tensor((1024,), "float32")):
-            with T.Kernel(1024 // tile, threads=64) as block:
-                for i in T.Parallel(tile):
-                    B[block * tile + i] = A[block * tile + i]
-
-        return copy
-
+    tiled = tuned_copy()
     configure(copy_bytes=4096)
     assert [trial.latency for trial in tiled().trials] == pytest.approx([16, 2, 4])
     assert tiled().config == {"tile": 512}

@@ -1,26 +1,24 @@
-#include "runtime/cuda/timer.h"
-
 #include <deque>
 
-#include "runtime/cuda/card.h"
+#include "runtime/streams/stream_gpu.h"
 
-namespace tegula::cuda {
+namespace tegula::streams {
 namespace {
 
 constexpr std::string_view kCaller = "do_bench";
-/// Several times any L2 cache. Writing it takes the device longer than a launch takes the host, so the device does not
-/// wait for the host between a run's two events.
+/// Several times any L2 cache, and as large as the last cache of AMD's largest GPUs. Writing it takes the device longer
+/// than a launch takes the host, so the device does not wait for the host between a run's two events.
 constexpr size_t kFlushBytes = size_t{256} << 20;
 
 /// The moment at which a stream gets to this point.
 class Event {
  public:
-  explicit Event(const Card& gpu) : gpu_(gpu) {
+  explicit Event(const StreamGpu& gpu) : gpu_(gpu) {
     gpu.check(gpu.api.create_event(&event_, 0), kCaller, "making an event");
   }
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
-  ~Event() { gpu_.api.destroy_event(event_); }
+  ~Event() { gpu_.failed(gpu_.api.destroy_event(event_)); }
 
   void record(Handle stream) const { gpu_.check(gpu_.api.record_event(event_, stream), kCaller, "recording an event"); }
 
@@ -31,31 +29,31 @@ class Event {
   }
 
  private:
-  const Card& gpu_;
+  const StreamGpu& gpu_;
   Handle event_ = nullptr;
 };
 
 }  // namespace
 
-std::vector<double> time_runs(Card& gpu, void* stream, int count, const std::function<void()>& run) {
-  const CurrentContext context(gpu, kCaller);
-  const DeviceMemory flush(gpu, stream, kFlushBytes, kCaller);
+std::vector<double> StreamGpu::time(void* stream, int count, const std::function<void()>& work) const {
+  const Entered entered(*this, kCaller);
+  const Memory flush(*this, stream, kFlushBytes, kCaller);
   std::deque<Event> starts;
   std::deque<Event> ends;
   for (int index = 0; index < count; ++index) {
-    starts.emplace_back(gpu);
-    ends.emplace_back(gpu);
+    starts.emplace_back(*this);
+    ends.emplace_back(*this);
   }
   for (int index = 0; index < count; ++index) {
-    gpu.check(gpu.api.fill_bytes(flush.address(), 0, kFlushBytes, stream), kCaller, "flushing the L2 cache");
+    check(api.fill_bytes(flush.address(), 0, kFlushBytes, stream), kCaller, "flushing the L2 cache");
     starts[index].record(stream);
-    run();
+    work();
     ends[index].record(stream);
   }
-  gpu.check(gpu.api.synchronise(stream), kCaller, "the timed work");
+  check(api.synchronise(stream), kCaller, "the timed work");
   std::vector<double> seconds(count);
   for (int index = 0; index < count; ++index) seconds[index] = ends[index].seconds_since(starts[index]);
   return seconds;
 }
 
-}  // namespace tegula::cuda
+}  // namespace tegula::streams
