@@ -10,6 +10,7 @@
 #include "analysis/effects.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
+#include "passes/cost/resources.h"
 #include "passes/schedule/schedule.h"
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/default_layout.h"
@@ -19,24 +20,78 @@ namespace {
 
 constexpr int64_t kMostBytesInThread = 256;
 
-Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<EarlyLoad>& moved) {
+/// A load of a shared tile, parted into one of a fragment and a store from that.
+struct PartedLoad {
+  Buffer tile, held;
+  Stmt load, store;
+  bool fills_tile;
+};
+
+Buffer holder_for(const Stmt& load, const Buffer& tile, DType type, const Shape& shape, const Threads& team) {
+  const Stmt loop = load.is<Copy>() ? as_parallel(load) : load;
+  return changed(make_buffer(tile->name + "_next", type, Scope::Fragment, shape, load.where()),
+                 [&](BufferNode& node) { node.layout = default_layout(*loop.as<Parallel>(), team); });
+}
+
+std::optional<PartedLoad> parted_copy(const Stmt& stmt, const Threads& team) {
+  const Copy& copy = *stmt.as<Copy>();
+  if (copy.layout || bits_of(root(copy.from.buffer)->type) < 8 || volume(copy.from.extents) <= 1) return std::nullopt;
+  const Buffer held = holder_for(stmt, copy.to.buffer, copy.from.buffer->type, copy.from.squeezed(), team);
+  return PartedLoad{copy.to.buffer, held, stmt.with(&Copy::to, Region::whole(held)),
+                    stmt.with(&Copy::from, Region::whole(held)), copy.to.is_whole()};
+}
+
+/// For a loop whose iterations each fetch their own element of the tile, from anywhere.
+std::optional<PartedLoad> parted_gather(const Stmt& stmt, const Threads& team) {
+  const Parallel& loop = *stmt.as<Parallel>();
+  Stmts steps = statements_of(loop.body);
+  const Store store = *steps.back().as<Store>();
+  const Exprs axes(loop.axes.begin(), loop.axes.end());
+  const Buffer& tile = store.to.buffer;
+  const Shape shape = constant_extents(loop).value();
+  if (loop.layout || !same(store.to.indices, axes) || volume(shape) <= 1) return std::nullopt;
+  const Buffer held = holder_for(stmt, tile, tile->type, shape, team);
+  steps.back() = assign({held, axes}, store.value, stmt.where());
+  const auto put = [&](const Exprs& at) { return assign({tile, at}, load({held, at}), stmt.where()); };
+  return PartedLoad{tile, held, stmt.with(&Parallel::body, block(steps)), parallel(shape, put, stmt.where()),
+                    !tile->base && shape == constant_shape(tile)};
+}
+
+/// What the loads may take of the team's registers, without making it spill.
+int64_t spare_bytes(const Stmt& loop, const Site& site, const Launch& launch, const Target& target) {
+  const int64_t spare =
+      target.registers_on_entry(launch.threads) - array_registers(loop) - RegisterBudget::kConsumerScalars;
+  return std::min(kMostBytesInThread, spare * kRegisterBytes) * site.team.count;
+}
+
+Stmt run_ahead(const Stmt& stmt, const Site& site, const Launch& launch, const Context& context,
+               std::vector<EarlyLoad>& moved) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const Effects effects = effects_of(stmt);
   const Dependence on_loop = changed_by(loop);
-  int64_t room = kMostBytesInThread * site.team.count;
-  const auto can_run_ahead = [&](const Copy& copy, const Stmt& source) {
-    const Buffer& tensor = root(copy.from.buffer);
-    return tensor->scope == Scope::Global && copy.to.buffer->scope == Scope::Shared && !copy.layout &&
-           !tensor->at_address && bits_of(tensor->type) >= 8 && volume(copy.from.extents) > 1 &&
-           volume(copy.from.extents) * bytes_of(tensor->type) <= room && !effects.clobbers(tensor) &&
-           !on_loop.within(source);
+  const Dependence on_thread = Dependence::on_thread(launch);
+  int64_t room = spare_bytes(stmt, site, launch, context.target);
+  const auto parted = [&](const Stmt& load) -> std::optional<PartedLoad> {
+    const auto may_change = [&](const Buffer& read) { return read->at_address || effects.clobbers(read); };
+    if (!is_plain_load(load) || load.is<Fill>() || on_loop.within(load) ||
+        std::ranges::any_of(effects_of(load).reads, may_change)) {
+      return std::nullopt;
+    }
+    if (load.is<Copy>()) return parted_copy(load, site.team);
+    return on_thread.within(load) ? std::nullopt : parted_gather(load, site.team);
   };
 
-  Stmts before, body, after, bindings, loads, stores;
+  std::vector<PartedLoad> pending;
+  Stmts before, body, after, bindings;
   std::vector<std::string> names;
+  const auto all = [&](Stmt PartedLoad::*part) {
+    Stmts parts;
+    for (const PartedLoad& one : pending) parts.push_back(one.*part);
+    return block(parts);
+  };
   const auto at = [&](const Expr& iteration) {
-    return duplicate(substitute(block({block(bindings), block(loads)}), {{loop.variable, iteration}}));
+    return duplicate(substitute(block({block(bindings), all(&PartedLoad::load)}), {{loop.variable, iteration}}));
   };
   const auto ahead = [&](const Expr& iteration) { return at(minimum(iteration, loop.extent - 1)); };
   // Tiles that open the body, and that nothing else in it writes, can be stored at the end of the iteration before.
@@ -47,38 +102,29 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<E
     for (const Stmt& other : statements_of(loop.body)) {
       for (const Buffer& buffer : effects_of(other).writes) ++writers[buffer];
     }
-    return std::ranges::all_of(stores, [&](const Stmt& store) {
-      const Region& to = store.as<Copy>()->to;
-      return to.is_whole() && writers[root(to.buffer)] == 1;
-    });
+    return std::ranges::all_of(pending,
+                               [&](const PartedLoad& one) { return one.fills_tile && writers[root(one.tile)] == 1; });
   };
   // Loads that stand together are all stored before any is issued again.
   const auto issue = [&] {
-    if (loads.empty()) return;
+    if (pending.empty()) return;
     const Expr zero = integer(0, loop.variable->type);
     if (rotates()) {
-      before = {at(zero), block(stores)};
+      before = {at(zero), all(&PartedLoad::store)};
       body.push_back(ahead(loop.variable + 1));
-      after = {duplicate(block(stores))};
+      after = {duplicate(all(&PartedLoad::store))};
     } else {
       before.push_back(at(zero));
-      body.insert(body.end(), {block(stores), ahead(loop.variable + 1)});
+      body.insert(body.end(), {all(&PartedLoad::store), ahead(loop.variable + 1)});
     }
-    loads.clear();
-    stores.clear();
+    pending.clear();
   };
   for (const Stmt& current : statements_of(loop.body)) {
-    const auto* copy = current.as<Copy>();
-    if (copy && can_run_ahead(*copy, current)) {
-      const Buffer& tile = copy->to.buffer;
-      const Buffer next = changed(
-          make_buffer(tile->name + "_next", copy->from.buffer->type, Scope::Fragment, copy->from.squeezed(), where),
-          [&](BufferNode& node) { node.layout = default_layout(*as_parallel(current).as<Parallel>(), site.team); });
-      room -= storage_bytes(next);
-      names.push_back(tile->name);
-      moved.push_back({current, storage_bytes(tile)});
-      loads.push_back(current.with(&Copy::to, Region::whole(next)));
-      stores.push_back(current.with(&Copy::from, Region::whole(next)));
+    if (const auto parts = parted(current); parts && storage_bytes(parts->held) <= room) {
+      room -= storage_bytes(parts->held);
+      names.push_back(parts->tile->name);
+      moved.push_back({current, storage_bytes(parts->tile)});
+      pending.push_back(*parts);
       continue;
     }
     const bool is_binding = current.is<Let>() && !on_loop.within(current);
@@ -88,7 +134,7 @@ Stmt run_ahead(const Stmt& stmt, const Site& site, Report& report, std::vector<E
   }
   issue();
   if (names.empty()) return stmt;
-  report.schedule.push_back({where, join(names), "one tile ahead", "it waits in registers"});
+  context.report.schedule.push_back({where, join(names), "one tile ahead", "it waits in registers"});
   return block({when(site.facts.simplify(loop.extent > 0), block(before)),
                 stmt.with(&For::body, block({block(body), block(after)}))});
 }
@@ -103,7 +149,7 @@ Launch prefetch_in_registers(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* loop = stmt.as<For>();
     const bool is_pipelined = loop && loop->stages > 1 && loop->extent.constant().value_or(2) > 1;
-    return is_pipelined && can_load_ahead(*loop) ? run_ahead(stmt, site, context.report, moved) : stmt;
+    return is_pipelined && can_load_ahead(*loop) ? run_ahead(stmt, site, launch, context, moved) : stmt;
   });
   launch.order = cache_friendly_order(launch, moved, target);
   return launch;
