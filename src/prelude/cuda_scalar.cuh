@@ -18,9 +18,14 @@ TG_FUNCTION float to_float(bfloat16 x) {
   return wide;
 }
 TG_FUNCTION bfloat16 to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
   u16 bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bfloat16(bits);
+#else
+  const u32 bits = bit_cast<u32>(x);
+  return bfloat16(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+#endif
 }
 
 #ifdef TG_NATIVE_FLOAT8
@@ -54,6 +59,7 @@ TG_FUNCTION double max(double a, double b) { return ::fmax(a, b); }
 TG_NARROW(add, half, "add.rn.f16 %0, %1, %2;")
 TG_NARROW(subtract, half, "sub.rn.f16 %0, %1, %2;")
 TG_NARROW(multiply, half, "mul.rn.f16 %0, %1, %2;")
+#if __CUDA_ARCH__ >= 800
 TG_NARROW(lesser, half, "min.f16 %0, %1, %2;")
 TG_NARROW(greater, half, "max.f16 %0, %1, %2;")
 TG_NARROW(lesser, bfloat16, "min.bf16 %0, %1, %2;")
@@ -62,6 +68,18 @@ TG_NARROW(greater, bfloat16, "max.bf16 %0, %1, %2;")
 TG_NARROW(add, bfloat16, "{.reg .b16 k; mov.b16 k, 0x3f80; fma.rn.bf16 %0, %2, k, %1;}")
 TG_NARROW(subtract, bfloat16, "{.reg .b16 k; mov.b16 k, 0xbf80; fma.rn.bf16 %0, %2, k, %1;}")
 TG_NARROW(multiply, bfloat16, "{.reg .b16 k; mov.b16 k, 0x8000; fma.rn.bf16 %0, %1, %2, k;}")
+#else
+// A float has so many more bits that rounding twice does no harm.
+#define TG_IN_FLOAT(name, T, function) \
+  TG_FUNCTION T name(T a, T b) { return to_##T(function(to_float(a), to_float(b))); }
+TG_IN_FLOAT(lesser, half, ::fminf)
+TG_IN_FLOAT(greater, half, ::fmaxf)
+TG_IN_FLOAT(lesser, bfloat16, ::fminf)
+TG_IN_FLOAT(greater, bfloat16, ::fmaxf)
+TG_IN_FLOAT(add, bfloat16, __fadd_rn)
+TG_IN_FLOAT(subtract, bfloat16, __fsub_rn)
+TG_IN_FLOAT(multiply, bfloat16, __fmul_rn)
+#endif
 
 // for: pair_add pair_subtract pair_multiply pair_fma pair_min pair_max
 // Each operand holds two values of type T. The constants are as above, twice over.
@@ -69,6 +87,7 @@ template <class T>
 constexpr bool is_half = false;
 template <>
 constexpr bool is_half<half> = true;
+#if __CUDA_ARCH__ >= 800
 template <class T>
 TG_FUNCTION u32 pair_fma(u32 a, u32 b, u32 c) {
   if constexpr (is_half<T>)
@@ -91,6 +110,37 @@ TG_PAIR(pair_subtract, "sub.rn", "{.reg .b32 k; mov.b32 k, 0xbf80bf80; fma.rn.bf
 TG_PAIR(pair_multiply, "mul.rn", "{.reg .b32 k; mov.b32 k, 0x80008000; fma.rn.bf16x2 %0, %1, %2, k;}")
 TG_PAIR(pair_min, "min", "min.bf16x2 %0, %1, %2;")
 TG_PAIR(pair_max, "max", "max.bf16x2 %0, %1, %2;")
+#else
+// Of the two floats around an inexact result, the odd one rounds to bfloat16 as the result itself would.
+TG_FUNCTION u32 fused_bfloat16(u16 a, u16 b, u16 c) {
+  const float x = to_float(bfloat16(a)), y = to_float(bfloat16(b)), z = to_float(bfloat16(c));
+  const float below = __fmaf_rd(x, y, z);
+  return u32(to_bfloat16(bit_cast<u32>(below) & 1 ? below : __fmaf_ru(x, y, z)));
+}
+template <class T>
+TG_FUNCTION u32 pair_fma(u32 a, u32 b, u32 c) {
+  if constexpr (!is_half<T>) return fused_bfloat16(a, b, c) | fused_bfloat16(a >> 16, b >> 16, c >> 16) << 16;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  return a;
+}
+#define TG_PAIR(name, scalar)                                                                       \
+  template <class T>                                                                                \
+  TG_FUNCTION u32 name(u32 a, u32 b) {                                                              \
+    return u32(scalar(T(u16(a)), T(u16(b)))) | u32(scalar(T(u16(a >> 16)), T(u16(b >> 16)))) << 16; \
+  }
+#define TG_PAIR_OF_HALVES(name, scalar, instruction)                  \
+  TG_PAIR(name, scalar)                                               \
+  template <>                                                         \
+  TG_FUNCTION u32 name<half>(u32 a, u32 b) {                          \
+    asm(instruction ".f16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b)); \
+    return a;                                                         \
+  }
+TG_PAIR_OF_HALVES(pair_add, add, "add.rn")
+TG_PAIR_OF_HALVES(pair_subtract, subtract, "sub.rn")
+TG_PAIR_OF_HALVES(pair_multiply, multiply, "mul.rn")
+TG_PAIR(pair_min, lesser)
+TG_PAIR(pair_max, greater)
+#endif
 
 // for: pair_from_float8 pair_to_float8
 template <class T>

@@ -52,16 +52,27 @@ class InstructionFitter {
   Stmt fit_product(MatrixMultiply product, const SourceLocation& where) {
     const MatrixUnit::Types types{product.a.start.buffer->type, product.b.start.buffer->type, product.c.buffer->type};
     const MatrixUnit& unit = *(product.unit = find_mma_sync(product.k, types));
-    const bool is_native = std::ranges::any_of(context_.target.units, [&](const MatrixUnit* own) {
-      return own->family == unit.family && accepts(*own, types);
-    });
+    // A target that has one depth of a shape has the shallower ones, and makes a deeper one of several.
+    int depth = 0;
+    for (const MatrixUnit* own : context_.target.units) {
+      if (own->family == unit.family && own->m == unit.m && accepts(*own, types))
+        depth = std::max(depth, std::min(own->k, unit.k));
+    }
+    const bool is_native = depth > 0;
     const Report::Entry entry{
         where,
         text("{} += {} @ {}", product.c.buffer->name, product.a.start.buffer->name, product.b.start.buffer->name),
-        is_native ? text("{}.m{}n{}k{}", unit.name, unit.m, unit.n, unit.k) : "fma",
+        is_native ? text("{}.m{}n{}k{}", unit.name, unit.m, unit.n, depth) : "fma",
         is_native ? "by hand" : "by hand; the target has no such mma.sync"};
     if (listed_.insert(where.full() + entry.subject).second) context_.report.gemms.push_back(entry);
-    return is_native ? Stmt(std::move(product), where) : multiply_by_lanes(product, where);
+    if (!is_native) return multiply_by_lanes(product, where);
+    return each_slot(unit.k / depth, [&](const Expr& step) {
+      MatrixMultiply part = product;
+      part.unit = find_mma_sync(part.k = depth, types);
+      part.a.start = later_slot(product.a.start, step * (unit.m * depth / kLanes));
+      part.b.start = later_slot(product.b.start, step * (unit.n * depth / kLanes));
+      return Stmt(std::move(part), where);
+    });
   }
 
   Stmt multiply_by_lanes(const MatrixMultiply& product, const SourceLocation& where) {
