@@ -203,4 +203,5 @@ void tegula::bind_builder(nb::module_& module) {
   builder::bind_operands(inner);
   builder::bind_layouts(inner);
   builder::bind_program(inner);
+  bind_scaled_gemm(inner);
 }

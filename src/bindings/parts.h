@@ -15,6 +15,8 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_builder(nb::module_& module);
 /// Adds to that submodule the statements: functions whose first argument is the Builder.
 void bind_statements(nb::module_& module);
+/// Into the builder's submodule.
+void bind_scaled_gemm(nb::module_& module);
 void bind_report(nb::module_& module);
 /// Compiling with no device, and the cache.
 void bind_lowering(nb::module_& module);

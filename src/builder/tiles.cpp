@@ -12,19 +12,6 @@
 namespace tegula::builder {
 namespace {
 
-Region matrix_of(Builder& builder, const Operand& operand) {
-  Region region = region_of(builder, operand, "T.gemm");
-  const Shape& extents = region.extents;
-  if (extents.size() < 2 || volume({extents.begin(), extents.end() - 2}) != 1) {
-    throw Error(builder.where, "T.gemm takes matrices in the last two axes, but was given {} of `{}`",
-                describe(extents), operand.name());
-  }
-  if (region.buffer->scope == Scope::Local) {
-    throw Error(builder.where, "T.gemm cannot take the local buffer `{}`", operand.name()).hint("use T.alloc_fragment");
-  }
-  return region;
-}
-
 bool is_float8(DType type) { return type == DType::Float8E4M3 || type == DType::Float8E5M2 || is_fnuz(type); }
 
 /// The types that a product of `type` may be summed into.
@@ -53,22 +40,6 @@ void check_types(const Gemm& gemm, const SourceLocation& where) {
     throw Error(where, "T.gemm cannot sum products of `{}` ({}) in `{}` ({})", a->name, name_of(a->type), c->name,
                 name_of(c->type))
         .hint(text("make the accumulator {}", name_of(allowed[0])));
-  }
-}
-
-void check_shapes(const Gemm& gemm, const SourceLocation& where) {
-  const auto extent = [](const Region& region, bool last) { return region.extents.end()[last ? -1 : -2]; };
-  const int64_t depth = extent(gemm.b, gemm.transpose_b);
-  const int64_t rows = extent(gemm.a, gemm.transpose_a);
-  const int64_t columns = extent(gemm.b, !gemm.transpose_b);
-  if (gemm.k() != depth) {
-    throw Error(where, "T.gemm sums over {} elements of `{}` but {} of `{}`", gemm.k(), gemm.a.buffer->name, depth,
-                gemm.b.buffer->name)
-        .hint(gemm.k() == columns ? "flip transpose_B" : "give both tiles the same K");
-  }
-  if (rows != gemm.m() || columns != gemm.n()) {
-    throw Error(where, "the product of `{}` and `{}` is ({}, {}), but `{}` is ({}, {})", gemm.a.buffer->name,
-                gemm.b.buffer->name, rows, columns, gemm.c.buffer->name, gemm.m(), gemm.n());
   }
 }
 
@@ -152,14 +123,50 @@ void scan_padded(Builder& builder, const Operand& source, const Operand& target,
 
 }  // namespace
 
+Region matrix_of(Builder& builder, const Operand& operand, std::string_view operation) {
+  Region region = region_of(builder, operand, operation);
+  const Shape& extents = region.extents;
+  if (extents.size() < 2 || volume({extents.begin(), extents.end() - 2}) != 1) {
+    throw Error(builder.where, "{} takes matrices in the last two axes, but was given {} of `{}`", operation,
+                describe(extents), operand.name());
+  }
+  if (region.buffer->scope == Scope::Local) {
+    throw Error(builder.where, "{} cannot take the local buffer `{}`", operation, operand.name())
+        .hint("use T.alloc_fragment");
+  }
+  return region;
+}
+
+void check_shapes(const Gemm& gemm, const SourceLocation& where) {
+  const auto extent = [](const Region& region, bool last) { return region.extents.end()[last ? -1 : -2]; };
+  const int64_t depth = extent(gemm.b, gemm.transpose_b);
+  const int64_t rows = extent(gemm.a, gemm.transpose_a);
+  const int64_t columns = extent(gemm.b, !gemm.transpose_b);
+  if (gemm.k() != depth) {
+    throw Error(where, "T.gemm sums over {} elements of `{}` but {} of `{}`", gemm.k(), gemm.a.buffer->name, depth,
+                gemm.b.buffer->name)
+        .hint(gemm.k() == columns ? "flip transpose_B" : "give both tiles the same K");
+  }
+  if (rows != gemm.m() || columns != gemm.n()) {
+    throw Error(where, "the product of `{}` and `{}` is ({}, {}), but `{}` is ({}, {})", gemm.a.buffer->name,
+                gemm.b.buffer->name, rows, columns, gemm.c.buffer->name, gemm.m(), gemm.n());
+  }
+}
+
+Gemm with_matrices(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
+                   std::string_view operation) {
+  builder.require_team(operation);
+  options.a = matrix_of(builder, a, operation);
+  options.b = matrix_of(builder, b, operation);
+  options.c = matrix_of(builder, c, operation);
+  options.clear = agreed(builder, builder.snapshot("clear", truth(options.clear)), "clear_accum", builder.where);
+  return options;
+}
+
 void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
           const std::optional<Operand>& pattern) {
-  builder.require_team("T.gemm");
-  options.a = matrix_of(builder, a);
-  options.b = matrix_of(builder, b);
-  options.c = matrix_of(builder, c);
-  if (pattern) options.pattern = matrix_of(builder, *pattern);
-  options.clear = agreed(builder, builder.snapshot("clear", truth(options.clear)), "clear_accum", builder.where);
+  options = with_matrices(builder, a, b, c, std::move(options), "T.gemm");
+  if (pattern) options.pattern = matrix_of(builder, *pattern, "T.gemm");
   check_types(options, builder.where);
   check_shapes(options, builder.where);
   if (pattern) check_pattern(builder, options);

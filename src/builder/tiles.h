@@ -5,6 +5,13 @@
 
 namespace tegula::builder {
 
+/// The region of an operand that is a matrix.
+Region matrix_of(Builder& builder, const Operand& operand, std::string_view operation);
+/// `options` with these regions, whose types and shapes are still to be checked.
+Gemm with_matrices(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
+                   std::string_view operation);
+void check_shapes(const Gemm& gemm, const SourceLocation& where);
+
 /// `options` has every field but the regions. With a `pattern`, `a` is sparse.
 void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
           const std::optional<Operand>& pattern = {});

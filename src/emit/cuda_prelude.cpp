@@ -25,6 +25,17 @@ constexpr std::string_view kBulkLoadSpaces = R"(#if TG_CUDA_VERSION >= 1208
 #endif
 )";
 
+/// Makes the text choose the instructions of an older GPU than it is compiled for.
+std::string heading_as(int capability) {
+  return text(R"(#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+#define TG_FLOAT8_AS_HALVES
+#endif
+#undef __CUDA_ARCH__
+#define __CUDA_ARCH__ {}0
+)",
+              capability);
+}
+
 constexpr std::string_view kFiles[] = {
 #include "prelude/cpp_types.h.inc"
     ""
@@ -95,6 +106,41 @@ std::string parameter_for(const MatrixMultiply::Operand& operand) {
   return operand.start.buffer->scope == Scope::Shared ? text("Tile<{}, {}>", type, operand.k_major) : type + "*";
 }
 
+/// A block-scaled mma.sync of `unit`, as the body of `signature`. The factors are C++ expressions.
+std::string define_scaled(std::string_view signature, const MatrixUnit& unit, DType a, DType b,
+                          const MatrixUnit::Scaling& scaling, std::string_view of_a, std::string_view of_b) {
+  const bool packed = bits_of(unit.types.front().a) < 8;
+  const bool by_powers = scaling.type == DType::Float8E8M0;
+  AsmOperands operands;
+  const std::vector<std::string> places{operands.add_registers("+", "c", DType::Float32, 4, true),
+                                        operands.add_registers("", "a", a, 16), operands.add_registers("", "b", b, 8),
+                                        operands.add("r", of_a), operands.add("r", of_b)};
+  const std::string form = text("m16n8k{}.row.col.kind::{}.block_scale.scale_vec::{}X.f32.{}.{}.f32.{}", unit.k,
+                                !packed     ? "mxf8f6f4"
+                                : by_powers ? "mxf4"
+                                            : "mxf4nvf4",
+                                unit.k / scaling.run, packed ? "e2m1" : ptx_type(a, false),
+                                packed ? "e2m1" : ptx_type(b, false), by_powers ? "ue8m0" : "ue4m3");
+  return operands.define(signature,
+                         text("mma.sync.aligned.{0} {1}, {2}, {3}, {1}, {4}, {{0, 0}}, {5}, {{0, 0}};", form, places[0],
+                              places[1], places[2], places[3], places[4]),
+                         false);
+}
+
+/// A float8 mma.sync, in the form that is right and quickest on each GPU. On a GeForce Blackwell, the scaled form with
+/// factors of one has twice the rate of the plain.
+std::string define_float8(std::string_view signature, const MatrixUnit& unit, DType a, DType b,
+                          std::string_view plain) {
+  return text(R"(#if (__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200) || defined(TG_FLOAT8_AS_HALVES)
+template <>
+TG_FUNCTION void {} {{ mma_as_halves(c, a, b); }}
+#elif defined(__CUDA_ARCH_FEAT_SM120_ALL) || defined(__CUDA_ARCH_FEAT_SM121_ALL)
+{}#else
+{}#endif
+)",
+              signature, define_scaled(signature, unit, a, b, {DType::Float8E8M0, unit.k}, "127", "127"), plain);
+}
+
 }  // namespace
 
 std::string CudaPrelude::function_for(const MatrixMultiply& product) {
@@ -102,6 +148,14 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
   const DType a = product.a.start.buffer->type;
   const DType b = product.b.start.buffer->type;
   const DType c = product.c.buffer->type;
+  if (const auto& scaling = unit.scaling) {
+    const std::string function =
+        text("scaled_mma<{}, {}, {}>", unit.k, scaling->run, Printer::type_name(scaling->type));
+    const std::string signature = text("{}(float* c, {} a, {} b, u32* a_factors, u32* b_factors)", function,
+                                       parameter_for(product.a), parameter_for(product.b));
+    definitions_.insert(define_scaled(signature, unit, a, b, *scaling, "*a_factors", "*b_factors"));
+    return "tg::" + function;
+  }
   const std::string shape = text("m{}n{}k{}", unit.m, product.n, unit.k);
   const std::string types = text("{}.{}.{}", ptx_type(c, true), ptx_type(a, false), ptx_type(b, false));
   const std::string parameters = text("{}* c, {} a, {} b{}", Printer::type_name(c), parameter_for(product.a),
@@ -122,12 +176,8 @@ std::string CudaPrelude::function_for(const MatrixMultiply& product) {
                                          product.pattern ? R"(" TG_SPARSE_MMA ")" : "mma", shape, types,
                                          ptx_type(c, true), sums, left, right, add_pattern());
     const std::string native = operands.define(signature, instruction, false);
-    constexpr std::string_view kWhereEmulated = "__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200";
-    definitions_.insert(
-        is_float(a) && bits_of(a) == 8 && !product.pattern
-            ? text("#if {}\ntemplate <>\nTG_FUNCTION void {} {{ mma_as_halves(c, a, b); }}\n#else\n{}#endif\n",
-                   kWhereEmulated, signature, native)
-            : native);
+    const bool is_float8 = is_float(a) && bits_of(a) == 8 && !product.pattern;
+    definitions_.insert(is_float8 ? define_float8(signature, unit, a, b, native) : native);
     return "tg::" + function;
   }
 
@@ -238,7 +288,8 @@ std::string CudaPrelude::text_for(std::string_view kernels, const Target& target
       definitions.empty() ? "" : text("namespace tg {{\n\n{}\n}}  // namespace tg\n\n", definitions);
   const bool is_at_risk = target.quirks.traps_spoil_sums && kernels.find("wgmma<") != std::string_view::npos;
   const char* const watchdog = is_at_risk ? "#undef TG_WATCHDOG\n" : "";
-  return std::string(kHeading) + watchdog + needed_sections(kFiles, kernels, definitions) + own;
+  const std::string older = target.stands_in_for != 0 ? heading_as(target.stands_in_for) : "";
+  return older + std::string(kHeading) + watchdog + needed_sections(kFiles, kernels, definitions) + own;
 }
 
 }  // namespace tegula

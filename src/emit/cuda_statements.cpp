@@ -244,6 +244,7 @@ void CudaPrinter::print_node(const MatrixMultiply& product) {
   if (product.c.buffer->tiles) return multiply_tiles(product);
   std::vector<std::string> arguments{place(product.c), factor(product.a), factor(product.b)};
   if (product.pattern) arguments.push_back(place(*product.pattern));
+  for (const Element& word : product.scales) arguments.push_back(place(word));
   if (product.unit->asynchronous) arguments.push_back(print(product.accumulate));
   invoke(prelude_.function_for(product), arguments);
 }

@@ -136,6 +136,28 @@ TG_FUNCTION void set_registers() {
 }
 
 // for: init_barrier
+#if __CUDA_ARCH__ < 800
+// Turing has no phase barrier. The first word counts the arrivals of two phases, and the second holds those of one.
+TG_FUNCTION void init_barrier(u64* barrier, int arrivals) { *barrier = u64(arrivals) << 32; }
+TG_FUNCTION void publish_barriers() {}
+TG_FUNCTION void arrive(u64* barrier) {
+  __threadfence_block();
+  atomicInc((u32*)barrier, 2 * ((volatile u32*)barrier)[1] - 1);
+}
+TG_FUNCTION void await_phase(u64* barrier, int parity) {
+  const volatile u32* words = (const volatile u32*)barrier;
+#ifdef TG_WATCHDOG
+  const i64 start = clock64();
+#endif
+  while ((words[0] >= words[1]) == (parity & 1)) {
+#ifdef TG_WATCHDOG
+    if (clock64() - start > 1ll << 33) __trap();
+#endif
+    __nanosleep(20);
+  }
+  __threadfence_block();
+}
+#else
 TG_FUNCTION void init_barrier(u64* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
@@ -179,6 +201,7 @@ TG_FUNCTION void await_phase(u64* barrier, int parity) {
       "r"(parity & 1)
       : "memory");
 }
+#endif
 
 // for: arrive_after_loads
 TG_FUNCTION void arrive_after_loads(u64* barrier) {
@@ -321,6 +344,11 @@ __device__ void bulk_store(const void* from, const TensorMap& map, Corner... cor
 // for: mma
 template <int M, int N, int K, class C, class A, class B>
 __device__ void mma(C* c, A* a, B* b);
+
+// for: scaled_mma
+// Each `Run` elements along K share a factor. With K = 64, each byte of an operand holds two float4.
+template <int K, int Run, class Factor, class A, class B>
+__device__ void scaled_mma(float* c, A* a, B* b, u32* a_factors, u32* b_factors);
 
 // for: sparse_mma
 // The older spelling also takes positions in falling order, and is slower for it on later GPUs.

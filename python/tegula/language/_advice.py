@@ -3,7 +3,7 @@
 # By patterns of the name. The first that matches is given.
 INSTEAD = {
     # Other hardware.
-    "T.gemm, and apply the scales to its operands or its result": "*_blockscaled make_blockscaled_* *_block_scale",
+    "T.gemm_blockscaled, with a fragment as its accumulator": "*_blockscaled make_blockscaled_* *_block_scale",
     "a dense T.gemm, since Blackwell's instructions are not generated": "tcgen05_gemm_sp",
     "T.gemm with a fragment as its accumulator, since Blackwell's instructions are not generated": (
         "tcgen05_* TCGEN05* ptx_tcgen05_* alloc_tcgen05_* initialize_tcgen05_* *_tmem compute_umma_descriptor"

@@ -16,8 +16,8 @@ from tegula.language._vectors import Vector
 __all__ = [
     "GemmWarpPolicy", "all_of", "any_of", "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max",
     "atomic_min", "atomic_or", "atomic_store", "c2d_im2col", "clear", "copy", "cummax", "cumsum", "fill",
-    "finalize_reducer", "gemm", "gemm_sp", "im2col", "reduce", "reduce_absmax", "reduce_abssum", "reduce_bitand",
-    "reduce_bitor",
+    "finalize_reducer", "gemm", "gemm_blockscaled", "gemm_sp", "im2col", "mma_gemm_blockscaled", "reduce",
+    "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
     "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum", "reducer_init", "reducer_update", "tma_copy",
     "tma_store_wait", "transpose", "wait_wgmma", "wgmma_gemm", "wgmma_gemm_sp",
 ]
@@ -182,6 +182,37 @@ def _sparse_product(*, user_waits: bool) -> Callable[..., None]:
     return product
 
 
+def gemm_blockscaled(
+    A: Any,
+    B: Any,
+    C: Any,
+    SFA: Any,
+    SFB: Any,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: int = GemmWarpPolicy.Square,
+    clear_accum: Any = False,
+    *,
+    k_start: Any,
+    sf_a_granularity_k: int,
+    sf_b_granularity_k: int,
+    mbar: Any = None,
+    use_2cta: bool = False,
+    sf_layout: str | None = None,
+    annotations: object = None,
+) -> None:
+    """`C += (A * SFA) @ (B * SFB)` on float8 or float4, with a scale for each run of elements along K."""
+    if mbar is not None or flag(use_2cta, "use_2cta"):
+        raise unsupported("T.gemm_blockscaled has no `mbar` or `use_2cta`", "sum in a fragment, and leave them out")
+    order = one_of(sf_layout or "rowmajor", "sf_layout", ("rowmajor", "blockscaled_chunk_kmajor"))
+    matrices = (operand(matrix, "T.gemm_blockscaled") for matrix in (A, B, C, SFA, SFB))
+    transposed = flag(transpose_A, "transpose_A"), flag(transpose_B, "transpose_B")
+    runs = whole(sf_a_granularity_k, "sf_a_granularity_k", 1), whole(sf_b_granularity_k, "sf_b_granularity_k", 1)
+    options = *transposed, node(clear_accum), _policy(policy)
+    core.scaled_gemm(builder(), *matrices, *options, *runs, node(k_start), order != "rowmajor")
+
+
+mma_gemm_blockscaled = gemm_blockscaled
 gemm = _product(user_waits=False)
 wgmma_gemm = _product(user_waits=True)
 gemm_sp = _sparse_product(user_waits=False)

@@ -111,6 +111,11 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
     if (!gemm.pattern) return std::nullopt;
     return Element{gemm.pattern->buffer, {(row * steps + step) * 2}, true};
   };
+  const auto scales_at = [&](const Expr& row, const Expr& column, const Expr& step) -> std::vector<Element> {
+    if (gemm.scales.empty()) return {};
+    return {{gemm.scales[0].codes.buffer, {row * steps + step}, true},
+            {gemm.scales[1].codes.buffer, {column * steps + step}, true}};
+  };
   const auto one_step = [&](const Expr& step) {
     const Facts facts = lowering.site.facts.assuming(takes_part).assuming(both(step >= 0, step < steps));
     const Stmt instructions = unrolled("row", tiles_m, [&](const Expr& row) {
@@ -122,7 +127,8 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
                     .b = right.operand(step, group / gemm.groups_m, column, width),
                     .c = {sums, {(row * tiles_n + column) * (unit.opaque ? 1 : unit.m * width / unit.threads)}, true},
                     .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true),
-                    .pattern = pattern_at(row, step)},
+                    .pattern = pattern_at(row, step),
+                    .scales = scales_at(row, column, step)},
                 where};
       });
     });

@@ -15,6 +15,7 @@ Pass skip_idle_stores;
 Pass check_indices;
 Pass check_tiles;
 Pass clear_accumulators;
+Pass fit_scales;
 Pass pack_nibbles;
 Pass gather_sums;
 Pass gather_lanes;

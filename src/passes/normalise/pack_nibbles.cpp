@@ -3,8 +3,8 @@
 //   parallel j in 64: t[j] = f(j)   =>   parallel j in 32: bytes[j] = code(f(2j)) | code(f(2j + 1)) << 4
 //
 // Any other store to half a byte takes two atomics, so a tile that needs such stores is packed only if memory is short.
-// One that a GEMM, a reduction or a scan works on stays in its wider type. Runs before anything counts shared memory or
-// looks for copies, which these loops then are.
+// One that a reduction or a scan works on stays in its wider type, and one that a matrix unit reads as float4 is always
+// packed. Runs before anything counts shared memory or looks for copies, which these loops then are.
 #include <algorithm>
 
 #include "analysis/dependence.h"
@@ -14,11 +14,17 @@
 #include "analysis/spans.h"
 #include "ir/loops.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/scaled_operands.h"
 
 namespace tegula {
 namespace {
 
 bool clears_half(const Stmt& stmt) { return stmt.is<Atomic>() && stmt.as<Atomic>()->kind == Atomic::Kind::BitAnd; }
+
+bool multiplies_float4(const Stmt& stmt) {
+  const auto* gemm = stmt.as<Gemm>();
+  return gemm && gemm->unit && bits_of(gemm->unit->types.front().a) < 8;
+}
 
 /// For each shared tile that can be packed, the bytes that take its place.
 BufferMap packable_tiles(const Stmt& body) {
@@ -28,7 +34,7 @@ BufferMap packable_tiles(const Stmt& body) {
   if (tiles.empty()) return {};
   walk(body, [&](const Stmt& stmt) {
     const auto* copy = stmt.as<Copy>();
-    if (stmt.is<Store, Fill>() || (copy && !copy->layout)) return;
+    if (stmt.is<Store, Fill>() || (copy && !copy->layout) || multiplies_float4(stmt)) return;
     visit_fields(stmt, {.buffer = [&](const Buffer& buffer) { tiles.erase(root(buffer)); }});
   });
   BufferMap bytes;
@@ -41,7 +47,37 @@ BufferMap packable_tiles(const Stmt& body) {
   return bytes;
 }
 
+/// Gives each product of float4 operands that will be whole bytes along K, by copying those that would not.
+Stmt with_packable_operands(const Launch& launch, const Context& context) {
+  const BufferMap bytes = packable_tiles(launch.body);
+  return context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    if (!multiplies_float4(stmt)) return stmt;
+    Gemm gemm = *stmt.as<Gemm>();
+    Stmts steps;
+    for (const Role role : {Role::A, Role::B}) {
+      const OperandView view(gemm, role);
+      const Buffer& tile = view.region.buffer;
+      if (!view.k_major || !bytes.contains(tile) || constant_shape(tile).back() % 2 != 0 ||
+          !site.facts.divisible(view.region.starts.back(), 2)) {
+        steps.push_back(stage_along_k(gemm, role, DType::Float4E2M1, stmt.where()));
+      }
+    }
+    steps.emplace_back(std::move(gemm), stmt.where());
+    return block(steps);
+  });
+}
+
 Stmt pack_tiles(Stmt body, const BufferMap& bytes) {
+  body = rewrite_each<Gemm>(body, [&](Gemm gemm, const Stmt& stmt) {
+    if (!multiplies_float4(stmt)) return stmt;
+    for (Region* operand : {&gemm.a, &gemm.b}) {
+      operand->buffer = bytes.at(operand->buffer);
+      operand->starts.back() = operand->starts.back() / 2;
+      operand->extents.back() /= 2;
+    }
+    gemm.packed = true;
+    return Stmt(std::move(gemm), stmt.where());
+  });
   const auto is_packed = [&](const Buffer& buffer) { return bytes.contains(root(buffer)); };
   const auto in_halves = [&](Element element) {
     element.buffer = changed(element.buffer, [&](BufferNode& node) {
@@ -288,20 +324,23 @@ Launch packed_and_paired(Launch launch, const BufferMap& bytes, const Context& c
 }  // namespace
 
 Launch pack_nibbles(Launch launch, const Context& context) {
+  if (any_of(launch.body, multiplies_float4)) launch.body = with_packable_operands(launch, context);
   BufferMap bytes = packable_tiles(launch.body);
   Launch packed = packed_and_paired(launch, bytes, context);
   if (bytes.empty()) return packed;
-  BufferSet in_halves;
+  BufferSet in_halves, multiplied;
   walk(packed.body, [&](const Stmt& stmt) {
     if (const auto* atomic = stmt.as<Atomic>()) in_halves.insert(root(atomic->at.buffer));
+    if (multiplies_float4(stmt)) multiplied.merge(buffers_in(stmt));
   });
-  const auto needs_atomics = [&](const auto& entry) { return in_halves.contains(entry.second); };
-  if (!context.budget.is_short())
-    return std::erase_if(bytes, needs_atomics) > 0 ? packed_and_paired(launch, bytes, context) : packed;
+  const auto stays_wide = [&](const auto& entry) {
+    return in_halves.contains(entry.second) && !multiplied.contains(entry.second) && !context.budget.is_short();
+  };
+  if (std::erase_if(bytes, stays_wide) > 0) packed = packed_and_paired(launch, bytes, context);
   // The atomics read what they are about to replace.
   for (const auto& entry : bytes) {
     const Stmt clear(Fill{Region::whole(entry.second), integer(0, DType::UInt8)}, entry.first->where);
-    if (needs_atomics(entry)) packed.body = block({clear, packed.body});
+    if (in_halves.contains(entry.second)) packed.body = block({clear, packed.body});
   }
   return packed;
 }

@@ -9,6 +9,7 @@
 #include "passes/cost/resources.h"
 #include "passes/select/select.h"
 #include "passes/shared/gemm_layouts.h"
+#include "passes/shared/scaled_operands.h"
 #include "passes/shared/sparse_operands.h"
 
 namespace tegula {
@@ -132,10 +133,12 @@ class Selector {
     std::vector<std::string> reasons;
     std::string refused;
     const MatrixUnit::Types types{gemm.a.buffer->type, gemm.b.buffer->type, gemm.c.buffer->type};
-    const std::vector<const MatrixUnit*>& units = gemm.pattern ? context_.target.sparse_units : context_.target.units;
+    const std::vector<const MatrixUnit*> units = !gemm.scales.empty() ? std::vector{gemm.unit}
+                                                 : gemm.pattern       ? context_.target.sparse_units
+                                                                      : context_.target.units;
     for (const MatrixUnit* unit : units) {
       if (has_better_form(*unit, gemm, from_sums_.contains(root(gemm.a.buffer)), context_.target)) continue;
-      if (!accepts(*unit, types)) {
+      if (!gemm.packed && !accepts(*unit, types)) {
         const auto stands_in = [&](const MatrixUnit* other) {
           return other->name == unit->name && accepts(*other, types);
         };
@@ -158,6 +161,7 @@ class Selector {
       if (std::exchange(refused, unit->name) == unit->name) reasons.pop_back();
       reasons.push_back(text("not {}, as {}", unit->name, obstacle));
     }
+    if (!gemm.scales.empty()) internal_error("a scaled GEMM has lost its unit", stmt.where());
     if (gemm.pattern) {
       Gemm dense = *stmt.as<Gemm>();
       const Stmt expansion = expand_sparse_operand(dense, stmt.where());
@@ -282,6 +286,7 @@ class LayoutClaims {
       if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
     }
     if (gemm.pattern) steps.push_back(fetch_pattern(gemm, site.team.first, stmt.where()));
+    if (!gemm.scales.empty()) steps.push_back(fetch_scales(gemm, site, stmt.where()));
     steps.emplace_back(std::move(gemm), stmt.where());
     return block(steps);
   }

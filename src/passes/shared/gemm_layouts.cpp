@@ -33,7 +33,7 @@ OperandView::OperandView(const Gemm& gemm, Role role)
       k_major(role == Role::A ? !gemm.transpose_a : gemm.transpose_b),
       outer(role == Role::A ? gemm.m() : gemm.n()),
       groups(role == Role::A ? gemm.groups_m : gemm.groups_n),
-      spread(role == Role::A && gemm.pattern ? 2 : 1) {}
+      spread((role == Role::A && gemm.pattern) || gemm.packed ? 2 : 1) {}
 
 bool accepts(const MatrixUnit& unit, const MatrixUnit::Types& types) {
   return std::ranges::find(unit.types, types) != unit.types.end();

@@ -317,6 +317,43 @@ TG_SERVICE void wmma_multiply(Pointer<C> d, Pointer<A> a, Pointer<A> b, Pointer<
   }
 }
 
+// ---- Block-scaled mma.sync, with selectors of 0. Each lane scales the elements that it holds, in double.
+
+template <class T>
+TG_FUNCTION double scaled_element(Pointer<T> registers, int index) {
+  if constexpr (__is_enum(T)) {
+    return to_float(element(registers, index));
+  } else {
+    const double kFloat4[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    const int code = element(registers, index / 2) >> index % 2 * 4;
+    return code & 8 ? -kFloat4[code & 7] : kFloat4[code & 7];
+  }
+}
+template <int K, int Run, class Factor, class A, class B>
+TG_SERVICE void scaled_mma(Pointer<float> c, Pointer<A> a, Pointer<B> b, Pointer<u32> a_factors,
+                           Pointer<u32> b_factors) {
+  constexpr int kInRegister = K / 8;
+  const int lane = host->position(Position::Thread) % 32;
+  const int first = lane / 4 * 4;
+  // The first two lanes of a quad give the factors of its two rows, and the first those of its column.
+  const u32 of_a = element(a_factors, 0);
+  const u32 words[] = {shuffle(of_a, first, 32, c.line), shuffle(of_a, first + 1, 32, c.line),
+                       shuffle(element(b_factors, 0), first, 32, c.line)};
+  Local<double, 4 * kInRegister> left(a.line);
+  Local<double, 2 * kInRegister> right(b.line);
+  for (int own = 0; own < 2 * kInRegister; own++) {
+    const int half = own / kInRegister, place = own % kInRegister;
+    const int k = half * K / 2 + lane % 4 * kInRegister + place;
+    const auto factor = [&](int line) { return double(to_float(Factor(u8(words[line] >> k / Run * 8)))); };
+    for (int row = 0; row < 2; row++) {
+      store(left + Index(2 * own + row, a.line),
+            scaled_element(a, (2 * half + row) * kInRegister + place) * factor(row));
+    }
+    store(right + Index(own, b.line), scaled_element(b, own) * factor(2));
+  }
+  mma<16, 8, K>(c, left + Index(0, a.line), right + Index(0, b.line));
+}
+
 // ---- Entry.
 
 template <class T>
