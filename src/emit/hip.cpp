@@ -77,17 +77,29 @@ class HipPrinter : public CudaPrinter {
     print_node(barrier);
   }
 
-  /// B goes first: see target/amd.cpp.
+  /// A unit is instructions side by side along N and one after another along K. B goes first: see target/amd.cpp.
   void print_product(const MatrixMultiply& product) {
     const MatrixUnit& unit = *product.unit;
-    const int64_t slots = span_of(unit.a.registers.value().slot) / unit.parts;
-    for (int part = 0; part < unit.parts; part++) {
-      const auto share = [&](const Element& first) {
-        return place({first.buffer, {first.indices[0] + part * slots}, true});
-      };
-      invoke(text("tg::wave_product<{}>", unit.k / unit.parts),
-             {place(product.c), share(product.b.start), share(product.a.start)});
+    const int side_by_side = unit.n / unit.m;
+    const int64_t held = span_of(unit.b.registers.value().slot) / side_by_side;
+    const auto later = [&](const Element& first, int64_t slots) {
+      return place({first.buffer, {first.indices[0] + slots}, true});
+    };
+    const bool is_halved = span_of(unit.a.registers.value().slot) < held;
+    Element left = product.a.start;
+    if (is_halved) {
+      left = {make_buffer("whole_row", left.buffer->type, Scope::Local, {held}), {0}, true};
+      open("");
+      print_node(Allocate{left.buffer});
+      invoke("tg::join_halves", {place(left), place(product.a.start)});
     }
+    for (int64_t slot = 0; slot < held; slot += held / unit.parts) {
+      for (int column = 0; column < side_by_side; column++) {
+        invoke(text("tg::wave_product<{}, {}>", unit.k / unit.parts, side_by_side),
+               {later(product.c, column), later(product.b.start, slot * side_by_side + column), later(left, slot)});
+      }
+    }
+    if (is_halved) close();
   }
 
   Code spell(const Expr& expr) override {

@@ -82,7 +82,7 @@ TG_FUNCTION void fail(const char* message, const char* file, int line) {
   __builtin_trap();
 }
 
-// for: shuffle shuffle_xor shuffle_up shuffle_down
+// for: shuffle shuffle_xor shuffle_up shuffle_down read_lane
 template <class T>
 TG_FUNCTION T read_lane(T value, int lane) {
   int words[(sizeof(T) + 3) / 4] = {};
@@ -220,26 +220,57 @@ TG_ISSUE(16, int, i8, i8, Words<2>, wmma_i32_16x16x16_iu8_w32_gfx12, true, a, tr
 TG_ISSUE(16, int, u8, u8, Words<2>, wmma_i32_16x16x16_iu8_w32_gfx12, false, a, false, b, c, false)
 #endif
 
+#ifdef __gfx1100__
+constexpr int kSharing = 1;
+#else
+constexpr int kSharing = TG_WAVE / 16;  // How many lanes share a line of a factor.
+#endif
+
 // Float8 types that no instruction of this depth takes. Every value of theirs is a float16.
 template <int K, class A, class B>
 TG_FUNCTION void issue(Depth<K> depth, float* sums, const A* left, const B* right) {
   static_assert(sizeof(A) == 1, "the device has no such matrix instruction");
-#ifdef __gfx1100__
-  constexpr int kHeld = K;
-#else
-  constexpr int kHeld = 16 * K / TG_WAVE;
-#endif
-  half a[kHeld], b[kHeld];
+  half a[K / kSharing], b[K / kSharing];
 #pragma unroll
-  for (int i = 0; i < kHeld; i++) {
+  for (int i = 0; i < K / kSharing; i++) {
     a[i] = to_half(to_float(left[i]));
     b[i] = to_half(to_float(right[i]));
   }
   issue(depth, sums, a, b);
 }
-template <int K, class C, class A, class B>
+
+// The elements of `c` and of `a` lie `Step` apart.
+template <int K, int Step, class C, class A, class B>
 TG_FUNCTION void wave_product(C* c, const A* a, const B* b) {
-  issue(Depth<K>(), c, a, b);
+  if constexpr (Step == 1) {
+    issue(Depth<K>(), c, a, b);
+  } else {
+    C sums[256 / TG_WAVE];
+    A left[K / kSharing];
+#pragma unroll
+    for (int i = 0; i < K / kSharing; i++) left[i] = a[i * Step];
+#pragma unroll
+    for (int i = 0; i < 256 / TG_WAVE; i++) sums[i] = c[i * Step];
+    issue(Depth<K>(), sums, left, b);
+#pragma unroll
+    for (int i = 0; i < 256 / TG_WAVE; i++) c[i * Step] = sums[i];
+  }
+}
+
+// for: join_halves
+// Lane l holds the eight even elements of a line, and lane l + 16 the odd ones. Both get all sixteen.
+template <class T>
+TG_FUNCTION void join_halves(T* whole, const T* own) {
+  struct Half {
+    T elements[8];
+  } given;
+  __builtin_memcpy(&given, own, sizeof(given));
+  const Half even = read_lane(given, threadIdx.x % 16), odd = read_lane(given, threadIdx.x % 16 + 16);
+#pragma unroll
+  for (int i = 0; i < 8; i++) {
+    whole[2 * i] = even.elements[i];
+    whole[2 * i + 1] = odd.elements[i];
+  }
 }
 
 // for:

@@ -35,6 +35,19 @@ MatrixUnit::Lanes in_runs(int along, int length, int run, int threads) {
           .slot = {{run, along, 1}, {length / (sets * run), along, sets * run}}};
 }
 
+/// `count` of a unit side by side, on interleaved columns. A lane then holds neighbours along N, which one load can
+/// bring from a tile whose rows run along N.
+MatrixUnit interleaved(MatrixUnit unit, int count) {
+  unit.widest_n = unit.n *= count;
+  for (MatrixUnit::Lanes* lanes : {&unit.b.registers.value(), &unit.c}) {
+    for (Digits* digits : {&lanes->thread, &lanes->slot}) {
+      for (Digit& digit : *digits) digit.stride *= digit.axis == kColumn ? count : 1;
+    }
+    lanes->slot.insert(lanes->slot.begin(), {count, kColumn, 1});
+  }
+  return unit;
+}
+
 /// How a generation's instructions hold their elements.
 struct Wave {
   const char* name;
@@ -68,8 +81,16 @@ struct Wave {
                         .cuts_float32 = types == kFloats && depth == 8,
                         .parts = parts};
     };
-    units.push_back(form(longest));
-    if (sums < longest && !repeats_operands) units.push_back(form(sums));
+    AmdUnits forms{form(longest)};
+    if (repeats_operands) {
+      // The two sets of lanes join their halves of A as the instruction is issued.
+      forms.emplace_back(form(longest)).a.registers = in_runs(kColumn, k, sums, threads);
+    } else if (sums < longest) {
+      forms.push_back(form(sums));
+    }
+    units.insert(units.end(), forms.begin(), forms.end());
+    if (types != kNarrowFloats) return;
+    for (const MatrixUnit& narrow : forms) units.insert(units.end(), {interleaved(narrow, 4), interleaved(narrow, 2)});
   }
 };
 

@@ -1,4 +1,4 @@
-// Gives the language its warps of 32 threads on a device whose own are another size. Where they are narrower, the first
+// Gives the language its warps of 32 threads on a device whose own are narrower. The first
 // of them does a warp's matrix operations, and shuffles that reach further go through shared memory, between barriers
 // of the whole team. It runs early, while every warp-wide statement is for 32 lanes.
 #include "analysis/shuffles.h"
@@ -15,15 +15,18 @@ class Fitter {
 
   Stmt fit(const Stmt& stmt, bool in_parallel) const {
     const SourceLocation& where = stmt.where();
-    if (stmt.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>()) {
-      if (target_.warp_size > kLanes) refuse(where, "a matrix operation by hand", "use T.gemm");
+    if (stmt.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>())
       return when(launch_.thread % kLanes < target_.warp_size, stmt);
-    }
     const auto* shuffle = stmt.as<Shuffle>();
     const bool spans_warp = shuffle ? shuffle->width > target_.warp_size || shuffle->kind == Shuffle::Kind::Ballot
                                     : stmt.is<Barrier>() && stmt.as<Barrier>()->span == Barrier::Span::Warp;
-    if (spans_warp && target_.warp_size < kLanes) {
-      if (in_parallel) refuse(where, "a warp-wide operation in T.Parallel", "move it out of the loop");
+    if (spans_warp) {
+      if (in_parallel) {
+        throw UnsupportedError(
+            where, "a warp-wide operation in T.Parallel needs subgroups of {} threads, but this device's have {}",
+            kLanes, target_.warp_size)
+            .hint("move it out of the loop");
+      }
       return shuffle ? through_memory(*shuffle, where) : Stmt(Barrier{}, where);
     }
     return map_fields(stmt,
@@ -31,12 +34,6 @@ class Fitter {
   }
 
  private:
-  [[noreturn]] void refuse(const SourceLocation& where, const char* what, const char* advice) const {
-    throw UnsupportedError(where, "{} needs subgroups of {} threads, but this device's have {}", what, kLanes,
-                           target_.warp_size)
-        .hint(advice);
-  }
-
   Stmt through_memory(const Shuffle& shuffle, const SourceLocation& where) const {
     const Buffer values =
         changed(make_buffer("shuffled", shuffle.value->type, Scope::Shared, {round_up(launch_.threads, kLanes)}, where),
@@ -62,7 +59,7 @@ class Fitter {
 }  // namespace
 
 Launch fit_warps(Launch launch, const Context& context) {
-  if (context.target.warp_size != kLanes) launch.body = Fitter(launch, context.target).fit(launch.body, false);
+  if (context.target.warp_size < kLanes) launch.body = Fitter(launch, context.target).fit(launch.body, false);
   return launch;
 }
 

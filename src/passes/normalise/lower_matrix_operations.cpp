@@ -23,11 +23,14 @@ using TileRole = MatrixTiles::Role;
 
 const MatrixTiles& facts_of(const Buffer& array) { return array->tiles.value(); }
 
+/// The threads that hold a tile. Where the device's warps are wider than the language's, each part has its own tiles.
+int lanes_of(const Target& target) { return std::min(target.warp_size, kLanes); }
+
 bool is_on_tiles(const MatrixMultiply* product) { return product != nullptr && product->c.buffer->tiles; }
 
 bool can_run(const MatrixUnit& unit, const MatrixMultiply& product, const Target& target) {
   const MatrixTiles& shape = facts_of(product.c.buffer);
-  if (unit.threads != target.warp_size || unit.asynchronous ||
+  if (unit.threads != lanes_of(target) || unit.asynchronous ||
       !accepts(unit, {product.a.start.buffer->type, product.b.start.buffer->type, product.c.buffer->type})) {
     return false;
   }
@@ -112,7 +115,7 @@ class TileLowering {
         kept[array] = changed(array, [&](BufferNode& node) { node.tiles.value().unit = unit; });
         continue;
       }
-      const Layout layout = unit != nullptr ? layout_on(*unit, tiles) : plain_layout(tiles, context.target.warp_size);
+      const Layout layout = unit != nullptr ? layout_on(*unit, tiles) : plain_layout(tiles, lanes_of(context.target));
       const int64_t count = volume(constant_shape(array)) / volume(layout.shape());
       const Buffer registers =
           make_buffer(array->name, array->type, Scope::Local, {count * layout.slots()}, array->where);
@@ -148,7 +151,7 @@ class TileLowering {
   };
 
   void check(const Stmt& stmt, const Site& site) const {
-    if (!site.team.are_whole(context_.target.warp_size)) {
+    if (!site.team.are_whole(lanes_of(context_.target))) {
       throw Error(stmt.where(), "a matrix operation needs whole warps, but threads {} to {} run this one",
                   site.team.first, site.team.first + site.team.count - 1);
     }
@@ -193,7 +196,7 @@ class TileLowering {
     const int along = node.column_major ? 0 : 1;
     const Var slot("slot");
     const Facts known = facts.within(slot, layout.slots());
-    const Held held = held_by(layout, launch_.thread % context_.target.warp_size, slot);
+    const Held held = held_by(layout, launch_.thread % lanes_of(context_.target), slot);
     const Element own = in_slot(node.tile, slot);
     const Element memory = element_after(node.start, node.stride, held.coordinates[1 - along], held.coordinates[along],
                                          layout.shape()[along], facts);
@@ -210,7 +213,7 @@ class TileLowering {
   Stmt multiply(const MatrixMultiply& product, const SourceLocation& where) const {
     const MatrixTiles& shape = facts_of(product.c.buffer);
     const MatrixUnit* unit = arrays_.at(product.c.buffer).unit;
-    const int lanes = context_.target.warp_size;
+    const int lanes = lanes_of(context_.target);
     const int64_t rows = ceil_divide(shape.m, unit != nullptr ? unit->m : lanes / kLanesAcross);
     const int64_t columns = ceil_divide(shape.n, unit != nullptr ? unit->n : kLanesAcross);
     const int64_t steps = unit != nullptr ? shape.k / unit->k : shape.k;

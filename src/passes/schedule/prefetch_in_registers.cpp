@@ -14,6 +14,7 @@
 #include "passes/schedule/schedule.h"
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/default_layout.h"
+#include "passes/shared/gemm_layouts.h"
 
 namespace tegula {
 namespace {
@@ -57,10 +58,30 @@ std::optional<PartedLoad> parted_gather(const Stmt& stmt, const Threads& team) {
                     !tile->base && shape == constant_shape(tile)};
 }
 
+/// The most registers that a GEMM of the loop fills with one step of its operands. Those that are not loaded in runs
+/// along K count twice, since they are packed anew for the unit.
+int64_t operand_registers(const Stmt& loop) {
+  int64_t most = 0;
+  walk(loop, [&](const Stmt& stmt) {
+    const auto* gemm = stmt.as<Gemm>();
+    int64_t bytes = 0;
+    for (const Role role : {Role::A, Role::B}) {
+      if (gemm == nullptr || gemm->unit->opaque || reads_in_place(*gemm, role)) continue;
+      const Buffer& source = OperandView(*gemm, role).region.buffer;
+      if (source->scope == Scope::Fragment) continue;
+      const Digits& slots = operand_of(*gemm->unit, role).registers.value().slot;
+      const bool is_repacked = !slots.empty() && slots.front().axis == (role == Role::A ? kRow : kColumn);
+      bytes += operand_layout(*gemm, role, gemm->unit->k, 0).slots() * bytes_of(source->type) * (is_repacked ? 2 : 1);
+    }
+    most = std::max(most, bytes / kRegisterBytes);
+  });
+  return most;
+}
+
 /// What the loads may take of the team's registers, without making it spill.
 int64_t spare_bytes(const Stmt& loop, const Site& site, const Launch& launch, const Target& target) {
-  const int64_t spare =
-      target.registers_on_entry(launch.threads) - array_registers(loop) - RegisterBudget::kConsumerScalars;
+  const int64_t spare = target.registers_on_entry(launch.threads) - array_registers(loop) - operand_registers(loop) -
+                        RegisterBudget::kConsumerScalars;
   return std::min(kMostBytesInThread, spare * kRegisterBytes) * site.team.count;
 }
 

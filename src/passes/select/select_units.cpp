@@ -8,6 +8,7 @@
 #include "ir/print.h"
 #include "passes/cost/resources.h"
 #include "passes/select/select.h"
+#include "passes/select/unit_forms.h"
 #include "passes/shared/gemm_layouts.h"
 #include "passes/shared/scaled_operands.h"
 #include "passes/shared/sparse_operands.h"
@@ -54,22 +55,6 @@ Stmt multiply_add(const Stmt& stmt) {
   return block(steps);
 }
 
-/// What is written by the tile operations that `starts` picks, and by those that read any fragment so written.
-BufferSet written_from(const Stmt& body, const std::function<bool(const Stmt&, const Effects&)>& starts) {
-  BufferSet reached;
-  const auto is_reached = [&](const Buffer& read) { return read->scope == Scope::Fragment && reached.contains(read); };
-  for (size_t known = SIZE_MAX; known != reached.size();) {
-    known = reached.size();
-    walk(body, [&](const Stmt& stmt) {
-      if (!stmt.is<Parallel, Copy, Gemm>()) return;
-      const Effects own = effects_of(stmt);
-      if (starts(stmt, own) || std::ranges::any_of(own.reads, is_reached))
-        reached.insert(own.writes.begin(), own.writes.end());
-    });
-  }
-  return reached;
-}
-
 /// The fragments that may differ from one iteration of a loop to the next.
 BufferSet varying_fragments(const Stmt& body) {
   return written_from(body, [](const Stmt& /*stmt*/, const Effects& own) {
@@ -78,48 +63,15 @@ BufferSet varying_fragments(const Stmt& body) {
   });
 }
 
-/// The accumulators, and the fragments that are computed from them.
-BufferSet made_from_sums(const Stmt& body) {
-  BufferSet made = written_from(body, [](const Stmt& stmt, const Effects& /*own*/) { return stmt.is<Gemm>(); });
-  std::erase_if(made, [](const Buffer& buffer) { return buffer->scope != Scope::Fragment; });
-  return made;
-}
-
 /// See `Quirks::reuses_invariant_operands`.
 bool is_invariant_operand(const Gemm& gemm, const BufferSet& varying) {
   return gemm.unit->asynchronous && gemm.a.buffer->scope == Scope::Fragment && !varying.contains(root(gemm.a.buffer));
 }
 
-/// How many operands the unit holds in runs along their rows in memory, which vector loads can then fill.
-int runs_along_rows(const MatrixUnit& unit, const Gemm& gemm) {
-  const auto runs = [](const MatrixUnit::Operand& operand, bool transposed) {
-    const bool has_runs = operand.registers && !operand.registers->slot.empty();
-    return has_runs && (operand.registers->slot.front().axis == 0) == transposed ? 1 : 0;
-  };
-  return runs(unit.a, gemm.transpose_a) + runs(unit.b, gemm.transpose_b);
-}
-
-/// Whether the target has the same instruction in a form that suits the operands better: one that takes sums as its
-/// left operand where they are, or else one that suits the operands' order.
-bool has_better_form(const MatrixUnit& unit, const Gemm& gemm, bool takes_sums, const Target& target) {
-  const auto merit = [&](const MatrixUnit& form) {
-    return std::pair(takes_sums && form.a.registers && form.a.registers->thread == form.c.thread,
-                     runs_along_rows(form, gemm));
-  };
-  return std::ranges::any_of(target.units, [&](const MatrixUnit* other) {
-    return std::tie(other->name, other->m, other->n, other->k, other->types) ==
-               std::tie(unit.name, unit.m, unit.n, unit.k, unit.types) &&
-           merit(*other) > merit(unit);
-  });
-}
-
 class Selector {
  public:
   Selector(const Launch& launch, const Context& context)
-      : launch_(launch),
-        context_(context),
-        punned_(punned_buffers(launch.body)),
-        from_sums_(made_from_sums(launch.body)) {
+      : launch_(launch), context_(context), punned_(punned_buffers(launch.body)) {
     // An accumulator can become a left operand without moving only if every warp holds whole rows.
     prefers_rows_ = any_of(launch.body, [](const Stmt& stmt) {
       return stmt.is<Gemm>() && stmt.as<Gemm>()->a.buffer->scope == Scope::Fragment;
@@ -137,7 +89,6 @@ class Selector {
                                                  : gemm.pattern       ? context_.target.sparse_units
                                                                       : context_.target.units;
     for (const MatrixUnit* unit : units) {
-      if (has_better_form(*unit, gemm, from_sums_.contains(root(gemm.a.buffer)), context_.target)) continue;
       if (!gemm.packed && !accepts(*unit, types)) {
         const auto stands_in = [&](const MatrixUnit* other) {
           return other->name == unit->name && accepts(*other, types);
@@ -151,6 +102,7 @@ class Selector {
       gemm.unit = unit;
       const std::string obstacle = try_unit(gemm, site);
       if (obstacle.empty()) {
+        if (!gemm.pattern && gemm.scales.empty()) take_best_form(gemm, site);
         entry.choice = text("{}.m{}n{}k{}", unit->name, unit->m, instruction_width(gemm), unit->k);
         reasons.insert(reasons.begin(),
                        text("{} x {} groups of {} threads", gemm.groups_m, gemm.groups_n, unit->threads));
@@ -177,6 +129,18 @@ class Selector {
   }
 
  private:
+  /// Changes to the best other form of the GEMM's unit that keeps its partition.
+  void take_best_form(Gemm& gemm, const Site& site) const {
+    for (const MatrixUnit* form : better_forms(gemm, launch_.body, context_.target)) {
+      Gemm other = gemm;
+      other.unit = form;
+      if (!try_unit(other, site).empty() || other.groups_m != gemm.groups_m || other.groups_n != gemm.groups_n)
+        continue;
+      gemm.unit = form;
+      return;
+    }
+  }
+
   /// Partitions the GEMM for its unit, and says what stands in the way, if anything.
   std::string try_unit(Gemm& gemm, const Site& site) const {
     const MatrixUnit& unit = *gemm.unit;
@@ -218,7 +182,7 @@ class Selector {
 
   const Launch& launch_;
   const Context& context_;
-  BufferSet punned_, from_sums_;
+  BufferSet punned_;
   bool prefers_rows_;
 };
 

@@ -1,4 +1,4 @@
-// Picks the swizzle under which a matrix unit's plain loads from a shared tile meet the fewest bank conflicts.
+// Picks the placement under which a matrix unit's plain loads from a shared tile meet the fewest bank conflicts.
 //
 // The usual swizzle suits lanes that read eight neighbouring rows. Where they read every eighth row instead, as for a
 // tile whose rows run along N, all of them would meet in the same banks.
@@ -47,6 +47,22 @@ void add_loads(BankLoad& total, const Gemm& gemm, Role role, const Placement& pl
   }
 }
 
+/// The cheapest first. Padding takes memory, but it alone can move a row to other banks if they are wider than a line.
+std::vector<Placement> candidates_for(const Buffer& tile, const Budget& budget) {
+  std::vector<Placement> candidates;
+  for (int shift = 0; shift <= kLongestShift; shift++)
+    candidates.push_back({.swizzle_bytes = tile->placement.swizzle_bytes, .line_shift = shift});
+  for (int chunks = 1; chunks <= 2 && !budget.is_short(); chunks++)
+    candidates.push_back({.padding_bytes = chunks * Placement::kChunkBytes});
+  return candidates;
+}
+
+std::string described(const Placement& placement) {
+  if (placement.swizzle_bytes == 0) return text("rows padded by {} bytes", placement.padding_bytes);
+  return text("swizzled over {} bytes, in steps of {} row{}", placement.swizzle_bytes, placement.rows_alike(),
+              placement.rows_alike() == 1 ? "" : "s");
+}
+
 }  // namespace
 
 Launch spread_over_banks(Launch launch, const Context& context) {
@@ -66,7 +82,7 @@ Launch spread_over_banks(Launch launch, const Context& context) {
   for (const auto& [tile, uses] : readers) {
     Placement best;
     BankLoad lightest{.passes = INT64_MAX};
-    for (Placement placement = tile->placement; placement.line_shift <= kLongestShift; placement.line_shift++) {
+    for (const Placement& placement : candidates_for(tile, context.budget)) {
       BankLoad loads;
       for (const auto& [gemm, role] : uses) add_loads(loads, *gemm, role, placement, banks);
       if (loads.passes >= lightest.passes) continue;
@@ -75,9 +91,9 @@ Launch spread_over_banks(Launch launch, const Context& context) {
     }
     placed[tile] = changed(tile, [&](BufferNode& node) { node.placement = best; });
     const double slowdown = static_cast<double>(lightest.passes) / static_cast<double>(lightest.least);
-    context.report.schedule.push_back(
-        {tile->where, tile->name, text("swizzled over {} bytes, {} rows alike", best.swizzle_bytes, best.rows_alike()),
-         lightest.passes == lightest.least ? "the matrix unit's loads meet no bank conflict"
+    context.report.schedule.push_back({tile->where, tile->name, described(best),
+                                       lightest.passes == lightest.least
+                                           ? "the matrix unit's loads meet no bank conflict"
                                            : text("the matrix unit's loads take {:.3g} times the passes", slowdown)});
   }
   launch.body = replace_buffers(launch.body, placed);

@@ -42,36 +42,40 @@ struct WaveFactor {
 };
 
 const Product& product_of(const Thread& lane) { return *static_cast<const Product*>(lane.request); }
-char* first_byte(const Operand& operand) { return operand.start.span.base + operand.start.offset; }
 bool follows_marks() { return !machine_of(running()).unwritten_reads.empty(); }
+
+char* held_element(const Operand& operand, int element) {
+  return operand.start.span.base + operand.start.offset + int64_t{element} * operand.stride_bytes;
+}
+std::span<Mark> marks_of_element(const Operand& operand, int element) {
+  return {marks_at(*running().block, operand.start) + int64_t{element} * operand.stride_bytes,
+          static_cast<size_t>(operand.format.bytes)};
+}
 
 WaveFactor collect(std::span<const Thread> wave, Operand Product::*which, const WaveLayout& layout) {
   WaveFactor factor{std::vector<double>(static_cast<size_t>(kLines) * layout.k)};
-  const int held = layout.factors_held();
-  const int bytes = held * layout.factor_bytes;
+  const bool has_marks = follows_marks();
   for (int lane = 0; lane < layout.lanes(); lane++) {
-    const Operand& own = product_of(wave[lane]).*which;
     const int line = lane % kLines;
-    if (layout.repeats_factors() &&
-        std::memcmp(first_byte(own), first_byte(product_of(wave[line]).*which), bytes) != 0) {
-      throw Error(source_of(own.start.line), "{} and {} must give a WMMA the same factors", describe(wave[line]),
-                  describe(wave[lane]));
+    const Operand& own = product_of(wave[lane]).*which;
+    const Operand& first = product_of(wave[line]).*which;
+    for (int element = 0, held = layout.factors_held(); element < held; element++) {
+      const char* const place = held_element(own, element);
+      if (layout.repeats_factors() && std::memcmp(place, held_element(first, element), layout.factor_bytes) != 0) {
+        throw Error(source_of(own.start.line), "{} and {} must give a WMMA the same factors", describe(wave[line]),
+                    describe(wave[lane]));
+      }
+      own.format.read(place, 1, &factor.values[line * layout.k + layout.depth_of(lane / kLines, element)]);
+      if (has_marks)
+        factor.marks[line] = std::max(factor.marks[line], std::ranges::max(marks_of_element(own, element)));
     }
-    std::array<double, kDeepest> read;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-    own.format.read(first_byte(own), held, read.data());
-    for (int element = 0; element < held; element++) {
-      factor.values[line * layout.k + layout.depth_of(lane / kLines, element)] = read[element];
-    }
-    if (!follows_marks()) continue;
-    const Mark* marks = marks_at(*running().block, own.start);
-    factor.marks[line] = std::max(factor.marks[line], *std::max_element(marks, marks + bytes));
   }
   return factor;
 }
 
 void check_held(const Operand& operand, int elements) {
-  const int bytes = elements * operand.format.bytes;
-  locate(operand.start, bytes, std::max(4, operand.format.bytes));
+  const int bytes = (elements - 1) * operand.stride_bytes + operand.format.bytes;
+  locate(operand.start, bytes, operand.format.bytes);
   if (!machine_of(running()).grid.checked) return;
   use_marks(running());
   mark_as_read(running(), operand.start, bytes);
@@ -95,11 +99,10 @@ void wave_product(const Product& product, int gfx) {
   const WaveFactor b = collect(wave.members, &Product::b, layout);
   for (int lane = 0; lane < layout.lanes(); lane++) {
     const Operand& sums = product_of(wave.members[lane]).c;
-    const int bytes = sums.format.bytes;
     const int column = lane % kLines;
     for (int element = 0; element < layout.sums_held(); element++) {
       const int row = layout.row_of(lane / kLines, element);
-      char* const place = first_byte(sums) + element * bytes;
+      char* const place = held_element(sums, element);
       double sum = 0;
       sums.format.read(place, 1, &sum);
       const double* left = &a.values[row * layout.k];
@@ -108,8 +111,7 @@ void wave_product(const Product& product, int gfx) {
       sums.format.write(place, sum);
       if (!follows_marks()) continue;
       // A row or column that nothing wrote spoils only its own sums.
-      for (Mark& mark : std::span(marks_at(*running().block, sums.start) + element * bytes, bytes))
-        mark = std::max({mark, a.marks[row], b.marks[column]});
+      for (Mark& mark : marks_of_element(sums, element)) mark = std::max({mark, a.marks[row], b.marks[column]});
     }
   }
   machine.wake(wave.waiting);

@@ -125,7 +125,7 @@ struct Host {
   void (*sync_wave)(int line);
   /// Precedes a block barrier. `orders_tensors` is false for one that orders only shared memory.
   void (*reach_barrier)(int wave_size, bool orders_tensors, int line);
-  /// An MFMA or WMMA of the architecture gfx`gfx`.
+  /// An MFMA or WMMA of the architecture gfx`gfx`. A lane's elements of an operand lie `stride_bytes` apart.
   void (*wave_product)(const Product& product, int gfx);
 };
 

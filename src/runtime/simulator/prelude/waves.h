@@ -20,9 +20,20 @@ template <int K, class T>
 TG_FUNCTION Operand wave_factor(Pointer<T> start) {
   return K == 8 ? factor(start) : accumulator(start);
 }
-template <int K, class C, class A, class B>
+template <int K, int Step, class C, class A, class B>
 TG_SERVICE void wave_product(Pointer<C> c, Pointer<A> a, Pointer<B> b) {
-  host->wave_product({16, 16, K, wave_factor<K>(a), wave_factor<K>(b), accumulator(c), true}, TG_GFX);
+  Product product{16, 16, K, wave_factor<K>(a), wave_factor<K>(b), accumulator(c), true};
+  product.a.stride_bytes = Step * sizeof(A);
+  product.b.stride_bytes = sizeof(B);
+  product.c.stride_bytes = Step * sizeof(C);
+  host->wave_product(product, TG_GFX);
+}
+template <class T>
+TG_SERVICE void join_halves(Pointer<T> whole, Pointer<T> own) {
+  const int line = host->position(Position::Thread) % 16;
+  for (int slot = 0; slot < 16; slot++) {
+    store(slot_of(whole, slot), shuffle(element(own, slot / 2), line + slot % 2 * 16, 32, own.line));
+  }
 }
 
 }  // namespace tg

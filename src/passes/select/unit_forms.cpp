@@ -1,0 +1,79 @@
+#include "passes/select/unit_forms.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "ir/visit.h"
+
+namespace tegula {
+namespace {
+
+bool is_reached_fragment(const Buffer& buffer, const BufferSet& reached) {
+  return buffer->scope == Scope::Fragment && reached.contains(root(buffer));
+}
+
+/// The length of the runs that a lane holds along an operand's rows in memory.
+int64_t run_along_rows(const MatrixUnit::Operand& operand, bool transposed) {
+  if (!operand.registers || operand.registers->slot.empty()) return 0;
+  const Digit& first = operand.registers->slot.front();
+  return (first.axis == kRow) == transposed && first.stride == 1 ? first.extent : 0;
+}
+
+/// Whether the GEMM's sums reach no other kind of product, which would want them in the usual layout.
+bool may_rearrange_sums(const Gemm& gemm, const Stmt& body) {
+  const Buffer& sums = root(gemm.c.buffer);
+  const BufferSet reached = written_from(
+      body, [&](const Stmt& stmt, const Effects& own) { return stmt.is<Gemm>() && own.writes.contains(sums); });
+  return !any_of(body, [&](const Stmt& stmt) {
+    const auto* other = stmt.as<Gemm>();
+    if (other == nullptr) return false;
+    const bool is_alike = root(other->c.buffer) == sums && other->transpose_b == gemm.transpose_b &&
+                          other->k() == gemm.k() && other->b.buffer->type == gemm.b.buffer->type;
+    return is_reached_fragment(other->a.buffer, reached) || other->b.buffer->scope == Scope::Fragment ||
+           (is_reached_fragment(other->c.buffer, reached) && !is_alike);
+  });
+}
+
+}  // namespace
+
+BufferSet written_from(const Stmt& body, const std::function<bool(const Stmt&, const Effects&)>& starts) {
+  BufferSet reached;
+  const auto is_reached = [&](const Buffer& read) { return is_reached_fragment(read, reached); };
+  for (size_t known = SIZE_MAX; known != reached.size();) {
+    known = reached.size();
+    walk(body, [&](const Stmt& stmt) {
+      if (!stmt.is<Parallel, Copy, Gemm>()) return;
+      const Effects own = effects_of(stmt);
+      if (starts(stmt, own) || std::ranges::any_of(own.reads, is_reached))
+        reached.insert(own.writes.begin(), own.writes.end());
+    });
+  }
+  return reached;
+}
+
+std::vector<const MatrixUnit*> better_forms(const Gemm& gemm, const Stmt& body, const Target& target) {
+  const MatrixUnit& unit = *gemm.unit;
+  std::vector<const MatrixUnit*> forms = target.units;
+  std::erase_if(forms, [&](const MatrixUnit* form) {
+    return form == &unit ||
+           std::tie(form->name, form->m, form->k, form->types) != std::tie(unit.name, unit.m, unit.k, unit.types);
+  });
+  if (forms.empty()) return forms;
+
+  const bool takes_sums = is_reached_fragment(
+      gemm.a.buffer, written_from(body, [](const Stmt& stmt, const Effects& /*own*/) { return stmt.is<Gemm>(); }));
+  const auto merit = [&](const MatrixUnit* form) {
+    const int64_t a = run_along_rows(form->a, gemm.transpose_a);
+    const int64_t b = run_along_rows(form->b, gemm.transpose_b);
+    const bool continues = takes_sums && form->a.registers && form->a.registers->thread == unit.c.thread;
+    return std::tuple(continues, (a > 0 ? 1 : 0) + (b > 0 ? 1 : 0), a + b);
+  };
+  const bool keeps_sums = !may_rearrange_sums(gemm, body);
+  std::erase_if(forms, [&](const MatrixUnit* form) {
+    return merit(form) <= merit(&unit) || (keeps_sums && form->c.thread != unit.c.thread);
+  });
+  std::ranges::stable_sort(forms, std::greater(), merit);
+  return forms;
+}
+
+}  // namespace tegula
