@@ -10,6 +10,7 @@
 #include "builder/instructions.h"
 #include "builder/launches.h"
 #include "builder/matrices.h"
+#include "builder/ordering.h"
 #include "builder/reducers.h"
 #include "builder/returns.h"
 #include "builder/scalars.h"
@@ -51,6 +52,9 @@ void bind_enums(nb::module_& module) {
                            {"bitor", Atomic::Kind::BitOr},
                            {"load", Atomic::Kind::Load},
                            {"store", Atomic::Kind::Store}});
+  bind_enum<Ordering::Kind>(
+      module, "Ordering",
+      {{"extreme", Ordering::Kind::Extreme}, {"leading", Ordering::Kind::Leading}, {"whole", Ordering::Kind::Whole}});
   bind_enum<MemoryOrder>(module, "MemoryOrder",
                          {{"relaxed", MemoryOrder::Relaxed},
                           {"acquire", MemoryOrder::Acquire},
@@ -167,6 +171,11 @@ void bind_tiles(nb::module_& module) {
     reduce(builder, from, to, {.axis = axis, .combiner = combiner, .absolute = absolute, .clear = clear});
   });
   module.def("scan", &scan);
+  module.def("order", [](Builder& builder, const Operand& from, const std::optional<Operand>& values,
+                         const std::optional<Operand>& places, const std::string& operation, Ordering::Kind kind,
+                         int axis, bool descending) {
+    order(builder, from, values, places, {operation, kind, axis, descending});
+  });
   module.def("test_elements", &test_elements);
 
   module.def("atomic", [](Builder& builder, Atomic::Kind kind, const Operand& point, const MaybeExpr& value,

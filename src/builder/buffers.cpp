@@ -312,6 +312,14 @@ Region region_of(Builder& builder, const Operand& operand, std::string_view oper
   return region;
 }
 
+int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& where) {
+  const int count = static_cast<int>(rank);
+  if (dim < -count || dim >= count) {
+    throw Error(where, "dim is {}, but `{}` has the shape {}", dim, operand.name(), describe(operand.shape()));
+  }
+  return dim < 0 ? dim + count : dim;
+}
+
 Buffer whole_buffer(Builder& builder, const Operand& operand, std::string_view operation) {
   const Operand all = Operand::whole(operand.buffer);
   if (!operand.is_point() && same(operand.starts, all.starts) && same(operand.box(), all.extents)) {

@@ -53,6 +53,8 @@ Exprs resolve_starts(Builder& builder, const Buffer& buffer, Exprs starts, const
 Element element_at(Builder& builder, const Operand& operand, std::string_view operation);
 /// The region that a tile operation works on. Its extents must be constants.
 Region region_of(Builder& builder, const Operand& operand, std::string_view operation);
+/// The axis that the user's `dim` names among `rank` axes of `operand`. A negative one counts from the end.
+int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& where);
 /// The buffer of an operand that must be all of it.
 Buffer whole_buffer(Builder& builder, const Operand& operand, std::string_view operation);
 

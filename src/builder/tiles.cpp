@@ -60,14 +60,6 @@ void check_pattern(const Builder& builder, const Gemm& gemm) {
       .hint(text("each four bits of it describe {} elements of a row", gemm.sparse_group()));
 }
 
-int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& where) {
-  const int count = static_cast<int>(rank);
-  if (dim < -count || dim >= count) {
-    throw Error(where, "dim is {}, but `{}` has the shape {}", dim, operand.name(), describe(operand.shape()));
-  }
-  return dim < 0 ? dim + count : dim;
-}
-
 void check_result(Builder& builder, const Buffer& result) {
   const DType type = declared_type(result);
   if (bits_of(type) >= 8) return;

@@ -20,6 +20,7 @@ from tegula.language._layouts import *  # noqa: F403
 from tegula.language._math import *  # noqa: F403
 from tegula.language._matrices import *  # noqa: F403
 from tegula.language._memory import *  # noqa: F403
+from tegula.language._ordering import *  # noqa: F403
 from tegula.language._queries import *  # noqa: F403
 from tegula.language._refused import refused as _refused_name
 from tegula.language._schedulers import *  # noqa: F403
