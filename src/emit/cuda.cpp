@@ -148,7 +148,6 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
   const Effects effects = effects_of(body_);
   // The compiler may move a restricted pointer's accesses across barriers and fences.
   const bool threads_communicate = contains<Atomic>(body_) || any_of(body_, orders_memory);
-  const bool starts_early = launch_->waits_first || any_of(body_, waits_for_last_launch);
   std::vector<std::string> parameters;
   for (const Parameter& parameter : entry_arguments(program_)) {
     if (!parameter.tensor) {
@@ -157,7 +156,9 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
     }
     const bool written = effects.writes.contains(parameter.tensor);
     const std::string element = storage_name(parameter.tensor->type);
-    const std::string type = parameter.tensor->may_overlap || starts_early || (written && threads_communicate)
+    const bool is_shared = written ? threads_communicate || starts_early(*launch_)
+                                   : may_still_change(parameter.tensor, *launch_, program_);
+    const std::string type = parameter.tensor->may_overlap || is_shared
                                  ? text("Aliased<{}{}>", written ? "" : "const ", element)
                                  : text("{}<{}>", written ? "Output" : "Input", element);
     parameters.push_back(text("tg::{} {}", type, declare(parameter.tensor)));

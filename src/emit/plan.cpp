@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "analysis/facts.h"
 #include "ir/print.h"
 #include "ir/traits.h"
+#include "ir/visit.h"
 
 namespace tegula {
 namespace {
@@ -151,7 +153,7 @@ Artifact::Launch plan_launch(const Launch& launch, const Program& program) {
           .shared_bytes = launch.shared_bytes,
           .persistent = launch.persistent,
           .cooperative = meets_other_blocks || launch.blocks_wait,
-          .starts_early = launch.waits_first || any_of(launch.body, waits_for_last_launch),
+          .starts_early = starts_early(launch),
           .cluster_blocks = launch.cluster.empty() ? 0 : static_cast<int>(volume(launch.cluster))};
 }
 
@@ -159,6 +161,20 @@ Artifact::Launch plan_launch(const Launch& launch, const Program& program) {
 
 Formula formula_of(const Expr& expr, const Program& program, const SourceLocation& where) {
   return {FormulaWriter(program, where ? where : program.where).write(expr)};
+}
+
+bool starts_early(const Launch& launch) { return launch.waits_first || any_of(launch.body, waits_for_last_launch); }
+
+bool may_still_change(const Buffer& tensor, const Launch& launch, const Program& program) {
+  const auto reaches = [&](const Buffer& written) { return written == tensor || written->at_address; };
+  for (const Launch* later = &launch; starts_early(*later); --later) {
+    if (later == program.launches.data()) return true;
+    const Launch& earlier = later[-1];
+    // A launch with no blocks is left out, and so holds nothing back.
+    if (!Facts::on_entry(program, {}).prove(earlier.grid.front() > 0)) return true;
+    if (contains<Foreign>(earlier.body) || std::ranges::any_of(effects_of(earlier.body).writes, reaches)) return true;
+  }
+  return false;
 }
 
 std::vector<Parameter> entry_arguments(const Program& program) {

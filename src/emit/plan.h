@@ -13,6 +13,10 @@ constexpr int kWordBits = 32;
 /// launch's `entry` and `tensor_maps`.
 Artifact plan_artifact(const Program& program, const Target& target);
 
+bool starts_early(const Launch& launch);
+/// Whether a launch that still runs when `launch`, one of the program's, starts may write `tensor`.
+bool may_still_change(const Buffer& tensor, const Launch& launch, const Program& program);
+
 /// An integer expression of `program`'s symbols and scalar parameters, for the runtime to evaluate.
 Formula formula_of(const Expr& expr, const Program& program, const SourceLocation& where = {});
 

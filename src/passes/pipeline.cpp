@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "ir/traits.h"
 #include "ir/verify.h"
 #include "ir/visit.h"
 #include "passes/cost/resources.h"
@@ -214,6 +215,13 @@ class Pipeline {
   bool verifies_ = std::getenv("TEGULA_VERIFY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
 };
 
+/// Each launch after the first waits on the device for the one before, which hides part of the time to start it.
+void chain(std::vector<Launch>& launches) {
+  for (size_t index = 1; index < launches.size(); ++index) {
+    if (!any_of(launches[index].body, waits_for_last_launch)) launches[index].waits_first = true;
+  }
+}
+
 }  // namespace
 
 Program run_pipeline(Program program, const Target& target, const Variant& variant, Report& report,
@@ -228,6 +236,7 @@ Program run_pipeline(Program program, const Target& target, const Variant& varia
     state = pipeline.compile(state);
     launch = state.launch();
   }
+  if (target.overlaps_launches) chain(launches);
   state.program.launches = std::move(launches);
   report = std::move(state.report);
   std::ranges::stable_sort(report.skipped, std::greater(), &Report::Entry::bytes);

@@ -84,6 +84,7 @@ Card::Card(const DriverApi& api, int index)
   processors = attribute(DeviceAttribute::Processors);
   shared_bytes = attribute(DeviceAttribute::BlockSharedBytes);
   check(cuda.version(&cuda_version), "cuDriverGetVersion", "reading the driver's version");
+  starts_early = cuda_version >= 12030;
   cuda_version /= 1000;
 }
 

@@ -27,7 +27,8 @@ class Card final : public streams::StreamGpu {
   std::unique_ptr<Module> load(const Artifact& artifact, std::string binary) const override;
 
   const DriverApi& cuda;
-  int cuda_version = 0;  ///< The newest major version of CUDA that the driver runs.
+  int cuda_version = 0;       ///< The newest major version of CUDA that the driver runs.
+  bool starts_early = false;  ///< A graph can capture a launch that starts early, as from CUDA 12.3.
 
  private:
   std::optional<int> enter(std::string_view kernel) const override;

@@ -64,7 +64,7 @@ class CubinModule final : public streams::StreamModule {
     std::array<LaunchAttribute, 2> attributes{};
     unsigned count = 0;
     // Blocks that must all be resident cannot start beside another launch's.
-    if (launch.cooperative || launch.starts_early)
+    if (launch.cooperative || (launch.starts_early && gpu.starts_early))
       attributes[count++] = {launch.cooperative ? Kind::Cooperative : Kind::StartsEarly, {1}};
     if (const unsigned cluster = launch.cluster_blocks; cluster > 0)
       attributes[count++] = {Kind::ClusterShape, {cluster, 1, 1}};

@@ -57,13 +57,38 @@ def test_a_launch_that_starts_early_sees_the_one_before(compile_for, rng):
     np.testing.assert_array_equal(compile_for(chained(128, 64), out_idx=-1)(a, b), 2 * a.astype("float32") @ b + 1)
 
 
+def two_steps(rows):
+    @T.prim_func
+    def main(A: T.Tensor((rows, 64), "float32"), B: T.Tensor((8, 64), "float32"), C: T.Tensor((8, 64), "float32")):
+        with T.Kernel(rows // 8) as block:  # There may be no blocks, if `rows` is dynamic.
+            for i, j in T.Parallel(8, 64):
+                A[block * 8 + i, j] *= 2
+        with T.Kernel(8) as row:
+            for j in T.Parallel(64):
+                C[row, j] = A[7 - row, j] + B[row, j]
+
+    return main
+
+
+def test_a_programs_own_launches_start_early_unasked(compile_for, rng):
+    a, b = rng.normal(size=(2, 8, 64)).astype("float32")
+    np.testing.assert_array_equal(compile_for(two_steps(8), out_idx=-1)(a.copy(), b), 2 * a[::-1] + b)
+
+
+@pytest.mark.parametrize("rows, settled", [(8, ["B"]), (T.dynamic("rows"), [])])
+def test_only_what_no_running_launch_writes_may_be_read_before_the_wait(rows, settled):
+    first, second = tegula.lower(two_steps(rows), "cuda:sm_90a").kernel_source.split("__global__")[1:]
+    assert ["tg::wait_for_last_launch" in each for each in (first, second)] == [False, True]
+    assert re.findall(r"tg::Input<float> (\w)", second) == settled
+
+
 def test_waiting_costs_a_gemm_nothing_of_its_schedule_and_other_targets_nothing_at_all():
     lowered = tegula.lower(chained(128, 64), "cuda:sm_90a", pass_configs=PERSISTENT)
     assert {"teams", "persistent"} <= {entry.choice for entry in lowered.report.schedule}
     first, second, third = lowered.kernel_source.split("__global__")[1:]
     assert "\ndouble_rows(" in first and "\nmultiply(" in second and "\nmultiply(" not in third
     assert ["tg::wait_for_last_launch" in each for each in (first, second, third)] == [False, True, True]
-    assert "tg::Input<" not in second + third  # The device's compiler would read those before the wait.
+    assert not re.search(r"tg::Input<\w+> Doubled", second)  # The device's compiler might read it before the wait.
     for target in ("cuda:sm_80", "metal", "vulkan"):
         assert "last_launch" not in tegula.lower(chained(128, 64), target).kernel_source
 
