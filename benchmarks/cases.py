@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import conv2d, scaled_dot_product_attention
 
 import tegula
 import tegula.language as T
@@ -159,6 +159,39 @@ def fused_problem(M, N, K, activation):
     return Problem([a, b, bias], [c], [expected], lambda: plain(a, b, c), flop=2 * M * N * K)
 
 
+def convolution(batch, side, channels, block_M, block_K, threads):
+    """3x3 with a padding of 1, over images whose channels come last."""
+    pixels, depth = batch * side * side, 9 * channels
+
+    @T.prim_func
+    def convolve(
+        X: T.Tensor((batch, side, side, channels), "float16"),
+        W: T.Tensor((depth, channels), "float16"),
+        Y: T.Tensor((pixels, channels), "float16"),
+    ):
+        with T.Kernel(T.ceildiv(channels, 128), T.ceildiv(pixels, block_M), threads=threads) as (x, y):
+            patches = T.alloc_shared((block_M, block_K), "float16")
+            weights = T.alloc_shared((block_K, 128), "float16")
+            sums = T.alloc_fragment((block_M, 128), "float32")
+            T.clear(sums)
+            for k in T.Pipelined(T.ceildiv(depth, block_K), num_stages=3):
+                T.im2col(X, patches, y, k, 3, 1, 1, 1)
+                T.copy(W[k * block_K, x * 128], weights)
+                T.gemm(patches, weights, sums)
+            T.copy(sums, Y[y * block_M, x * 128])
+
+    return convolve
+
+
+def convolution_problem(batch, side, channels):
+    x, w = normal(batch, side, side, channels), normal(9 * channels, channels)
+    images = x.permute(0, 3, 1, 2)
+    filters = w.view(3, 3, channels, channels).permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+    expected = conv2d(images.float(), filters.float(), padding=1).permute(0, 2, 3, 1).flatten(0, 2)
+    flop = 2 * expected.numel() * 9 * channels
+    return Problem([x, w], [empty(*expected.shape)], [expected], lambda: conv2d(images, filters, padding=1), flop)
+
+
 def vector_add(size=1024):
     @T.prim_func
     def add(A: T.Tensor((size,), "float32"), B: T.Tensor((size,), "float32"), C: T.Tensor((size,), "float32")):
@@ -235,6 +268,13 @@ CASES = [
         partial(attention_backward, 4 * 16, 4096, 128, False),
         partial(attention_backward_problem, 4, 16, 4096, 128),
         pass_configs=FAST_MATH,
+    ),
+    Case(
+        "convolution 128x64x64x128",
+        "cuDNN",
+        partial(convolution, 128, 64, 128),
+        partial(convolution_problem, 128, 64, 128),
+        [{"block_M": 128, "block_K": 64, "threads": 128}, {"block_M": 64, "block_K": 32, "threads": 256}],
     ),
     Case(
         "rms norm 16384x8192",
