@@ -95,7 +95,7 @@ void Torch::note_writes(const Artifact& kernel, std::span<const nb::handle> give
   for (size_t index = 0; index < given.size(); ++index) {
     if (kernel.parameters[index].written && given[index] && is_tensor(given[index])) written.append(given[index]);
   }
-  if (written.size() > 0) increment_versions_(written);
+  if (!written.empty()) increment_versions_(written);
   if (!any_needs_gradient || !is_grad_enabled_().is(Py_True)) return;
   nb::list arguments;
   for (const nb::handle object : given) arguments.append(object ? object : nb::none());

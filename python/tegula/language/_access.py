@@ -310,8 +310,8 @@ class Access:
         return self._special(function, "__call__") or _mistakes.checked(function)
 
     def _partial(self, /, *arguments: Any, **keywords: Any) -> Any:
-        held: list[Any] = [self.captured(argument) for argument in arguments]
-        return functools.partial(*held, **{k: self.captured(v) for k, v in keywords.items()})
+        function, *held = map(self.captured, arguments)
+        return functools.partial(function, *held, **{k: self.captured(v) for k, v in keywords.items()})
 
     def _construct(self, kind: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """A constructor that is given a variable is observed, so that an attribute takes its value."""
