@@ -291,7 +291,7 @@ struct Gemm {
     Region codes;                    ///< (M or N, ...). An element holds one factor in each of its bytes, lowest first.
     DType type = DType::Float8E8M0;  ///< Of a factor, whose sign is ignored.
     int64_t run = 0;
-    /// Element k takes factor `(start + k) / run` of its line, counted round and round. A multiple of `run`, or of K.
+    /// Element k takes factor `(start + k) / run` of its line, modulo the number that a line has.
     Expr start;
     bool interleaved = false;  ///< The elements lie column by column, and in a column row r is next to row r + 32.
     TEGULA_FIELDS(Scales, codes, type, run, start, interleaved)

@@ -71,7 +71,7 @@ def _parsed(compute_version: str) -> tuple[int, ...]:
 
 def _target_arch(compute_version: str | tuple[int, ...]) -> str:
     major, minor = _parsed(compute_version) if isinstance(compute_version, str) else compute_version
-    return f"{major}{minor}{'a' if major == 9 else ''}"
+    return f"{major}{minor}{'a' if major >= 9 else ''}"
 
 
 def _version_from(*least: int) -> Callable[..., bool]:

@@ -51,8 +51,9 @@ Work work_of(const Stmt& stmt, const Target& target) {
   if (const auto* gemm = stmt.as<Gemm>()) {
     // A unit that takes its operands from registers reaches about this part of the peak.
     constexpr double kThroughRegisters = 0.6;
+    const int64_t depth = gemm->k() / (gemm->packed ? 2 : 1);
     work.asynchronous = gemm->unit->asynchronous;
-    work.matrix = static_cast<double>(gemm->m() * gemm->n() * gemm->k() * bytes_of(gemm->a.buffer->type)) /
+    work.matrix = static_cast<double>(gemm->m() * gemm->n() * depth * bytes_of(gemm->a.buffer->type)) /
                   static_cast<double>(target.rates.product_bytes_per_cycle) /
                   (work.asynchronous ? 1 : kThroughRegisters);
   } else if (stmt.is<Combine>()) {

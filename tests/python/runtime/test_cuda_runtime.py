@@ -50,10 +50,26 @@ def test_scenarios_against_a_mock_driver(mock_driver):
 @needs_toolkit
 def test_auto_says_once_why_it_passes_over_an_old_gpu(mock_driver):
     code = "import tegula, scenarios; print([tegula.compile(scenarios.copy_program()).target for _ in range(2)])"
-    settings = os.environ | {"LD_LIBRARY_PATH": mock_driver, "MOCK_CUDA_IS_OLD": "1"}
+    settings = os.environ | {"LD_LIBRARY_PATH": mock_driver, "MOCK_CUDA_CAPABILITY": "70"}
     run = subprocess.run([sys.executable, "-c", code], env=settings, cwd=MOCK, capture_output=True, text=True)
     assert run.returncode == 0 and "cuda" not in run.stdout, run.stderr
     assert run.stderr.count("not cuda, as cuda:0 is an sm_70 device") == 1
+
+
+@needs_toolkit
+@pytest.mark.parametrize(
+    "capability, own, other", [(75, "sm_75", "cuda:sm_90a+standin"), (121, "sm_121a", "cuda:sm_120")]
+)
+def test_auto_takes_turing_and_blackwell_which_also_run_borrowed_schedules(mock_driver, capability, own, other):
+    code = f"""if True:
+        import tegula, scenarios
+        for target in ("auto", "{other}"):
+            kernel = tegula.compile(scenarios.copy_program(), target=target)
+            kernel(*scenarios.vectors(), 1.0)
+            print(kernel.target, "for '{own}'" in kernel.report.compiler_log)"""
+    settings = os.environ | {"LD_LIBRARY_PATH": mock_driver, "MOCK_CUDA_CAPABILITY": str(capability)}
+    run = subprocess.run([sys.executable, "-c", code], env=settings, cwd=MOCK, capture_output=True, text=True)
+    assert run.stdout.split() == [f"cuda:{own}", "True", other, "True"], run.stderr
 
 
 # It refuses every program, and gives its own folder as the reason.

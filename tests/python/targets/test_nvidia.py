@@ -85,7 +85,7 @@ def test_loads_stay_out_of_registers_that_the_sums_need():
     assert runs_ahead(128) and not runs_ahead(192)
 
 
-@pytest.mark.parametrize("target", [GEFORCE, "cuda:sm_100", "cuda:sm_100a"])
+@pytest.mark.parametrize("target", [GEFORCE, "cuda:sm_100"])
 def test_a_producer_feeds_blackwells_mma_by_tma(target, rng):
     kernel = compiled(matmul(200, 72, 136, 64, 64, 32, 3, 128), target, out_idx=-1, pass_configs=PERSISTENT)
     a, b = (rng.integers(-3, 4, shape).astype("float16") for shape in [(200, 136), (136, 72)])
