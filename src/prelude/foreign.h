@@ -7,15 +7,23 @@
 #define TG_CUDA_TYPES
 #endif
 #elif defined(__HIP__)
-// Some versions of hiprtc define these, each in its own way.
-#define int8_t tg::i8
-#define int16_t tg::i16
-#define int32_t int
-#define int64_t tg::i64
-#define uint8_t tg::u8
-#define uint16_t tg::u16
-#define uint32_t tg::u32
-#define uint64_t tg::u64
+// Before ROCm 7, hiprtc defines some of these, and not as <stdint.h> does. Under other names, neither can clash.
+#define int8_t tg_int8_t
+#define int16_t tg_int16_t
+#define int32_t tg_int32_t
+#define int64_t tg_int64_t
+#define uint8_t tg_uint8_t
+#define uint16_t tg_uint16_t
+#define uint32_t tg_uint32_t
+#define uint64_t tg_uint64_t
+typedef __INT8_TYPE__ int8_t;
+typedef __INT16_TYPE__ int16_t;
+typedef __INT32_TYPE__ int32_t;
+typedef __INT64_TYPE__ int64_t;
+typedef __UINT8_TYPE__ uint8_t;
+typedef __UINT16_TYPE__ uint16_t;
+typedef __UINT32_TYPE__ uint32_t;
+typedef __UINT64_TYPE__ uint64_t;
 #else
 #include <math.h>
 #include <stdint.h>

@@ -130,7 +130,8 @@ class Placer {
   }
 
   Meeting who_meets(const Touches& earlier, const Summary& part, const Scene& scene) const {
-    const int warp = target_.warp_size;
+    // A warp's barrier may be met by one warp of the language alone, also where the device's are wider.
+    const int warp = std::min(target_.warp_size, kLanes);
     const Threads& team = scene.team;
     const bool has_warps = warp == kLanes && team.count > warp && team.first % warp == 0 &&
                            (team.count % warp == 0 || team.first + team.count == launch_.threads);

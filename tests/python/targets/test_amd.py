@@ -111,6 +111,19 @@ def test_each_half_of_a_wave_is_a_warp_of_its_own(rng):
     np.testing.assert_array_equal(out[:, 32:].reshape(3, 2, 32), expected)
 
 
+def test_a_warps_barrier_does_not_stand_in_for_one_of_the_whole_wave():
+    @T.prim_func
+    def main(out: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            tile = T.alloc_shared((64,), "int32")
+            tile[thread] = thread
+            T.sync_warp()
+            out[thread] = tile[63 - thread]
+
+    np.testing.assert_array_equal(simulated(main, "gfx942", out_idx=-1)(), np.arange(64)[::-1])
+
+
 def reversal():
     """Threads pass values to each other through shared memory, and then through a tensor."""
 
