@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "runtime/simulator/marks.h"
+#include "runtime/simulator/tensor_memory.h"
 #include "support/integers.h"
 #include "support/interrupt.h"
 
@@ -148,6 +149,7 @@ void Machine::finish(Thread& thread) {
   *std::ranges::find(cluster.blocks, block) = nullptr;
   report_suspicion();
   for (const auto& entry : block->phase_barriers) check_drained(entry.second.loads, thread, "a bulk load into");
+  if (block->tensor_memory) block->tensor_memory->check_freed(*block);
   resident_.remove_if([&](const Block& other) { return &other == block; });
 }
 

@@ -23,6 +23,7 @@ constexpr int kNamedBarriers = 16;
 
 struct Block;
 class Machine;
+class TensorMemory;
 struct Thread;
 using Threads = std::vector<Thread*>;
 using Marks = std::vector<Mark>;
@@ -134,6 +135,7 @@ struct Block {
   int barriers_made = 0;
   int spare_registers = 0;
   Threads wanting_registers;
+  std::shared_ptr<TensorMemory> tensor_memory;  ///< Null until a thread uses it.
 
   char* shared() { return reinterpret_cast<char*>(memory.data()); }
   /// From the start of this block's shared memory.

@@ -181,9 +181,6 @@ std::vector<Chunk> chunks_of(const Operand& tile, int lines, int k) {
   const bool swapped = !tile.k_major && tile.swizzle_bytes == 0;
   const int next_rows = swapped ? tile.leading_bytes : tile.stride_bytes;
   const int next_columns = swapped ? tile.stride_bytes : tile.leading_bytes;
-  if (!tile.k_major && bytes != 2) {
-    throw Error(source_of(tile.start.line), "wgmma cannot transpose elements of {} bytes", bytes);
-  }
   std::vector<Chunk> chunks;
   for (int row = 0; row < (tile.k_major ? lines : k); row++) {
     for (int column = 0; column < (tile.k_major ? k : lines); column += run) {
@@ -216,10 +213,11 @@ LineMarks record_reads(const Operand& tile, const std::vector<Chunk>& chunks, st
   constexpr size_t kMostLines = 256;
   LineMarks marks;
   const Observer* warps[kWarps];
-  for (int warp = 0; warp < kWarps; warp++) warps[warp] = &threads[warp * kWarpSize].observer;
+  size_t count = 0;
+  for (; count * kWarpSize < threads.size(); count++) warps[count] = &threads[count * kWarpSize].observer;
   for (const Chunk& chunk : chunks) {
     record(*running().block, {tile.start.span, chunk.offset, tile.start.line}, kChunkBytes, Use::Read, stamp,
-           by_warp ? std::span(warps + chunk.line / 16, 1) : std::span(warps, kWarps));
+           by_warp ? std::span(warps + chunk.line / 16, 1) : std::span(warps, count));
     const Marks found = std::exchange(running().carried, {});
     for (size_t byte = 0; byte < found.size(); byte++) {
       marks.resize(kMostLines);
@@ -239,6 +237,12 @@ int stored_depth(const SparseProduct& request) {
 }
 
 }  // namespace
+
+SharedFactor read_shared_factor(const Operand& tile, int lines, int k, const Stamp& stamp) {
+  const std::vector<Chunk> chunks = chunks_of(tile, lines, k);
+  LineMarks marks = record_reads(tile, chunks, {&running(), 1}, false, stamp);
+  return {gather(tile, chunks, k), std::move(marks)};
+}
 
 void mma(const Product& product) { sparse_mma({product}); }
 void wgmma(const Product& product) { sparse_wgmma({product}); }
@@ -273,6 +277,10 @@ void sparse_wgmma(const SparseProduct& given) {
   const int line = product.c.start.line;
   const bool a_is_shared = product.a.start.span.space == Space::Shared;
   if (threads.size() != kGroupSize) throw Error(source_of(line), "wgmma needs a whole warpgroup");
+  for (const Operand* tile : {&product.a, &product.b}) {
+    if (tile->k_major || tile->format.bytes == 2) continue;
+    throw Error(source_of(line), "wgmma cannot transpose elements of {} bytes", tile->format.bytes);
+  }
   if (!a_is_shared) check_registers(product.a, product.m * depth, kGroupSize);
   check_registers(product.c, product.m * product.n, kGroupSize, product.accumulate ? Use::Read : Use::Write);
   SparseProduct request = given;

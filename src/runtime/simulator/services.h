@@ -15,6 +15,7 @@ enum Instruction : int {
   kMma,
   kWgmma,
   kCommit,
+  kTensorMemory,
   kNamedBarrier
 };
 
@@ -111,6 +112,22 @@ void mma(const Product& product);
 void wgmma(const Product& product);
 void sparse_mma(const SparseProduct& product);
 void sparse_wgmma(const SparseProduct& product);
+/// A factor as `k` values for each row of A or column of B, and the highest mark in each of those, if any has one.
+struct SharedFactor {
+  std::vector<double> values;
+  Marks marks;
+};
+/// Reads a tile for a product that the running thread issues alone.
+SharedFactor read_shared_factor(const Operand& tile, int lines, int k, const Stamp& stamp);
+
+// ---- tensor_memory.cpp and tensor_products.cpp
+
+void allocate_tensor(const Place& slot, int columns);
+void free_tensor(unsigned address, int columns, int line);
+void move_tensor(const Place& registers, unsigned address, int bits, int repeats, bool stores);
+void order_tensor(TensorOrder step);
+void tensor_product(const TensorProduct& product);
+void arrive_after_products(const Place& barrier);
 
 // ---- wave_products.cpp
 

@@ -47,6 +47,9 @@ constexpr std::string_view kPrelude[] = {
 constexpr std::string_view kCudaInstructions =
 #include "runtime/simulator/prelude/instructions.h.inc"
     ;
+constexpr std::string_view kTensorInstructions =
+#include "runtime/simulator/prelude/tensor_memory.h.inc"
+    ;
 constexpr std::string_view kHipInstructions =
 #include "runtime/simulator/prelude/waves.h.inc"
     ;
@@ -128,6 +131,12 @@ constexpr Host kHost{
     .sync_wave = sync_wave,
     .reach_barrier = reach_barrier,
     .wave_product = wave_product,
+    .allocate_tensor = allocate_tensor,
+    .free_tensor = free_tensor,
+    .move_tensor = move_tensor,
+    .order_tensor = order_tensor,
+    .tensor_product = tensor_product,
+    .arrive_after_products = arrive_after_products,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {
@@ -144,6 +153,7 @@ std::string host_program(const Artifact& artifact, bool checked) {
   for (const std::string_view part : kPrelude) source += part;
   if (is_metal(artifact)) return metal_program(artifact, source);
   source += kCudaInstructions;
+  if (artifact.source.find("tg::allocate_tensor<") != std::string::npos) source += kTensorInstructions;
   if (constexpr std::string_view kHip = "hip:gfx"; artifact.target.starts_with(kHip)) {
     source += text("#define TG_GFX {}\n{}", std::stoi(artifact.target.substr(kHip.size())), kHipInstructions);
   }

@@ -66,6 +66,27 @@ struct SparseProduct {
   Place pattern;  ///< One register.
 };
 
+/// A matrix descriptor of shared memory, and a place in the buffer that it was made from.
+struct Descriptor {
+  unsigned long long bits;
+  Place origin;
+};
+
+enum class TensorKind : int { F16, Tf32, F8f6f4, I8 };
+enum class TensorOrder : int { Loads, Stores, BeforeSync, AfterSync };
+
+/// The operands of a tcgen05.mma.
+struct TensorProduct {
+  static constexpr int kCodes = 3;
+  TensorKind kind;
+  unsigned instruction;
+  unsigned sums;
+  bool a_is_shared;  ///< If not, the bits of `a` are an address in tensor memory.
+  Descriptor a, b;
+  bool accumulate;
+  Format formats[kCodes];  ///< The type that each code stands for in this kind.
+};
+
 struct Box {
   const void* map;
   int rank;
@@ -127,6 +148,14 @@ struct Host {
   void (*reach_barrier)(int wave_size, bool orders_tensors, int line);
   /// An MFMA or WMMA of the architecture gfx`gfx`. A lane's elements of an operand lie `stride_bytes` apart.
   void (*wave_product)(const Product& product, int gfx);
+
+  // Of Blackwell's tensor memory. A move has the shape 16x`bits`b.
+  void (*allocate_tensor)(const Place& slot, int columns);
+  void (*free_tensor)(unsigned address, int columns, int line);
+  void (*move_tensor)(const Place& registers, unsigned address, int bits, int repeats, bool stores);
+  void (*order_tensor)(TensorOrder step);
+  void (*tensor_product)(const TensorProduct& product);
+  void (*arrive_after_products)(const Place& barrier);
 };
 
 }  // namespace tegula::simulator
