@@ -14,6 +14,7 @@
 #include "builder/reducers.h"
 #include "builder/returns.h"
 #include "builder/scalars.h"
+#include "builder/tensor_memory.h"
 #include "builder/threads.h"
 #include "builder/tiles.h"
 #include "builder/vectors.h"
@@ -88,6 +89,9 @@ void bind_buffers(nb::module_& module) {
   module.def("allocate", [](Builder& builder, const std::string& name, int type, Scope scope, const Exprs& shape) {
     return Operand::whole(allocate(builder, name, static_cast<DType>(type), scope, shape));
   });
+  module.def("allocate_in_tensor_memory", [](Builder& builder, const std::string& name, int type, const Exprs& shape) {
+    return Operand::whole(allocate_in_tensor_memory(builder, name, static_cast<DType>(type), shape));
+  });
   module.def("view",
              [](Builder& builder, const std::string& name, const Operand& source, const Exprs& shape, int type) {
                return Operand::whole(make_view(builder, name, source, shape, static_cast<DType>(type)));
@@ -153,6 +157,15 @@ void bind_tiles(nb::module_& module) {
           .clear = clear,
           .policy = static_cast<WarpPolicy>(policy),
           .user_waits = user_waits});
+  });
+  module.def("signalled_gemm", [](Builder& builder, const Operand& a, const Operand& b, const Operand& c,
+                                  bool transpose_a, bool transpose_b, const Expr& clear, int policy) {
+    gemm(builder, a, b, c,
+         {.transpose_a = transpose_a,
+          .transpose_b = transpose_b,
+          .clear = clear,
+          .policy = static_cast<WarpPolicy>(policy),
+          .signalled = true});
   });
   module.def("sparse_gemm", [](Builder& builder, const Operand& a, const Operand& pattern, const Operand& b,
                                const Operand& c, bool transpose_a, bool transpose_pattern, bool transpose_b,
@@ -245,6 +258,7 @@ void bind_threads(nb::module_& module) {
   module.def("start_expected_load", &start_expected_load);
   module.def("expect_bytes", &expect_bytes);
   module.def("arrive_after_loads", &arrive_after_loads);
+  module.def("arrive_after_products", &arrive_after_products);
   module.def("meet_by_name", &meet_by_name);
   module.def("ask_for_registers", &ask_for_registers);
   module.def("dot_four", &dot_four);

@@ -89,8 +89,8 @@ Destination::Destination(std::string name, bool use_device) : name_(std::move(na
   if (name_.starts_with(kArchitectureFlag)) name_ = "cuda:" + name_.substr(kArchitectureFlag.size());
   stands_in_ = is_cuda() && name_.ends_with("+standin");
   if (stands_in_) name_.resize(name_.rfind('+'));
-  forces_wmma_ = is_cuda() && name_.ends_with("+wmma");
-  if (forces_wmma_) name_.resize(name_.rfind('+'));
+  if (is_cuda() && (name_.ends_with("+wmma") || name_.ends_with("+tcgen05"))) units_ = name_.substr(name_.rfind('+'));
+  name_.resize(name_.size() - units_.size());
   if (is_vulkan()) name_ = Target::named(name_).name;
 
   const char* const choices =
@@ -111,11 +111,10 @@ const Gpu* Destination::gpu(std::optional<int> index) const {
 Target Destination::target(const Gpu* gpu) const {
   if (is_vulkan() && use_device_) return vulkan_target(name_, vulkan::description().limits);
   if (is_hip()) return fitted_to(gpu, hip_target(name_, gpu));
-  const std::string suffix = forces_wmma_ ? "+wmma" : "";
   if (const std::string age = gpu != nullptr ? age_of(*gpu) : ""; !age.empty()) throw UnsupportedError({}, "{}", age);
   const std::string own = gpu != nullptr ? gpu->architecture : "sm_90a";
-  Target target = Target::named((name_ == "cuda" ? "cuda:" + own : name_) + suffix);
-  if (stands_in_) target = stand_in(target, Target::named("cuda:" + own + suffix));
+  Target target = Target::named((name_ == "cuda" ? "cuda:" + own : name_) + units_);
+  if (stands_in_) target = stand_in(target, Target::named("cuda:" + own + units_));
   if (gpu != nullptr && !can_compile_for(target, *gpu)) {
     throw UnsupportedError({}, "{} is an {} device, and cannot run code for {}", to_string(gpu->device), own,
                            target.architecture)

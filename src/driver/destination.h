@@ -30,7 +30,7 @@ class Destination {
   std::string name_;
   std::string passed_over_;
   bool use_device_;
-  bool forces_wmma_ = false;
+  std::string units_;  ///< The suffix that asks for other matrix units, if any.
   bool stands_in_ = false;
 };
 

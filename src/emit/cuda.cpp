@@ -200,6 +200,7 @@ void CudaPrinter::print_setup() {
     close();
   }
   if (!barriers.empty()) invoke("tg::sync_block");
+  allocate_tensors();
 }
 
 std::string CudaPrinter::pointer(const Buffer& buffer) const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <cctype>
+
 #include "emit/printer.h"
 #include "support/sections.h"
 #include "target/target.h"
@@ -52,6 +54,8 @@ constexpr std::string_view kFiles[] = {
 #include "prelude/cuda_memory.cuh.inc"
     ,
 #include "prelude/cuda_instructions.cuh.inc"
+    ,
+#include "prelude/cuda_tensor_memory.cuh.inc"
 };
 
 /// The operands of one asm statement, which must list those that it writes first.
@@ -279,6 +283,43 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   }
   definitions_.insert(
       operands.define(text("{}({})", function, parameters), text("{} {};", opcode, join(arguments)), true));
+  return "tg::" + function;
+}
+
+std::string CudaPrelude::function_for(const TensorMove& move) {
+  const DType type = move.registers.buffer->type;
+  const int bits = bytes_of(type) == 4 ? 256 : 128;
+  const int repeats = move.count * bits_of(type) / (bits / 2);
+  AsmOperands operands;
+  const std::string registers = operands.add_registers(move.stores ? "" : "=", "registers", type, move.count, true);
+  const std::string address = operands.add("r", "address");
+  const std::string form = text("sync.aligned.16x{}b.x{}.b32", bits, repeats);
+  const std::string function = text("{}_tensor<{}, {}>", move.stores ? "store" : "load", bits, repeats);
+  definitions_.insert(operands.define(text("{}({}* registers, u32 address)", function, Printer::type_name(type)),
+                                      move.stores ? text("tcgen05.st.{} [{}], {};", form, address, registers)
+                                                  : text("tcgen05.ld.{} {}, [{}];", form, registers, address),
+                                      true));
+  return "tg::" + function;
+}
+
+std::string CudaPrelude::tensor_product(const MatrixMultiply& product) {
+  const DType type = product.a.start.buffer->type;
+  const std::string kind = !is_float(type)       ? "I8"
+                           : bits_of(type) == 8  ? "F8f6f4"
+                           : bits_of(type) == 16 ? "F16"
+                                                 : "Tf32";
+  const bool a_is_shared = product.a.start.buffer->scope == Scope::Shared;
+  AsmOperands operands;
+  const std::vector<std::string> arguments{text("[{}]", operands.add("r", "sums")),
+                                           a_is_shared ? operands.add("l", "a") : text("[{}]", operands.add("r", "a")),
+                                           operands.add("l", "b"), operands.add("r", "instruction")};
+  const std::string function = text("tensor_mma<tg::TensorKind::{}>", kind);
+  definitions_.insert(operands.define(
+      text("{}(u32 sums, {} a, u64 b, u32 instruction, bool accumulate)", function, a_is_shared ? "u64" : "u32"),
+      text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; tcgen05.mma.cta_group::1.kind::{}{} {}, adds;}}",
+           operands.add("r", "u32(accumulate)"), static_cast<char>(std::tolower(kind.front())), kind.substr(1),
+           join(arguments)),
+      true));
   return "tg::" + function;
 }
 

@@ -15,6 +15,8 @@ class CudaPrelude {
   /// Each defines the function that issues the instruction, and returns its name with its template arguments.
   std::string function_for(const MatrixMultiply& product);
   std::string function_for(const BulkMove& move);
+  std::string function_for(const TensorMove& move);
+  std::string tensor_product(const MatrixMultiply& product);
   /// A lane has `count` elements of each tile.
   std::string wmma_transfer(const Buffer& array, int count, Scope memory, bool column_major, bool stores);
   std::string wmma_product(const MatrixMultiply& product, int operand_count, int sum_count);

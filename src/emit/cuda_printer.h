@@ -44,6 +44,8 @@ class CudaPrinter : public Printer {
   void pin(const std::vector<Buffer>& buffers);
   /// The address of an operand of an instruction that takes shared memory by its address there.
   std::string operand_place(const Element& element);
+  /// The 16-byte chunks that lie before a shared element.
+  static Expr chunk_of(const Element& start);
   std::string factor(const MatrixMultiply::Operand& operand);
   void print_node(const Allocate& allocate);
   void print_node(const Atomic& atomic);
@@ -63,6 +65,13 @@ class CudaPrinter : public Printer {
   void print_node(const Move& move);
   void print_node(const BulkMove& move);
   void print_node(const MatrixMultiply& product);
+
+  // ---- cuda_tensors.cpp
+  void allocate_tensors();
+  std::string cell_address(const Element& cell);
+  void print_node(const FreeTensors& free);
+  void print_node(const TensorMove& move);
+  void multiply_in_tensor_memory(const MatrixMultiply& product);
 
   // ---- cuda_wmma.cpp
 

@@ -37,8 +37,8 @@ bool CudaPrinter::print_any(const Stmt& stmt) {
 void CudaPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
   if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
-                 BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply, GridDependency, ClusterStep, Send>(
-          stmt)) {
+                 BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply, GridDependency, ClusterStep, Send,
+                 TensorMove, FreeTensors>(stmt)) {
     Printer::statement(stmt);
   }
 }
@@ -156,6 +156,7 @@ std::string CudaPrinter::operand_place(const Element& element) {
 }
 
 void CudaPrinter::print_node(const Arrive& arrive) {
+  if (arrive.after_products) return invoke("tg::arrive_after_products", {operand_place(arrive.barrier)});
   if (arrive.after_loads && target_.has(CopyInstruction::Asynchronous))
     return invoke("tg::arrive_after_loads", {operand_place(arrive.barrier)});
   if (arrive.block) {
@@ -192,6 +193,13 @@ void CudaPrinter::print_node(const Wait& wait) {
 }
 
 void CudaPrinter::print_node(const Fence& fence) {
+  if (fence.kind == Fence::Kind::BeforeSync) return invoke("tg::fence_before_sync");
+  if (fence.kind == Fence::Kind::AfterSync) return invoke("tg::fence_after_sync");
+  if (fence.kind == Fence::Kind::TensorStores) return invoke("tg::wait_tensor_stores");
+  if (fence.kind == Fence::Kind::TensorLoads) {
+    invoke("tg::wait_tensor_loads");
+    return pin(fence.registers);
+  }
   pin(fence.registers);
   if (fence.kind == Fence::Kind::AsyncProxy && !launch_->cluster.empty()) return invoke("tg::fence_cluster_proxy");
   invoke(fence.kind == Fence::Kind::Matrix ? "tg::fence_matrix" : "tg::fence_async_proxy");
@@ -230,18 +238,21 @@ void CudaPrinter::print_node(const BulkMove& move) {
   invoke(prelude_.function_for(move), arguments);
 }
 
+// Divided here, term by term, the offset stays a sum whose constant part folds into the descriptor.
+Expr CudaPrinter::chunk_of(const Element& start) {
+  return Facts().simplify(start.indices.front() / (Placement::kChunkBytes / bytes_of(start.buffer->type)));
+}
+
 std::string CudaPrinter::factor(const MatrixMultiply::Operand& operand) {
   const Buffer& buffer = operand.start.buffer;
   if (buffer->scope != Scope::Shared) return place(operand.start);
-  // Divided here, term by term, the offset stays a sum whose constant part folds into the descriptor.
-  const Expr chunk =
-      Facts().simplify(operand.start.indices.front() / (Placement::kChunkBytes / bytes_of(buffer->type)));
   return text("tg::tile<{}, {}, {}{}>({}, {})", root(buffer)->placement.swizzle_bytes, operand.leading_bytes,
-              operand.stride_bytes, operand.k_major ? "" : ", false", pointer(buffer), print(chunk));
+              operand.stride_bytes, operand.k_major ? "" : ", false", pointer(buffer), print(chunk_of(operand.start)));
 }
 
 void CudaPrinter::print_node(const MatrixMultiply& product) {
   if (product.c.buffer->tiles) return multiply_tiles(product);
+  if (product.c.buffer->scope == Scope::Tensor) return multiply_in_tensor_memory(product);
   std::vector<std::string> arguments{place(product.c), factor(product.a), factor(product.b)};
   if (product.pattern) arguments.push_back(place(*product.pattern));
   for (const Element& word : product.scales) arguments.push_back(place(word));

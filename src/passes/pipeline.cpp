@@ -41,6 +41,7 @@ const std::vector<Stage> kForThreads{
     // First, so that no later phase needs a case for each way to write a loop or a reduction.
     {Phase::Normalise, {
         PASS(fit_launch),
+        PASS(drop_product_waits),
         PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),
@@ -67,6 +68,7 @@ const std::vector<Stage> kForThreads{
         PASS(bypass_tiles)}},
     // A unit dictates the placement of its operands, which decides how they can be copied.
     {Phase::Select, {
+        PASS(place_in_tensor_memory),
         PASS(stage_operands),
         PASS(select_units),
         PASS(read_operands_directly),
@@ -93,6 +95,8 @@ const std::vector<Stage> kForThreads{
         PASS(fold_clears),
         PASS(order_issue),
         PASS(stage_stores),
+        PASS(keep_in_tensor_memory),
+        PASS(issue_apart),
         PASS(defer_stores),
         PASS(expand_stores),
         PASS(hold_in_matrices)}},
@@ -100,10 +104,12 @@ const std::vector<Stage> kForThreads{
     {Phase::Synchronise, {
         PASS(place_waits),
         PASS(plan_memory),
+        PASS(plan_tensor_memory),
         PASS(trade_registers),
         PASS(place_barriers),
         PASS(widen_barriers),
         PASS(take_turns),
+        PASS(signal_products),
         PASS(follow_trades)}},
     // Last, because it discards the tiles that every other phase reasons about.
     {Phase::Lower, {

@@ -8,6 +8,7 @@
 #include "target/amd.h"
 #include "target/apple.h"
 #include "target/opaque_units.h"
+#include "target/tensor_units.h"
 #include "target/units.h"
 
 namespace tegula {
@@ -115,6 +116,8 @@ Target Target::named(std::string_view name) {
 
   if (name.starts_with("hip")) return amd_target(name);
   if (name.starts_with("vulkan")) return vulkan_target(name);
+  if (name.starts_with("cuda") && name.ends_with("+tcgen05"))
+    return with_tcgen05(named(name.substr(0, name.rfind('+'))));
   if (name.starts_with("cuda") && name.ends_with("+wmma")) return with_wmma(named(name.substr(0, name.find('+'))));
 
   constexpr std::string_view kPrefix = "cuda:sm_";

@@ -25,6 +25,7 @@ from tegula.language._queries import *  # noqa: F403
 from tegula.language._refused import refused as _refused_name
 from tegula.language._schedulers import *  # noqa: F403
 from tegula.language._statements import *  # noqa: F403
+from tegula.language._tensor_memory import *  # noqa: F403
 from tegula.language._threads import *  # noqa: F403
 from tegula.language._tiles import *  # noqa: F403
 from tegula.language._values import Expr as _Expr

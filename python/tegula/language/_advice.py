@@ -4,9 +4,9 @@
 INSTEAD = {
     # Other hardware.
     "T.gemm_blockscaled, with a fragment as its accumulator": "*_blockscaled make_blockscaled_* *_block_scale",
-    "a dense T.gemm, since Blackwell's instructions are not generated": "tcgen05_gemm_sp",
-    "T.gemm with a fragment as its accumulator, since Blackwell's instructions are not generated": (
-        "tcgen05_* TCGEN05* ptx_tcgen05_* alloc_tcgen05_* initialize_tcgen05_* *_tmem compute_umma_descriptor"
+    "T.gemm_blockscaled, which moves the scales itself": "tcgen05_cp_warpx4 tcgen05_sf_warp_transpose",
+    "T.tcgen05_gemm, which makes the descriptors": (
+        "tcgen05_mma TCGEN05* ptx_tcgen05_* alloc_tcgen05_* initialize_tcgen05_* compute_umma_descriptor"
     ),
     "T.copy, with one call for each row that is gathered or scattered": "tma_gather4 tma_gather4_bytes tma_scatter4",
     "T.Persistent or T.PersistentTileScheduler": "clc_*",
@@ -14,7 +14,7 @@ INSTEAD = {
     "float8_e4m3fn, float8_e5m2 or float4_e2m1fn": "float4_e2m1_unpacked* float6_e[23]m[23]fn* float8_e3m4*",
     "the vector of float32 that has as many lanes": "tfloat32x*",
     # Matrix instructions by hand.
-    "T.gemm_sp": "ptx_mma_sp ptx_wgmma_sp_* *SparseTensorCoreIntrinEmitter",
+    "T.gemm_sp": "tcgen05_gemm_sp ptx_mma_sp ptx_wgmma_sp_* *SparseTensorCoreIntrinEmitter",
     "T.wgmma_gemm and T.wait_wgmma, which make the descriptors": (
         "ptx_wgmma_* wgmma_mma WGMMA* alloc_wgmma_desc alloc_descriptor initialize_wgmma_descriptor "
         "increase_descriptor_offset compute_gmma_descriptor"

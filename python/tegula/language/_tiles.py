@@ -141,12 +141,12 @@ def _product(*, user_waits: bool) -> Callable[..., None]:
         mbar: Any = None,
     ) -> None:
         """`C += op(A) @ op(B)`; with `clear_accum`, `C =`."""
-        if mbar is not None:
-            raise unsupported("T.gemm has no `mbar`, which is Blackwell's", "leave it out, and do not wait for it")
         whole(k_pack, "k_pack", 1)
         matrices = (operand(matrix, "T.gemm") for matrix in (A, B, C))
         transposed = flag(transpose_A, "transpose_A"), flag(transpose_B, "transpose_B")
         core.gemm(builder(), *matrices, *transposed, node(clear_accum), _policy(policy), user_waits)
+        if mbar is not None:
+            core.arrive_after_products(builder(), operand(mbar, "T.gemm"))
 
     product.__name__ = product.__qualname__ = "wgmma_gemm" if user_waits else "gemm"
     return product

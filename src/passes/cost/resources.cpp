@@ -34,7 +34,7 @@ int registers_to_issue(const Stmt& stmt) {
   int most = 0;
   walk(stmt, [&](const Stmt& inner) {
     const auto* gemm = inner.as<Gemm>();
-    if (!gemm) return;
+    if (!gemm || gemm->unit->in_tensor_memory) return;
     const int sums = gemm->unit->m * instruction_width(*gemm) / gemm->unit->threads * bytes_of(gemm->c.buffer->type);
     most = std::max(most, sums / kRegisterBytes + RegisterBudget::kConsumerScalars);
   });

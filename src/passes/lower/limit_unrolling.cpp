@@ -17,7 +17,7 @@ constexpr int64_t kLargestArray = 512 << 10;
 BufferSet matrix_arrays(const Stmt& body) {
   BufferSet arrays;
   walk(body, [&](const Stmt& stmt) {
-    if (!stmt.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply>()) return;
+    if (!stmt.is<MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply, TensorMove>()) return;
     visit_fields(stmt, {.buffer = [&](const Buffer& buffer) {
                    if (buffer->scope == Scope::Local) arrays.insert(root(buffer));
                  }});

@@ -55,11 +55,7 @@ class Feed {
       return {{registers_, {(is_fetched() ? tile : tile * (gemm_.k() / unit.k) + step) * slots}, true}};
     }
     const Element start = view_.at(group * (view_.outer / view_.groups) + tile * tile_extent, step * depth());
-    const int64_t swizzle = root(start.buffer)->placement.swizzle_bytes;
-    return {.start = {start.buffer, {unswizzled_offset(start)}, true},
-            .k_major = view_.k_major,
-            .leading_bytes = view_.k_major ? Placement::kChunkBytes : tile_shape(root(start.buffer)).rows * swizzle,
-            .stride_bytes = Placement::kSwizzleRows * swizzle};
+    return shared_operand(start, view_.k_major);
   }
 
   const Buffer& registers() const { return registers_; }
@@ -82,6 +78,14 @@ Stmt unrolled(const char* name, int64_t extent, const std::function<Stmt(const E
 }
 
 }  // namespace
+
+MatrixMultiply::Operand shared_operand(const Element& start, bool k_major) {
+  const int64_t swizzle = root(start.buffer)->placement.swizzle_bytes;
+  return {.start = {start.buffer, {unswizzled_offset(start)}, true},
+          .k_major = k_major,
+          .leading_bytes = k_major ? Placement::kChunkBytes : tile_shape(root(start.buffer)).rows * swizzle,
+          .stride_bytes = Placement::kSwizzleRows * swizzle};
+}
 
 Stmt clear_registers(const Buffer& registers, const SourceLocation& where) {
   const Expr zero = number(0, registers->type);

@@ -13,6 +13,7 @@
 #include "passes/shared/opaque_tiles.h"
 #include "passes/shared/rings.h"
 #include "passes/shared/row_loops.h"
+#include "passes/shared/tensor_tiles.h"
 
 namespace tegula {
 namespace {
@@ -20,7 +21,7 @@ namespace {
 /// Registers can only be indexed by constants, so loops up to this long are unrolled if they index any.
 constexpr int64_t kLongestOverRegisters = 256;
 
-Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
+Stmt lower_ring_step(const RingStep& step, const SourceLocation& where, const Lowering& lowering) {
   const int64_t slots = step.tiles.front()->shape[0]->integer;
   const Element slot{step.cursor, {0}};
   const Element parity{step.cursor, {1}};
@@ -33,11 +34,14 @@ Stmt lower_ring_step(const RingStep& step, const SourceLocation& where) {
     case RingStep::Kind::Acquire: {
       int64_t bytes = 0;
       for (const Buffer& tile : step.tiles) bytes += storage_bytes(tile) / slots;
-      const Stmt announce = is_filled_by_team(step.barriers) ? Stmt() : Stmt(Arrive{full, bytes}, where);
+      const bool by_products = step.tiles.front()->scope == Scope::Tensor;
+      const Stmt announce = by_products || is_filled_by_team(step.barriers) ? Stmt() : Stmt(Arrive{full, bytes}, where);
       return block({advance, {AwaitPhase{free, load(parity) ^ 1}, where}, announce});
     }
     case RingStep::Kind::Await: return block({advance, {AwaitPhase{full, load(parity)}, where}});
     case RingStep::Kind::Release:
+      if (step.after_products)
+        return block({advance, by_issuing_thread({Arrive{.barrier = free, .after_products = true}, where}, lowering)});
       return block(
           {advance, {Barrier{Barrier::Span::Warp}, where}, when(call(Function::Elect, {}), {Arrive{free}, where})});
   }
@@ -174,6 +178,9 @@ Launch lower_tiles(Launch launch, const Context& context) {
       report_copy(stmt, methods, context.report);
       return starts_loads(stmt) && needs_fences ? with_fence_if_plain(loop) : loop;
     }
+    if (is_tensor_gemm(stmt)) return lower_tensor_gemm(stmt, lowering);
+    if (stmt.is<TensorCopy>()) return lower_tensor_copy(stmt, lowering);
+    if (stmt.is<Arrive>() && stmt.as<Arrive>()->after_products) return by_issuing_thread(stmt, lowering);
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
     if (stmt.is<BulkCopy>()) return lower_bulk_copy(stmt, lowering);
     if (stmt.is<Barrier>()) return barriers.number(stmt, lowering);
@@ -182,7 +189,7 @@ Launch lower_tiles(Launch launch, const Context& context) {
           .hint("use T.tma_copy, and then T.barrier_arrive");
     }
     if (orders_products(stmt)) return in_whole_groups(lower_fragment_uses(stmt, site), lowering);
-    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where());
+    if (stmt.is<RingStep>()) return lower_ring_step(*stmt.as<RingStep>(), stmt.where(), lowering);
     if (const auto* team = stmt.as<Team>()) {
       const Stmt range(Assume{context.belongs(launch, {team->first, team->count})}, stmt.where());
       return stmt.with(&Team::body, block({range, team->body}));

@@ -25,13 +25,20 @@ Stmt lower_loop(const Stmt& loop, const Lowering& lowering, std::vector<std::str
 Stmt lower_fragment_uses(const Stmt& stmt, const Site& site);
 /// A GEMM as its unit's instructions, with the loads of any operands that they take from registers.
 Stmt lower_gemm(const Stmt& gemm, const Lowering& lowering);
+/// The operand of an instruction that reads a swizzled shared tile from `start` on.
+MatrixMultiply::Operand shared_operand(const Element& start, bool k_major);
+/// A GEMM that sums in tensor memory, and a TensorCopy.
+Stmt lower_tensor_gemm(const Stmt& gemm, const Lowering& lowering);
+Stmt lower_tensor_copy(const Stmt& copy, const Lowering& lowering);
+/// `stmt`, run by the one thread that starts the team's products in tensor memory.
+Stmt by_issuing_thread(const Stmt& stmt, const Lowering& lowering);
 /// Zeroes an accumulator or an operand of a matrix unit.
 Stmt clear_registers(const Buffer& registers, const SourceLocation& where);
 /// Rolls the loops that are too long to unroll, and refuses what then cannot work.
 Stmt limit_unrolling(const Stmt& body, const Target& target);
 
 inline bool has_only_addresses(const Stmt& stmt) {
-  return stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, Arrive, AwaitPhase>();
+  return stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, TensorMove, Arrive, AwaitPhase>();
 }
 
 }  // namespace tegula

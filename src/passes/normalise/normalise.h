@@ -9,6 +9,7 @@ namespace tegula {
 Program assume_alignment(Program program, const Target& target, const Variant& variant, Report& report);
 
 Pass fit_launch;
+Pass drop_product_waits;
 Pass mark_hashes;
 Pass widen_gathers;
 Pass skip_idle_stores;

@@ -8,6 +8,8 @@ namespace tegula {
 Pass skip_masks;
 Pass order_issue;
 Pass stage_stores;
+Pass keep_in_tensor_memory;
+Pass issue_apart;
 Pass defer_stores;
 Pass expand_stores;
 Pass hold_in_matrices;

@@ -59,7 +59,7 @@ class Splitter {
         gatherers_(gatherers),
         effects_(effects_of(launch.body)),
         liveness_(launch.body),
-        on_consumers_(launch.body, [this](const Expr& node) { return is_consumers_own(node); }) {}
+        on_consumers_(on_consumers_own(launch, launch.body)) {}
 
   Slices slice(const Stmt& stmt, const Facts& facts, int stages) {
     Stmts consumer = statements_of(stmt);
@@ -91,7 +91,7 @@ class Splitter {
         trips_ = outside;
         producer[index] = rolled(parts.producer);
         consumer[index] = parts.producer ? rolled(parts.consumer) : parts.consumer;
-      } else if (is_shared_scalar_work(current)) {
+      } else if (is_common_scalar_work(current, on_consumers_)) {
         producer[index] = current;
       }
     }
@@ -109,20 +109,6 @@ class Splitter {
   const std::vector<Report::Entry>& obstacles() const { return obstacles_; }
 
  private:
-  /// Whether only the consumers know this variable or load.
-  bool is_consumers_own(const Expr& node) const {
-    if (node->op == Op::Variable) return node.get() == launch_.thread.get();
-    const Scope scope = node->buffer->scope;
-    return scope == Scope::Global ? effects_.clobbers(node->buffer) : scope != Scope::Local;
-  }
-
-  bool is_shared_scalar_work(const Stmt& stmt) const {
-    if (const auto* allocate = stmt.as<Allocate>()) return !on_consumers_.of(allocate->buffer);
-    if (const auto* store = stmt.as<Store>())
-      return store->to.buffer->scope == Scope::Local && !on_consumers_.of(store->to.buffer);
-    return stmt.is<Jump>() || (stmt.is<Let, Assume>() && !on_consumers_.within(stmt));
-  }
-
   /// The load as the producer makes it, with its copies not yet bulk ones. Null if it cannot; if that is so in a
   /// pipelined loop, it notes the reason.
   Stmt as_produced(const Stmt& stmt, bool has_own_slot, const Facts& facts, int stages) {
@@ -150,15 +136,6 @@ class Splitter {
     return {};
   }
 
-  /// A step's place in a ring, which starts just before the first slot.
-  static Buffer make_cursor(const std::string& name, int slots, Stmts& set_up, const SourceLocation& where) {
-    Buffer cursor = make_buffer(name, DType::Int32, Scope::Local, {2}, where);
-    set_up.insert(
-        set_up.end(),
-        {{Allocate{cursor}, where}, {Store{{cursor, {0}}, slots - 1}, where}, {Store{{cursor, {1}}, 1}, where}});
-    return cursor;
-  }
-
   void build(const Ring& ring, int stages, const Stmts& original, Stmts& producer, Stmts& consumer) {
     const int slots = stages > 0 ? stages : outer_slots_;
     const size_t first = ring.loads.front().position;
@@ -170,11 +147,8 @@ class Splitter {
     found_pipeline_ = found_pipeline_ || stages > 0;
     // Each warp of a team arrives once it has started its copies, and each thread once its own have landed.
     const int arrivals = gatherers_ == 0 ? 1 : gatherers_ / context_.target.warp_size + (gathers ? gatherers_ : 0);
-    const Buffer barriers = changed(make_buffer(name + "_barriers", DType::UInt64, Scope::Shared, {2 * slots}, where),
-                                    [&](BufferNode& node) {
-                                      node.arrivals.assign(slots, arrivals);
-                                      node.arrivals.resize(2 * slots, launch_.threads / context_.target.warp_size);
-                                    });
+    const Buffer barriers =
+        make_ring_barriers(name, slots, arrivals, launch_.threads / context_.target.warp_size, where);
     const Buffer filling = make_cursor(name + "_filling", slots, producer_cursors_, where);
     const Buffer reading = make_cursor(name + "_reading", slots, consumer_cursors_, where);
     const Buffer freeing = make_cursor(name + "_freeing", slots, consumer_cursors_, where);

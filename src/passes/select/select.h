@@ -5,6 +5,7 @@
 
 namespace tegula {
 
+Pass place_in_tensor_memory;
 Pass stage_operands;
 Pass select_units;
 Pass read_operands_directly;

@@ -12,6 +12,7 @@
 #include "passes/shared/gemm_layouts.h"
 #include "passes/shared/scaled_operands.h"
 #include "passes/shared/sparse_operands.h"
+#include "passes/shared/tensor_tiles.h"
 
 namespace tegula {
 namespace {
@@ -70,15 +71,16 @@ bool is_invariant_operand(const Gemm& gemm, const BufferSet& varying) {
 
 class Selector {
  public:
-  Selector(const Launch& launch, const Context& context)
-      : launch_(launch), context_(context), punned_(punned_buffers(launch.body)) {
+  /// The fragments that it keeps in tensor memory may take `tensor_room` columns.
+  Selector(const Launch& launch, const Context& context, int64_t tensor_room)
+      : launch_(launch), context_(context), punned_(punned_buffers(launch.body)), tensor_room_(tensor_room) {
     // An accumulator can become a left operand without moving only if every warp holds whole rows.
     prefers_rows_ = any_of(launch.body, [](const Stmt& stmt) {
       return stmt.is<Gemm>() && stmt.as<Gemm>()->a.buffer->scope == Scope::Fragment;
     });
   }
 
-  Stmt choose(const Stmt& stmt, const Site& site) const {
+  Stmt choose(const Stmt& stmt, const Site& site) {
     Gemm gemm = *stmt.as<Gemm>();
     Report::Entry entry{stmt.where(),
                         text("{} += {} @ {}", gemm.c.buffer->name, gemm.a.buffer->name, gemm.b.buffer->name)};
@@ -100,10 +102,11 @@ class Selector {
         continue;
       }
       gemm.unit = unit;
-      const std::string obstacle = try_unit(gemm, site);
+      std::string obstacle = try_unit(gemm, site);
+      if (obstacle.empty() && unit->in_tensor_memory) obstacle = take_tensor_room(gemm, site);
       if (obstacle.empty()) {
         if (!gemm.pattern && gemm.scales.empty()) take_best_form(gemm, site);
-        entry.choice = text("{}.m{}n{}k{}", unit->name, unit->m, instruction_width(gemm), unit->k);
+        entry.choice = text("{}.m{}n{}k{}", unit->name, instruction_height(gemm), instruction_width(gemm), unit->k);
         reasons.insert(reasons.begin(),
                        text("{} x {} groups of {} threads", gemm.groups_m, gemm.groups_n, unit->threads));
         entry.reason = join(reasons, "; ");
@@ -144,6 +147,7 @@ class Selector {
   /// Partitions the GEMM for its unit, and says what stands in the way, if anything.
   std::string try_unit(Gemm& gemm, const Site& site) const {
     const MatrixUnit& unit = *gemm.unit;
+    if (gemm.c.buffer->scope == Scope::Tensor) return "";  // `place_in_tensor_memory` has tried the first unit.
     if (unit.asynchronous && !context_.program.options.allow_asynchronous_units) return "pass_configs turns it off";
     if (site.team.first % unit.threads != 0 || site.team.count < unit.threads) {
       return text("it needs {} threads", unit.threads);
@@ -166,7 +170,7 @@ class Selector {
     for (const Role role : {Role::A, Role::B}) {
       const Buffer& buffer = OperandView(gemm, role).region.buffer;
       if (!reads_in_place(gemm, role)) {
-        if (operand_of(unit, role).registers) continue;
+        if (operand_of(unit, role).registers || reads_twin(gemm, role)) continue;
         return text("`{}` is not in shared memory", buffer->name);
       }
       const auto readable = [&](const Placement& one) {
@@ -180,9 +184,30 @@ class Selector {
     return "";
   }
 
+  /// Counts the columns of the GEMM's fragments as taken, or says what stands in the way.
+  std::string take_tensor_room(const Gemm& gemm, const Site& site) {
+    if (!site.team.are_whole(context_.target.warp_size)) return "only whole warps can start it";
+    BufferSet added = tensor_residents({gemm, {}});
+    std::erase_if(added, [&](const Buffer& fragment) {
+      return fragment->scope == Scope::Tensor || in_tensor_memory_.contains(fragment);
+    });
+    int64_t columns = 0;
+    for (const Buffer& fragment : added) {
+      const Region& matrix = fragment == gemm.c.buffer ? gemm.c : gemm.a;
+      columns += tensor_columns(matrix.extents, fragment->type);
+    }
+    if (columns > tensor_room_)
+      return text("it needs {} columns of tensor memory, and {} are free", columns, tensor_room_);
+    tensor_room_ -= columns;
+    in_tensor_memory_.merge(added);
+    return "";
+  }
+
   const Launch& launch_;
   const Context& context_;
   BufferSet punned_;
+  BufferSet in_tensor_memory_;
+  int64_t tensor_room_;
   bool prefers_rows_;
 };
 
@@ -231,6 +256,7 @@ class LayoutClaims {
 
   Stmt claim_accumulator(const Stmt& stmt, const Site& site) {
     const Gemm& gemm = *stmt.as<Gemm>();
+    if (gemm.c.buffer->scope == Scope::Tensor) return stmt;
     const Layout layout = accumulator_layout(gemm, site.team.first);
     if (claim(gemm.c, layout)) return stmt;
     const Buffer sums = changed(gemm.c.buffer, [&](BufferNode& node) {
@@ -245,7 +271,8 @@ class LayoutClaims {
     Stmts steps;
     for (const Role role : {Role::A, Role::B}) {
       Region& operand = role == Role::A ? gemm.a : gemm.b;
-      if (operand.buffer->scope != Scope::Fragment || !operand_of(*gemm.unit, role).registers) continue;
+      if (operand.buffer->scope != Scope::Fragment) continue;
+      if (!operand_of(*gemm.unit, role).registers && !reads_twin(gemm, role)) continue;
       const Layout layout = operand_layout(gemm, role, gemm.k(), site.team.first);
       if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
     }
@@ -261,15 +288,12 @@ class LayoutClaims {
   BufferMap claimed_;
 };
 
-}  // namespace
-
-Launch select_units(Launch launch, const Context& context) {
-  if (!contains<Gemm>(launch.body)) return launch;
+Launch with_units(Launch launch, const Context& context, int64_t tensor_room) {
   const auto on_gemms = [&](const std::function<Stmt(const Stmt&, const Site&)>& change) {
     launch.body = context.rewrite(
         launch, [&](const Stmt& stmt, const Site& site) { return stmt.is<Gemm>() ? change(stmt, site) : stmt; });
   };
-  const Selector selector(launch, context);
+  Selector selector(launch, context, tensor_room);
   on_gemms([&](const Stmt& stmt, const Site& site) { return selector.choose(stmt, site); });
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& /*site*/) {
     const bool is_at_risk = context.target.quirks.reuses_invariant_operands && stmt.is<For, While>();
@@ -280,6 +304,20 @@ Launch select_units(Launch launch, const Context& context) {
   on_gemms([&](const Stmt& stmt, const Site& site) { return claims.claim_operands(stmt, site); });
   launch.body = claims.apply(launch.body);
   return launch;
+}
+
+}  // namespace
+
+Launch select_units(Launch launch, const Context& context) {
+  if (!contains<Gemm>(launch.body)) return launch;
+  // The copies that settle a conflict of layouts take columns too, which shows only at the end.
+  const Report before = context.report;
+  for (int64_t room = context.target.tensor_columns - tensor_columns(launch.body);; context.report = before) {
+    Launch selected = with_units(launch, context, room);
+    const int64_t excess = tensor_columns(selected.body) - context.target.tensor_columns;
+    if (excess <= 0) return selected;
+    room = std::max<int64_t>(room - excess, 0);
+  }
 }
 
 }  // namespace tegula

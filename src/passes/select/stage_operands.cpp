@@ -75,6 +75,7 @@ DType sum_type(const Gemm& gemm, const Target& target) {
 Launch stage_operands(Launch launch, const Context& context) {
   launch.body = rewrite_each<Gemm>(launch.body, [&](const Gemm& gemm, const Stmt& stmt) {
     const Buffer& c = gemm.c.buffer;
+    if (c->scope == Scope::Tensor) return stmt;
     const DType type = sum_type(gemm, context.target);
     const bool is_operand = root(gemm.a.buffer) == root(c) || root(gemm.b.buffer) == root(c);
     if (is_plain_fragment(gemm.c) && type == c->type && !is_operand) return slice_global_operands(stmt, context.target);

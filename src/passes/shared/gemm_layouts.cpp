@@ -6,6 +6,7 @@
 #include "analysis/address.h"
 #include "analysis/effects.h"
 #include "analysis/evaluate.h"
+#include "passes/shared/tensor_tiles.h"
 
 namespace tegula {
 namespace {
@@ -46,14 +47,23 @@ bool reads_in_place(const Gemm& gemm, Role role) {
          OperandView(gemm, role).region.buffer->scope == Scope::Shared;
 }
 
+bool reads_twin(const Gemm& gemm, Role role) {
+  return gemm.unit->in_tensor_memory && role == Role::A && gemm.a.buffer->scope == Scope::Fragment && !gemm.transpose_a;
+}
+
+int instruction_height(const Gemm& gemm) { return gemm.unit->in_tensor_memory ? band_rows(gemm.m()) : gemm.unit->m; }
+
 int instruction_width(const Gemm& gemm) {
   int width = gemm.unit->widest_n;
-  while (gemm.n() / gemm.groups_n % width != 0) width -= gemm.unit->n;
+  const int64_t share = gemm.unit->in_tensor_memory ? gemm.n() : gemm.n() / gemm.groups_n;
+  while (share % width != 0) width -= gemm.unit->n;
   return width;
 }
 
 Layout accumulator_layout(const Gemm& gemm, int first_thread) {
   const MatrixUnit& unit = *gemm.unit;
+  if (unit.in_tensor_memory)
+    return tensor_layout({gemm.m(), gemm.n()}, gemm.c.buffer->type, gemm.groups_m, gemm.groups_n, first_thread);
   const int64_t rows = gemm.m() / gemm.groups_m;
   const int64_t columns = gemm.n() / gemm.groups_n;
   return {{gemm.m(), gemm.n()},
@@ -64,6 +74,8 @@ Layout accumulator_layout(const Gemm& gemm, int first_thread) {
 
 Layout operand_layout(const Gemm& gemm, Role role, int64_t k, int first_thread) {
   const MatrixUnit& unit = *gemm.unit;
+  if (unit.in_tensor_memory)
+    return tensor_layout({gemm.m(), k}, gemm.a.buffer->type, gemm.groups_m, gemm.groups_n, first_thread);
   const OperandView view(gemm, role);
   const MatrixUnit::Lanes& lanes = operand_of(unit, role).registers.value();
   const bool left = role == Role::A;
@@ -110,7 +122,7 @@ bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Fac
   const int64_t depth = gemm.unit->k / view.spread;
   if (view.k_major) return depth <= panel && facts.divisible(view.region.starts.back(), depth);
   // Every instruction must start at the start of a panel.
-  const int64_t step = role == Role::A ? gemm.unit->m : instruction_width(gemm);
+  const int64_t step = role == Role::A ? instruction_height(gemm) : instruction_width(gemm);
   return facts.divisible(view.region.starts.back(), panel) && step % panel == 0;
 }
 

@@ -26,7 +26,10 @@ bool accepts(const MatrixUnit& unit, const MatrixUnit::Types& types);
 const MatrixUnit::Operand& operand_of(const MatrixUnit& unit, Role role);
 /// Whether the unit reads this operand from shared memory by itself.
 bool reads_in_place(const Gemm& gemm, Role role);
-/// The columns of one instruction.
+/// Whether it reads this fragment from a twin in tensor memory.
+bool reads_twin(const Gemm& gemm, Role role);
+/// The rows and the columns of one instruction.
+int instruction_height(const Gemm& gemm);
 int instruction_width(const Gemm& gemm);
 
 /// Slots run through one instruction's, then along N, then along M.

@@ -124,6 +124,37 @@ Buffer make_ring(const Buffer& tile, int slots) {
   });
 }
 
+Buffer make_ring_barriers(const std::string& name, int slots, int fillers, int readers, const SourceLocation& where) {
+  return changed(make_buffer(name + "_barriers", DType::UInt64, Scope::Shared, {2 * slots}, where),
+                 [&](BufferNode& node) {
+                   node.arrivals.assign(slots, fillers);
+                   node.arrivals.resize(2 * slots, readers);
+                 });
+}
+
+Buffer make_cursor(const std::string& name, int slots, Stmts& set_up, const SourceLocation& where) {
+  Buffer cursor = make_buffer(name, DType::Int32, Scope::Local, {2}, where);
+  set_up.insert(
+      set_up.end(),
+      {{Allocate{cursor}, where}, {Store{{cursor, {0}}, slots - 1}, where}, {Store{{cursor, {1}}, 1}, where}});
+  return cursor;
+}
+
+Dependence on_consumers_own(const Launch& launch, const Stmt& body) {
+  return {body, [thread = launch.thread, warp = launch.warp, effects = effects_of(body)](const Expr& node) {
+            if (node->op == Op::Variable) return node.get() == thread.get() || node.get() == warp.get();
+            const Scope scope = node->buffer->scope;
+            return scope == Scope::Global ? effects.clobbers(node->buffer) : scope != Scope::Local;
+          }};
+}
+
+bool is_common_scalar_work(const Stmt& stmt, const Dependence& on_consumers) {
+  if (const auto* allocate = stmt.as<Allocate>()) return !on_consumers.of(allocate->buffer);
+  if (const auto* store = stmt.as<Store>())
+    return store->to.buffer->scope == Scope::Local && !on_consumers.of(store->to.buffer);
+  return stmt.is<Jump>() || (stmt.is<Let, Assume>() && !on_consumers.within(stmt));
+}
+
 Stmt in_slot(const Stmt& stmt, const BufferMap& rings, const Expr& slot) {
   const auto move_element = [&](Element element) {
     if (!rings.contains(element.buffer)) return element;

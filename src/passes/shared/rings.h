@@ -58,8 +58,17 @@ inline bool is_asynchronous_gemm(const Stmt& stmt) {
 
 /// A buffer with `slots` copies of `tile` along a new first axis.
 Buffer make_ring(const Buffer& tile, int slots);
+/// Its barriers, with the arrivals that fill a slot and those that free it.
+Buffer make_ring_barriers(const std::string& name, int slots, int fillers, int readers, const SourceLocation& where);
+/// A step's place in a ring, which starts just before the first slot. Adds what makes it to `set_up`.
+Buffer make_cursor(const std::string& name, int slots, Stmts& set_up, const SourceLocation& where);
 /// Makes `stmt` use one slot of a ring instead of each tile that has one in `rings`.
 Stmt in_slot(const Stmt& stmt, const BufferMap& rings, const Expr& slot);
+
+/// What only the consumers can know of `body`, which is theirs to run.
+Dependence on_consumers_own(const Launch& launch, const Stmt& body);
+/// Whether another team can repeat this statement, to follow the consumers' control flow.
+bool is_common_scalar_work(const Stmt& stmt, const Dependence& on_consumers);
 
 /// A piece of a program as those who load run it, and as those who compute run it.
 struct Slices {

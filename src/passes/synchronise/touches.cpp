@@ -121,7 +121,7 @@ bool TouchFinder::takes_own_data(const Expr& index) const {
 Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_operation) const {
   Touches touches;
   for (const Access& access : stmt.is<RingStep>() ? std::vector<Access>() : own_accesses(stmt)) {
-    if (access.buffer->scope != Scope::Shared && access.buffer->scope != Scope::Global) continue;
+    if (access.buffer->scope == Scope::Fragment || access.buffer->scope == Scope::Local) continue;
     Touch touch{access.kind, access.buffer, {}, scene.team, scene.range(), by_tile_operation, nullptr, stmt.where()};
     if (const Buffer& owner = root(access.buffer); owner->scope == Scope::Shared)
       touch.end = owner->offset + storage_bytes(owner);
@@ -129,6 +129,8 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
       const bool shows_order = atomic->kind == Atomic::Kind::Store || (atomic->previous && by_tile_operation);
       if (!shows_order) touch.commutes_with = atomic->kind;
     }
+    // No barrier can order two products.
+    if (stmt.is<Gemm>() && access.buffer->scope == Scope::Tensor) touch.commutes_with = Atomic::Kind::Add;
     if (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Loads) touch.part = Touch::Part::End;
     touch.is_bulk_load = stmt.is<BulkCopy>() && stmt.as<BulkCopy>()->barrier && !access.buffer->in_ring;
     Exprs indices;
@@ -151,7 +153,7 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
 }
 
 Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_operation) const {
-  by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm>() ||
+  by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm, TensorCopy>() ||
                       (!scene.apart && stmt.is<Store>() && !on_thread_.within(stmt));
   Touches touches = own(stmt, scene, by_tile_operation);
   map_inside(stmt, scene, [&](const Stmt& inner, const Scene& inside) {

@@ -11,11 +11,12 @@
 namespace tegula {
 namespace {
 
-/// An estimate, from the most demanding pipelined loop.
+/// An estimate, from the most demanding pipelined loop or copy from tensor memory.
 int64_t registers_needed(const Stmt& consumer) {
   int64_t most = 0;
   walk(consumer, [&](const Stmt& stmt) {
-    if (stmt.is<For>() && stmt.as<For>()->stages > 0) most = std::max(most, array_registers(stmt));
+    if (stmt.is<TensorCopy>() || (stmt.is<For>() && stmt.as<For>()->stages > 0))
+      most = std::max(most, array_registers(stmt));
   });
   return most + RegisterBudget::kConsumerScalars;
 }
