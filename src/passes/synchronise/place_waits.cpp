@@ -1,6 +1,9 @@
 // Waits for each asynchronous GEMM just before the first statement that depends on it, and for bulk stores before their
-// threads exit. Runs before barriers are placed, which must come after the waits that they publish.
+// threads exit. A ring's slot that a GEMM still reads is released after that wait, so that a chain of products runs
+// under the arithmetic between them. Runs before barriers are placed, which must come after the waits that they
+// publish.
 #include <algorithm>
+#include <utility>
 
 #include "analysis/effects.h"
 #include "ir/jumps.h"
@@ -96,6 +99,10 @@ class InFlight {
                  {done.reads.begin(), done.reads.end()},
                  {done.writes.begin(), done.writes.end()}},
             where};
+  }
+
+  bool holds_up(const Stmt& later, const Quirks& quirks) const {
+    return std::ranges::any_of(groups_, [&](const Group& group) { return must_follow(later, group.gemm, quirks); });
   }
 
   Stmt retire_for(const Stmt& later, const Quirks& quirks) {
@@ -245,10 +252,42 @@ Stmt through_loop(const Stmt& stmt, InFlight& in_flight, const Quirks& quirks) {
   return block({before, loop});
 }
 
+/// Whether the producer could need the slot of `release` before `later` ends. It takes that slot again only on its
+/// next pass over these statements, or for another use of the ring among them.
+bool may_need(const Stmt& later, const Stmt& release) {
+  if (const auto* step = later.as<RingStep>()) return step->barriers == release.as<RingStep>()->barriers;
+  if (later.is<Gemm>()) return later.as<Gemm>()->user_waits;
+  return any_of(later, [](const Stmt& inner) {
+    return inner.is<RingStep, Gemm, Wait, Commit, Jump>() || traits_of(inner).waits_for > Peers::Warp;
+  });
+}
+
 Stmt with_waits(const Stmt& body, InFlight& in_flight, const Quirks& quirks) {
   Stmts result;
+  Stmts releases;  // Of slots that products in flight still read.
+  const auto place = [&](const Stmt& wait, const Stmt& stmt) {
+    result.push_back(wait);
+    std::erase_if(releases, [&](const Stmt& release) {
+      const bool is_free = !in_flight.holds_up(release, quirks);
+      if (is_free) result.push_back(release);
+      return is_free;
+    });
+    result.push_back(stmt);
+  };
+  const auto place_after_wait = [&](const Stmt& stmt) {
+    const size_t pending = in_flight.size();
+    const Stmt retirement = in_flight.retire_for(stmt, quirks);
+    if (retirement && quirks.hoists_waits) result.push_back(hold_back(result, pending));
+    place(retirement, stmt);
+  };
+  const auto release_all = [&] {
+    for (const Stmt& release : std::exchange(releases, {})) place_after_wait(release);
+  };
   for (const Stmt& stmt : statements_of(body)) {
-    if (is_users_wait(stmt)) {
+    if (std::ranges::any_of(releases, [&](const Stmt& release) { return may_need(stmt, release); })) release_all();
+    if (is_step(stmt, RingStep::Kind::Release) && in_flight.holds_up(stmt, quirks)) {
+      releases.push_back(stmt);
+    } else if (is_users_wait(stmt)) {
       // It may end an earlier run of a GEMM whose last run it leaves.
       const Stmt wait = in_flight.retire(stmt.as<Wait>()->pending, stmt.where());
       result.push_back(wait || in_flight.size() == 0 ? wait : stmt);
@@ -256,7 +295,8 @@ Stmt with_waits(const Stmt& body, InFlight& in_flight, const Quirks& quirks) {
       in_flight.commit();
       if (in_flight.size() > 0) result.push_back(stmt);
     } else if (is_asynchronous_gemm(stmt)) {
-      result.insert(result.end(), {in_flight.retire_for(stmt, quirks), stmt, {Commit{Queue::Matrix}, stmt.where()}});
+      place(in_flight.retire_for(stmt, quirks), stmt);
+      result.emplace_back(Commit{Queue::Matrix}, stmt.where());
       in_flight.issue(stmt);
     } else if (is_left_to_user(stmt, in_flight)) {
       result.push_back((stmt.is<If>() ? through_branch : through_loop)(stmt, in_flight, quirks));
@@ -267,12 +307,10 @@ Stmt with_waits(const Stmt& body, InFlight& in_flight, const Quirks& quirks) {
       const auto inside = [&](const Stmt& inner) { return with_all_waits(inner, quirks); };
       result.push_back(overlapped ? overlapped : map_fields(stmt, {.stmt = inside}));
     } else {
-      const size_t pending = in_flight.size();
-      const Stmt retirement = in_flight.retire_for(stmt, quirks);
-      result.insert(result.end(),
-                    {retirement && quirks.hoists_waits ? hold_back(result, pending) : Stmt(), retirement, stmt});
+      place_after_wait(stmt);
     }
   }
+  release_all();
   return block(result);
 }
 
