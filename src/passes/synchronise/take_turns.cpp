@@ -1,10 +1,12 @@
 // Makes the groups of consumers take turns at the matrix unit, so that one group's arithmetic runs during another's
 // products. Left alone they fall into step, and the unit idles while all do arithmetic. Nothing is reordered.
 //
-// A group passes the turn on where the loop's longest stretch of arithmetic starts, and takes it again where that ends.
+// A group passes the turn on where each long stretch of arithmetic starts, and takes it again where that ends.
 // Arithmetic in the shadow of the group's own products does not count: there turns cost more than they gain.
 // Each group has a hardware barrier, at which it waits and its predecessor arrives.
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "ir/traits.h"
 #include "ir/visit.h"
@@ -59,9 +61,7 @@ class Turns {
     for (size_t index = 0; index < body.size(); ++index) {
       if (is_asynchronous_gemm(body[index])) gemms.push_back(index);
     }
-    int64_t most = kLeastWork - 1;
-    size_t from = 0;
-    size_t to = 0;
+    std::vector<std::pair<size_t, size_t>> stretches;
     for (size_t index = 0; index < gemms.size(); ++index) {
       const size_t next = gemms[(index + 1) % gemms.size()];
       int64_t work = 0;
@@ -72,13 +72,15 @@ class Turns {
         in_shadow = in_shadow && !(wait && wait->queue == Queue::Matrix && wait->pending == 0);
         work += in_shadow ? 0 : work_in(inner);
       }
-      if (work <= most) continue;
-      std::tie(most, from, to) = std::tuple(work, gemms[index] + 1, next);  // A Commit follows each GEMM.
+      if (work >= kLeastWork) stretches.emplace_back(gemms[index] + 1, next);  // A Commit follows each GEMM.
     }
-    if (most < kLeastWork) return stmt;
-    body[from] = block({body[from], pass()});
-    body[to] = block({take(), body[to]});
+    if (stretches.empty()) return stmt;
+    for (const auto& [from, to] : stretches) {
+      body[from] = block({body[from], pass()});
+      body[to] = block({take(), body[to]});
+    }
     const Stmt loop = stmt.with(&For::body, block(body));
+    const auto [from, to] = stretches.back();
     return to < from ? loop : block({take(), loop, pass()});
   }
 
