@@ -27,11 +27,20 @@ bool has_own_tile_loop(const Launch& launch) {
   return any_of(launch.body, [&](const Stmt& stmt) { return stmt.is<For, While>() && any_of(stmt, decides); });
 }
 
+/// Whether a branch only leaves the last blocks of the grid idle, as where data says how many tiles there are.
+bool ends_the_grid(const Stmt& stmt, const Launch& launch) {
+  const auto* branch = stmt.as<If>();
+  if (!branch || branch->otherwise || branch->condition->op != Op::Less) return false;
+  const Exprs& sides = branch->condition->operands;
+  return same(sides[0], launch.blocks.back()) && !on_block_axes(launch, launch.blocks).of(sides[1]);
+}
+
 /// The block axes whose index decides how many tiles a block loads; empty if data decides that.
 std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
   const auto steers_loads = [&](const Dependence& dependence) {
     return any_of(launch.body, [&](const Stmt& stmt) {
-      return dependence.steers(stmt) && (contains<Copy, BulkCopy>(stmt) || any_of(stmt, is_plain_load));
+      return dependence.steers(stmt) && !ends_the_grid(stmt, launch) &&
+             (contains<Copy, BulkCopy>(stmt) || any_of(stmt, is_plain_load));
     });
   };
   std::vector<size_t> axes;
