@@ -41,6 +41,7 @@ class PairFinder {
     where_ = even.where();
     if (const auto* let = even.as<Let>()) {
       const auto [first, second] = paired(let->value, odd.as<Let>()->value);
+      if (first.get() == newest_lane_.get()) words_[let->variable.get()] = newest_word_;
       if (is_integer(first->type)) names_[let->variable.get()] = {first, second};
       facts_ = facts_.after(even).after(odd);
       steps.insert(steps.end(), {even.with(&Let::value, first), odd.with(&Let::value, second)});
@@ -111,20 +112,22 @@ class PairFinder {
     return {newest_lane_, lane(bits_of(type))};
   }
 
-  /// Two neighbouring fields of one integer, such as the halves of a byte, each in the low bits of a half of a word.
+  /// Two fields of one integer, each in the low bits of a half of a word. They are neighbours, such as the halves of a
+  /// byte, or lie that far apart already.
   Expr spread_fields(const Expr& even, const Expr& odd, int64_t mask) const {
-    const auto source = [&](const Expr& field) -> std::pair<Expr, std::optional<int64_t>> {
-      if (field->op != Op::ShiftRight) return {field, 0};
-      return {field->operands[0], facts_.simplify(field->operands[1]).constant()};
+    const auto source = [&](const Expr& field) -> Both {
+      return field->op == Op::ShiftRight ? Both(field->operands[0], field->operands[1]) : Both(field, 0);
     };
     const auto [first, first_shift] = source(even);
     const auto [second, second_shift] = source(odd);
-    const int64_t width = first_shift && second_shift ? *second_shift - *first_shift : 0;
+    const int64_t width = facts_.simplify(second_shift - first_shift).constant().value_or(0);
     constexpr int64_t kWidestField = 5;
-    if (width < 1 || width > kWidestField || mask < 0 || mask >= 1 << width ||
+    const bool are_spread = width == 16 && bits_of(even->type) >= 32;
+    if (width < 1 || (width > kWidestField && !are_spread) || mask < 0 || mask >= 1 << width ||
         !same(facts_.simplify(first), facts_.simplify(second))) {
       return {};
     }
+    if (are_spread) return binary(Op::BitAnd, cast(DType::UInt32, even), mask * kBothHalves);
     const Expr fields = binary(Op::BitAnd, cast(DType::UInt32, even), (1 << 2 * width) - 1);
     return binary(Op::BitAnd, fields * ((1 << (16 - width)) + 1), mask * kBothHalves);
   }
@@ -154,7 +157,9 @@ class PairFinder {
 
   /// Two 16-bit floats as a word, if a conversion in them gains by that; else null.
   Expr as_word(const Expr& even, const Expr& odd) {
-    if (!is_half_width(even->type) || !are_alike(even, odd) || even->operands.empty()) return {};
+    if (!is_half_width(even->type)) return {};
+    if (const auto name = words_.find(even.get()); name != words_.end()) return name->second;
+    if (!are_alike(even, odd) || even->operands.empty()) return {};
     const Exprs& first = even->operands;
     const Exprs& second = odd->operands;
     if (even->op == Op::Reinterpret && starts_a_pair(even)) return low_halves(first[0], second[0]);
@@ -203,6 +208,7 @@ class PairFinder {
   SourceLocation where_;
   Expr newest_word_, newest_lane_;
   std::map<const ExprNode*, Both> names_;
+  std::map<const ExprNode*, Expr> words_;  ///< The variable that holds a name and its neighbour together.
 };
 
 /// Whether the statements of two iterations may take turns: they only bind names, and store to elements that nothing
