@@ -64,7 +64,22 @@ class Lowered:
     source: str
     report: Report
 
+class Executable: ...
+
+class Shortcuts:
+    def add(
+        self,
+        options: object,
+        arrays: tuple[Any, ...],
+        kernel: Executable,
+        all: tuple[Any, ...],
+        shapes: list[list[int]],
+        /,
+    ) -> None: ...
+    def run(self, options: object, arrays: tuple[Any, ...], /) -> Any: ...
+
 class Kernel:
+    executable: Executable
     lowered: Lowered
     report: Report
     outputs: list[int]

@@ -301,6 +301,7 @@ void bind_kernel(nb::module_& module) {
       .def_prop_ro("from_cache", [](const CallableKernel& self) { return self.cache().hit; })
       .def_prop_ro("cache_warning", [](const CallableKernel& self) { return as_bytes(self.cache().warning); })
       .def_prop_ro("report", [](const CallableKernel& self) { return self.kernel().report(); })
+      .def_prop_ro("executable", &CallableKernel::kernel)
       .def_prop_ro("lowered", &CallableKernel::lowered)
       .def_prop_ro("outputs", &CallableKernel::outputs);
 }

@@ -44,6 +44,7 @@ NB_MODULE(_core, module) {
   bind_lowering(module);
   bind_devices(module);
   bind_kernel(module);
+  bind_shortcuts(module);
   bind_inspection(module);
   bind_interrupts(module);
 }

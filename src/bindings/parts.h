@@ -23,6 +23,8 @@ void bind_lowering(nb::module_& module);
 /// What this machine has, memory on its GPUs, and their clocks.
 void bind_devices(nb::module_& module);
 void bind_kernel(nb::module_& module);
+/// The quick way to repeat a call of one of `tegula.ops`.
+void bind_shortcuts(nb::module_& module);
 /// Layouts as tables, for the pictures.
 void bind_inspection(nb::module_& module);
 /// Makes long work heed Python's signal handlers in the main thread, and a `StopFlag` in any other.

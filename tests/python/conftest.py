@@ -43,3 +43,10 @@ def rng():
 def compile_for(request):
     """`tegula.compile` for each place where a kernel can run here. `.keywords` holds its target."""
     return functools.partial(tegula.compile, **DESTINATIONS[request.param])
+
+
+@pytest.fixture
+def everywhere(compile_for, monkeypatch):
+    """Sends `tegula.ops` to each of those places."""
+    monkeypatch.setenv("TEGULA_TARGET", compile_for.keywords["target"])
+    monkeypatch.setenv("TEGULA_SIMULATE", str(int(compile_for.keywords.get("simulate", False))))

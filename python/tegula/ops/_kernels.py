@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import functools
-import itertools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -22,19 +21,23 @@ from tegula.jit.pass_config import PassConfigKey
 from tegula.math import next_power_of_2
 from tegula.ops import _tiles
 from tegula.ops._views import Place, allows_tf32
-from tegula.ops.programs.attention import attention as attention_program
-from tegula.ops.programs.decode import decode as decode_program
+from tegula.ops.programs import cross_entropy as loss_programs
+from tegula.ops.programs import gemm_grouped
 from tegula.ops.programs.gemm import matmul as matmul_program
 from tegula.ops.programs.gemm_batched import matmul_batched
+from tegula.ops.programs.gemm_int4 import matmul_int4
+from tegula.ops.programs.gemm_scaled import matmul_scaled
 from tegula.ops.programs.rms_norm import rms_norm as rms_norm_program
+from tegula.ops.programs.rms_norm_backward import rms_norm_backward as rms_norm_backward_program
 from tegula.ops.programs.softmax import softmax as softmax_program
+from tegula.ops.programs.softmax_backward import softmax_backward as softmax_backward_program
 
 _REMEMBERED_SHAPES = 4096
 _LEAST_SPLIT_DEPTH = 2048
 _Transposes = tuple[bool, bool] | None  # None for one product of matrices that are stored by rows.
 
 
-def _compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
+def compiled(make: Callable[..., Any]) -> Callable[..., JITKernel]:
     """`make` takes a device, a dtype and sizes, and gives a function that makes a program, then its arguments."""
 
     @functools.cache
@@ -72,15 +75,7 @@ class _Size:
         return value if value in self._compiled_in else 0
 
 
-_M, _N, _K, _NORM_WIDTH, _SOFTMAX_WIDTH = (_Size() for _ in range(5))
-
-
-def _strided() -> Callable[..., Any]:
-    """Stands for T.Tensor, and reads every stride but the last at the call."""
-    numbers = itertools.count()
-    return lambda shape, dtype: T.StridedTensor(
-        shape, [*(T.dynamic(f"stride_{next(numbers)}") for _ in shape[1:]), 1], dtype
-    )
+_M, _N, _K, _NORM_WIDTH, _SOFTMAX_WIDTH, _CLASSES = (_Size() for _ in range(6))
 
 
 def _matmul_program(
@@ -95,7 +90,7 @@ def _matmul_program(
     return program
 
 
-@_compiled
+@compiled
 def matmul(device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int, transposes: _Transposes) -> Any:
     # A size of 0 is read at the call. The length of a stored row seldom is, since it decides which copies are legal.
     transpose_a, transpose_b = transposes or (False, False)
@@ -106,53 +101,77 @@ def matmul(device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int
     return _matmul_program, dtype, (int(batch == 1), *sizes), transposes, tile, splits
 
 
-def _attention_program(
-    dtype: str, sizes: tuple[int, ...], causal: bool, scale: float | None, tile: _tiles.Attention
+def _scaled_program(dtype: str, operands: tuple[str, str], N: int, K: int, by_columns: bool, tile: _tiles.Gemm) -> Any:
+    sizes = tile.block_M, tile.block_N, tile.stages, tile.threads
+    return matmul_scaled(N, K, *sizes, operands=operands, dtype=dtype, scales_by_columns=by_columns)
+
+
+@compiled
+def scaled_matmul(
+    device: _tiles.Device, dtype: str, operands: tuple[str, str], M: int, N: int, K: int, by_columns: bool
 ) -> Any:
-    heads, kv_heads, dim = sizes
-    batch, length, kv_length = T.dynamic("batch, length, kv_length")
-    keywords = {"kv_length": kv_length, "scale": scale, "dtype": dtype, "tensor": _strided()}
-    return attention_program(batch, heads, kv_heads, length, dim, causal, **tile._asdict(), **keywords)
+    return _scaled_program, dtype, operands, N, K, by_columns, _tiles.scaled_gemm(device, M, N)
 
 
-@_compiled
-def attention(
-    device: _tiles.Device,
-    dtype: str,
-    sizes: tuple[int, ...],
-    batch: int,
-    length: int,
-    causal: bool,
-    scale: float | None,
+@compiled
+def grouped_matmul(
+    device: _tiles.Device, dtype: str, index_dtype: str, groups: int, M: int, N: int, K: int, transpose_b: bool
 ) -> Any:
-    heads, _, dim = sizes
-    tile = _tiles.attention(device, dtype, batch * heads, length, dim, causal)
-    return _attention_program, dtype, sizes, causal, scale, tile
+    tile = _tiles.grouped_gemm(device, dtype, groups, M, N)
+    return gemm_grouped.matmul_grouped, groups, N, K, transpose_b, *tile, dtype, index_dtype
 
 
-def _decode_program(dtype: str, sizes: tuple[int, ...], scale: float | None, tile: _tiles.Decode) -> Any:
-    heads, kv_heads, dim = sizes
-    batch, length = T.dynamic("batch, length")
-    # Enough parts to fill the device, but few short ones, since each lengthens the merge.
-    splits = T.clamp(tile.blocks // T.max(1, batch * kv_heads), 1, T.max(4, T.ceildiv(length, 8 * tile.block_N)))
-    keywords = {"length": length, "batch": (batch, kv_heads), "scale": scale, "dtype": dtype, "tensor": _strided()}
-    return decode_program(heads // kv_heads, dim, splits, tile.block_N, block_D=tile.block_D, **keywords)
+@compiled
+def sum_groups(device: _tiles.Device, dtype: str, index_dtype: str, groups: int, K: int, N: int) -> Any:
+    tile = _tiles.gemm(device, dtype, groups, K, N)
+    # Each group's last rows take the place of one stage.
+    return gemm_grouped.sum_groups, groups, K, N, *tile._replace(stages=max(1, tile.stages - 1)), dtype, index_dtype
 
 
-@_compiled
-def decode(device: _tiles.Device, dtype: str, sizes: tuple[int, ...], scale: float | None) -> Any:
-    return _decode_program, dtype, sizes, scale, _tiles.decode(device, dtype, sizes[-1])
+def _int4_program(dtype: str, N: int, K: int, group: int, zeros: bool, tile: _tiles.Gemm) -> Any:
+    program = matmul_int4(N, K, group, *tile, zeros=zeros, dtype=dtype)
+    program.pass_configs[PassConfigKey.SCHEDULE] = 2  # Its few blocks need deep rings to keep the memory busy.
+    return program
 
 
-def _rms_norm_program(dtype: str, gain_dtype: str, width: int, eps: float, tile: _tiles.Rows) -> Any:
-    keywords = {"epsilon": eps, "dtype": dtype, "gain_dtype": gain_dtype}
+@compiled
+def int4_matmul(device: _tiles.Device, dtype: str, M: int, N: int, K: int, group: int, zeros: bool) -> Any:
+    return _int4_program, dtype, N, K, group, zeros, _tiles.int4_gemm(device, dtype, M, N)
+
+
+def _rms_norm_program(dtype: str, gain_dtype: str, width: int, eps: float, residual: bool, tile: _tiles.Rows) -> Any:
+    keywords = {"epsilon": eps, "residual": residual, "dtype": dtype, "gain_dtype": gain_dtype}
     return rms_norm_program(width or T.dynamic("width"), **keywords, **tile._asdict())
 
 
-@_compiled
-def rms_norm(device: _tiles.Device, dtype: str, gain_dtype: str, width: int, eps: float) -> Any:
+@compiled
+def rms_norm(device: _tiles.Device, dtype: str, gain_dtype: str, width: int, eps: float, residual: bool) -> Any:
     known = _NORM_WIDTH(width)
-    return _rms_norm_program, dtype, gain_dtype, known, eps, _tiles.rows(device, known or next_power_of_2(width))
+    return (
+        _rms_norm_program,
+        dtype,
+        gain_dtype,
+        known,
+        eps,
+        residual,
+        _tiles.rows(device, known or next_power_of_2(width)),
+    )
+
+
+def _norm_backward_program(
+    dtype: str, gain_dtype: str, width: int, eps: float, residual: bool, tile: _tiles.Shares
+) -> Any:
+    keywords = {"epsilon": eps, "residual": residual, "dtype": dtype, "gain_dtype": gain_dtype}
+    return rms_norm_backward_program(width or T.dynamic("width"), *tile, **keywords)
+
+
+@compiled
+def rms_norm_backward(
+    device: _tiles.Device, dtype: str, gain_dtype: str, width: int, eps: float, residual: bool
+) -> Any:
+    known = _NORM_WIDTH(width)
+    tile = _tiles.shares(device, dtype, known or next_power_of_2(width), 2 + residual)
+    return _norm_backward_program, dtype, gain_dtype, known, eps, residual, tile
 
 
 def _softmax_program(dtype: str, width: int, tile: _tiles.Rows) -> Any:
@@ -160,7 +179,35 @@ def _softmax_program(dtype: str, width: int, tile: _tiles.Rows) -> Any:
     return softmax_program.get_tir(dtype=dtype, **size, **tile._asdict())
 
 
-@_compiled
+@compiled
 def softmax(device: _tiles.Device, dtype: str, width: int) -> Any:
     known = _SOFTMAX_WIDTH(width)
     return _softmax_program, dtype, known, _tiles.rows(device, known or next_power_of_2(width))
+
+
+def _softmax_backward_program(dtype: str, width: int, tile: _tiles.Rows) -> Any:
+    return softmax_backward_program(width or T.dynamic("width"), *tile, dtype)
+
+
+@compiled
+def softmax_backward(device: _tiles.Device, dtype: str, width: int) -> Any:
+    known = _SOFTMAX_WIDTH(width)
+    return _softmax_backward_program, dtype, known, _tiles.rows(device, known or next_power_of_2(width))
+
+
+def _loss_program(
+    dtype: str, index_dtype: str, width: int, ignored: int, reduction: str, backward: bool, tile: _tiles.Rows
+) -> Any:
+    make: Any = loss_programs.cross_entropy_backward if backward else loss_programs.cross_entropy
+    return make(
+        width or T.dynamic("width"), *tile, reduction=reduction, ignored=ignored, dtype=dtype, index_dtype=index_dtype
+    )
+
+
+@compiled
+def cross_entropy(
+    device: _tiles.Device, dtype: str, index_dtype: str, width: int, ignored: int, reduction: str, backward: bool
+) -> Any:
+    known = _CLASSES(width)
+    tile = _tiles.pieces(device, known or next_power_of_2(width))
+    return _loss_program, dtype, index_dtype, known, ignored, reduction, backward, tile

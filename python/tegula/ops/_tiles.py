@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import NamedTuple
 
 from tegula.language import dtype as DType
@@ -40,24 +39,18 @@ class Gemm(NamedTuple):
         return batch * cdiv(M, self.block_M) * cdiv(N, self.block_N)
 
 
-class Attention(NamedTuple):
-    block_M: int
-    block_N: int
-    stages: int
-    threads: int
-    block_D: int = 0
-
-
-class Decode(NamedTuple):
-    block_N: int
-    block_D: int
-    blocks: int  # How many fill the device.
-
-
 class Rows(NamedTuple):
     block_rows: int
     block_width: int
     threads: int
+
+
+class Shares(NamedTuple):
+    blocks: int  # How many fill the device.
+    block_rows: int
+    block_width: int
+    threads: int
+    stages: int
 
 
 # For 16-bit operands, largest first. A unit that is not listed takes those of None.
@@ -88,57 +81,61 @@ _GEMMS = {
     None: [Gemm(128, 128, 32, 2, 128), Gemm(64, 64, 32, 2, 128), Gemm(16, 64, 64, 2, 128)],
 }
 _LARGE_FMA = Gemm(128, 128, 16, 3, 256)  # For large GPUs, where float32 does without the matrix unit.
-_ATTENTIONS = {
-    "wgmma": [Attention(192, 128, 2, 384), Attention(128, 128, 2, 256), Attention(64, 128, 2, 128)],
-    "mma.sync": [Attention(128, 64, 2, 128), Attention(64, 64, 2, 128)],
-    "simdgroup": [Attention(32, 32, 1, 128)],
-    "vectors": [Attention(128, 128, 1, 128), Attention(32, 128, 1, 128)],
-    None: [Attention(64, 32, 1, 128)],
+# With scales, a step is 128 deep, and a tile is a multiple or a part of 128 wide.
+_SCALED_GEMMS = {
+    "wgmma": [
+        Gemm(128, 256, 128, 4, 256),
+        Gemm(128, 128, 128, 6, 256),
+        Gemm(64, 128, 128, 8, 128),
+        Gemm(64, 64, 128, 8, 128),
+        Gemm(64, 32, 128, 8, 128),
+    ],
+    "mma.sync": [Gemm(128, 128, 128, 2, 256), Gemm(64, 64, 128, 3, 128), Gemm(16, 64, 128, 4, 128)],
+    None: [Gemm(32, 64, 128, 1, 128)],
 }
 # Loading a row or a column of a tile takes as long as multiplying into this many of its elements.
 _EDGE_COST = 48
-_ACCUMULATORS_PER_THREAD = 192
 _ROW_ELEMENTS_PER_THREAD = 32
+_PIECE = 4096
 
 
-def gemm(device: Device, dtype: str, batch: int, M: int, N: int) -> Gemm:
+def _quickest(listed: list[Gemm], device: Device, batch: int, M: int, N: int) -> Gemm:
     """The tile whose waves of blocks end soonest. One of under 64 rows is only for a matrix that has no more."""
 
     def cost(tile: Gemm) -> int:
         waves = cdiv(tile.blocks(batch, M, N), device.processors)
         return waves * (tile.block_M * tile.block_N + _EDGE_COST * (tile.block_M + tile.block_N))
 
+    return min([tile for tile in listed if tile.block_M >= min(M, 64)] or listed[:1], key=cost)
+
+
+def gemm(device: Device, dtype: str, batch: int, M: int, N: int) -> Gemm:
     listed = _GEMMS.get(device.unit, _GEMMS[None])
     if device.unit == "fma" and device.shared_bytes > 64 * 1024:
         listed = [_LARGE_FMA, *listed]
-    tile = min((tile for tile in listed if tile.block_M >= min(M, 64)), key=cost)
+    tile = _quickest(listed, device, batch, M, N)
     return tile._replace(block_K=tile.block_K * 2 // DType(dtype).bytes)
 
 
-def attention(device: Device, dtype: str, heads: int, length: int, dim: int, causal: bool) -> Attention:
-    """The largest tile that fits, with fewer keys if need be. `heads` counts those of the whole batch."""
-    block_D, size = cdiv(dim, device.step) * device.step, DType(dtype).bytes
-    listed = _ATTENTIONS.get(device.unit, _ATTENTIONS[None])
-    small = listed[-1]
-    # Small blocks of narrow heads share a processor, and waste less at the end of a sequence and along a causal mask.
-    is_short = length <= small.block_M or (block_D <= 64 and length < (4096 if causal else 2048))
-    is_few = heads * cdiv(length, small.block_M) <= device.processors
-    for parts, tile in itertools.product((1, 2, 4), [small] if is_short or is_few else listed):
-        keys = max(device.step, tile.block_N // parts)
-        registers = tile.block_M * (block_D + keys + keys * size // 4)
-        if device.holds((tile.block_M + 2 * tile.stages * keys) * block_D * size) and (
-            device.unit == "vectors" or registers <= _ACCUMULATORS_PER_THREAD * min(tile.threads, 256)
-        ):
-            return tile._replace(block_N=keys, block_D=block_D)
-    return Attention(16, device.step, 1, 32, block_D)
+def scaled_gemm(device: Device, M: int, N: int) -> Gemm:
+    return _quickest(_SCALED_GEMMS.get(device.unit, _SCALED_GEMMS[None]), device, 1, M, N)
 
 
-def decode(device: Device, dtype: str, dim: int) -> Decode:
-    """A few blocks share a processor, each with two tiles of keys and two of values."""
-    block_D = cdiv(dim, device.step) * device.step
-    blocks = 3 if block_D <= 64 else 2
-    keys = device.shared_bytes // (blocks * 4 * block_D * DType(dtype).bytes)
-    return Decode(max(device.step, min(64, keys // 32 * 32)), block_D, blocks * device.processors)
+def grouped_gemm(device: Device, dtype: str, groups: int, M: int, N: int) -> Gemm:
+    """The groups' sizes are not known, so it takes them as equal, with room for one of twice the size."""
+    rows = cdiv(M, groups)
+    return gemm(device, dtype, groups, max(64, next_power_of_2(2 * rows) if rows < 128 else cdiv(rows, 128) * 128), N)
+
+
+def int4_gemm(device: Device, dtype: str, M: int, N: int) -> Gemm:
+    """Few rows leave only the weights to read, so narrow tiles spread them over all processors."""
+    if device.unit not in ("wgmma", "mma.sync"):
+        return Gemm(min(32, max(device.step, next_power_of_2(M))), 32, 128, 1, 64)
+    rows = min(max(8, next_power_of_2(M)), 128 if device.unit == "wgmma" else 64) * 2 // DType(dtype).bytes
+    if rows > 32:
+        return Gemm(rows, 128, 128, 4 if device.unit == "wgmma" else 2, 256)
+    columns = 64 if N >= 48 * device.processors else 32
+    return Gemm(max(8, rows), columns, 256, 6 if rows <= 16 and device.unit == "wgmma" else 3, 2 * columns)
 
 
 def rows(device: Device, width: int) -> Rows:
@@ -155,3 +152,20 @@ def rows(device: Device, width: int) -> Rows:
         width if has_vectors or width < threads else cdiv(width, threads) * threads,
         threads,
     )
+
+
+def pieces(device: Device, width: int) -> Rows:
+    """For a program that goes through a row once, and gains nothing by holding it all."""
+    return rows(device, width) if width <= _PIECE else Rows(1, _PIECE, min(256, device.max_threads))
+
+
+def shares(device: Device, dtype: str, width: int, arrays: int) -> Shares:
+    """For blocks that each keep a sum for every column, while the rows of some `arrays` stream past."""
+    if width > 2 * _PIECE:
+        width = _PIECE
+    threads = min(max(128, next_power_of_2(width) // 16), device.max_threads)
+    count = max(1, threads * 16 // next_power_of_2(width))
+    resident = max(1, 512 // threads)
+    stages = min(4, device.shared_bytes * 7 // 8 // (resident * arrays * count * width * DType(dtype).bytes))
+    can_stage = stages > 1 and width % 8 == 0 and device.unit != "vectors"
+    return Shares(resident * device.processors, count, width, threads, stages if can_stage else 0)

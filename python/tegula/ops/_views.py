@@ -13,8 +13,10 @@ from tegula.interop._arrays import dtype_name, is_torch
 from tegula.interop._outputs import torch_family
 from tegula.interop.device_array import DeviceArray
 
-_DTYPES = ("float16", "bfloat16", "float32")
 _DLPACK_GPUS = {2: "cuda", 10: "hip", 13: "cuda"}  # The last is managed memory.
+FLOATS = ("float16", "bfloat16", "float32")
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
+INDICES = ("int32", "int64")
 
 
 class Place(NamedTuple):
@@ -47,7 +49,19 @@ def allows_tf32() -> bool:
     return bool(settings.allow_tf32 if precision is None else precision == "tf32")
 
 
-def dtype_of(operation: str, **arrays: Any) -> str:
+def records_gradients(arrays: tuple[Any, ...]) -> bool:
+    """Whether autograd will want to differentiate a call on these."""
+    for array in arrays:
+        if getattr(array, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
+
+
+def refusal(operation: str, rule: str, *arrays: Any) -> Error:
+    return Error(f"{operation}() needs {rule}, but got the shapes {', '.join(str(tuple(x.shape)) for x in arrays)}")
+
+
+def dtype_of(operation: str, allowed: tuple[str, ...] = FLOATS, /, **arrays: Any) -> str:
     """The one dtype of the arrays."""
     found = set()
     for name, array in arrays.items():
@@ -55,9 +69,10 @@ def dtype_of(operation: str, **arrays: Any) -> str:
             raise Error(f"{operation}(): `{name}` must be an array, but got {type(array).__name__}")
         found.add(dtype_name(array))
     dtype = found.pop()
-    if found or dtype not in _DTYPES:
+    if found or dtype not in allowed:
         given = ", ".join(f"`{name}` is {dtype_name(array)}" for name, array in arrays.items())
-        raise Error(f"{operation}() takes arrays of one dtype, float16, bfloat16 or float32, but {given}")
+        choices = " or ".join(filter(None, [", ".join(allowed[:-1]), allowed[-1]]))
+        raise Error(f"{operation}() takes {'arrays of one dtype, ' * (len(arrays) > 1)}{choices}, but {given}")
     return dtype
 
 
@@ -67,6 +82,7 @@ def _is_aligned(array: Any) -> bool:
 
 
 def is_dense(array: Any) -> bool:
+    """An absent array, None, counts as dense."""
     if is_torch(array):
         return bool(array.is_contiguous()) and _is_aligned(array)
     return not hasattr(array, "flags") or (array.flags.c_contiguous and _is_aligned(array))

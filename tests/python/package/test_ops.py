@@ -6,17 +6,11 @@ import pytest
 
 import tegula
 from tegula import _core, ops
-from tegula.ops import _kernels, _tiles
+from tegula.ops import _attention_kernels, _attention_tiles, _kernels, _tiles
 from tegula.ops.programs.attention import attention
 
 BFLOAT16 = ml_dtypes.bfloat16
 HOPPER = _tiles.Device("wgmma", known_processors=132, shared_bytes=227 << 10, max_threads=1024)
-
-
-@pytest.fixture
-def everywhere(compile_for, monkeypatch):
-    monkeypatch.setenv("TEGULA_TARGET", compile_for.keywords["target"])
-    monkeypatch.setenv("TEGULA_SIMULATE", str(int(compile_for.keywords.get("simulate", False))))
 
 
 def integers(rng, *shape, dtype="float16"):
@@ -169,10 +163,10 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
     device = _tiles.Device(*(vulkan if target == "vulkan" else _core.device_facts(target, True, None, dtype)))
     for program in [
         _kernels._matmul_program(dtype, (1, 0, 4096, 4096), None, _tiles.gemm(device, dtype, 1, 4096, 4096), True),
-        _kernels._attention_program(
-            dtype, (8, 2, dim), True, None, _tiles.attention(device, dtype, 64, 4096, dim, True)
+        _attention_kernels._attention_program(
+            dtype, (8, 2, dim), True, None, _attention_tiles.attention(device, dtype, 64, 4096, dim, True)
         ),
-        _kernels._decode_program(dtype, (8, 2, dim), None, _tiles.decode(device, dtype, dim)),
+        _attention_kernels._decode_program(dtype, (8, 2, dim), None, _attention_tiles.decode(device, dtype, dim)),
     ]:
         report = tegula.lower(program, target).report
         assert report.shared_bytes <= device.shared_bytes
@@ -180,8 +174,8 @@ def test_the_largest_tiles_fit_their_target(target, dtype, dim):
 
 
 def test_hopper_keeps_its_schedule_with_run_time_lengths_and_strides():
-    tile = _tiles.attention(HOPPER, "bfloat16", 64, 4096, 128, causal=True)
-    program = _kernels._attention_program("bfloat16", (16, 4, 128), True, None, tile)
+    tile = _attention_tiles.attention(HOPPER, "bfloat16", 64, 4096, 128, causal=True)
+    program = _attention_kernels._attention_program("bfloat16", (16, 4, 128), True, None, tile)
     fixed = attention(4, 16, 4, 4096, 128, causal=True)
     found, expected = ([e.choice for e in tegula.lower(one, "cuda:sm_90a").report.schedule] for one in (program, fixed))
     assert found == expected

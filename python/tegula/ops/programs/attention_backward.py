@@ -1,0 +1,107 @@
+"""The gradients of masked_attention.py. Each block owns a tile of keys, and walks over the queries that see them."""
+
+import math
+
+import tegula.language as T
+from tegula.ops.programs.masks import Walk
+
+LOG2E = math.log2(math.e)
+
+
+def attention_backward(
+    heads, kv_heads, dim, sight, block_M=64, block_N=128, stages=2, threads=256, block_D=None, *, fold=None,
+    scale=None, through_log_total=False, dtype="float16", tensor=T.Tensor,
+):  # fmt: skip
+    """A block takes `block_N` keys and `fold` query heads, so dK and dV have a head for each such run of those.
+
+    By default that is all the heads that share a key head. Fewer make more blocks, and leave a sum to the caller.
+    """
+    batch, length, kv_length = T.dynamic("batch, length, kv_length")
+    queries, keys = (batch, heads, length, dim), (batch, kv_heads, kv_length, dim)
+    offsets, tables = sight.parameters()
+    block_D, scale, fold = block_D or dim, scale or dim**-0.5, fold or heads // kv_heads
+    rows = T.Tensor(queries[:3], "float32")
+
+    @T.prim_func
+    def attention_gradients(
+        Q: tensor(queries, dtype), K: tensor(keys, dtype), V: tensor(keys, dtype), Out: tensor(queries, dtype),
+        LogTotal: rows, dOut: tensor(queries, dtype), dLogTotal: rows, Offsets: offsets, KeyOffsets: offsets,
+        A: tables[0], B: tables[1], C: tables[2], D: tables[3],
+    ):  # fmt: skip
+        dQ = T.empty(queries, dtype)
+        dK, dV = (T.empty((batch, heads // fold, kv_length, dim), dtype) for _ in range(2))
+        tiles = T.ceildiv(length, block_M)
+        Sum = T.alloc_global((batch, heads, length, block_D), "float32")
+        Rows = T.alloc_global((batch, heads, 2, tiles * block_M), "float32")  # Whole tiles, so that all are aligned.
+        sizes = (length, kv_length), (block_M, block_N)
+        walk = Walk(sight, batch, heads, *sizes, (Offsets, KeyOffsets), [A, B, C, D], by_keys=True)
+
+        with T.Kernel(tiles, heads, batch, threads=threads, name="prepare_rows") as (x, h, b):
+            products, means = T.alloc_fragment((block_M, block_D), "float32"), T.alloc_fragment((block_M,), "float32")
+            top = x * block_M
+            for i, j in T.Parallel(block_M, block_D):
+                products[i, j] = T.float32(Out[b, h, top + i, j]) * dOut[b, h, top + i, j]
+            T.clear(Sum[b, h, top : top + block_M, :])
+            T.reduce_sum(products, means)
+            for i in T.Parallel(block_M):
+                log_total = LogTotal[b, h, top + i]
+                Rows[b, h, 0, top + i] = math.inf if log_total == -math.inf else log_total * LOG2E
+                Rows[b, h, 1, top + i] = means[i] - dLogTotal[b, h, top + i] if through_log_total else means[i]
+
+        with T.Kernel(T.ceildiv(kv_length, block_N), heads // fold, batch, threads=threads) as (x, run, b):
+            k, v = T.alloc_shared((block_N, block_D), dtype), T.alloc_shared((block_N, block_D), dtype)
+            q, dout = T.alloc_shared((block_M, block_D), dtype), T.alloc_shared((block_M, block_D), dtype)
+            of_rows = T.alloc_shared((2, block_M), "float32")
+            dscores_shared = T.alloc_shared((block_N, block_M), dtype)
+            scores = T.alloc_fragment((block_N, block_M), "float32")
+            dweights = T.alloc_fragment((block_N, block_M), "float32")
+            weights, dscores = T.alloc_fragment((block_N, block_M), dtype), T.alloc_fragment((block_N, block_M), dtype)
+            dk, dv = T.alloc_fragment((block_N, block_D), "float32"), T.alloc_fragment((block_N, block_D), "float32")
+            dq = T.alloc_fragment((block_M, block_D), "float32")
+            left, kv_head = x * block_N, run * fold // (heads // kv_heads)
+
+            @T.macro
+            def weigh(h, top, hides):
+                """Finds the softmax's weights again, and leaves in `scores` their derivatives by the products."""
+                for i, j in T.Parallel(block_N, block_M):
+                    if sight.score:
+                        score, slope = sight.score(walk.tables, scores[i, j] * scale, b, h, top + j, left + i)
+                    exponent = score * LOG2E if sight.score else scores[i, j] * (scale * LOG2E)
+                    weight = T.exp2(exponent - of_rows[0, j])
+                    seen = walk.sees(b, h, left + i, top + j) if hides else True
+                    weights[i, j] = T.where(seen, weight, 0.0)
+                    scores[i, j] = T.where(seen, weight * slope if sight.score else weight, 0.0)
+
+            T.copy(K[b, kv_head, left, 0], k)
+            T.copy(V[b, kv_head, left, 0], v)
+            T.clear(dk)
+            T.clear(dv)
+            for h in T.serial(run * fold, run * fold + fold):
+                for step in T.Pipelined(*walk.steps(b, h, x), num_stages=stages):
+                    top, is_cut = walk.visit(b, h, x, step)
+                    T.copy(Q[b, h, top, 0], q)
+                    T.copy(dOut[b, h, top, 0], dout)
+                    T.copy(Rows[b, h, 0, top], of_rows)
+                    T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
+                    T.gemm(v, dout, dweights, transpose_B=True, clear_accum=True)
+                    if is_cut:
+                        weigh(h, top, True)
+                    else:
+                        weigh(h, top, False)
+                    T.gemm(weights, dout, dv)
+                    for i, j in T.Parallel(block_N, block_M):
+                        dscores[i, j] = scores[i, j] * (dweights[i, j] - of_rows[1, j])
+                    T.copy(dscores, dscores_shared)
+                    T.gemm(dscores_shared, k, dq, transpose_A=True, clear_accum=True)
+                    T.gemm(dscores, q, dk)
+                    T.atomic_add(Sum[b, h, top, 0], dq)
+            T.copy(dv, dV[b, run, left, 0])
+            for i, j in T.Parallel(block_N, block_D):
+                dK[b, run, left + i, j] = dk[i, j] * scale
+
+        with T.Kernel(tiles, heads, batch, threads=threads, name="round_sums") as (x, h, b):
+            for i, j in T.Parallel(block_M, block_D):
+                dQ[b, h, x * block_M + i, j] = Sum[b, h, x * block_M + i, j] * scale
+        return dQ, dK, dV
+
+    return attention_gradients

@@ -1,0 +1,40 @@
+"""Loops with several products, or with sums that leave the block, keep Hopper's matrix unit busy."""
+
+import re
+
+import numpy as np
+
+import tegula
+from support.devices import hopper
+from tegula.ops.programs.attention_backward import attention_backward
+from tegula.ops.programs.gemm_grouped import matmul_grouped
+from tegula.ops.programs.gemm_int4 import matmul_int4
+from tegula.ops.programs.gemm_scaled import matmul_scaled
+from tegula.ops.programs.masks import Sight
+
+
+def source_of(program):
+    return tegula.lower(program, "cuda:sm_90a").kernel_source.split("__global__", 1)[1]
+
+
+def test_a_slot_is_released_without_draining_the_unit():
+    steps = re.findall(r"wgmma<\d+>\((\w+)|wait_matrix<(\d)>", source_of(attention_backward(4, 2, 128, Sight())))
+    assert ["".join(step) for step in steps] == ["scores", "dweights", "1", "dv", "1", "dq", "dk", "1", "0"]
+
+
+def test_no_group_keeps_its_turn_through_its_arithmetic():
+    steps = "".join(re.findall(r"wgmma|wait_matrix|signal_team", source_of(matmul_scaled(512, 512))))
+    assert len(re.findall("wgmma(?:signal_team)+wait_matrix", steps)) == steps.count("wgmma") == 2
+
+
+def test_a_grid_that_data_cuts_short_stays_persistent(rng):
+    a, b = (rng.integers(-2, 3, shape).astype("float16") for shape in [(300, 64), (3, 64, 136)])
+    kernel = hopper(matmul_grouped(3, 136, 64, False, 64, 64, 32, 2, 128))
+    found = kernel(a, b, np.array([5, 5, 290], "int32"))
+    np.testing.assert_array_equal(found, np.concatenate([a[:5] @ b[0], a[5:290] @ b[2], np.zeros((10, 136))]))
+    assert "persistent" in [entry.choice for entry in kernel.report.schedule]
+
+
+def test_fields_that_lie_half_a_word_apart_are_unpacked_by_one_mask():
+    source = source_of(matmul_int4(256, 256, 128, dtype="bfloat16"))
+    assert source.count("packed[") == source.count("pair_multiply") == 1
