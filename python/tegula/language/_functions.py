@@ -227,9 +227,17 @@ class Macro(Immutable):
     def __init__(self, func: Callable[..., Any]) -> None:
         function = plain_function(func, "T.macro")
         functools.update_wrapper(self, func)
+        vars(self).pop("_body", None)  # That of a macro which `func` wraps.
         self._signature = inspect.signature(function)
-        self._body = rewritten(function, {})
+        self._function = function
+        # A user's file may change before the first call. Tegula's own macros wait, which halves the time of its import.
+        if not str(function.__module__).startswith("tegula.language."):
+            self._body  # noqa: B018
         self._decorated = None if func is function else decorated(func, Macro(function))
+
+    @functools.cached_property
+    def _body(self) -> Callable[..., Any]:
+        return rewritten(self._function, {})
 
     def __get__(self, instance: object, owner: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
