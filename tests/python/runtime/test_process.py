@@ -1,6 +1,5 @@
 """Tegula inside a process: threads, fork, Ctrl-C and leaks. A GPU runs these too, if there is one."""
 
-import gc
 import os
 import signal
 import subprocess
@@ -17,6 +16,7 @@ import pytest
 import tegula
 import tegula.language as T
 from support.devices import needs_vulkan
+from support.holdings import holdings
 from tegula import _core, _debug
 from tegula.jit._request import request
 
@@ -307,16 +307,6 @@ def test_a_stopped_thread_leaves_the_passes():
     stop.set()
     with ThreadPoolExecutor(1, initializer=stop.heed) as pool, pytest.raises(tegula.Error, match="stopped"):
         pool.submit(tegula.lower, scaling(2), "cuda").result()
-
-
-def holdings():
-    """Resident KiB, then the counts of mappings, open files, threads and Python's objects."""
-    gc.collect()
-    objects = len(gc.get_objects())  # First, since with PyTorch loaded the list itself takes over a megabyte.
-    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 10
-    mappings = Path("/proc/self/maps").read_text().count("\n")
-    counts = [len(os.listdir(f"/proc/self/{folder}")) for folder in ("fd", "task")]
-    return np.array([resident, mappings, *counts, objects])
 
 
 def check_that_nothing_leaks(work, count):
