@@ -20,16 +20,22 @@ from typing import Any
 import numpy as np
 
 from tegula.language import _containers, _mistakes
-from tegula.language._containers import CONTAINERS, SCALARS, by_value, entry_key, map_new, note_write, read_whole
+from tegula.language._containers import (
+    CONTAINERS,
+    POSITION,
+    SCALARS,
+    by_value,
+    entry_key,
+    map_new,
+    note_write,
+    read_whole,
+)
 from tegula.language._errors import core, error
 from tegula.language._math import Select, if_then_else, where
 from tegula.language._plain import observed
 from tegula.language._state import ABSENT
 from tegula.language._trace import Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Point, Variable, folded, node, store, truth
-
-_POSITION = object()
-"""The key under which an iterator's progress is noted, or a change to a whole array."""
 
 
 class _Index:
@@ -95,7 +101,9 @@ class Access:
             owner[index] = value
             return
         if isinstance(owner, list) and isinstance(index, slice):
-            _containers.change(self._state, owner, "__setitem__", index, self.snapshot("value", list(value)))
+            _containers.change(
+                self._state, owner, "__setitem__", index, self.snapshot("value", list(self.whole(value)))
+            )
             return
         if not isinstance(owner, (dict, list)) and (method := self._special(owner, "__setitem__")):
             method(index, self.snapshot("value", value))
@@ -132,15 +140,15 @@ class Access:
         if method := self._special(old, f"__{operation}__"):
             return method(value)
         if isinstance(old, np.ndarray):
-            self._state.read(old, _POSITION, updates=True)
-            self._state.write(old, _POSITION, object(), object(), updates=True)
+            self._state.read(old, POSITION, updates=True)
+            self._state.write(old, POSITION, object(), object(), updates=True)
         return getattr(operator, operation)(old, self._added(name, old, value))
 
     def _added(self, name: str, owner: Any, value: Any) -> Any:
         """The right side of `owner += value` or the like, whose items a list or a dict takes as they are now."""
         if type(owner) not in (list, dict) or not isinstance(value, Iterable):
             return value
-        items = by_value(self.snapshot(name, type(owner)(value)))
+        items = by_value(self.snapshot(name, type(owner)(self.whole(value))))
         if isinstance(owner, list):
             self._state.read(owner, len, updates=True)
             self._state.write(owner, len, len(owner), len(owner) + len(items), updates=True)
@@ -204,9 +212,11 @@ class Access:
             if isinstance(owner, list) and (index < 0) != self._state.is_new_in_round(owner, key):
                 self._state.read(owner, len)
         elif isinstance(index, slice):
-            read_whole(self._state, owner, only_length=index.stop is not None)
+            read_whole(self._state, owner, only_length=True)
+            for place in range(len(owner))[index] if isinstance(owner, list) else ():
+                self._state.read(owner, place)
         if isinstance(owner, np.ndarray):
-            self._state.read(owner, _POSITION)
+            self._state.read(owner, POSITION)
         value = (self._special(owner, "__getitem__") or functools.partial(operator.getitem, owner))(index)
         if isinstance(owner, dict) and key not in owner:
             self._state.stand_in(owner, key, value)
@@ -221,13 +231,18 @@ class Access:
             self._state.date(owner, self._state)
         self._state.read(owner, name, updates)
         member = getattr(type(owner), name, None)
-        if type(member) is property and member.fget and (getter := self.callee(member.fget)) is not member.fget:
+        if type(member) is property and member.fget and (getter := self._observed(member.fget)) is not member.fget:
             return self._found(getter(owner), owner, name)
         return self._found(getattr(owner, name), owner, name)
 
     def whole(self, value: Any, only_length: bool = False) -> Any:
         """A value that is about to be gone through."""
         read_whole(self._state, value, only_length)
+        return value
+
+    def entire(self, value: Any) -> Any:
+        """The same, with the containers in it."""
+        _containers.read_deeply(self._state, value)
         return value
 
     def contains(self, item: Any, owner: Any, is_set_display: bool = False) -> Any:
@@ -273,8 +288,19 @@ class Access:
     def _special(self, owner: Any, name: str) -> Any:
         """The method that an operator calls, if it is written in Python and can be observed."""
         found = None if isinstance(owner, (Expr, Buffer)) else getattr(type(owner), name, None)
-        function: Any = self.callee(found) if type(found) is FunctionType else found
+        function: Any = self._observed(found)
         return None if function is found else MethodType(function, owner)
+
+    def _observed(self, function: Any) -> Any:
+        is_observable = type(function) is FunctionType and self._trace.builder.in_launch
+        return observed(function, self._for_plain_functions) if is_observable else function
+
+    def _unobserved(self, function: Any) -> Any:
+        """What cannot be looked into is taken to read all that it is given. Tegula's own functions note their reads."""
+        module = function.__module__ if type(function) in (FunctionType, type) else type(function).__module__
+        if str(module).startswith("tegula."):
+            return function
+        return lambda *arguments, **keywords: function(*map(self.entire, arguments), **self.entire(keywords))
 
     def callee(self, function: Any) -> Any:
         """What to call in place of `function`."""
@@ -282,12 +308,15 @@ class Access:
         if not self._trace.builder.in_launch:
             return function
         if kind is FunctionType:
-            return observed(function, self._for_plain_functions)
+            return found if (found := self._observed(function)) is not function else self._unobserved(function)
         if kind is MethodType:
             return MethodType(self.callee(function.__func__), function.__self__)
-        if kind is functools.partial and function.func is not _containers.change:
+        if kind is functools.partial and function.func is _containers.change:
+            return function
+        if kind is functools.partial:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
         if _is_record(function):
+            function = self._unobserved(function) if function in (dict, deque) else function
             return lambda *arguments, **keywords: function(*by_value(arguments), **by_value(keywords))
         if function is functools.partial:
             return self._partial
@@ -307,7 +336,7 @@ class Access:
                 return functools.partial(self._call_built_in, _mistakes.checked(function))
         if kind is MethodWrapperType and function.__name__ == "__next__":
             return functools.partial(self._next, function.__self__)
-        return self._special(function, "__call__") or _mistakes.checked(function)
+        return self._special(function, "__call__") or self._unobserved(_mistakes.checked(function))
 
     def _partial(self, /, *arguments: Any, **keywords: Any) -> Any:
         function, *held = map(self.captured, arguments)
@@ -331,8 +360,7 @@ class Access:
         return result
 
     def _next(self, iterator: Iterator[Any], *default: Any) -> Any:
-        self._state.read(iterator, _POSITION)
-        self._state.write(iterator, _POSITION, object(), object())
+        _containers.advance(self._state, iterator)
         return next(iterator, *default)
 
     def _hasattr(self, owner: Any, name: str) -> bool:
@@ -350,6 +378,14 @@ class Access:
     def _setattr(self, owner: Any, name: str, value: Any) -> None:
         self.store_attribute(value, owner, name, False)
 
+    def _perhaps(self, make: Callable[[], Any]) -> Any:
+        """An operand that the kernel may skip. To Python's state, it is a run-time branch."""
+        self._state.open()
+        self._state.describe(is_loop=False, repeats=False, skippable=True)
+        value = make()
+        self._state.close()
+        return value
+
     def call_lazily(self, function: Any, ready: tuple[Any, ...], /, *later: Callable[[], Any], **named: Any) -> Any:
         """A call that may be of T.if_then_else, where an atomic or a macro in the side not taken must not run."""
         if not any(function is choice for choice in (if_then_else, Select, where)):
@@ -361,7 +397,7 @@ class Access:
         values = [condition if ready else condition()]
 
         def side(make: Callable[[], Any]) -> Any:
-            values.append(make())
+            values.append(self._perhaps(make) if isinstance(values[0], Expr) else make())
             return node(values[-1])
 
         chosen = core.choose_lazily(builder(), node(values[0]), lambda: side(then), lambda: side(otherwise))

@@ -11,9 +11,11 @@ outside a launch and the key is no scalar parameter.
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,8 @@ _CHANGING_METHODS = {
 }
 # fmt: on
 _READING_METHODS = {"copy", "count", "index", "items", "keys", "values"}
+POSITION = object()
+"""The key under which an iterator's progress is noted, or a change to a whole array."""
 
 
 def entry_key(owner: Any, index: Any) -> Any:
@@ -50,9 +54,34 @@ def note_write(state: State, owner: Any, key: Any, old: Any, new: Any, updates: 
     state.write(owner, key, old, new, updates, may_be_cached=not isinstance(new, Expr))
 
 
+def advance(state: State, iterator: Iterator[Any], depth: int = 4) -> None:
+    """Notes that an iterator moves on, and with it those that it draws from, as `zip` does."""
+    state.read(iterator, POSITION)
+    state.write(iterator, POSITION, object(), object())
+    for held in gc.get_referents(iterator) if depth else ():
+        for source in held if type(held) is tuple else (held,):
+            if isinstance(source, Iterator):
+                advance(state, source, depth - 1)
+            elif source is held and not isinstance(iterator, GeneratorType):  # whose own reads are seen
+                read_whole(state, source)
+
+
+def read_deeply(state: State, value: Any, depth: int = 3) -> None:
+    """Notes that code which is not observed may go through `value`, and through the containers in it."""
+    read_whole(state, value)
+    if depth and isinstance(value, (*CONTAINERS, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, (*CONTAINERS, tuple)):
+                read_deeply(state, item, depth - 1)
+
+
 def read_whole(state: State, owner: Any, only_length: bool = False) -> None:
-    """Notes that a container is about to be gone through."""
-    if isinstance(owner, CONTAINERS):
+    """Notes that a container or an iterator is about to be gone through."""
+    if isinstance(owner, SCALARS):
+        return
+    if isinstance(owner, Iterator) and not only_length:
+        advance(state, owner)
+    elif isinstance(owner, CONTAINERS):
         if isinstance(owner, (list, deque)):
             state.read(owner, len)
         else:
@@ -140,6 +169,13 @@ def _hidden_matches(key: Any, owner: Any) -> list[tuple[Any, Any]]:
     return _matches(key, [member for member in owner if not _is_run_time(member)])
 
 
+def _look_up(state: State, owner: Any, key: Any) -> None:
+    """A run-time key may equal any other."""
+    state.read(owner, key, may_be_absent=True)
+    if _is_run_time(key) and key not in owner:
+        state.read_keys(owner)
+
+
 def check_key(key: Any, owner: Any) -> None:
     if _hidden_matches(key, owner):
         raise error(f"a dict cannot be indexed by the run-time value {key!r}", "use .get(key, default)")
@@ -148,7 +184,7 @@ def check_key(key: Any, owner: Any) -> None:
 def contains(state: State, item: Any, owner: Any, is_set_display: bool = False) -> Any:
     """`item in owner`. A set that is written out there comes as a tuple, which keeps its order."""
     if isinstance(owner, (dict, set)) and isinstance(item, Hashable):
-        state.read(owner, item, may_be_absent=True)
+        _look_up(state, owner, item)
     else:
         read_whole(state, owner)
     if type(owner) in (tuple, list) and _is_run_time((item, *owner)):
@@ -163,7 +199,7 @@ def contains(state: State, item: Any, owner: Any, is_set_display: bool = False) 
 
 def _get(state: State, owner: Mapping[Any, Any], key: Any, default: Any = None) -> Any:
     result = owner.get(key, default)
-    state.read(owner, key, may_be_absent=True)
+    _look_up(state, owner, key)
     state.check_default(owner, key, default)
     if key not in owner and default is not None:
         state.stand_in(owner, key, default)
@@ -183,11 +219,16 @@ def _entries(owner: Any, keys: Iterable[Any]) -> dict[Any, Any]:
     return {key: isinstance(owner, set) or owner[key] for key in keys if key in owner}
 
 
+def _only_appends(owner: Any, name: str) -> bool:
+    return name in ("append", "extend") and getattr(owner, "maxlen", None) is None
+
+
 def _keys_at_risk(owner: Any, name: str, arguments: tuple[Any, ...], length: int) -> Iterable[Any]:
     """Those whose entries a method may assign. `length` is what the container had before the call."""
     if isinstance(owner, (list, deque)):
-        is_at_end = name in ("append", "extend") or (name == "pop" and not arguments)
-        return range(length if is_at_end and getattr(owner, "maxlen", None) is None else 0, len(owner))
+        if name == "pop" and not arguments:
+            return range(max(length - 1, 0), len(owner))
+        return range(length if _only_appends(owner, name) else 0, len(owner))
     if name == "update":
         return [key for keys in arguments for key in keys]
     return arguments[:1] or list(owner)
@@ -200,6 +241,10 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
         check_key(arguments[0], owner)
         state.read(owner, arguments[0], may_be_absent=True)
         state.check_default(owner, arguments[0], arguments[1] if arguments[1:] else None)
+    elif name in ("pop", "popitem") and not is_sequence:
+        read_whole(state, owner)
+    for argument in arguments if name in ("extend", "extendleft", "update") else ():
+        read_whole(state, argument)
     if name == "update" and isinstance(owner, dict):
         arguments, keywords = (dict(*arguments, **keywords),), {}
     elif name in ("extend", "extendleft", "update"):
@@ -209,6 +254,9 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
     before = _entries(owner, _keys_at_risk(owner, name, arguments, length))
     result = getattr(owner, name)(*arguments, **keywords)
     after = _entries(owner, _keys_at_risk(owner, name, arguments, length))
+    if is_sequence and name != "clear" and not (name == "__setitem__" and len(owner) == length):
+        for key in before:  # It has been returned, compared or moved.
+            state.read(owner, key)
     for key, new in after.items():
         if new is not before.get(key, ABSENT):
             keep(state, [new])
@@ -221,9 +269,8 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
         if name != "clear":
             state.read(owner, len, updates=not name.startswith("pop"))
         state.write(owner, len, length, len(owner), updates=name != "clear")
-    else:
-        for key in before.keys() - after.keys():
-            state.write(owner, key, before[key], ABSENT)
+    for key in before.keys() - after.keys():
+        state.write(owner, key, before[key], ABSENT)
     return result
 
 

@@ -223,12 +223,6 @@ class _Rewriter(Observer):
             results[last] = _through("release", results[last], len(held))
         return results
 
-    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
-        joins_lists = isinstance(node.left, ast.List) or isinstance(node.right, ast.List)
-        operands = self._in_order([node.left, node.right])
-        node.left, node.right = (invoke("whole", operand) if joins_lists else operand for operand in operands)
-        return node
-
     def visit_Tuple(self, node: ast.Tuple | ast.List) -> ast.AST:
         if not isinstance(node.ctx, ast.Load):
             return self.generic_visit(node)
@@ -236,11 +230,6 @@ class _Rewriter(Observer):
         return node
 
     visit_List = visit_Tuple
-
-    def visit_Dict(self, node: ast.Dict) -> ast.expr:
-        node.keys = [key and self.visit(key) for key in node.keys]
-        node.values = self._in_order(node.values)
-        return node
 
     def visit_Slice(self, node: ast.Slice) -> ast.expr:
         return ast.Slice(*self._in_order([end or ast.Constant(None) for end in (node.lower, node.upper, node.step)]))

@@ -229,8 +229,7 @@ class Scope(Access):
         return value
 
     def unpack(self, value: Any, snapshots: bool, starred: bool, *names: str) -> list[Any]:
-        values = [value] if isinstance(value, Expr) else list(value)
-        self.whole(value)
+        values = [value] if isinstance(value, Expr) else list(self.whole(value))
         if len(values) != len(names) and not starred:
             raise error(f"{len(names)} names are bound to {len(values)} {'value' if len(values) == 1 else 'values'}")
         if not snapshots:
@@ -302,7 +301,7 @@ class Scope(Access):
 
     def _either(self, condition: Expr, *sides: Callable[[], Any]) -> Expr:
         self._trace.lazy_operands += 1
-        then, otherwise = ((lambda side=side: node(side())) for side in sides)
+        then, otherwise = ((lambda side=side: node(self._perhaps(side))) for side in sides)
         chosen = core.choose_lazily(builder(), condition._node(), then, otherwise)
         self._trace.lazy_operands -= 1
         return Expr(chosen)

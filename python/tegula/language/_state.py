@@ -7,6 +7,7 @@ single value after it, nor in the loop's next round. Only reading it then is an 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -48,6 +49,12 @@ class _Body:
     """The places that it reads, before or after it assigns them."""
     updated: set[_Place] = field(default_factory=set)
     """Those whose old value goes only into their new one, as with a count of traces."""
+    listed: dict[int, set[Any]] = field(default_factory=dict)
+    """The dicts and sets of which it asks what keys they have, each with the keys that it had assigned by then."""
+
+    def note_listing(self, owner: int, assigned: Iterable[Any] = ()) -> None:
+        if owner not in self.listed:
+            self.listed[owner] = {*assigned, *(key for holder, key in self.before if holder == owner)}
 
 
 class _Write(NamedTuple):
@@ -136,6 +143,7 @@ class State:
 
     def read_keys(self, owner: object) -> None:
         """A read of which entries it has, which is wrong if one of them may not exist."""
+        self._bodies[-1].note_listing(id(owner))
         for key, unknown in self._unknown.get(id(owner), {}).items():
             if unknown.only_presence or self._latest[id(owner), key].value is ABSENT:
                 self.read(owner, key, may_be_absent=True)
@@ -170,6 +178,8 @@ class State:
         outer.read |= body.read
         outer.used |= body.used - outer.before.keys()
         outer.updated |= body.updated - outer.before.keys()
+        for owner, assigned in body.listed.items():
+            outer.note_listing(owner, assigned)
         for place, old in body.before.items():
             (owner, key), new = place, self._latest[place]
             outer.before.setdefault(place, old)
@@ -181,7 +191,8 @@ class State:
                 if body.skippable:
                     self._cached[place] = new
                 continue
-            if body.repeats and (place in body.used or (place in body.updated and place in body.read)):
+            was_listed = (old is ABSENT or new.value is ABSENT) and key not in body.listed.get(owner, (key,))
+            if body.repeats and (was_listed or place in body.used or (place in body.updated and place in body.read)):
                 raise error(
                     "a run-time loop cannot carry this Python value to its next round", CARRY_HINT, where=new.where
                 )

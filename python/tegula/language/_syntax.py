@@ -14,6 +14,7 @@ from tegula.language._errors import error
 SCOPE = "_tegula_scope"
 Function = ast.FunctionDef | ast.Lambda
 _ITERATING = {"len", "sum", "min", "max", "any", "all", "zip", "enumerate", "reversed", "sorted", "list", "tuple"}
+_ITERATING |= {"set", "frozenset", "iter", "filter", "bool", "str", "repr"}
 _UNOBSERVED = vars(builtins).keys() - {"next", "dict", "map", "getattr", "hasattr", "setattr"}
 
 
@@ -48,9 +49,16 @@ def index_value(index: ast.expr) -> ast.expr:
     return ast.Subscript(ast.Attribute(load(SCOPE), "index", ast.Load()), index, ast.Load())
 
 
+def _gone_through(operand: ast.expr, method: str) -> ast.expr:
+    """An operand that may be a container, which its operator would go through."""
+    return operand if isinstance(operand, (ast.Constant, ast.BinOp)) else invoke(method, operand)
+
+
 def comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
-    if not isinstance(op, (ast.In, ast.NotIn)):
+    if isinstance(op, (ast.Is, ast.IsNot)):
         return ast.Compare(left, [op], [right])
+    if not isinstance(op, (ast.In, ast.NotIn)):
+        return ast.Compare(_gone_through(left, "entire"), [op], [_gone_through(right, "entire")])
     members = ast.Tuple(right.elts, ast.Load()) if isinstance(right, ast.Set) else right
     found = invoke("contains", left, members, members is not right)
     return found if isinstance(op, ast.In) else invoke("negate", found)
@@ -220,7 +228,19 @@ class Observer(ast.NodeTransformer):
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         self.generic_visit(node)
-        return ast.Starred(invoke("whole", node.value), node.ctx) if isinstance(node.ctx, ast.Load) else node
+        return ast.Starred(invoke("entire", node.value), node.ctx) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        node.left, node.right = self._in_order([node.left, node.right])
+        if isinstance(node.op, (ast.Add, ast.Mult, ast.BitOr, ast.BitAnd, ast.Sub)):
+            node.left, node.right = _gone_through(node.left, "whole"), _gone_through(node.right, "whole")
+        return node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.expr:
+        node.keys = [key and self.visit(key) for key in node.keys]
+        pairs = zip(node.keys, self._in_order(node.values), strict=True)
+        node.values = [value if key else invoke("whole", value) for key, value in pairs]
+        return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
@@ -249,6 +269,6 @@ class Observer(ast.NodeTransformer):
             node.func = invoke("callee", node.func)
         values = self._in_order([*node.args, *(keyword.value for keyword in node.keywords)])
         for keyword in reversed(node.keywords):
-            keyword.value = values.pop()
-        node.args = [invoke("whole", value, name == "len") for value in values] if iterates else values
+            keyword.value = values.pop() if keyword.arg else invoke("whole", values.pop())
+        node.args = [invoke("whole", value, name in ("len", "bool")) for value in values] if iterates else values
         return node

@@ -60,6 +60,22 @@ MISTAKES = [
     ("for i in range(2):\n  Y[i] = pair.pop()", 2, CARRIED),
     ("for i in range(3):\n  turn(shared)", -6, CARRIED),
     ("if X[0]:\n  table['a'] = 5\nY[0] = table['a']", 3, CHANGED),
+    ("if X[0]:\n  pair.insert(0, pair.pop())\nY[0] = pair[-1]", 3, CHANGED),
+    *(
+        (f"if X[0]:\n  pair[1] = 5\nY[0] = {read}", 3, CHANGED)
+        for read in ["pair.pop()", "pair.reverse() or pair[0]", "pair[:2][1]", "(pair * 2)[1]", "pair == [1, 2]"]
+    ),
+    ("import copy\nif X[0]:\n  pair[1] = 5\nY[0] = copy.copy(pair)[1]", 4, CHANGED),
+    ("if X[0]:\n  pair[1] = 5\nY[0] = list(zip(*[pair]))[1][0]", 3, CHANGED),
+    ("if X[0]:\n  table['a'] = 5\nY[0] = {**table}['a']", 3, CHANGED),
+    ("if X[0]:\n  table['a'] = 5\nY[0] = (lambda a: a)(**table)", 3, CHANGED),
+    ("seen = set()\nif X[0]:\n  seen.add(3)\nY[0] = X[1] in seen", 4, CHANGED),
+    ("for i in range(3):\n  Y[i] = table.get(X[i], 0)\n  table[2] = 5", 3, CARRIED),
+    ("for i in range(3):\n  if X[i]:\n    Y[i] = len(table)\n  table['b'] = 5", 4, CARRIED),
+    ("Y[0] = X[0] and pair.pop()\nY[1] = len(pair)", 2, CHANGED),
+    ("Y[0] = T.if_then_else(X[0] > 0, pair.pop(), 0)\nY[1] = len(pair)", 2, CHANGED),
+    ("rest = iter(pair)\nfor i in range(2):\n  for a, _ in zip(rest, [0]):\n    Y[i] = a", 3, CARRIED),
+    ("rest = iter(pair)\nboth = enumerate(rest)\nif X[0]:\n  next(both)\nY[0] = next(rest)", 5, CHANGED),
     ("if X[0]:\n  table.update(a=5)\nelse:\n  Y[0] = table.get('a')", 4, CHANGED),
     ("if X[0]:\n  own.a = 5\nif X[1]:\n  own.a = 5\nY[0] = own.a", 5, CHANGED),
     ("for i in range(n):\n  own.a = 5\nY[0] = own.a", 3, CHANGED),
