@@ -39,7 +39,7 @@ int index_of(const Buffer& tensor, const Program& program) {
 int swizzle_of(const BulkMove& move) { return root(move.shared.buffer)->placement.swizzle_bytes; }
 
 bool share_a_map(const BulkMove& a, const BulkMove& b) {
-  return root(a.tensor) == root(b.tensor) && a.tensor->type == b.tensor->type && a.box == b.box &&
+  return root(a.tensor) == root(b.tensor) && a.tensor->type == b.tensor->type && a.box == b.box && a.adds == b.adds &&
          swizzle_of(a) == swizzle_of(b) && same(a.tensor->shape, b.tensor->shape) &&
          same(strides_of(a.tensor), strides_of(b.tensor));
 }
@@ -140,6 +140,7 @@ void CudaPrinter::plan_tensor_maps(Artifact::Launch& plan) {
     for (const Expr& stride : strides_of(move->tensor))
       map.strides.push_back(formula_of(stride, program_, stmt.where()));
     map.box = move->box;
+    map.of_floats = move->adds;
     map.swizzle_bytes = swizzle_of(*move);
   });
 }

@@ -260,9 +260,10 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   }
   const std::string global = text("[{}, {{{}}}]", map, join(innermost_first));
 
-  std::string opcode = text("cp.async.bulk.tensor.{}d.", move.corner.size());
+  std::string opcode = text("cp.{}async.bulk.tensor.{}d.", move.adds ? "reduce." : "", move.corner.size());
   const std::string to = move.receivers != 0 ? "shared::cluster.global" : R"(" TG_TO_OWN_BLOCK ")";
-  opcode += move.barrier ? to + ".mbarrier::complete_tx::bytes" : "global.shared::cta.bulk_group";
+  opcode += move.barrier ? to + ".mbarrier::complete_tx::bytes"
+                         : text("global.shared::cta{}.bulk_group", move.adds ? ".add" : "");
   if (move.barrier) definitions_.emplace(kBulkLoadSpaces);
   std::vector<std::string> arguments{global, shared};
   if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", "shared_address(barrier)"))};
@@ -275,7 +276,7 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
     arguments.push_back(operands.add("l", text("cache_policy<{}>()", eviction)));
   }
 
-  std::string function = move.barrier ? "bulk_load" : "bulk_store";
+  std::string function = move.barrier ? "bulk_load" : move.adds ? "bulk_add" : "bulk_store";
   if (move.receivers != 0) {
     function = text("multicast<{}, {}>", move.receivers, eviction);
   } else if (move.eviction != Eviction::Normal) {

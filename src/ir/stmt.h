@@ -549,7 +549,8 @@ struct BulkMove {
   std::optional<Element> barrier;  ///< Set for a load, which counts its bytes there. A store joins Queue::Stores.
   Eviction eviction = Eviction::Normal;
   int receivers = 0;  ///< If not 0, a load goes to each block of the cluster whose rank is a bit of this.
-  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, receivers)
+  bool adds = false;  ///< A store of Float32 that adds each element atomically (relaxed).
+  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, receivers, adds)
 };
 
 /// A warp starts to load 16 lanes of tensor memory into `count` consecutive elements of each thread, or to store them.

@@ -340,6 +340,8 @@ template <int Receivers, Eviction, class... Corner>
 __device__ void multicast(void* to, u64* barrier, const TensorMap& map, Corner... corner);
 template <Eviction = EvictNormal, class... Corner>
 __device__ void bulk_store(const void* from, const TensorMap& map, Corner... corner);
+template <Eviction = EvictNormal, class... Corner>
+__device__ void bulk_add(const void* from, const TensorMap& map, Corner... corner);
 
 // for: mma
 template <int M, int N, int K, class C, class A, class B>

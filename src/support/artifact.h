@@ -60,7 +60,8 @@ struct Artifact {
     std::vector<Formula> shape;
     std::vector<Formula> strides;  ///< In elements.
     std::vector<int64_t> box;
-    int swizzle_bytes = 0;  ///< 0, 32, 64 or 128.
+    int swizzle_bytes = 0;   ///< 0, 32, 64 or 128.
+    bool of_floats = false;  ///< Its elements are Float32, which sums need to know. Other copies only move bits.
   };
   struct Launch {
     std::string entry;

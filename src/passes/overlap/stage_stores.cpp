@@ -1,12 +1,15 @@
 // Sends a tile to global memory by bulk stores, where its loop's layout would otherwise scatter short runs, as an
 // accumulator's does. Each warp cuts its share into small boxes, and for each one computes the values, writes them to
 // a staging slot of its own and starts the store. No barrier is wider than a warp.
+//
+// Atomic sums of floats leave the same way, as bulk reductions, which no thread waits for.
 #include <algorithm>
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "analysis/ownership.h"
 #include "ir/loops.h"
+#include "ir/traits.h"
 #include "passes/cost/resources.h"
 #include "passes/overlap/corners.h"
 #include "passes/overlap/overlap.h"
@@ -111,6 +114,30 @@ bool is_only_access(const Region& region, const Site& site, const std::vector<Ac
   return overlapping == 1 && !tensor->may_overlap && std::ranges::all_of(site.loops, moves_on);
 }
 
+bool is_plain_sum(const Stmt& stmt) {
+  const auto* atomic = stmt.as<Atomic>();
+  return atomic && atomic->kind == Atomic::Kind::Add && !atomic->previous && atomic->order == MemoryOrder::Relaxed &&
+         atomic->value->type == DType::Float32;
+}
+
+/// The store that a statement is, or that would hold its terms if it is such a sum.
+std::optional<Store> as_store(const Stmt& stmt) {
+  if (is_plain_sum(stmt)) return Store{stmt.as<Atomic>()->at, stmt.as<Atomic>()->value};
+  return stmt.is<Store>() ? std::optional(*stmt.as<Store>()) : std::nullopt;
+}
+
+/// Sums may land in any order if the launch does nothing else to their tensor, and tells no other block of them.
+bool is_only_added_to(const Buffer& tensor, const Stmt& body) {
+  return !tensor->may_overlap && !any_of(body, [&](const Stmt& stmt) {
+    const auto is_other_use = [&](const Access& access) {
+      return root(access.buffer) == tensor && (access.kind != Access::Kind::Atomic || !is_plain_sum(stmt));
+    };
+    const Traits traits = traits_of(stmt);
+    return std::max(traits.signals, traits.waits_for) >= Peers::OtherBlocks || stmt.is<Foreign>() ||
+           (stmt.is<Atomic>() && !is_plain_sum(stmt)) || std::ranges::any_of(own_accesses(stmt), is_other_use);
+  });
+}
+
 /// Without a producer, a block's loads and stores hide behind other blocks, so staging must not displace one.
 int64_t room_for_staging(const Launch& launch, const Target& target) {
   const int64_t used = total_shared_bytes(launch.body);
@@ -155,7 +182,7 @@ class Stager {
     }
     const Stmts body = statements_of(loop.body);
     for (size_t index = 0; index < body.size(); ++index) {
-      const auto* store = body[index].as<Store>();
+      const std::optional<Store> store = as_store(body[index]);
       if (!store || store->to.buffer->scope != Scope::Global) continue;
       const int bytes = bytes_of(store->to.buffer->type);
       const Digit run = layout.slot_digits().front();
@@ -174,7 +201,11 @@ class Stager {
       }
       const int64_t slot_bytes = span_of(boxes->warp) * volume(boxes->extents) * bytes;
       const int64_t slots = std::min({int64_t{2}, span_of(boxes->box), room_ / slot_bytes});
-      if (slots < 1 || !is_only_access(*region, site, accesses_.at(root(region->buffer)))) continue;
+      const Buffer& tensor = root(region->buffer);
+      if (slots < 1 || !(body[index].is<Store>() ? is_only_access(*region, site, accesses_.at(tensor))
+                                                 : is_only_added_to(tensor, launch_.body))) {
+        continue;
+      }
       room_ -= slots * slot_bytes;
       return when(site.facts.simplify(is_due), in_boxes(stmt, index, *region, *boxes, slots, site), otherwise);
     }
@@ -202,7 +233,8 @@ class Stager {
     };
     const auto compute = [&](const Exprs& at) {
       Stmts body = statements_of(loop.body);
-      body[position] = body[position].with(&Store::to, Element{staging, {box % slots, at[0], at[1], at[2]}});
+      body[position] = assign({staging, {box % slots, at[0], at[1], at[2]}}, as_store(body[position]).value().value,
+                              body[position].where());
       return substitute(block(body), {{loop.axes[kRow], corner(at[0], kRow) + at[1]},
                                       {loop.axes[kColumn], corner(at[0], kColumn) + at[2]}});
     };
@@ -211,16 +243,22 @@ class Stager {
     for (int64_t& extent : to.extents) extent = extent == 1 ? 1 : &extent == &to.extents.back() ? shape[2] : shape[1];
     const BulkCopy send{.from = {staging, {box % slots, warp, 0, 0}, {1, 1, shape[1], shape[2]}}, .to = to};
 
+    const bool adds = statements_of(loop.body)[position].is<Atomic>();
+    const Stmt moves =
+        rewrite_each<BulkMove>(bulk_moves(send, context_.target, where),
+                               [&](const BulkMove&, const Stmt& move) { return move.with(&BulkMove::adds, adds); });
+
     const Layout layout(shape, thread, on_next_axes(boxes.slot), site.team.first);
     const StagedStore staged{.box = box,
                              .boxes = span_of(boxes.box),
                              .due = boolean(true),
                              .staging = staging,
                              .compute = parallel(shape, compute, where).with(&Parallel::layout, layout),
-                             .send = bulk_moves(send, context_.target, where)};
-    context_.report.copies.push_back(
-        {where, text("{} -> {}", staging->name, region.buffer->name), std::string(name_of(CopyInstruction::Bulk)),
-         text("each warp stores boxes of {}x{}", shape[1], shape[2]), volume(region.extents) * bytes_of(type)});
+                             .send = moves};
+    context_.report.copies.push_back({where, text("{} -> {}", staging->name, region.buffer->name),
+                                      std::string(name_of(CopyInstruction::Bulk)),
+                                      text("each warp {} boxes of {}x{}", adds ? "adds" : "stores", shape[1], shape[2]),
+                                      volume(region.extents) * bytes_of(type)});
     return {staged, where};
   }
 

@@ -220,6 +220,8 @@ Stmt with_all_waits(const Stmt& body, const Quirks& quirks) {
 bool is_users_wait(const Stmt& stmt) { return stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Matrix; }
 bool is_users_commit(const Stmt& stmt) { return stmt.is<Commit>() && stmt.as<Commit>()->queue == Queue::Matrix; }
 
+bool concerns_unit(const Stmt& stmt) { return stmt.is<Gemm>() || is_users_wait(stmt) || is_users_commit(stmt); }
+
 /// Whether products may stay in flight into and out of this branch or loop, because the user waits for them all.
 bool is_left_to_user(const Stmt& stmt, const InFlight& in_flight) {
   const auto is_compilers = [](const Stmt& inner) {
@@ -258,7 +260,7 @@ bool may_need(const Stmt& later, const Stmt& release) {
   if (const auto* step = later.as<RingStep>()) return step->barriers == release.as<RingStep>()->barriers;
   if (later.is<Gemm>()) return later.as<Gemm>()->user_waits;
   return any_of(later, [](const Stmt& inner) {
-    return inner.is<RingStep, Gemm, Wait, Commit, Jump>() || traits_of(inner).waits_for > Peers::Warp;
+    return inner.is<RingStep, Jump>() || concerns_unit(inner) || traits_of(inner).waits_for > Peers::Warp;
   });
 }
 
@@ -300,7 +302,7 @@ Stmt with_waits(const Stmt& body, InFlight& in_flight, const Quirks& quirks) {
       in_flight.issue(stmt);
     } else if (is_left_to_user(stmt, in_flight)) {
       result.push_back((stmt.is<If>() ? through_branch : through_loop)(stmt, in_flight, quirks));
-    } else if ((contains<Gemm, Wait>(stmt) || any_of(stmt, is_users_commit)) && !stmt.is<Gemm, Wait>()) {
+    } else if (any_of(stmt, concerns_unit) && !stmt.is<Gemm>()) {
       result.push_back(in_flight.retire(0, stmt.where()));
       const Stmt overlapped =
           stmt.is<For>() && any_of(stmt, is_asynchronous_gemm) ? overlap_iterations(stmt, quirks) : Stmt();

@@ -52,7 +52,7 @@ struct PoolProperties {
 struct alignas(128) EncodedTensorMap {
   std::array<uint64_t, 16> opaque;
 };
-enum class MapElement : int { Bytes1 = 0, Bytes2 = 1, Bytes4 = 2, Bytes8 = 4 };
+enum class MapElement : int { Bytes1 = 0, Bytes2 = 1, Bytes4 = 2, Bytes8 = 4, Float32 = 7 };
 enum class MapInterleave : int { None = 0 };
 enum class MapSwizzle : int { None = 0, Bytes32 = 1, Bytes64 = 2, Bytes128 = 3 };
 enum class MapPromotion : int { Bytes128 = 2 };

@@ -92,9 +92,10 @@ class CubinModule final : public streams::StreamModule {
       if (place > 0) strides[place - 1] = map.strides[axis].evaluate(call.symbols) * map.element_bytes;
     }
     const uint64_t address = call.words[map.tensor + (map.tensor < parameter_count_ ? 0 : size_count_)];
-    gpu.check(gpu.cuda.encode_tensor_map(&encoded, map_element(map.element_bytes), rank, host_pointer(address),
-                                         extents.data(), strides.data(), box.data(), kSteps.data(), MapInterleave::None,
-                                         map_swizzle(map.swizzle_bytes), MapPromotion::Bytes128, MapFill::Zero),
+    const MapElement element = map.of_floats ? MapElement::Float32 : map_element(map.element_bytes);
+    gpu.check(gpu.cuda.encode_tensor_map(&encoded, element, rank, host_pointer(address), extents.data(), strides.data(),
+                                         box.data(), kSteps.data(), MapInterleave::None, map_swizzle(map.swizzle_bytes),
+                                         MapPromotion::Bytes128, MapFill::Zero),
               name_, "encoding a tensor map");
   }
 

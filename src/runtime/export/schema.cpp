@@ -23,7 +23,7 @@
 //              blocks may be launched. If it is `cooperative`, all must be resident. If it `starts_early`, it may
 //              overlap the launch before it. `cluster_blocks` consecutive blocks make a cluster.
 // Tensor map   `tensor` (counting parameters, then workspaces), `element_bytes`, `shape`, `strides`, `box` and
-//              `swizzle_bytes`.
+//              `swizzle_bytes`. If it is `of_floats`, the driver is told that the elements are float32.
 // Assumptions  `aligned_parameters` lie at a multiple of 16 bytes. Each of `ranges` is a Formula `value` with `least`,
 //              `most` and `multiple_of`. They are numbered in that order. A call that breaks some runs the variant
 //              that waives the fewest others, or else the general code.
@@ -99,7 +99,8 @@ auto fields(Tag<Artifact::Parameter>) {
 auto fields(Tag<Artifact::TensorMap>) {
   using Self = Artifact::TensorMap;
   return all(field("tensor", &Self::tensor), field("element_bytes", &Self::element_bytes), field("shape", &Self::shape),
-             field("strides", &Self::strides), field("box", &Self::box), field("swizzle_bytes", &Self::swizzle_bytes));
+             field("strides", &Self::strides), field("box", &Self::box), field("swizzle_bytes", &Self::swizzle_bytes),
+             field("of_floats", &Self::of_floats));
 }
 auto fields(Tag<Artifact::Launch>) {
   using Self = Artifact::Launch;

@@ -1,5 +1,6 @@
 // cp.async, ldmatrix and stmatrix, and bulk tensor copies (TMA).
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -103,7 +104,7 @@ static const char* objection_to(const TensorMap& map) {
 
 TensorMap encode(const Artifact::TensorMap& map, const Span& tensor, std::span<const int64_t> symbols,
                  const Listing& listing) {
-  TensorMap encoded{tensor.base, map.element_bytes, {}, {}, map.box, map.swizzle_bytes, tensor};
+  TensorMap encoded{tensor.base, map.element_bytes, {}, {}, map.box, map.swizzle_bytes, tensor, map.of_floats};
   for (const Formula& extent : map.shape) encoded.shape.push_back(extent.evaluate(symbols));
   for (const Formula& stride : map.strides) encoded.strides.push_back(stride.evaluate(symbols) * map.element_bytes);
   if (const char* objection = objection_to(encoded)) {
@@ -194,21 +195,45 @@ void multicast(const Place& to, const Box& box, const Place& barrier, int receiv
   }
 }
 
-void bulk_store(const Place& from, const Box& box) {
+static void add_floats(char* sums, const char* terms) {
+  for (size_t byte = 0; byte < kChunkBytes; byte += sizeof(float)) {
+    float term = 0;
+    std::memcpy(&term, terms + byte, sizeof(float));
+    auto* bits = reinterpret_cast<uint32_t*>(sums + byte);
+    const auto with_term = [&](uint32_t old) { return std::bit_cast<uint32_t>(std::bit_cast<float>(old) + term); };
+    for (uint32_t old = 0;
+         !__atomic_compare_exchange_n(bits, &old, with_term(old), true, __ATOMIC_RELAXED, __ATOMIC_RELAXED);) {
+    }
+  }
+}
+
+static void send_box(const Place& from, const Box& box, bool adds) {
   Thread& thread = running();
   std::vector<Piece> pieces = pieces_of(from, box, true);
   std::erase_if(pieces, [](const Piece& piece) { return piece.inside == 0; });
   const Stamp stamp{kStores, thread.observer.thread, open_group(thread, Queue::Stores)};
   for (const Piece& piece : pieces) {
     record(*thread.block, {from.span, piece.shared, from.line}, kChunkBytes, Use::Read, stamp);
-    record(*thread.block, in_tensor(piece, box, from.line), kChunkBytes, Use::Write, stamp, {},
-           from.span.base + piece.shared);
+    record(*thread.block, in_tensor(piece, box, from.line), kChunkBytes, adds ? Use::AtomicUpdate : Use::Write, stamp,
+           {}, from.span.base + piece.shared);
   }
-  thread.stores.pending.push_back({stamp.time, from, [pieces, buffer = from.span.base] {
+  thread.stores.pending.push_back({stamp.time, from, [pieces, adds, buffer = from.span.base] {
                                      for (const Piece& piece : pieces) {
-                                       std::memcpy(piece.global, buffer + piece.shared, kChunkBytes);
+                                       if (adds) {
+                                         add_floats(piece.global, buffer + piece.shared);
+                                       } else {
+                                         std::memcpy(piece.global, buffer + piece.shared, kChunkBytes);
+                                       }
                                      }
                                    }});
+}
+
+void bulk_store(const Place& from, const Box& box) { send_box(from, box, false); }
+
+void bulk_add(const Place& from, const Box& box) {
+  if (!static_cast<const TensorMap*>(box.map)->of_floats)
+    throw Error(source_of(from.line), "a bulk sum of floats uses a tensor map of integers");
+  send_box(from, box, true);
 }
 
 }  // namespace tegula::simulator

@@ -95,6 +95,7 @@ struct TensorMap {
   std::vector<int64_t> box;
   int swizzle_bytes;
   Span tensor;
+  bool of_floats;
 };
 
 /// Throws for what the driver would refuse to encode.
@@ -105,6 +106,7 @@ void move_matrices(const Place& registers, const Place& row, int count, bool tra
 void bulk_load(const Place& to, const Box& box, const Place& barrier);
 void multicast(const Place& to, const Box& box, const Place& barrier, int receivers);
 void bulk_store(const Place& from, const Box& box);
+void bulk_add(const Place& from, const Box& box);
 
 // ---- products.cpp
 

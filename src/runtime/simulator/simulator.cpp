@@ -137,6 +137,7 @@ constexpr Host kHost{
     .order_tensor = order_tensor,
     .tensor_product = tensor_product,
     .arrive_after_products = arrive_after_products,
+    .bulk_add = bulk_add,
 };
 
 std::string kernels_of(const Artifact& artifact, bool checked) {

@@ -3,8 +3,10 @@
 import re
 
 import numpy as np
+import pytest
 
 import tegula
+import tegula.language as T
 from support.devices import hopper
 from tegula.ops.programs.attention_backward import attention_backward
 from tegula.ops.programs.gemm_grouped import matmul_grouped
@@ -38,3 +40,22 @@ def test_a_grid_that_data_cuts_short_stays_persistent(rng):
 def test_fields_that_lie_half_a_word_apart_are_unpacked_by_one_mask():
     source = source_of(matmul_int4(256, 256, 128, dtype="bfloat16"))
     assert source.count("packed[") == source.count("pair_multiply") == 1
+
+
+@pytest.mark.parametrize("is_read_back", [False, True])
+def test_atomic_sums_leave_as_bulk_reductions_unless_the_launch_watches_them(is_read_back, rng):
+    @T.prim_func
+    def split_k(A: T.Tensor((70, 192), "float16"), B: T.Tensor((192, 72), "float16"), C: T.Tensor((71, 72), "float32")):
+        with T.Kernel(2, 2, 3) as (x, y, part):
+            c = T.alloc_fragment((64, 64), "float32")
+            for half in T.serial(2):  # One block adds to the same elements twice.
+                k = part * 64 + half * 32
+                T.gemm(A[y * 64 : y * 64 + 64, k : k + 32], B[k : k + 32, x * 64 : x * 64 + 64], c, clear_accum=True)
+                T.atomic_add(C[y * 64, x * 64], c)
+            if is_read_back:
+                T.device_assert(T.atomic_load(C[70, 0]) == 0)
+
+    a, b = (rng.integers(-2, 3, shape).astype("float16") for shape in [(70, 192), (192, 72)])
+    kernel = hopper(split_k)
+    np.testing.assert_array_equal(kernel(a, b), np.concatenate([a @ b, np.zeros((1, 72))]))
+    assert ("cp.reduce.async.bulk" in kernel.kernel_source) != is_read_back

@@ -199,6 +199,10 @@ template <Eviction = EvictNormal, class T, class... Corner>
 TG_SERVICE void bulk_store(Pointer<T> from, const TensorMap& map, Corner... corner) {
   host->bulk_store(from.place(), {map.encoded, sizeof...(corner), {int(corner)...}});
 }
+template <Eviction = EvictNormal, class... Corner>
+TG_SERVICE void bulk_add(Pointer<float> from, const TensorMap& map, Corner... corner) {
+  host->bulk_add(from.place(), {map.encoded, sizeof...(corner), {int(corner)...}});
+}
 
 // ---- Matrix units. They read only the upper 19 bits of a float that they multiply.
 

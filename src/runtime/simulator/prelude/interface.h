@@ -156,6 +156,8 @@ struct Host {
   void (*order_tensor)(TensorOrder step);
   void (*tensor_product)(const TensorProduct& product);
   void (*arrive_after_products)(const Place& barrier);
+
+  void (*bulk_add)(const Place& from, const Box& box);
 };
 
 }  // namespace tegula::simulator

@@ -28,6 +28,7 @@ static_assert(static_cast<int>(ours::MapElement::Bytes1) == CU_TENSOR_MAP_DATA_T
 static_assert(static_cast<int>(ours::MapElement::Bytes2) == CU_TENSOR_MAP_DATA_TYPE_UINT16);
 static_assert(static_cast<int>(ours::MapElement::Bytes4) == CU_TENSOR_MAP_DATA_TYPE_UINT32);
 static_assert(static_cast<int>(ours::MapElement::Bytes8) == CU_TENSOR_MAP_DATA_TYPE_UINT64);
+static_assert(static_cast<int>(ours::MapElement::Float32) == CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
 static_assert(static_cast<int>(ours::MapSwizzle::Bytes32) == CU_TENSOR_MAP_SWIZZLE_32B);
 static_assert(static_cast<int>(ours::MapSwizzle::Bytes64) == CU_TENSOR_MAP_SWIZZLE_64B);
 static_assert(static_cast<int>(ours::MapSwizzle::Bytes128) == CU_TENSOR_MAP_SWIZZLE_128B);
