@@ -207,12 +207,12 @@ TG_DEEP(e4m3, e4m3)
 TG_DEEP(e4m3, e5m2)
 TG_DEEP(e5m2, e4m3)
 TG_DEEP(e5m2, e5m2)
-#elif defined(__gfx1100__)
+#elif defined(__GFX11__)
 TG_WMMA(16, float, half, half, Halves<16>, f32_16x16x16_f16_w32)
 TG_WMMA(16, float, bfloat16, bfloat16, Shorts<16>, f32_16x16x16_bf16_w32)
 TG_ISSUE(16, int, i8, i8, Words<4>, wmma_i32_16x16x16_iu8_w32, true, a, true, b, c, false)
 TG_ISSUE(16, int, u8, u8, Words<4>, wmma_i32_16x16x16_iu8_w32, false, a, false, b, c, false)
-#elif defined(__gfx1201__)
+#elif defined(__GFX12__)
 TG_WMMA(16, float, half, half, Halves<8>, f32_16x16x16_f16_w32_gfx12)
 TG_WMMA(16, float, bfloat16, bfloat16, Shorts<8>, f32_16x16x16_bf16_w32_gfx12)
 TG_FLOAT8(TG_WMMA, 16, e4m3, e5m2, Words<2>, f32_16x16x16, _w32_gfx12)
@@ -220,7 +220,7 @@ TG_ISSUE(16, int, i8, i8, Words<2>, wmma_i32_16x16x16_iu8_w32_gfx12, true, a, tr
 TG_ISSUE(16, int, u8, u8, Words<2>, wmma_i32_16x16x16_iu8_w32_gfx12, false, a, false, b, c, false)
 #endif
 
-#ifdef __gfx1100__
+#ifdef __GFX11__
 constexpr int kSharing = 1;
 #else
 constexpr int kSharing = TG_WAVE / 16;  // How many lanes share a line of a factor.
