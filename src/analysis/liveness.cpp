@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "analysis/definitions.h"
 #include "analysis/effects.h"
 
 namespace tegula {
@@ -118,13 +119,7 @@ bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) {
   return stmt && Liveness(stmt).reads_old_contents(stmt, buffer);
 }
 
-bool uses_definitions_of(const Expr& expr, const Stmt& stmt) {
-  return any_of(stmt, [&](const Stmt& inner) {
-    bool found = false;
-    visit_fields(inner, {.definition = [&](const Var& variable) { found = found || uses(expr, variable); }});
-    return found;
-  });
-}
+bool uses_definitions_of(const Expr& expr, const Stmt& stmt) { return Definitions(stmt).are_used_by(expr); }
 
 void Liveness::add(const Stmt& stmt, size_t parent) {
   const size_t position = nodes_.size();

@@ -37,6 +37,8 @@ Expr Sampler::typical(const Expr& expr, const Exprs& kept, int64_t multiple) con
   constexpr int64_t kOddSize = 1025;
   constexpr int64_t kApart = 131;
   constexpr int64_t kLargest = 500;
+  constexpr int kLongestChain = 32;  // Of bindings. Each access would otherwise follow one back to the kernel's start.
+  int chain = 0;
   std::unordered_map<const ExprNode*, Expr> known;
   const std::function<Expr(const Expr&)> sample = [&](const Expr& node) -> Expr {
     if (node->op == Op::Integer || std::ranges::count(kept, node.get(), &Expr::get) != 0) return node;
@@ -45,9 +47,13 @@ Expr Sampler::typical(const Expr& expr, const Exprs& kept, int64_t multiple) con
       const bool is_size = std::ranges::count(sizes_, node.get(), &Expr::get) != 0;
       if (is_size) return cast(node->type, kOddSize * std::max(facts_.divisor(node), multiple));
       const auto bound = bindings_.find(node.get());
-      if (bound != bindings_.end() && !known.contains(node.get())) known[node.get()] = sample(bound->second);
-      const bool is_usable = bound != bindings_.end() && known[node.get()]->size < kLargest;
-      return is_usable ? cast(node->type, known[node.get()]) : integer(1, node->type);
+      if (bound == bindings_.end() || chain == kLongestChain) return integer(1, node->type);
+      if (!known.contains(node.get())) {
+        ++chain;
+        known[node.get()] = sample(bound->second);
+        --chain;
+      }
+      return known[node.get()]->size < kLargest ? cast(node->type, known[node.get()]) : integer(1, node->type);
     }
     Exprs operands;
     for (const Expr& operand : node->operands) operands.push_back(sample(operand));

@@ -30,16 +30,16 @@ class Model {
         producers_(producers),
         shared_(total_shared_bytes(launch.body)) {
     add(launch.body, 1, false, context);
+    std::vector<Dependence> on_axes;
+    for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
+      const auto is_index = [index = launch.blocks[axis]](const Expr& node) { return node.get() == index.get(); };
+      if (!launch.grid[axis].is(1)) on_axes.emplace_back(launch.body, is_index);
+    }
     for (const EarlyLoad& load : loads) {
       slot_bytes_ += load.bytes;
       gathers_ = gathers_ || contains<Parallel>(load.stmt);
       // What several blocks load comes from the cache.
-      bool is_own = true;
-      for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
-        const Dependence on_axis(launch.body,
-                                 [&](const Expr& node) { return node.get() == launch.blocks[axis].get(); });
-        is_own = is_own && (launch.grid[axis].is(1) || on_axis.within(load.stmt));
-      }
+      const bool is_own = std::ranges::all_of(on_axes, [&](const Dependence& axis) { return axis.within(load.stmt); });
       load_cycles_ +=
           static_cast<double>(load.bytes) /
           static_cast<double>(is_own ? target_.rates.memory_bytes_per_cycle : target_.rates.loaded_bytes_per_cycle);

@@ -342,7 +342,7 @@ class Placer {
   /// Those of an iteration's accesses that the next one may conflict with.
   static Touches seen_by_next_iteration(Touches touches, const Stmt& stmt) {
     const auto* loop = stmt.as<For>();
-    for (Touch& touch : touches) touch = in_earlier_round(std::move(touch), stmt);
+    touches = in_earlier_round(std::move(touches), stmt);
     if (loop && loop->kind == For::Kind::Independent) {
       std::erase_if(touches, [&](const Touch& touch) { return !is_scratch(touch, loop->body); });
     } else if (loop && loop->kind == For::Kind::Blocks) {

@@ -53,13 +53,20 @@ class Lifetimes {
     }
   }
 
+  struct Use {
+    Lifetime life;
+    bool is_of_teams;
+    const std::set<Threads>* users;
+  };
+  Use use_of(const Buffer& buffer) const { return {of.at(buffer), of_teams_.contains(buffer), &users_.at(buffer)}; }
+
   /// Teams run side by side, so program order says nothing about the buffers of different ones. With `teams_reuse`, it
   /// counts within one team, and across a barrier of the whole block.
-  bool meet(const Buffer& a, const Buffer& b, bool teams_reuse) const {
-    if (!of_teams_.contains(a) && !of_teams_.contains(b)) return of.at(a).meets(of.at(b));
+  bool meet(const Use& a, const Use& b, bool teams_reuse) const {
+    if (!a.is_of_teams && !b.is_of_teams) return a.life.meets(b.life);
     if (!teams_reuse) return true;
-    const bool has_one_user = users_.at(a).size() == 1 && users_.at(a) == users_.at(b);
-    return (has_one_user ? of.at(a) : between_barriers(of.at(a))).meets(of.at(b));
+    const bool has_one_user = a.users->size() == 1 && *a.users == *b.users;
+    return (has_one_user ? a.life : between_barriers(a.life)).meets(b.life);
   }
 
   std::map<Buffer, Lifetime, BufferOrder> of;
@@ -118,18 +125,19 @@ Launch with_offsets(Launch launch, const Lifetimes& lifetimes, bool teams_reuse)
   BufferMap planned;
   struct Place {
     int64_t start, end;
-    Buffer buffer;
+    Lifetimes::Use use;
   };
   std::vector<Place> places;  // By their starts.
   for (const Buffer& buffer : buffers) {
     const int64_t bytes = storage_bytes(buffer);
     const int64_t alignment = bytes < Placement::kLineBytes ? Placement::kChunkBytes : buffer->placement.alignment();
+    const Lifetimes::Use use = lifetimes.use_of(buffer);
     int64_t offset = 0;
     for (const Place& other : places) {
       if (offset + bytes <= other.start) break;
-      if (lifetimes.meet(other.buffer, buffer, teams_reuse)) offset = std::max(offset, round_up(other.end, alignment));
+      if (lifetimes.meet(other.use, use, teams_reuse)) offset = std::max(offset, round_up(other.end, alignment));
     }
-    places.insert(std::ranges::upper_bound(places, offset, {}, &Place::start), {offset, offset + bytes, buffer});
+    places.insert(std::ranges::upper_bound(places, offset, {}, &Place::start), {offset, offset + bytes, use});
     planned[buffer] = changed(buffer, [&](BufferNode& node) { node.offset = offset; });
     launch.shared_bytes = std::max(launch.shared_bytes, offset + bytes);
   }

@@ -4,8 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "analysis/definitions.h"
 #include "analysis/form.h"
-#include "analysis/liveness.h"
 
 namespace tegula {
 namespace {
@@ -46,20 +46,24 @@ Reach conflict(const Touch& earlier, const Touch& later, int warp_size) {
   return reach == Reach::Warp && (earlier.behind_warp_barrier || later.behind_warp_barrier) ? Reach::Thread : reach;
 }
 
-Touch in_earlier_round(Touch touch, const Stmt& loop) {
+Touches in_earlier_round(Touches touches, const Stmt& loop) {
   const auto* counted = loop.as<For>();
-  for (Span& span : touch.spans) {
-    if (!span.base || !uses_definitions_of(span.base, loop)) continue;
-    const auto step =
-        counted && !uses_definitions_of(span.base, counted->body)
-            ? Facts()
-                  .simplify(substitute(span.base, {{counted->variable, counted->variable + 1}}) - span.base)
-                  .constant()
-            : std::nullopt;
-    if (step) span.offsets = span.offsets + Interval{*step, *step} * Interval{INT32_MIN, -1};
-    if (!step) span = {};
+  const Definitions of_loop(loop);
+  const Definitions of_body(counted ? counted->body : loop);
+  for (Touch& touch : touches) {
+    for (Span& span : touch.spans) {
+      if (!span.base || !of_loop.are_used_by(span.base)) continue;
+      const auto step =
+          counted && !of_body.are_used_by(span.base)
+              ? Facts()
+                    .simplify(substitute(span.base, {{counted->variable, counted->variable + 1}}) - span.base)
+                    .constant()
+              : std::nullopt;
+      if (step) span.offsets = span.offsets + Interval{*step, *step} * Interval{INT32_MIN, -1};
+      if (!step) span = {};
+    }
   }
-  return touch;
+  return touches;
 }
 
 Touches coarsened(const Touches& touches) {
@@ -161,9 +165,12 @@ Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_oper
     return inner;
   });
   // What a loop in here defines has other values in other rounds, which nothing outside can tell apart.
-  for (Touch& touch : touches) {
-    for (Span& span : touch.spans) {
-      if (span.base && stmt.is<For, While, Parallel>() && uses_definitions_of(span.base, stmt)) span = {};
+  if (stmt.is<For, While, Parallel>()) {
+    const Definitions defined(stmt);
+    for (Touch& touch : touches) {
+      for (Span& span : touch.spans) {
+        if (span.base && defined.are_used_by(span.base)) span = {};
+      }
     }
   }
   if (starts_loads(stmt) && context_.target.has(CopyInstruction::Asynchronous)) {

@@ -43,8 +43,8 @@ inline void append(Touches& touches, const Touches& more) { touches.insert(touch
 /// Which threads must meet between the two. Reach::Thread if none need to.
 Reach conflict(const Touch& earlier, const Touch& later, int warp_size);
 
-/// The same touch, made by any earlier round of this For or While.
-Touch in_earlier_round(Touch touch, const Stmt& loop);
+/// The same touches, made by any earlier round of this For or While.
+Touches in_earlier_round(Touches touches, const Stmt& loop);
 /// Fewer touches that conflict with all that these do: those that differ only in their places become one.
 Touches coarsened(const Touches& touches);
 
