@@ -16,7 +16,7 @@ from tegula import _core, sparse
 from tegula.cli import _programs
 from tegula.interop._outputs import numpy_dtype
 
-_SHORT = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_SHORT = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float8_e4m3fnuz": "e4m3fnuz", "float8_e5m2fnuz": "e5m2fnuz"}
 
 
 class Unit(NamedTuple):
@@ -32,12 +32,11 @@ class Unit(NamedTuple):
 
     @property
     def name(self) -> str:
-        return "fma" if self.instruction == "fma" else f"{self.instruction}.m{self.m}n{self.n}k{self.k}"
+        """It leaves out M and N, of which an instruction may have many."""
+        return "fma" if self.instruction == "fma" else f"{self.instruction}.k{self.k}"
 
     def is_in(self, report: tegula.Report) -> bool:
-        """A report gives the width that was issued, which may be a multiple of `n`."""
-        pattern = re.sub(r"n\d+k", r"n\\d+k", re.escape(self.name))
-        return any(re.fullmatch(pattern, gemm.choice) for gemm in report.gemms)
+        return any(re.sub(r"m\d+n\d+k", "k", gemm.choice) == self.name for gemm in report.gemms)
 
     def takes(self, tile: Sequence[int], threads: int) -> bool:
         return threads >= self.threads and tile[0] % self.m == tile[1] % self.n == tile[2] % self.k == 0
@@ -58,7 +57,12 @@ def _tile_for(unit: Unit, better: Sequence[Unit]) -> tuple[tuple[int, int, int],
         for down, groups in ((2, 2), (3, 1))
         for across in (max(64 // unit.n, 1), 3)
     ]
-    return next((choice for choice in choices if not any(rival.takes(*choice) for rival in rivals)), choices[0])
+
+    def contest(choice: tuple[tuple[int, int, int], int]) -> tuple[bool, bool]:
+        takers = {rival.name for rival in rivals if rival.takes(*choice)}
+        return bool(takers - {unit.name}), bool(takers)
+
+    return min(choices, key=contest)
 
 
 def _integers(rng: np.random.Generator, shape: Sequence[int], dtype: str) -> Any:
@@ -115,9 +119,10 @@ def _compare(subject: str, found: Any, expected: Any, tolerance: float = 0) -> N
 
 def check_unit(name: str) -> None:
     units = units_of(os.environ["TEGULA_TARGET"], os.environ["TEGULA_SIMULATE"] == "1")
-    reached = False
+    reached, tried = False, set()
     for index, unit in enumerate(units):
-        if unit.name == name:
+        if unit.name == name and (case := (unit.types, _tile_for(unit, units[:index]))) not in tried:
+            tried.add(case)
             print("{} x {} into {}".format(*(_SHORT.get(dtype, dtype) for dtype in unit.types)), end="", flush=True)
             report = _multiply(unit, units[:index], np.asarray, np.asarray).report
             used = sorted({gemm.choice for gemm in report.gemms})
@@ -144,6 +149,17 @@ def _run_on_both(program: Any, given: Any) -> list[tuple[Any, Any]]:
         results.append([np.zeros(tuple(one.shape), numpy_dtype(str(one.dtype))) for one in kernel.params[1:]])
         kernel(given, *results[-1])
     return list(zip(*results, strict=True))
+
+
+def check_scaled() -> None:
+    rng, size = np.random.default_rng(0), 64
+    x = np.concatenate(
+        [rng.integers(-4, 5, (2, size, size)), 2.0 ** rng.integers(-1, 2, (2, size, size))], dtype="float32"
+    )
+    (products,) = _run_on_both(_programs.scaled_products(size), x)
+    for name, found, expected in zip(_programs.SCALED, *products, strict=True):
+        _compare(name, found, expected)
+    print(f"Block-scaled products match cpu: {', '.join(_programs.SCALED)}.")
 
 
 def check_tiles() -> None:

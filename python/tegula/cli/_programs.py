@@ -5,6 +5,12 @@ from tegula import sparse
 
 FUNCTIONS = ("exp", "exp2", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "floor")
 CASTS = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int8")
+# The type of the operands, that of the scales, and how many elements share a scale.
+SCALED = {
+    "NVFP4": ("float4_e2m1fn", "float8_e4m3fn", 16),
+    "MXFP4": ("float4_e2m1fn", "float8_e8m0fnu", 32),
+    "MXFP8": ("float8_e4m3fn", "float8_e8m0fnu", 32),
+}
 
 
 def products(sizes, tile, threads, types, is_sparse):
@@ -60,6 +66,25 @@ def exact_product():
             C[i, j] = total
 
     return reference
+
+
+def scaled_products(size):
+    """One for each of SCALED. X holds the operands, and then their scales."""
+
+    @T.prim_func
+    def scaled(X: T.Tensor((4, size, size), "float32"), C: T.Tensor((len(SCALED), size, size), "float32")):
+        for index, (dtype, scale_dtype, run) in enumerate(SCALED.values()):
+            with T.Kernel(1, threads=128):
+                a, b = (T.alloc_shared((size, size), dtype) for _ in range(2))
+                a_scales, b_scales = (T.alloc_shared((size, size // run), scale_dtype) for _ in range(2))
+                c = T.alloc_fragment((size, size), "float32")
+                for part, tile in enumerate([a, b, a_scales, b_scales]):
+                    T.copy(X[part, 0, 0], tile)
+                runs = {"sf_a_granularity_k": run, "sf_b_granularity_k": run}
+                T.gemm_blockscaled(a, b, c, a_scales, b_scales, transpose_B=True, clear_accum=True, k_start=0, **runs)
+                T.copy(c, C[index, 0, 0])
+
+    return scaled
 
 
 def tiles(M, N):

@@ -26,6 +26,7 @@ EXAMPLES = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PAC
 _UNSUPPORTED = 77
 _SUFFIXES = ("+wmma", "+tcgen05", "+khr", "+nv")  # Each gives some devices other units.
 _OTHERS = {
+    "scaled": _checks.check_scaled,
     "tiles": _checks.check_tiles,
     "functions": _checks.check_functions,
     "torch.mps": _checks.check_torch_mps,
@@ -94,7 +95,7 @@ def _plan(target: str, simulate: bool) -> list[_Check]:
         fresh = [name for name in dict.fromkeys(units) if name not in seen]
         checks += [_Check(one, "units", name) for name in fresh]
         if one == target:
-            checks += [_Check(one, "units", name) for name in ("tiles", "functions")]
+            checks += [_Check(one, "units", name) for name in ("scaled", "tiles", "functions")]
             checks += [_Check(one, "examples", name) for name in examples]
         elif fresh or one == "metal":
             checks += [_Check(one, "examples", name) for name in ("attention", "gemm")]

@@ -9,14 +9,14 @@ from tegula.cli import _checks, _selftest
 from tegula.cli._selftest import selftest
 from tegula.jit import _callbacks
 
-TARGETS = ["cuda:sm_90a", "cuda:sm_80+wmma", "metal4"]
+TARGETS = ["cuda:sm_90a", "cuda:sm_80+wmma", "metal4", "cuda:sm_100a+tcgen05", "hip:gfx942"]
 
 
 def test_the_report_has_a_line_for_each_check(capsys):
-    assert selftest("metal4", True, ["softmax", "simdgroup.m8n8k8"], jobs=2) == 0
+    assert selftest("metal4", True, ["softmax", "simdgroup.k8"], jobs=2) == 0
     report = capsys.readouterr().out
     assert re.search(r"metal4 +softmax +ok\n +Softmax matches NumPy", report)
-    assert re.search(r"simdgroup.m8n8k8 +ok\n(    \w+ x \w+ into float32: simdgroup.m8n8k8\n){3}", report)
+    assert re.search(r"simdgroup.k8 +ok\n(    \w+ x \w+ into float32: simdgroup.m8n8k8\n){3}", report)
     assert report.endswith("2 ok, 0 unsupported, 0 failed\n")
     assert selftest("metal", True, ["nothing"]) == 1
 
@@ -24,7 +24,9 @@ def test_the_report_has_a_line_for_each_check(capsys):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_unit_is_chosen_for_its_own_check(target):
     units = _checks.units_of(target, True)
-    last_of_each = {unit.name: index for index, unit in enumerate(units)}
+    own = target.partition("+")[2]
+    last_of_each = {unit.name: index for index, unit in enumerate(units) if unit.name.startswith(own)}
+    assert last_of_each
     for index in last_of_each.values():
         program, _ = _checks._program_for(units[index], units[:index])
         assert units[index].is_in(tegula.lower(program, target).report), units[index]
@@ -32,7 +34,7 @@ def test_every_unit_is_chosen_for_its_own_check(target):
 
 def test_a_devices_other_names_add_their_units():
     names = {(check.target, check.name) for check in _selftest._plan("cuda:sm_90a", True)}
-    assert {("cuda:sm_90a", "wgmma.m64n8k16"), ("cuda:sm_90a+wmma", "wmma.m16n16k16")} <= names
+    assert {("cuda:sm_90a", "wgmma.k16"), ("cuda:sm_90a+wmma", "wmma.k16")} <= names
 
 
 def test_a_unit_that_multiplies_wrongly_is_caught(monkeypatch):
@@ -42,7 +44,7 @@ def test_a_unit_that_multiplies_wrongly_is_caught(monkeypatch):
         _callbacks._registered, "cuda", lambda text, _: re.sub(r"(load_matrices<.*) \^ ", r"\1 + 0 * ", text)
     )
     with pytest.raises(AssertionError, match=r"with rows along K: \d+ of \d+ elements differ from cpu's"):
-        _checks.check_unit("mma.sync.m16n8k32")
+        _checks.check_unit("mma.sync.k32")
 
 
 @pytest.mark.parametrize(
