@@ -112,7 +112,7 @@ def attention_backward(
     through_lse: bool,
 ) -> Any:
     heads, kv_heads, dim = sizes
-    tile = _tiles.backward(device, dtype, dim, sight)
+    tile = _tiles.backward(device, dtype, dim)
     fold = _tiles.fold(device, batch * kv_heads, heads // kv_heads, -(-kv_length // tile.block_N), sight)
     return _backward_program, dtype, sizes, sight, scale, through_lse, tile, fold
 

@@ -43,7 +43,7 @@ _ATTENTIONS = {
 }
 _SMALL_BACKWARD = [Attention(32, 64, 2, 128), Attention(32, 32, 1, 128), Attention(16, 16, 1, 128)]
 _BACKWARD = {
-    "wgmma": [Attention(128, 128, 2, 256), Attention(64, 128, 2, 256), Attention(64, 64, 2, 256), *_SMALL_BACKWARD],
+    "wgmma": [Attention(64, 128, 2, 256), Attention(64, 64, 2, 256), *_SMALL_BACKWARD],
     "mma.sync": [Attention(64, 128, 2, 256), Attention(64, 64, 2, 256), *_SMALL_BACKWARD],
     "vectors": [Attention(64, 128, 1, 128)],
     None: _SMALL_BACKWARD[1:],
@@ -80,16 +80,16 @@ def decode(device: Device, dtype: str, dim: int) -> Decode:
     return Decode(max(device.step, min(64, keys // 32 * 32)), block_D, blocks * device.processors)
 
 
-def backward(device: Device, dtype: str, dim: int, sight: Sight) -> Attention:
+def backward(device: Device, dtype: str, dim: int) -> Attention:
     """The largest tile that fits. Its `block_N` keys stay, while `block_M` queries at a time go past."""
     step = 64 if device.unit == "wgmma" and dim > 32 else device.step  # Two groups of warps share the columns of dQ.
     block_D, size = cdiv(dim, step) * step, DType(dtype).bytes
     listed = [tile for tile in _BACKWARD.get(device.unit, _BACKWARD[None]) if tile.block_M >= device.step]
     for tile in listed:
         queries, keys = tile.block_M, tile.block_N
-        staged = (2 * (keys + tile.stages * queries) * block_D + keys * queries) * size
+        staged = (2 * (keys + tile.stages * queries) * block_D + 2 * keys * queries) * size
         fits = 2 * keys * (block_D + queries) <= _ACCUMULATORS_PER_THREAD * tile.threads and device.holds(staged)
-        if device.unit == "vectors" or (fits and (sight.is_simple or queries <= 64)):
+        if device.unit == "vectors" or fits:
             break
     return tile._replace(block_D=block_D)
 

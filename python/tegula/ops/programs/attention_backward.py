@@ -10,17 +10,20 @@ LOG2E = math.log2(math.e)
 
 def attention_backward(
     heads, kv_heads, dim, sight, block_M=64, block_N=128, stages=2, threads=256, block_D=None, *, fold=None,
-    scale=None, through_log_total=False, dtype="float16", tensor=T.Tensor,
+    scale=None, through_log_total=False, early=True, dtype="float16", tensor=T.Tensor,
 ):  # fmt: skip
     """A block takes `block_N` keys and `fold` query heads, so dK and dV have a head for each such run of those.
 
-    By default that is all the heads that share a key head. Fewer make more blocks, and leave a sum to the caller.
+    By default that is all that share a key head, and 1 if their masks differ. Fewer make more blocks, and leave a
+    sum to the caller.
     """
     batch, length, kv_length = T.dynamic("batch, length, kv_length")
     queries, keys = (batch, heads, length, dim), (batch, kv_heads, kv_length, dim)
     offsets, tables = sight.parameters()
-    block_D, scale, fold = block_D or dim, scale or dim**-0.5, fold or heads // kv_heads
+    block_D, scale = block_D or dim, scale or dim**-0.5
+    fold = 1 if sight.masks_heads else fold or heads // kv_heads
     rows = T.Tensor(queries[:3], "float32")
+    has_whole_rows = block_N >= 16 * (threads // 32)  # Only then can a warp's scores stay in its registers.
 
     @T.prim_func
     def attention_gradients(
@@ -52,10 +55,11 @@ def attention_backward(
             k, v = T.alloc_shared((block_N, block_D), dtype), T.alloc_shared((block_N, block_D), dtype)
             q, dout = T.alloc_shared((block_M, block_D), dtype), T.alloc_shared((block_M, block_D), dtype)
             of_rows = T.alloc_shared((2, block_M), "float32")
-            dscores_shared = T.alloc_shared((block_N, block_M), dtype)
             scores = T.alloc_fragment((block_N, block_M), "float32")
             dweights = T.alloc_fragment((block_N, block_M), "float32")
-            weights, dscores = T.alloc_fragment((block_N, block_M), dtype), T.alloc_fragment((block_N, block_M), dtype)
+            alloc_operand = T.alloc_fragment if has_whole_rows else T.alloc_shared
+            weights, dscores = alloc_operand((block_N, block_M), dtype), alloc_operand((block_N, block_M), dtype)
+            dscores_shared = T.alloc_shared((block_N, block_M), dtype) if has_whole_rows else dscores
             dk, dv = T.alloc_fragment((block_N, block_D), "float32"), T.alloc_fragment((block_N, block_D), "float32")
             dq = T.alloc_fragment((block_M, block_D), "float32")
             left, kv_head = x * block_N, run * fold // (heads // kv_heads)
@@ -69,32 +73,39 @@ def attention_backward(
                     exponent = score * LOG2E if sight.score else scores[i, j] * (scale * LOG2E)
                     weight = T.exp2(exponent - of_rows[0, j])
                     seen = walk.sees(b, h, left + i, top + j) if hides else True
-                    weights[i, j] = T.where(seen, weight, 0.0)
+                    if early or sight.score:
+                        weights[i, j] = T.where(seen, weight, 0.0)
                     scores[i, j] = T.where(seen, weight * slope if sight.score else weight, 0.0)
 
             T.copy(K[b, kv_head, left, 0], k)
             T.copy(V[b, kv_head, left, 0], v)
             T.clear(dk)
             T.clear(dv)
-            for h in T.serial(run * fold, run * fold + fold):
-                for step in T.Pipelined(*walk.steps(b, h, x), num_stages=stages):
-                    top, is_cut = walk.visit(b, h, x, step)
-                    T.copy(Q[b, h, top, 0], q)
-                    T.copy(dOut[b, h, top, 0], dout)
-                    T.copy(Rows[b, h, 0, top], of_rows)
-                    T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
-                    T.gemm(v, dout, dweights, transpose_B=True, clear_accum=True)
-                    if is_cut:
-                        weigh(h, top, True)
-                    else:
-                        weigh(h, top, False)
+            first, stop = walk.steps(b, run, x)
+            for step in T.Pipelined(first * fold, stop * fold, num_stages=stages):
+                h, (top, is_cut) = run * fold + step % fold, walk.visit(b, run, x, step // fold)
+                T.copy(Q[b, h, top, 0], q)
+                T.copy(dOut[b, h, top, 0], dout)
+                T.copy(Rows[b, h, 0, top], of_rows)
+                T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
+                T.gemm(v, dout, dweights, transpose_B=True, clear_accum=True)
+                if is_cut:
+                    weigh(h, top, True)
+                else:
+                    weigh(h, top, False)
+                if early:
                     T.gemm(weights, dout, dv)
-                    for i, j in T.Parallel(block_N, block_M):
-                        dscores[i, j] = scores[i, j] * (dweights[i, j] - of_rows[1, j])
+                for i, j in T.Parallel(block_N, block_M):
+                    dscores[i, j] = scores[i, j] * (dweights[i, j] - of_rows[1, j])
+                    if not (early or sight.score):
+                        weights[i, j] = scores[i, j]
+                if has_whole_rows:
                     T.copy(dscores, dscores_shared)
-                    T.gemm(dscores_shared, k, dq, transpose_A=True, clear_accum=True)
-                    T.gemm(dscores, q, dk)
-                    T.atomic_add(Sum[b, h, top, 0], dq)
+                if not early:
+                    T.gemm(weights, dout, dv)
+                T.gemm(dscores_shared, k, dq, transpose_A=True, clear_accum=True)
+                T.gemm(dscores, q, dk)
+                T.atomic_add(Sum[b, h, top, 0], dq)
             T.copy(dv, dV[b, run, left, 0])
             for i, j in T.Parallel(block_N, block_D):
                 dK[b, run, left + i, j] = dk[i, j] * scale

@@ -28,6 +28,11 @@ class Sight(NamedTuple):
         """Whether it needs no registers for a table or a function."""
         return not (self.offsets or self.score or self.mask)
 
+    @property
+    def masks_heads(self):
+        """Whether heads may differ in the tiles that they visit."""
+        return self.mask is not None and self.mask_axes[1]
+
     def parameters(self):
         """The types of the offsets, and of each table. Pass None for those that are not used."""
         unused = T.Tensor((1,), "int32")
