@@ -77,9 +77,12 @@ def attention_parts(q: Any, k: Any, v: Any, out: Any, lse: Any, dout: Any, dlse:
     sight, operands = _sight(tuple(arrays), causal, window, score, mask)
     dtype, sizes = _check(q, k, v, False)
     place, (batch, _, kv_length, dim) = place_of(q, target), k.shape
-    kernel = _kernels.attention_backward(place, dtype, sizes, batch, kv_length, sight, scale, dlse is not None)
+    is_dense = place.target.startswith("metal")  # Its kernels have too few arguments for so many strides.
+    kernel = _kernels.attention_backward(
+        place, dtype, sizes, batch, kv_length, sight, scale, dlse is not None, is_dense
+    )
     parts = batch, kernel.params[-1].shape[1], kv_length, dim
-    q, k, v, out, dout = map(with_dense_rows, (q, k, v, out, dout))
+    q, k, v, out, dout = map(dense if is_dense else with_dense_rows, (q, k, v, out, dout))
     return Call(kernel, (q, k, v, out, dense(lse), dout, dense(dlse), *operands), [q.shape, parts, parts])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tegula.language as T
+from tegula.math import cdiv
 from tegula.ops import _attention_tiles as _tiles
 from tegula.ops._kernels import compiled
 from tegula.ops._tiles import Device
@@ -84,37 +85,24 @@ def _backward_program(
     sizes: tuple[int, int, int],
     sight: Sight,
     scale: float | None,
-    lse: bool,
+    through_lse: bool,
+    is_dense: bool,
     tile: _tiles.Attention,
     fold: int,
 ) -> Any:
-    return backward_program(
-        *sizes,
-        sight=sight,
-        **tile._asdict(),
-        fold=fold,
-        scale=scale,
-        through_log_total=lse,
-        dtype=dtype,
-        tensor=_strided(),
-    )
+    keywords = {"scale": scale, "through_log_total": through_lse, "dtype": dtype, **tile._asdict()}
+    return backward_program(*sizes, sight=sight, fold=fold, tensor=T.Tensor if is_dense else _strided(), **keywords)
 
 
 @compiled
 def attention_backward(
-    device: Device,
-    dtype: str,
-    sizes: tuple[int, ...],
-    batch: int,
-    kv_length: int,
-    sight: Sight,
-    scale: float | None,
-    through_lse: bool,
+    device: Device, dtype: str, sizes: tuple[int, ...], batch: int, kv_length: int, sight: Sight, *options: Any
 ) -> Any:
+    """`options` are those that follow `sight` above."""
     heads, kv_heads, dim = sizes
     tile = _tiles.backward(device, dtype, dim)
-    fold = _tiles.fold(device, batch * kv_heads, heads // kv_heads, -(-kv_length // tile.block_N), sight)
-    return _backward_program, dtype, sizes, sight, scale, through_lse, tile, fold
+    fold = _tiles.fold(device, batch * kv_heads, heads // kv_heads, cdiv(kv_length, tile.block_N), sight)
+    return _backward_program, dtype, sizes, sight, *options, tile, fold
 
 
 def _paged_program(

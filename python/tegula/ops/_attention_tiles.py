@@ -84,12 +84,11 @@ def backward(device: Device, dtype: str, dim: int) -> Attention:
     """The largest tile that fits. Its `block_N` keys stay, while `block_M` queries at a time go past."""
     step = 64 if device.unit == "wgmma" and dim > 32 else device.step  # Two groups of warps share the columns of dQ.
     block_D, size = cdiv(dim, step) * step, DType(dtype).bytes
-    listed = [tile for tile in _BACKWARD.get(device.unit, _BACKWARD[None]) if tile.block_M >= device.step]
-    for tile in listed:
+    for tile in _BACKWARD.get(device.unit, _BACKWARD[None]):
         queries, keys = tile.block_M, tile.block_N
         staged = (2 * (keys + tile.stages * queries) * block_D + 2 * keys * queries) * size
-        fits = 2 * keys * (block_D + queries) <= _ACCUMULATORS_PER_THREAD * tile.threads and device.holds(staged)
-        if device.unit == "vectors" or fits:
+        fits = 2 * keys * (block_D + queries) <= _ACCUMULATORS_PER_THREAD * tile.threads
+        if device.unit == "vectors" or (fits and device.has_room(staged)):
             break
     return tile._replace(block_D=block_D)
 
@@ -114,12 +113,12 @@ def fold(device: Device, kv_heads: int, group: int, tiles: int, sight: Sight) ->
 def paged(device: Device, dtype: str, cache_dtype: str, queries: int, dim: int, value_dim: int | None) -> Paged:
     """As many blocks as fit share a processor, each with two tiles of the cache. `queries` share one key head."""
     block_D, size, cached = cdiv(dim, device.step) * device.step, DType(dtype).bytes, DType(cache_dtype).bytes
-    least = 8 if device.unit in ("wgmma", "mma.sync", "vectors") else device.step
-    rows = max(least, min(next_power_of_2(queries), 64, 8192 // next_power_of_2(value_dim or dim) * 2))
-    for keys in (64, 32, device.step):
-        of_keys = block_D * (2 * cached * (1 if value_dim else 2) + (size if cached < size else 0))
+    least = 8 if device.unit in ("wgmma", "mma.sync", "simdgroup", "matmul2d", "vectors") else device.step
+    most = max(least, min(next_power_of_2(queries), 64, 16384 // next_power_of_2(value_dim or dim)))
+    of_keys = block_D * (2 * cached * (1 if value_dim else 2) + (size if cached < size else 0))
+    for keys, rows in [(64, most), (32, most), (16, most), (16, least)]:
         staged = keys * of_keys + rows * (block_D + keys) * size
-        if device.holds(staged):
+        if device.has_room(staged):
             break
     resident = max(1, min(3 if rows <= 16 else 2, device.shared_bytes // (staged + 4096)))
     return Paged(resident * device.processors, rows, keys, 2, 128, device.step)

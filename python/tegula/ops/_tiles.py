@@ -23,9 +23,13 @@ class Device(NamedTuple):
         """The unit takes tiles whose columns are a multiple of this."""
         return 32 if self.unit == "matmul2d" else 16
 
+    def has_room(self, staged_bytes: int) -> bool:
+        """An eighth is left for padding and results."""
+        return self.unit == "vectors" or staged_bytes <= self.shared_bytes * 7 // 8
+
     def holds(self, staged_bytes: int) -> bool:
-        """An eighth is left for padding and results. Some units read operands where they lie when memory is short."""
-        return self.unit in ("vectors", "simdgroup", "matmul2d") or staged_bytes <= self.shared_bytes * 7 // 8
+        """For plain copies, whose tiles some units read where they lie when memory is short."""
+        return self.unit in ("simdgroup", "matmul2d") or self.has_room(staged_bytes)
 
 
 class Gemm(NamedTuple):
