@@ -18,12 +18,13 @@ from tegula import _debug
 
 # The target `simulated` is one of these, by the seed, or the next that takes the program.
 ROTATION = ["metal", "cuda:sm_90a", "metal4", "cuda:sm_80", "cuda:sm_80+wmma", "cuda:sm_90a", "cuda:sm_89"]
+ROTATION += ["cuda:sm_75", "cuda:sm_120", "cuda:sm_100a+tcgen05", "hip:gfx942", "hip:gfx1201", "cuda:sm_90a"]
 # Most kernels run for a moment, so on `cpu` the host compiler's time is what counts. One in 32 is optimised as usual.
 QUICK_TO_COMPILE = ["-O0", "-Dalways_inline=unused"] + ["-nostdlib"] * (sys.platform == "linux")
 # What a target may lack, as the manual says. Any other refusal is a failure.
 KNOWN_LIMITS = (
     "bytes of (shared memory|layout tables)|metal4? has no (float64|atomics on int64|room for)"
-    "|threads, but vulkan allows"
+    "|threads, but vulkan allows|has no (named|phase) barriers"
 )
 
 
@@ -78,6 +79,10 @@ class Comparison:
             flags = QUICK_TO_COMPILE
         return tegula.compile(func, target=name, simulate=bool(simulate), pass_configs=options, compile_flags=flags)
 
+    def spreads(self, target):
+        """Copying a huge tensor to a GPU takes seconds, so few seeds do that."""
+        return target == "cpu" or target.endswith("simulate") or self.seed % 64 == 0
+
     def run(self, program, target):
         """The memory of each tensor after one call, by name."""
         try:
@@ -91,7 +96,7 @@ class Comparison:
                     raise tegula.Error(f"ptxas touches a running accumulator: {hazard}")
             if self.only_lower:
                 return {}
-            allocated = {tensor.name: tensor.allocate() for tensor in program.parameters()}
+            allocated = {tensor.name: tensor.allocate(self.spreads(target)) for tensor in program.parameters()}
             kernel(*(array for array, _ in allocated.values()), COUNT)
         except tegula.UnsupportedError as error:
             if re.search(KNOWN_LIMITS, str(error)):
@@ -124,7 +129,7 @@ class Comparison:
             for name, memory in expected.items():
                 wrong = np.flatnonzero(found[name] != memory)
                 if len(wrong):
-                    details = f"at offset {wrong[0]}, {found[name][wrong[0]]} for {memory[wrong[0]]}"
+                    details = f"at offset {wrong[0]}, {found[name].flat[wrong[0]]} for {memory.flat[wrong[0]]}"
                     return Failure(target, f"wrong values are in {len(wrong)} elements of {name}; {details}")
             self.agreed.append(target)
         return None

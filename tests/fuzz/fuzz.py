@@ -10,8 +10,11 @@ seed. The run ends by counting the targets and the compiler's choices, to show w
 
 --seed          To resume, start at the first seed plus the number of programs done.
 --jobs          A program takes about a second of one core, most of it in the host's compiler.
---target        It may be repeated. `simulated` takes metal, metal4, cuda:sm_80, +wmma, sm_89 and sm_90a in turn.
+--target        It may be repeated. `simulated` takes those of `ROTATION` in compare.py in turn.
 --kind          `large` aims at Hopper's scheduling and `deep` at split sums. `tall` has more blocks than a GPU holds.
+--feature       Half of the programs have some of these: asynchronous copies and products, teams that meet at phase or
+                named barriers, vector types, early returns, gathers, sparse GEMMs, and tensors past 2^31 elements.
+--python        A seed is 24 pieces of Python with names, containers, helpers and logic. Each must agree or be refused.
 --hang-seconds  Compiling counts too, and NVRTC can take over 20 s for a program that spills.
 --inspect       It follows every path of the Hopper machine code, looking for a register of a running wgmma that ptxas
                 has put to another use. It needs NVRTC and cuobjdump.
@@ -33,9 +36,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 from compare import Comparison
-from generate import SIZES, USUAL_KINDS, generate
+from generate import FEATURES, SIZES, USUAL_KINDS, generate
 from mutate import check_mutant
 from plant import FAULTS
+from python_around import check_python
 
 import tegula
 
@@ -47,7 +51,11 @@ def examine(seed, options):
     tegula.set_log_level("ERROR")  # Many calls are misaligned on purpose.
     faulthandler.enable()
     faulthandler.dump_traceback_later(options.hang_seconds + options.shrink_seconds, exit=True)
-    program = generate(seed, options.kind)
+    if options.python:
+        deadline = time.monotonic() + options.shrink_seconds
+        outcomes, failure = check_python(seed, options.target[0], lambda: time.monotonic() > deadline)
+        return outcomes, [], failure
+    program = generate(seed, options.kind, options.feature)
     if options.mutate:
         outcome, failure = check_mutant(program, seed)
         return [outcome], [], failure
@@ -59,7 +67,7 @@ def examine(seed, options):
     if failure := comparison.find_failure(program, targets):
         program, failure = comparison.shrink(program, failure, options.shrink_seconds)
         failure = f"on {failure.target} {program.pass_configs or ''}\n{failure.message}\n{program.source()}"
-    return comparison.agreed, comparison.seen, failure
+    return comparison.agreed, [*comparison.seen, *(program.features if comparison.agreed else [])], failure
 
 
 class Campaign:
@@ -118,17 +126,19 @@ def parse(arguments):
     parser.add_argument(
         "--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but tall and deep"
     )
+    parser.add_argument("--feature", action="append", choices=FEATURES, help="give every program this")
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")
     parser.add_argument("--hang-seconds", type=float, default=300, help="after which a program counts as hung")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--only-lower", action="store_true", help="run nothing: a quick search for refusals")
     mode.add_argument("--inspect", action="store_true", help="run nothing, and check what ptxas makes of each wgmma")
     mode.add_argument("--mutate", action="store_true", help="spoil each program, and expect tegula.Error")
+    mode.add_argument("--python", action="store_true", help="check random Python in a kernel against plain Python")
     mode.add_argument("--plant", choices=FAULTS, help="put this fault in the generated text, to see it caught")
     options = parser.parse_args(arguments)
     options.seconds = options.seconds or (float("inf") if options.count else 60)
     options.only_lower |= options.inspect
-    options.target = options.target or ["cuda:sm_90a" if options.inspect else "simulated"]
+    options.target = options.target or ["cuda:sm_90a" if options.inspect else "cpu" if options.python else "simulated"]
     options.kind = list(SIZES) if "all" in (options.kind or []) else options.kind or USUAL_KINDS
     return options
 
@@ -142,7 +152,8 @@ def main(arguments=None):
                 job.result()
         finally:
             campaign.deadline = 0
-    verb = "Mutants" if options.mutate else "Lowered for" if options.only_lower else "Compared with cpu"
+    verb = "Lowered for" if options.only_lower else "Compared with cpu"
+    verb = "Mutants" if options.mutate else "Pieces of Python" if options.python else verb
     for title, counts in [("Choices seen", campaign.choices), (verb, campaign.outcomes)]:
         if counts:
             print(f"{title}:", "; ".join(f"{name} {count}" for name, count in counts.most_common()))

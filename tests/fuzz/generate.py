@@ -4,6 +4,7 @@ import contextlib
 import math
 import random
 
+from by_hand import ByHand
 from lockstep import Lockstep
 from program import COUNT, Declaration, Node, Program
 from tiles import Tile, Tiles, narrowed
@@ -23,10 +24,12 @@ SIZES = {
 }
 GRIDS = [(1, 1), (1, 2), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (4, 1), (2, 2), (2, 2), (3, 2), (4, 2)]
 USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
+# What some programs have besides.
+FEATURES = ("asynchronous", "teams", "vectors", "returns", "gathers", "sparse", "huge")
 
 
-class Generator(Tiles):
-    def __init__(self, rng, kind):
+class Generator(ByHand, Tiles):
+    def __init__(self, rng, kind, features):
         extents, threads = SIZES[kind]
         super().__init__(rng, rng.choice([(3, 101), (4, 101)] if kind == "tall" else GRIDS), rng.choice(threads))
         self.m, self.n, self.k = (rng.choice(extents) for _ in range(3))
@@ -43,6 +46,7 @@ class Generator(Tiles):
         self.depth = 0
         self.in_loop = False
         self.in_team = False
+        self.features, self.may_return = features, True
         self.works_by_hand = False  # Whether ranges of threads also run branches and loops of their own.
 
     def shape(self, ranks=(1, 2, 2, 2)):
@@ -71,7 +75,25 @@ class Generator(Tiles):
             if self.chance(0.5):
                 value = f'T.if_then_else(i < count * 9, {value}, T.cast({self.rng.choice([0, 1])}, "{tile.dtype}"))'
             text = f"for i, j in T.Parallel{shape}:\n    {tile.at('i', 'j')} = {value}"
+        if "gathers" in self.features and len(shape) == 2 and self.chance(0.6):
+            text = self.gathered(tile)
         return tile, Node(text, defines=tile.name)
+
+    def gathered(self, tile):
+        """Loads each row, or each run of rows, from where a table says. Some lie outside the tensor."""
+        (rows, columns), counter = tile.shape, self.rng.choice([*self.counters[-1:] * 3, "x"])
+        run = math.gcd(rows, self.rng.choice([1, 1, 4, 16]))
+        source = self.tensor("In", [self.ragged(6 * run), self.ragged(2 * columns)], tile.dtype)
+        entry = f"({self.tensor('Gather', [8 * rows], 'int32')}[{counter} * {rows} + {{}}] + 2) * {run}".format
+        column = f"y % 2 * {columns}"
+        if self.chance(0.3):
+            part = tile.at(f"r * {run} : r * {run} + {run}", f"0 : {columns}")
+            loop = self.rng.choice(["serial", "unroll"]) if rows // run <= 8 else "serial"
+            return f"for r in T.{loop}({rows // run}):\n    T.copy({source}[{entry('r')}, {column}], {part})"
+        value = f"{source}[{entry(f'i // {run}')} + i % {run}, {column} + j]"
+        if self.chance(0.3):
+            value = f'T.if_then_else({entry("i")} > 0, {value}, T.cast(0, "{tile.dtype}"))'
+        return f"for i, j in T.Parallel{tile.shape}:\n    {tile.at('i', 'j')} = {value}"
 
     def load(self):
         shape = self.shape()
@@ -225,6 +247,24 @@ class Generator(Tiles):
     def gemm(self):
         *loads, gemm = self.product((self.m, self.n), self.k)
         return [*loads, *self.statements(self.is_odd(0.2)), gemm]
+
+    def sparse_gemm(self):
+        if self.operand_type == "float64":
+            return []
+        depth, span = self.rng.choice([32, 64, 64, 128]), 8 if self.operand_type == "float32" else 16
+        turned = self.chance(0.5)
+        shapes = (self.m, depth // 2), (self.n, depth) if turned else (depth, self.n)
+        (a, first), (b, second) = (self.loaded(shape, self.operand_type) for shape in shapes)
+        sums, pattern = self.pick((self.m, self.n), True, ["fragment"], self.sum_type), self.name("pattern")
+        # Each hexadecimal digit of these is two positions in rising order. For float32 they are the halves of one.
+        choices, count = ("0x4EE44E", 2) if span == 8 else ("0x49C8DE4", 3)
+        lines = [
+            f'{pattern} = T.alloc_shared({(self.m, depth // span)}, "int16")',
+            f"for i, j in T.Parallel({self.m}, {depth // span}):",
+            f'    {pattern}[i, j] = T.cast({choices} >> (i + j + x) % {count + 1} * 4, "int16")',
+            f"T.gemm_sp({a}, {pattern}, {b}, {sums}, transpose_B={turned})",
+        ]
+        return [first, second, Node("\n".join(lines))]
 
     def half_gemm(self):
         """One product, whose sums float16 holds exactly."""
@@ -511,6 +551,25 @@ class Generator(Tiles):
 
         return [query_load, *self.loop(body)]
 
+    def special_kinds(self):
+        nests = [self.copies_in_flight, self.product_in_flight] * (self.depth < 2)
+        kinds = {
+            "asynchronous": [self.multiple_buffering, self.copies_by_threads, *nests],
+            "teams": [self.producer_and_consumer],
+            "vectors": [self.vectors],
+            "returns": [self.block_returns],
+            "gathers": [self.load],
+            "sparse": [self.sparse_gemm],
+        }
+        return [kind for feature in self.features for kind in kinds.get(feature, [])]
+
+    def spread_a_tensor(self):
+        fitting = [one for one in self.tensors if len(one.shape) > 1 and one.shape[0] > 1 and not one.strides]
+        fitting = [one for one in fitting if one.name.startswith(("In", "Out")) and "64" not in one.dtype]
+        for tensor in self.rng.sample(fitting, min(len(fitting), 2)):
+            tensor.strides = tuple(math.prod(tensor.shape[axis + 1 :]) for axis in range(len(tensor.shape)))
+            tensor.dynamic_axes, tensor.is_huge = (0,), True
+
     def statements(self, count):
         kinds = {self.load: 4, self.store: 2, self.copy: 4, self.fill: 1, self.elementwise: 7, self.gemm: 2}
         kinds |= {self.reduce: 3, self.reducer: 1, self.scan: 1, self.atomic: 2, self.scalar: 2, self.jump: 1}
@@ -520,13 +579,19 @@ class Generator(Tiles):
             kinds |= {self.in_lockstep: 5}
         if self.depth < 2 + self.chance(0.2):
             kinds |= {self.branch: 2, self.loop: 4, self.team: 1, self.gemm_loop: 1}
+        kinds |= dict.fromkeys(self.special_kinds(), 3)
         return [node for draw in self.rng.choices(list(kinds), list(kinds.values()), k=count) for node in draw()]
 
 
-def generate(seed, kinds=USUAL_KINDS):
+def features_of(seed):
+    rng = random.Random(f"features {seed}")
+    return tuple(rng.sample(FEATURES, rng.choice([0, 0, 0, 0, 1, 1, 2, 3])))
+
+
+def generate(seed, kinds=USUAL_KINDS, features=None):
     rng = random.Random(seed)
     kind = rng.choice(kinds)
-    generator = Generator(rng, kind)
+    generator = Generator(rng, kind, features or features_of(seed))
     generator.works_by_hand = kind in USUAL_KINDS and seed % 3 == 2
     if generator.chance(0.3):
         generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y % 4)'))
@@ -546,13 +611,26 @@ def generate(seed, kinds=USUAL_KINDS):
         body = generator.statements(rng.randint(3, 7))
     if generator.works_by_hand:
         body += generator.in_lockstep()
+    if special := generator.special_kinds():
+        body += rng.choice(special)()
     for tile in list(generator.lasting):
         if tile.scope != "global window" and generator.chance(0.95 if tile.wide else 0.6):
             body += generator.tally(tile) if len(tile.shape) == 1 and generator.chance(0.15) else generator.store(tile)
+    if "returns" in generator.features and generator.chance(0.5):
+        body += generator.threads_return()
+    if "huge" in generator.features:
+        generator.spread_a_tensor()
     hints = {hint: True for hint in HINTS if generator.chance(0.06)}
     if generator.chance(0.15):
         body.insert(0, Node(f'T.use_swizzle({rng.choice([2, 3, 8])}, order="{rng.choice(["row", "column"])}")'))
     grid = [f"count + {extent - COUNT}" if generator.chance(0.15) else extent for extent in generator.grid]
     return Program(
-        tuple(grid), generator.threads, generator.tensors, generator.declarations, body, hints, kind in ("tall", "deep")
+        tuple(grid),
+        generator.threads,
+        generator.tensors,
+        generator.declarations,
+        body,
+        hints,
+        kind in ("tall", "deep"),
+        generator.features,
     )

@@ -1,5 +1,6 @@
 """Short seeded runs of the random differential tester, tests/fuzz/fuzz.py."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,11 @@ def test_random_programs_agree_with_cpu_on_the_simulated_targets():
     assert output.endswith("56 programs from seed 0, 0 failed\n"), output
 
 
+def test_random_python_agrees_with_plain_python_or_is_refused():
+    output = fuzz("--count=4", "--python")
+    assert "agreed" in output and output.endswith("4 programs from seed 0, 0 failed\n"), output
+
+
 def test_spoiled_programs_are_refused_clearly():
     output = fuzz("--count=150", "--mutate")
     assert output.endswith("150 programs from seed 0, 0 failed\n"), output
@@ -28,7 +34,7 @@ def test_spoiled_programs_are_refused_clearly():
     ("fault", "symptom"),
     [
         ("dropped-barrier", "shared-memory race"),
-        ("dropped-guard", "global-memory race"),
+        ("dropped-guard", "global-memory race|access out of range"),
         ("wrong-ring-depth", "deadlock"),
         ("doubled-replica-store", "wrong values"),
         ("wrong-swizzle", "wrong values"),
@@ -36,4 +42,4 @@ def test_spoiled_programs_are_refused_clearly():
 )
 def test_a_planted_fault_is_caught(fault, symptom):
     output = fuzz(f"--plant={fault}", "--count=100", "--most-failures=1", "--shrink-seconds=0")
-    assert symptom in output and output.endswith(" 1 failed\n"), output
+    assert re.search(symptom, output) and output.endswith(" 1 failed\n"), output
