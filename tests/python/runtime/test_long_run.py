@@ -1,7 +1,10 @@
 """A server's life: calls with changing shapes from several threads and streams, and kernels that come and go."""
 
 import contextlib
+import os
 import random
+import re
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,6 +75,16 @@ class Server:
                 self.call(*rng.choice([(self.lasting, 1), (passing, 2)]), rng.randint(1, MOST_ROWS), rng.randrange(2))
 
 
+def held_on_gpu(torch):
+    """In KiB, by this process. Where a container hides its number from the driver, by all."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    own = re.findall(rf"(?m)^{os.getpid()}, (\d+)$", listed)
+    free, total = torch.cuda.mem_get_info()
+    print(f"MiB on the GPU: {own or 'unknown'} for this process, {(total - free) >> 20} in all")
+    return int(own[0]) << 10 if own else (total - free) >> 10
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("place", ["cpu", "staged", "streams"] if _core.gpu_present() else ["cpu"])
 def test_10_000_calls_leak_nothing(place):
@@ -79,10 +92,9 @@ def test_10_000_calls_leak_nothing(place):
     server = Server("cpu" if place == "cpu" else "cuda", torch if place == "streams" else None)
 
     def held_after(calls):
-        """Ends with the KiB in use on the whole GPU."""
         list(threads.map(server.serve, range(THREADS), [calls // THREADS] * THREADS))
-        free, total = torch.cuda.mem_get_info() if torch else (0, 0)
-        return np.append(holdings(), (total - free) >> 10)
+        on_gpu = held_on_gpu(torch) if torch else 0
+        return np.append(holdings(), on_gpu)
 
     with ThreadPoolExecutor(THREADS) as threads:
         before = held_after(CALLS // 5)
