@@ -226,17 +226,23 @@ constexpr int kSharing = 1;
 constexpr int kSharing = TG_WAVE / 16;  // How many lanes share a line of a factor.
 #endif
 
-// Float8 types that no instruction of this depth takes. Every value of theirs is a float16.
+// Every value of a float8 is a float16. In vectors, the device widens two with each instruction.
+template <int Count, class T>
+TG_FUNCTION Shorts<Count> as_halves(const T* elements) {
+  typedef Shorts<Count> Bits;
+  const Bits code = __builtin_convertvector(registers_at<Vector<u8, Count>>(elements), Bits);
+  const Bits size = code & 0x7f, sign = code >> 7 << 15, nan = 0x7e00;
+  if constexpr (__is_same(T, e5m2)) return code << 8;
+  if constexpr (__is_same(T, e5m2fnuz)) return code == 0x80 ? nan : sign | (size < 8 ? size << 7 : (size - 4) << 8);
+  const Bits scaled = Bits(Halves<Count>(sign | size << 7) * _Float16(__is_same(T, e4m3) ? 256 : 128));
+  return (__is_same(T, e4m3) ? size == 0x7f : code == 0x80) ? nan : scaled;
+}
+// For float8 types that no instruction of this depth takes.
 template <int K, class A, class B>
 TG_FUNCTION void issue(Depth<K> depth, float* sums, const A* left, const B* right) {
   static_assert(sizeof(A) == 1, "the device has no such matrix instruction");
-  half a[K / kSharing], b[K / kSharing];
-#pragma unroll
-  for (int i = 0; i < K / kSharing; i++) {
-    a[i] = to_half(to_float(left[i]));
-    b[i] = to_half(to_float(right[i]));
-  }
-  issue(depth, sums, a, b);
+  const auto a = as_halves<K / kSharing>(left), b = as_halves<K / kSharing>(right);
+  issue(depth, sums, (const half*)&a, (const half*)&b);
 }
 
 // The elements of `c` and of `a` lie `Step` apart.

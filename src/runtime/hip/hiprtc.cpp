@@ -93,9 +93,12 @@ std::string compile_code_object(const Artifact& artifact, const std::string& arc
   const SharedLibrary& library = hiprtc();
   check_architecture(architecture);
   // Vector moves and views pun types.
+  // The text puns types, and lanes may shuffle values that they never set. Without the last options, clang takes each
+  // path that leaves such a value unset for dead.
   streams::RtcRequest request{"hiprtc",
                               "kernel.hip",
-                              {"--offload-arch=" + architecture, "-O3", "-std=c++20", "-fno-strict-aliasing"},
+                              {"--offload-arch=" + architecture, "-O3", "-std=c++20", "-fno-strict-aliasing", "-Xclang",
+                               "-no-enable-noundef-analysis"},
                               "GetCode"};
   std::ranges::copy(cuda::flags_for_host(flags), std::back_inserter(request.options));
   std::string code = streams::run_rtc(library, request, artifact.source, {}, report.compiler_log);

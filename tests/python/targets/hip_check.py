@@ -14,7 +14,8 @@ import tegula
 
 ARCHITECTURES = ["gfx942", "gfx950", "gfx1100", "gfx1201"]
 CLANG = next(filter(None, (shutil.which(f"clang++-{version}") for version in range(30, 19, -1))), None)
-OPTIONS = "-x hip -std=c++20 -O3 -fno-strict-aliasing -Werror --offload-device-only -nogpuinc -nogpulib -S"
+AS_IN_HIPRTC = "-O3 -std=c++20 -fno-strict-aliasing -Xclang -no-enable-noundef-analysis"
+OPTIONS = f"-x hip {AS_IN_HIPRTC} -Werror --offload-device-only -nogpuinc -nogpulib -S"
 
 
 def machine_code(source, architecture):

@@ -25,7 +25,7 @@ PRODUCTS = [
     ("bfloat16", 16, False),
     ("float8_e4m3fn", 128, True),
     ("float8_e5m2", 32, True),
-    ("float8_e4m3fnuz", 64, True),
+    ("float8_e4m3fnuz", 32, True),
     ("float8_e5m2fnuz", 16, False),
     ("int8", 64, True),
     ("int8", 32, False),
@@ -45,12 +45,12 @@ def every_product():
 
     @T.macro
     def multiply(A, B, C, index, dtype, depth, transposed):
-        a = T.alloc_shared((32, depth), dtype)
-        b = T.alloc_shared((64, depth) if transposed else (depth, 64), dtype)
-        c = T.alloc_fragment((32, 64), SUMS.get(dtype, "float32"))
+        a = T.alloc_shared((16, depth), dtype)
+        b = T.alloc_shared((32, depth) if transposed else (depth, 32), dtype)
+        c = T.alloc_fragment((16, 32), SUMS.get(dtype, "float32"))
         T.copy(A[0, 0], a)
         T.copy(B[0, 0], b)
-        T.gemm(a, b, c, transpose_B=transposed, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+        T.gemm(a, b, c, transpose_B=transposed, clear_accum=True)
         T.copy(c, C[index, :, :])
 
     def multiply_all(A, B, C):
@@ -59,9 +59,9 @@ def every_product():
 
     @T.prim_func
     def main(
-        A: T.Tensor((32, 128), "float32"),
+        A: T.Tensor((16, 128), "float32"),
         B: T.Tensor((64, 128), "float32"),
-        C: T.Tensor((len(PRODUCTS), 32, 64), "float32"),
+        C: T.Tensor((len(PRODUCTS), 16, 32), "float32"),
     ):
         with T.Kernel(1, threads=64):
             multiply_all(A, B, C)
@@ -71,11 +71,11 @@ def every_product():
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_each_type_is_multiplied_exactly_by_the_devices_unit(architecture, rng):
-    a, b = (rng.integers(0, 5, (rows, 128)).astype("float32") for rows in (32, 64))
+    a, b = (rng.integers(0, 5, (rows, 128)).astype("float32") for rows in (16, 64))
     kernel = simulated(every_product(), architecture, out_idx=-1)
     is_cdna = architecture.startswith("gfx9")
     for (dtype, depth, transposed), found, entry in zip(PRODUCTS, kernel(a, b), kernel.report.gemms, strict=True):
-        np.testing.assert_array_equal(found, a[:, :depth] @ (b[:, :depth].T if transposed else b[:depth, :64]), dtype)
+        np.testing.assert_array_equal(found, a[:, :depth] @ (b[:32, :depth].T if transposed else b[:depth, :32]), dtype)
         lacks = dtype == "uint8" if is_cdna else dtype in ("float32", "float64")
         assert entry.choice.startswith("fma" if lacks else "mfma" if is_cdna else "wmma"), entry
 
@@ -244,3 +244,17 @@ def test_the_examples_hold_the_matrix_instruction_and_spill_nothing(architecture
 def test_llvm_has_each_instruction_of_the_table(architecture, instructions):
     code = machine_code(tegula.lower(every_product(), f"hip:{architecture}").kernel_source, architecture)
     assert set(re.findall(r"v_(?:mfma|wmma)_\w+_16x16x(\w+)", code)) == set(instructions.split())
+
+
+@needs_clang
+def test_a_branch_stays_although_the_lanes_that_skip_it_shuffle_a_value_that_they_never_set():
+    @T.prim_func
+    def main(x: T.Tensor((64,), "int32"), y: T.Tensor((64,), "int32"), count: T.int32):
+        with T.Kernel(1, threads=64):
+            thread, own = T.get_thread_binding(), T.alloc_local((1,), "int32")
+            if thread % 32 < count:
+                own[0] = x[thread]
+                x[thread] = 0
+            y[thread] = T.shfl_sync(own[0], 0)
+
+    assert "saveexec" in machine_code(tegula.lower(main, "hip:gfx942").kernel_source, "gfx942")

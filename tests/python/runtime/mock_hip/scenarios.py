@@ -50,6 +50,7 @@ def calls(*wanted):
 def test_auto_takes_the_gpu(copy):
     assert copy.target == "hip:gfx942"
     assert copy.report.compiler_log.startswith("--offload-arch=gfx942 -O3")
+    assert "-fno-strict-aliasing -Xclang -no-enable-noundef-analysis" in copy.report.compiler_log
     assert tegula.to_device([0]).device == "hip:0"
 
 
