@@ -66,6 +66,7 @@ class Collector {
     move(gemm.b, gemm.c, !gemm.clear.is(1));
   }
   void of(const TensorCopy& copy) { copy.stores ? move(copy.fragment, copy.tile) : move(copy.tile, copy.fragment); }
+  void of(const TensorSpread& spread) { move(spread.from.buffer, spread.to.buffer); }
   void of(const Reduce& reduce) { move(reduce.from, reduce.to, !reduce.clear); }
   void of(const Scan& scan) { move(scan.from, scan.to); }
   void of(const Update& update) { move(update.to, update.to); }

@@ -158,15 +158,22 @@ void bind_tiles(nb::module_& module) {
           .policy = static_cast<WarpPolicy>(policy),
           .user_waits = user_waits});
   });
-  module.def("signalled_gemm", [](Builder& builder, const Operand& a, const Operand& b, const Operand& c,
-                                  bool transpose_a, bool transpose_b, const Expr& clear, int policy) {
-    gemm(builder, a, b, c,
-         {.transpose_a = transpose_a,
-          .transpose_b = transpose_b,
-          .clear = clear,
-          .policy = static_cast<WarpPolicy>(policy),
-          .signalled = true});
-  });
+  module.def("start_product",
+             [](Builder& builder, const Operand& a, const Operand& b, const Operand& c, bool transpose_a,
+                bool transpose_b, const Expr& clear, int policy, bool paired, const std::vector<Operand>& codes,
+                const std::vector<int64_t>& runs, const Expr& start) {
+               std::vector<GivenScales> scales;
+               for (size_t index = 0; index < codes.size(); ++index) scales.push_back({codes[index], runs.at(index)});
+               start_product(builder, a, b, c,
+                             {.transpose_a = transpose_a,
+                              .transpose_b = transpose_b,
+                              .clear = clear,
+                              .policy = static_cast<WarpPolicy>(policy),
+                              .paired = paired},
+                             scales, start);
+             });
+  module.def("interleave_scales", &interleave_scales);
+  module.def("spread_scales", &spread_scales);
   module.def("sparse_gemm", [](Builder& builder, const Operand& a, const Operand& pattern, const Operand& b,
                                const Operand& c, bool transpose_a, bool transpose_pattern, bool transpose_b,
                                const Expr& clear, int policy, bool user_waits) {

@@ -76,6 +76,19 @@ Stmt on_threads(Builder& builder, const Expr& condition, const Stmt& body, const
   return {Team{threads.front(), count, body}, where};
 }
 
+/// Whether these threads surely have nothing to do in `stmt`.
+bool leaves_idle(const Stmt& stmt, const std::vector<int>& threads, const Var& thread) {
+  if (const auto* team = stmt.as<Team>())
+    return std::ranges::none_of(threads,
+                                [&](int one) { return one >= team->first && one < team->first + team->count; });
+  if (const auto* branch = stmt.as<If>()) {
+    return (passing(threads, thread, branch->condition).empty() || leaves_idle(branch->then, threads, thread)) &&
+           leaves_idle(branch->otherwise, threads, thread);
+  }
+  const auto is_idle = [&](const Stmt& inner) { return leaves_idle(inner, threads, thread); };
+  return !stmt || (stmt.is<Block>() && std::ranges::all_of(stmt.as<Block>()->body, is_idle));
+}
+
 Stmt finish_branch(Builder& builder, const Frame& frame) {
   const Stmt then = frame.then ? *frame.then : block(frame.body);
   const Stmt otherwise = frame.then ? block(frame.body) : Stmt();
@@ -88,15 +101,15 @@ Stmt finish_branch(Builder& builder, const Frame& frame) {
   Conjunction parts;
   split(frame.condition, thread, parts);
   const Expr rest = agreed(builder, parts.rest, "the condition round a tile operation", frame.where);
-  const Stmt teams = block({on_threads(builder, parts.of_thread, then, frame.where),
-                            on_threads(builder, negation(parts.of_thread), otherwise, frame.where)});
-  if (rest.is(1)) return teams;
-  if (otherwise) {
+  const Stmt team = on_threads(builder, parts.of_thread, then, frame.where);
+  if (rest.is(1)) return block({team, on_threads(builder, negation(parts.of_thread), otherwise, frame.where)});
+  // In a chain of roles, the threads of one have no part in the later ones, whatever else the test says.
+  if (!leaves_idle(otherwise, passing(builder.top().threads, thread, parts.of_thread), thread)) {
     throw UnsupportedError(frame.where, "`{}` picks threads for tile operations, tests other values and has an `else`",
                            to_string(frame.condition))
         .hint("test the thread index in an `if` of its own");
   }
-  return {If{rest, teams}, frame.where};
+  return block({{If{rest, team}, frame.where}, otherwise});
 }
 
 }  // namespace

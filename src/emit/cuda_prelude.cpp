@@ -261,12 +261,15 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   const std::string global = text("[{}, {{{}}}]", map, join(innermost_first));
 
   std::string opcode = text("cp.{}async.bulk.tensor.{}d.", move.adds ? "reduce." : "", move.corner.size());
-  const std::string to = move.receivers != 0 ? "shared::cluster.global" : R"(" TG_TO_OWN_BLOCK ")";
+  const std::string to = move.paired           ? "cta_group::2.shared::cluster.global"
+                         : move.receivers != 0 ? "shared::cluster.global"
+                                               : R"(" TG_TO_OWN_BLOCK ")";
   opcode += move.barrier ? to + ".mbarrier::complete_tx::bytes"
                          : text("global.shared::cta{}.bulk_group", move.adds ? ".add" : "");
   if (move.barrier) definitions_.emplace(kBulkLoadSpaces);
   std::vector<std::string> arguments{global, shared};
-  if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", "shared_address(barrier)"))};
+  const char* barrier = move.paired ? "in_first_of_pair(barrier)" : "shared_address(barrier)";
+  if (move.barrier) arguments = {shared, global, text("[{}]", operands.add("r", barrier))};
   if (move.receivers != 0) {
     opcode += ".multicast::cluster";
     arguments.push_back(operands.add("h", text("u16({})", move.receivers)));
@@ -279,6 +282,8 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
   std::string function = move.barrier ? "bulk_load" : move.adds ? "bulk_add" : "bulk_store";
   if (move.receivers != 0) {
     function = text("multicast<{}, {}>", move.receivers, eviction);
+  } else if (move.paired) {
+    function = text("load_for_pair<{}>", eviction);
   } else if (move.eviction != Eviction::Normal) {
     function += text("<{}>", eviction);
   }
@@ -289,12 +294,13 @@ std::string CudaPrelude::function_for(const BulkMove& move) {
 
 std::string CudaPrelude::function_for(const TensorMove& move) {
   const DType type = move.registers.buffer->type;
-  const int bits = bytes_of(type) == 4 ? 256 : 128;
-  const int repeats = move.count * bits_of(type) / (bits / 2);
+  const int lanes = move.by_rows ? kLanes : kLanes / 2;
+  const int bits = move.by_rows ? 32 : bytes_of(type) == 4 ? 256 : 128;
+  const int repeats = move.count * bits_of(type) * kLanes / (lanes * bits);
   AsmOperands operands;
   const std::string registers = operands.add_registers(move.stores ? "" : "=", "registers", type, move.count, true);
   const std::string address = operands.add("r", "address");
-  const std::string form = text("sync.aligned.16x{}b.x{}.b32", bits, repeats);
+  const std::string form = text("sync.aligned.{}x{}b.x{}.b32", lanes, bits, repeats);
   const std::string function = text("{}_tensor<{}, {}>", move.stores ? "store" : "load", bits, repeats);
   definitions_.insert(operands.define(text("{}({}* registers, u32 address)", function, Printer::type_name(type)),
                                       move.stores ? text("tcgen05.st.{} [{}], {};", form, address, registers)
@@ -303,22 +309,27 @@ std::string CudaPrelude::function_for(const TensorMove& move) {
   return "tg::" + function;
 }
 
-std::string CudaPrelude::tensor_product(const MatrixMultiply& product) {
+std::string CudaPrelude::tensor_product(const MatrixMultiply& product, int blocks) {
   const DType type = product.a.start.buffer->type;
-  const std::string kind = !is_float(type)       ? "I8"
-                           : bits_of(type) == 8  ? "F8f6f4"
-                           : bits_of(type) == 16 ? "F16"
-                                                 : "Tf32";
+  const bool is_scaled = !product.scales.empty();
+  std::string kind = is_scaled             ? "Mxf8f6f4"
+                     : !is_float(type)     ? "I8"
+                     : bits_of(type) == 8  ? "F8f6f4"
+                     : bits_of(type) == 16 ? "F16"
+                                           : "Tf32";
+  const std::string function = text("tensor_mma<tg::TensorKind::{}, {}>", kind, blocks);
+  kind.front() = static_cast<char>(std::tolower(kind.front()));
   const bool a_is_shared = product.a.start.buffer->scope == Scope::Shared;
   AsmOperands operands;
-  const std::vector<std::string> arguments{text("[{}]", operands.add("r", "sums")),
-                                           a_is_shared ? operands.add("l", "a") : text("[{}]", operands.add("r", "a")),
-                                           operands.add("l", "b"), operands.add("r", "instruction")};
-  const std::string function = text("tensor_mma<tg::TensorKind::{}>", kind);
+  const auto cells = [&](std::string_view address) { return text("[{}]", operands.add("r", address)); };
+  std::vector<std::string> arguments{cells("sums"), a_is_shared ? operands.add("l", "a") : cells("a"),
+                                     operands.add("l", "b"), operands.add("r", "instruction")};
+  if (is_scaled) arguments.insert(arguments.end(), {cells("a_scales"), cells("b_scales")});
   definitions_.insert(operands.define(
-      text("{}(u32 sums, {} a, u64 b, u32 instruction, bool accumulate)", function, a_is_shared ? "u64" : "u32"),
-      text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; tcgen05.mma.cta_group::1.kind::{}{} {}, adds;}}",
-           operands.add("r", "u32(accumulate)"), static_cast<char>(std::tolower(kind.front())), kind.substr(1),
+      text("{}(u32 sums, {} a, u64 b, u32 instruction, bool accumulate{})", function, a_is_shared ? "u64" : "u32",
+           is_scaled ? ", u32 a_scales, u32 b_scales" : ""),
+      text("{{.reg .pred adds; setp.ne.u32 adds, {}, 0; tcgen05.mma.cta_group::{}.kind::{}{} {}, adds;}}",
+           operands.add("r", "u32(accumulate)"), blocks, kind, is_scaled ? ".block_scale.scale_vec::1X" : "",
            join(arguments)),
       true));
   return "tg::" + function;

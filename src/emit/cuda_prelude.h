@@ -16,7 +16,7 @@ class CudaPrelude {
   std::string function_for(const MatrixMultiply& product);
   std::string function_for(const BulkMove& move);
   std::string function_for(const TensorMove& move);
-  std::string tensor_product(const MatrixMultiply& product);
+  std::string tensor_product(const MatrixMultiply& product, int blocks);
   /// A lane has `count` elements of each tile.
   std::string wmma_transfer(const Buffer& array, int count, Scope memory, bool column_major, bool stores);
   std::string wmma_product(const MatrixMultiply& product, int operand_count, int sum_count);

@@ -71,6 +71,9 @@ class CudaPrinter : public Printer {
   std::string cell_address(const Element& cell);
   void print_node(const FreeTensors& free);
   void print_node(const TensorMove& move);
+  void print_node(const TensorSpread& spread);
+  std::string tensor_factor(const MatrixMultiply::Operand& operand);
+  void arrive_after_products(const Arrive& arrive);
   void multiply_in_tensor_memory(const MatrixMultiply& product);
 
   // ---- cuda_wmma.cpp
@@ -95,6 +98,7 @@ class CudaPrinter : public Printer {
   BufferSet announcing_sends_;
   std::vector<int> registers_;    ///< What each thread of each register group has at this point.
   bool saves_registers_ = false;  ///< The user has counted them, and left none for addresses that a loop could keep.
+  int sharing_blocks_ = 1;        ///< How many share each product in tensor memory.
   SourceLocation location_;
 };
 

@@ -38,7 +38,7 @@ void CudaPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
   if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
                  BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply, GridDependency, ClusterStep, Send,
-                 TensorMove, FreeTensors>(stmt)) {
+                 TensorMove, TensorSpread, FreeTensors>(stmt)) {
     Printer::statement(stmt);
   }
 }
@@ -156,7 +156,7 @@ std::string CudaPrinter::operand_place(const Element& element) {
 }
 
 void CudaPrinter::print_node(const Arrive& arrive) {
-  if (arrive.after_products) return invoke("tg::arrive_after_products", {operand_place(arrive.barrier)});
+  if (arrive.after_products) return arrive_after_products(arrive);
   if (arrive.after_loads && target_.has(CopyInstruction::Asynchronous))
     return invoke("tg::arrive_after_loads", {operand_place(arrive.barrier)});
   if (arrive.block) {

@@ -14,17 +14,20 @@ uint32_t type_code(DType type) {
   return type == DType::BFloat16 || type == DType::Float8E5M2 || type == DType::Int8 ? 1 : 0;
 }
 
+/// All of it but the bytes that scales are taken from.
 uint32_t instruction_descriptor(const MatrixMultiply& product) {
+  constexpr uint32_t kPowersOfTwo = 1 << 23;
   const uint32_t sums = is_float(product.c.buffer->type) ? 1 : 2;
-  return sums << 4 | type_code(product.a.start.buffer->type) << 7 | type_code(product.b.start.buffer->type) << 10 |
-         uint32_t{!product.a.k_major} << 15 | uint32_t{!product.b.k_major} << 16 |
-         static_cast<uint32_t>(product.n / 8) << 17 | static_cast<uint32_t>(product.m / 16) << 24;
+  return (product.scales.empty() ? sums << 4 : kPowersOfTwo) | type_code(product.a.start.buffer->type) << 7 |
+         type_code(product.b.start.buffer->type) << 10 | uint32_t{!product.a.k_major} << 15 |
+         uint32_t{!product.b.k_major} << 16 | static_cast<uint32_t>(product.n / 8) << 17 |
+         static_cast<uint32_t>(product.m / 16) << 24;
 }
 
 /// All of a shared operand's descriptor but its address.
 uint64_t descriptor_fields(const MatrixMultiply::Operand& operand) {
   const int swizzle = root(operand.start.buffer)->placement.swizzle_bytes;
-  const uint64_t mode = swizzle == 128 ? 2 : swizzle == 64 ? 4 : 6;
+  const uint64_t mode = swizzle == 128 ? 2 : swizzle == 64 ? 4 : swizzle == 32 ? 6 : 0;
   const auto chunks = [](int64_t bytes) { return static_cast<uint64_t>(bytes / Placement::kChunkBytes); };
   return chunks(operand.leading_bytes) << 16 | chunks(operand.stride_bytes) << 32 | uint64_t{1} << 46 | mode << 61;
 }
@@ -35,8 +38,14 @@ void CudaPrinter::allocate_tensors() {
   const FreeTensors* allocation = nullptr;
   walk(body_, [&](const Stmt& stmt) { allocation = stmt.is<FreeTensors>() ? stmt.as<FreeTensors>() : allocation; });
   if (!allocation) return;
+  sharing_blocks_ = allocation->paired ? 2 : 1;
   const std::string slot = place(allocation->slot);
-  line(text("if (tg::warp_index() == 0) tg::allocate_tensor<{}>({});", allocation->columns, slot));
+  if (allocation->paired) {
+    // The two blocks allocate together, so each must know that the other has started.
+    print_node(ClusterStep{ClusterStep::Kind::ArriveRelaxed});
+    print_node(ClusterStep{ClusterStep::Kind::Wait});
+  }
+  line(text("if (tg::warp_index() == 0) tg::allocate_tensor<{}, {}>({});", allocation->columns, sharing_blocks_, slot));
   invoke("tg::fence_before_sync");
   invoke("tg::sync_block");
   invoke("tg::fence_after_sync");
@@ -47,7 +56,7 @@ void CudaPrinter::allocate_tensors() {
 }
 
 void CudaPrinter::print_node(const FreeTensors& free) {
-  line(text("tg::free_tensor<{}>(tg::tensor_address({}));", free.columns, place(free.slot)));
+  line(text("tg::free_tensor<{}, {}>(tg::tensor_address({}));", free.columns, sharing_blocks_, place(free.slot)));
 }
 
 std::string CudaPrinter::cell_address(const Element& cell) {
@@ -59,15 +68,32 @@ void CudaPrinter::print_node(const TensorMove& move) {
   invoke(prelude_.function_for(move), {place(move.registers), cell_address(move.cells)});
 }
 
+std::string CudaPrinter::tensor_factor(const MatrixMultiply::Operand& operand) {
+  if (operand.start.buffer->scope == Scope::Tensor) return cell_address(operand.start);
+  return text("tg::descriptor<{:#018x}>({}, {})", descriptor_fields(operand), pointer(operand.start.buffer),
+              print(chunk_of(operand.start)));
+}
+
+void CudaPrinter::print_node(const TensorSpread& spread) {
+  const MatrixMultiply::Operand rows{.start = spread.from, .stride_bytes = Placement::kLineBytes};
+  invoke(text("tg::spread_scales<{}>", sharing_blocks_), {cell_address(spread.to), tensor_factor(rows)});
+}
+
+void CudaPrinter::arrive_after_products(const Arrive& arrive) {
+  invoke(arrive.paired ? "tg::arrive_in_pair" : text("tg::arrive_after_products<{}>", sharing_blocks_),
+         {operand_place(arrive.barrier)});
+}
+
 void CudaPrinter::multiply_in_tensor_memory(const MatrixMultiply& product) {
-  const auto describe = [&](const MatrixMultiply::Operand& operand) {
-    if (operand.start.buffer->scope == Scope::Tensor) return cell_address(operand.start);
-    return text("tg::descriptor<{:#018x}>({}, {})", descriptor_fields(operand), pointer(operand.start.buffer),
-                print(chunk_of(operand.start)));
-  };
-  invoke(prelude_.tensor_product(product),
-         {cell_address(product.c), describe(product.a), describe(product.b),
-          text("{:#010x}", instruction_descriptor(product)), print(product.accumulate)});
+  std::string instruction = text("{:#010x}", instruction_descriptor(product));
+  if (!product.scales.empty()) {
+    const std::string of_a = print(product.scale_bytes[0], Level::Sum);
+    instruction += text(" | {} << 29 | {} << 4", of_a, print(product.scale_bytes[1], Level::Sum));
+  }
+  std::vector<std::string> arguments{cell_address(product.c), tensor_factor(product.a), tensor_factor(product.b),
+                                     instruction, print(product.accumulate)};
+  for (const Element& scales : product.scales) arguments.push_back(cell_address(scales));
+  invoke(prelude_.tensor_product(product, sharing_blocks_), arguments);
 }
 
 }  // namespace tegula

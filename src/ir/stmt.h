@@ -45,7 +45,7 @@ using StatementNodes = NodeList<
     struct Team, struct Barrier, struct Arrive, struct AwaitPhase, struct Commit, struct Wait, struct Fence,
     struct RingStep, struct GridDependency, struct ClusterStep, struct Send,
     struct Move, struct BulkMove, struct MatrixFill, struct MatrixLoad, struct MatrixStore, struct MatrixMultiply,
-    struct TensorCopy, struct TensorMove, struct FreeTensors>;
+    struct TensorCopy, struct TensorSpread, struct TensorMove, struct FreeTensors>;
 // clang-format on
 
 /// An immutable statement with its source location. Null does nothing.
@@ -270,9 +270,10 @@ struct BulkCopy {
   /// If not 0, the blocks whose ranks are its bits all run this same load, so that the first can make it for them.
   int receivers = 0;
 
+  bool paired = false;  ///< Both blocks of a pair run this load, and its bytes count on the first one's barrier.
   /// The copy that moves the same elements and finishes at once.
   Copy plain() const { return {.from = from, .to = to, .eviction = eviction}; }
-  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier, is_expected, receivers)
+  TEGULA_FIELDS(BulkCopy, from, to, eviction, barrier, is_expected, receivers, paired)
 };
 
 /// `value` has the buffer's type and reads no memory.
@@ -315,6 +316,8 @@ struct Gemm {
   std::vector<Scales> scales;
   bool packed = false;     ///< `a` and `b` are bytes, each with two Float4E2M1 that are neighbours along K.
   bool signalled = false;  ///< It may run on until an Arrive that is `after_products`, and joins no queue.
+  /// It runs in this block and the one whose rank differs in the lowest bit. Each has half the columns of `b`.
+  bool paired = false;
 
   int64_t m() const { return c.extents.end()[-2]; }
   int64_t n() const { return c.extents.back(); }
@@ -322,7 +325,7 @@ struct Gemm {
   /// The columns of a sparse `a` that four bits of its pattern describe.
   int sparse_group() const { return bits_of(a.buffer->type) == 32 ? 2 : 4; }
   TEGULA_FIELDS(Gemm, a, b, c, transpose_a, transpose_b, clear, policy, user_waits, unit, groups_m, groups_n, pattern,
-                transpose_pattern, scales, packed, signalled)
+                transpose_pattern, scales, packed, signalled, paired)
 };
 
 /// Copies a matrix in tensor memory to a whole fragment of its type that has a `tensor_layout`, or the other way.
@@ -331,6 +334,14 @@ struct TensorCopy {
   Buffer fragment;
   bool stores = false;
   TEGULA_FIELDS(TensorCopy, tile, fragment, stores)
+};
+
+/// Starts to copy 128 words of scales from shared memory, four to each lane of every quarter of tensor memory. One
+/// thread does so for the team, in order with its products.
+struct TensorSpread {
+  Element from;
+  Element to;
+  TEGULA_FIELDS(TensorSpread, from, to)
 };
 
 /// Folds `axis` of `from` into `to`, in `to`'s type. `to` has the other elements of `from`, in row-major order.
@@ -426,7 +437,8 @@ struct Arrive {
   Expr block;                ///< If set, the barrier is that of the block with this rank in the cluster.
   /// The team goes on, and counts as one arrival once the products that it has started so far are done.
   bool after_products = false;
-  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads, block, after_products)
+  bool paired = false;  ///< With that: it arrives in both blocks of a pair.
+  TEGULA_FIELDS(Arrive, barrier, bytes, counts, after_loads, block, after_products, paired)
 };
 
 /// Returns once the barrier's phase of this parity (Int32) is complete. On a fresh barrier, parity 1 passes at once.
@@ -548,9 +560,10 @@ struct BulkMove {
   Element shared;  ///< The box's start, before swizzling. The swizzle is that of the buffer's placement.
   std::optional<Element> barrier;  ///< Set for a load, which counts its bytes there. A store joins Queue::Stores.
   Eviction eviction = Eviction::Normal;
-  int receivers = 0;  ///< If not 0, a load goes to each block of the cluster whose rank is a bit of this.
-  bool adds = false;  ///< A store of Float32 that adds each element atomically (relaxed).
-  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, receivers, adds)
+  int receivers = 0;    ///< If not 0, a load goes to each block of the cluster whose rank is a bit of this.
+  bool adds = false;    ///< A store of Float32 that adds each element atomically (relaxed).
+  bool paired = false;  ///< As in BulkCopy.
+  TEGULA_FIELDS(BulkMove, tensor, corner, box, shared, barrier, eviction, receivers, adds, paired)
 };
 
 /// A warp starts to load 16 lanes of tensor memory into `count` consecutive elements of each thread, or to store them.
@@ -560,14 +573,16 @@ struct TensorMove {
   Element registers;
   int count = 0;
   bool stores = false;
-  TEGULA_FIELDS(TensorMove, cells, registers, count, stores)
+  bool by_rows = false;  ///< It moves 32 lanes instead, one for each thread.
+  TEGULA_FIELDS(TensorMove, cells, registers, count, stores, by_rows)
 };
 
 /// The block's first warp gives back the `columns` of tensor memory that it took on entry. `slot` has their address.
 struct FreeTensors {
   Element slot;
   int columns = 0;
-  TEGULA_FIELDS(FreeTensors, slot, columns)
+  bool paired = false;  ///< So are all products of the launch.
+  TEGULA_FIELDS(FreeTensors, slot, columns, paired)
 };
 
 // ---- Matrix operations, which a warp performs together, with arguments that its threads agree on. A `tile` is a
@@ -621,8 +636,9 @@ struct MatrixMultiply {
   std::optional<Element> pattern;  ///< For a sparse unit: the first of two slots, as in Gemm.
   int k = 0;  ///< Set for the user's own mma.sync of this depth, until `fit_instructions` finds its `unit`.
   std::vector<Element> scales;  ///< For a unit that scales: the word of `a`, and that of `b`.
-  int m = 0;                    ///< Set if `c` is in tensor memory: the rows of the instruction.
-  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k, scales, m)
+  int m = 0;                    ///< Set if `c` is in tensor memory: the rows of the instruction, in all its blocks.
+  Exprs scale_bytes;            ///< If `scales` are in tensor memory: which byte of each word holds this instruction's.
+  TEGULA_FIELDS(MatrixMultiply, unit, n, a, b, c, accumulate, addend, pattern, k, scales, m, scale_bytes)
 };
 
 // ---- Construction.

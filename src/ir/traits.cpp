@@ -60,11 +60,15 @@ Traits of(const BulkCopy& copy) {
 
 Traits of(const Gemm& gemm) {
   const bool joins = gemm.unit ? gemm.unit->asynchronous && !gemm.signalled : gemm.user_waits;
-  return {
-      .collective = true, .step = joins ? Step::Joins : Step::None, .queue = Queue::Matrix, .removed_by = Phase::Lower};
+  return {.collective = true,
+          .names_threads = gemm.paired || (gemm.signalled && !gemm.scales.empty()),
+          .step = joins ? Step::Joins : Step::None,
+          .queue = Queue::Matrix,
+          .removed_by = Phase::Lower};
 }
 
 Traits of(const TensorCopy&) { return {.collective = true, .removed_by = Phase::Lower}; }
+Traits of(const TensorSpread&) { return {.collective = true, .names_threads = true}; }
 Traits of(const StagedStore&) {
   return {.collective = true,
           .waits_for = Peers::Warp,
@@ -165,7 +169,9 @@ bool waits_for_last_launch(const Stmt& stmt) {
 }
 
 bool reaches_other_blocks(const Stmt& stmt) {
-  if (const auto* arrival = stmt.as<Arrive>()) return bool(arrival->block);
+  if (const auto* arrival = stmt.as<Arrive>()) return arrival->block || arrival->paired;
+  if (const auto* gemm = stmt.as<Gemm>()) return gemm->paired;
+  if (const auto* free = stmt.as<FreeTensors>()) return free->paired;
   if (const auto* copy = stmt.as<BulkCopy>()) return copy->receivers != 0;
   return stmt.is<Send>() || (stmt.is<BulkMove>() && stmt.as<BulkMove>()->receivers != 0);
 }

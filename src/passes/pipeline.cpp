@@ -40,8 +40,8 @@ struct Stage {
 const std::vector<Stage> kForThreads{
     // First, so that no later phase needs a case for each way to write a loop or a reduction.
     {Phase::Normalise, {
-        PASS(fit_launch),
         PASS(drop_product_waits),
+        PASS(fit_launch),
         PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),

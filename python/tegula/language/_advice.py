@@ -4,7 +4,6 @@
 INSTEAD = {
     # Other hardware.
     "T.gemm_blockscaled, with a fragment as its accumulator": "*_blockscaled make_blockscaled_* *_block_scale",
-    "T.gemm_blockscaled, which moves the scales itself": "tcgen05_cp_warpx4 tcgen05_sf_warp_transpose",
     "T.tcgen05_gemm, which makes the descriptors": (
         "tcgen05_mma TCGEN05* ptx_tcgen05_* alloc_tcgen05_* initialize_tcgen05_* compute_umma_descriptor"
     ),

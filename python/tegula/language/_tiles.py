@@ -146,7 +146,7 @@ def _product(*, user_waits: bool) -> Callable[..., None]:
         transposed = flag(transpose_A, "transpose_A"), flag(transpose_B, "transpose_B")
         core.gemm(builder(), *matrices, *transposed, node(clear_accum), _policy(policy), user_waits)
         if mbar is not None:
-            core.arrive_after_products(builder(), operand(mbar, "T.gemm"))
+            core.arrive_after_products(builder(), operand(mbar, "T.gemm"), False)
 
     product.__name__ = product.__qualname__ = "wgmma_gemm" if user_waits else "gemm"
     return product

@@ -11,18 +11,29 @@
 namespace tegula {
 namespace {
 
-/// The slots that one instruction moves: 16 rows of as many of the warp's columns as suit it.
+bool holds_whole_rows(const Layout& layout) { return layout.thread_digits().front().axis == kRow; }
+
+/// The slots that one instruction moves: as many of the warp's columns as suit it, of one row or two for each thread.
 int64_t slots_in_move(const Layout& layout, DType type) {
   constexpr int64_t kMostBytes = 128;
-  const int64_t step = tensor_step(type);
+  const int64_t step = holds_whole_rows(layout) ? 1 : tensor_step(type);
   const auto steps = std::ranges::find_if(
       layout.slot_digits(), [&](const Digit& digit) { return digit.axis == kColumn && digit.stride == step; });
-  int64_t slots = step / 2;
+  int64_t slots = std::max<int64_t>(step / 2, 1);
   for (int64_t left = steps == layout.slot_digits().end() ? 1 : steps->extent;
        left % 2 == 0 && slots * bytes_of(type) < kMostBytes; left /= 2) {
     slots *= 2;
   }
   return slots;
+}
+
+/// Adds the scales of the instruction at this step of K, which has the whole of M and N.
+void add_scales(MatrixMultiply& product, const Gemm& gemm, const Expr& step) {
+  for (const Gemm::Scales& scales : gemm.scales) {
+    product.scales.push_back(tensor_cell(scales.codes.at(0, 0)));
+    product.scale_bytes.push_back(
+        cast(DType::Int32, (scales.start + step * gemm.unit->k) / scales.run % kRegisterBytes));
+  }
 }
 
 }  // namespace
@@ -48,18 +59,24 @@ Stmt lower_tensor_gemm(const Stmt& stmt, const Lowering& lowering) {
   const Stmt products = each("row", gemm.m() / height, [&](const Expr& row) {
     return each("column", gemm.n() / width, [&](const Expr& column) {
       return each("step", gemm.k() / gemm.unit->k, [&](const Expr& step) -> Stmt {
-        return {MatrixMultiply{.unit = gemm.unit,
+        MatrixMultiply product{.unit = gemm.unit,
                                .n = width,
                                .a = operand(Role::A, row * height, step),
                                .b = operand(Role::B, column * width, step),
                                .c = tensor_cell(gemm.c.at(row * height, column * width)),
                                .accumulate = either(negation(gemm.clear), step > 0),
-                               .m = height},
-                stmt.where()};
+                               .m = gemm.paired ? 2 * height : height};
+        add_scales(product, gemm, step);
+        return {std::move(product), stmt.where()};
       });
     });
   });
   return by_issuing_thread(block({{Fence{Fence::Kind::AfterSync}, stmt.where()}, products}), lowering);
+}
+
+Stmt lower_tensor_spread(const Stmt& stmt, const Lowering& lowering) {
+  const Stmt placed = stmt.with(&TensorSpread::to, tensor_cell(stmt.as<TensorSpread>()->to));
+  return by_issuing_thread(block({{Fence{Fence::Kind::AfterSync}, stmt.where()}, placed}), lowering);
 }
 
 Stmt lower_tensor_copy(const Stmt& stmt, const Lowering& lowering) {
@@ -74,7 +91,8 @@ Stmt lower_tensor_copy(const Stmt& stmt, const Lowering& lowering) {
     return {TensorMove{.cells = tensor_cell(copy.tile.at(corner[kRow], corner[kColumn])),
                        .registers = {copy.fragment, {piece * count}, true},
                        .count = static_cast<int>(count),
-                       .stores = copy.stores},
+                       .stores = copy.stores,
+                       .by_rows = holds_whole_rows(layout)},
             where};
   };
   const std::string& tile = copy.tile.buffer->name;

@@ -63,6 +63,10 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
                          ? both(equal(lowering.launch.warp, team.first / target.warp_size), call(Function::Elect, {}))
                          : equal(lowering.launch.thread, team.first);
   if (copy.is_expected) return when(leads, moves);
+  if (copy.paired) {
+    const Stmt announce(Arrive{copy.barrier.value(), 2 * bytes, false}, where);
+    return when(leads, block({when(equal(lowering.launch.rank() % 2, 0), announce), moves}));
+  }
   return when(leads, copy.barrier ? block({{Arrive{*copy.barrier, bytes, false}, where}, moves})
                                   : block({moves, {Commit{Queue::Stores}, where}}));
 }
@@ -180,6 +184,7 @@ Launch lower_tiles(Launch launch, const Context& context) {
     }
     if (is_tensor_gemm(stmt)) return lower_tensor_gemm(stmt, lowering);
     if (stmt.is<TensorCopy>()) return lower_tensor_copy(stmt, lowering);
+    if (stmt.is<TensorSpread>()) return lower_tensor_spread(stmt, lowering);
     if (stmt.is<Arrive>() && stmt.as<Arrive>()->after_products) return by_issuing_thread(stmt, lowering);
     if (stmt.is<Gemm>()) return lower_gemm(stmt, lowering);
     if (stmt.is<BulkCopy>()) return lower_bulk_copy(stmt, lowering);

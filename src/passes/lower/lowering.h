@@ -27,9 +27,10 @@ Stmt lower_fragment_uses(const Stmt& stmt, const Site& site);
 Stmt lower_gemm(const Stmt& gemm, const Lowering& lowering);
 /// The operand of an instruction that reads a swizzled shared tile from `start` on.
 MatrixMultiply::Operand shared_operand(const Element& start, bool k_major);
-/// A GEMM that sums in tensor memory, and a TensorCopy.
+/// A GEMM that sums in tensor memory, a TensorCopy and a TensorSpread.
 Stmt lower_tensor_gemm(const Stmt& gemm, const Lowering& lowering);
 Stmt lower_tensor_copy(const Stmt& copy, const Lowering& lowering);
+Stmt lower_tensor_spread(const Stmt& spread, const Lowering& lowering);
 /// `stmt`, run by the one thread that starts the team's products in tensor memory.
 Stmt by_issuing_thread(const Stmt& stmt, const Lowering& lowering);
 /// Zeroes an accumulator or an operand of a matrix unit.
@@ -38,7 +39,8 @@ Stmt clear_registers(const Buffer& registers, const SourceLocation& where);
 Stmt limit_unrolling(const Stmt& body, const Target& target);
 
 inline bool has_only_addresses(const Stmt& stmt) {
-  return stmt.is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, TensorMove, Arrive, AwaitPhase>();
+  return stmt
+      .is<Move, BulkMove, MatrixLoad, MatrixStore, MatrixMultiply, TensorMove, TensorSpread, Arrive, AwaitPhase>();
 }
 
 }  // namespace tegula

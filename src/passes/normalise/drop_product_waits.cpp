@@ -11,6 +11,7 @@
 #include "analysis/effects.h"
 #include "ir/traits.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/tensor_tiles.h"
 
 namespace tegula {
 namespace {
@@ -76,6 +77,13 @@ Stmt without_queue_steps(const Stmt& body) {
   });
 }
 
+void refuse_without_tensor_memory(const Stmt& stmt, const Target& target) {
+  if (target.tensor_columns > 0 || !needs_tensor_memory(stmt)) return;
+  throw UnsupportedError(stmt.where(), "{} has no tensor memory, which {} need", target.name,
+                         is_paired(stmt) ? "products of two blocks" : "these scales")
+      .hint(text("use cuda:sm_100a+tcgen05, or {}", is_paired(stmt) ? "leave out use_2cta" : "T.gemm_blockscaled"));
+}
+
 }  // namespace
 
 Launch drop_product_waits(Launch launch, const Context& context) {
@@ -84,6 +92,10 @@ Launch drop_product_waits(Launch launch, const Context& context) {
     const auto* gemm = stmt.as<Gemm>();
     return gemm ? gemm->signalled || gemm->c.buffer->asks_for_tensor_memory : follows_products(stmt);
   };
+  if (any_of(launch.body, needs_tensor_memory)) {
+    walk(launch.body, [&](const Stmt& stmt) { refuse_without_tensor_memory(stmt, context.target); });
+    return launch;
+  }
   if (!any_of(launch.body, is_by_hand)) return launch;
   const std::optional<BufferSet> barriers = private_barriers(launch.body);
   if (!barriers) return launch;

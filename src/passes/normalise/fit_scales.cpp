@@ -101,7 +101,9 @@ Stmt fit_scaled_gemm(const Gemm& gemm, const SourceLocation& where, const Site& 
   return multiplied_out(gemm, where);
 }
 
-bool is_scaled_gemm(const Stmt& stmt) { return stmt.is<Gemm>() && !stmt.as<Gemm>()->scales.empty(); }
+bool is_scaled_gemm(const Stmt& stmt) {
+  return stmt.is<Gemm>() && !stmt.as<Gemm>()->scales.empty() && !stmt.as<Gemm>()->signalled;
+}
 
 }  // namespace
 

@@ -37,7 +37,7 @@ bool clears_first(const Stmt& stmt, const Buffer& sums, const Facts& facts) {
                       sums, facts);
 }
 
-/// Finds out whether the life of an accumulator is a series of turns: products on rings, which start it afresh, and
+/// Finds out whether the life of an accumulator is a series of turns: products that start it afresh, and
 /// then one load in the same sequence.
 class TurnFinder {
  public:
@@ -89,9 +89,7 @@ class TurnFinder {
   bool can_issue(const Stmt& products) const {
     return !has_waited_ && !any_of(products, [&](const Stmt& stmt) {
       if (!buffers_in(stmt).contains(sums_)) return false;
-      const auto* gemm = stmt.as<Gemm>();
-      if (!gemm) return on_consumers_.steers(stmt);
-      return !gemm->a.buffer->in_ring || !gemm->b.buffer->in_ring || on_consumers_.within(stmt);
+      return stmt.is<Gemm>() ? on_consumers_.within(stmt) : on_consumers_.steers(stmt);
     });
   }
 
@@ -112,12 +110,17 @@ struct Handover {
     return stmt.is<Gemm>() && sums.contains(stmt.as<Gemm>()->c.buffer);
   }
 
-  /// Leaves out the accumulators that take an operand from a ring which the consumers need too.
+  /// Leaves out the accumulators with an operand that the producer does not load, or whose ring the consumers need too.
   void settle(const Stmt& body) {
     std::map<Buffer, Buffer, BufferOrder> barriers_of;
     walk(body, [&](const Stmt& stmt) {
       for (const Buffer& tile : stmt.is<RingStep>() ? stmt.as<RingStep>()->tiles : std::vector<Buffer>())
         barriers_of[tile] = stmt.as<RingStep>()->barriers;
+    });
+    walk(body, [&](const Stmt& stmt) {
+      const auto* gemm = stmt.as<Gemm>();
+      if (gemm && !(barriers_of.contains(gemm->a.buffer) && barriers_of.contains(gemm->b.buffer)))
+        sums.erase(gemm->c.buffer);
     });
     BufferSet kept;
     for (bool changes = true; changes;) {

@@ -187,6 +187,7 @@ class Selector {
   /// Counts the columns of the GEMM's fragments as taken, or says what stands in the way.
   std::string take_tensor_room(const Gemm& gemm, const Site& site) {
     if (!site.team.are_whole(context_.target.warp_size)) return "only whole warps can start it";
+    if (!gemm.paired && any_of(launch_.body, is_paired)) return "two blocks share other products of this kernel";
     BufferSet added = tensor_residents({gemm, {}});
     std::erase_if(added, [&](const Buffer& fragment) {
       return fragment->scope == Scope::Tensor || in_tensor_memory_.contains(fragment);
@@ -277,7 +278,7 @@ class LayoutClaims {
       if (!claim(operand, layout)) steps.push_back(stage(operand, Scope::Fragment, stmt.where(), layout));
     }
     if (gemm.pattern) steps.push_back(fetch_pattern(gemm, site.team.first, stmt.where()));
-    if (!gemm.scales.empty()) steps.push_back(fetch_scales(gemm, site, stmt.where()));
+    if (!gemm.scales.empty() && !gemm.signalled) steps.push_back(fetch_scales(gemm, site, stmt.where()));
     steps.emplace_back(std::move(gemm), stmt.where());
     return block(steps);
   }

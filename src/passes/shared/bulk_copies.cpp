@@ -122,7 +122,9 @@ Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation
     Exprs corner;
     for (const Expr& index : global.at(at).indices) corner.push_back(cast(DType::Int32, index));
     const Element start{shared.buffer, {unswizzled_offset(shared.at(at))}, true};
-    return {BulkMove{global.buffer, corner, box, start, copy.barrier, copy.eviction, copy.receivers}, where};
+    BulkMove instruction{global.buffer, corner, box, start, copy.barrier, copy.eviction, copy.receivers};
+    instruction.paired = copy.paired;
+    return {std::move(instruction), where};
   };
   return repeat("box", volume(counts), move, For::kUnrollFully);
 }

@@ -122,7 +122,7 @@ bool can_read_swizzled(const Gemm& gemm, Role role, int swizzle_bytes, const Fac
   const int64_t depth = gemm.unit->k / view.spread;
   if (view.k_major) return depth <= panel && facts.divisible(view.region.starts.back(), depth);
   // Every instruction must start at the start of a panel.
-  const int64_t step = role == Role::A ? instruction_height(gemm) : instruction_width(gemm);
+  const int64_t step = role == Role::A ? instruction_height(gemm) : instruction_width(gemm) / (gemm.paired ? 2 : 1);
   return facts.divisible(view.region.starts.back(), panel) && step % panel == 0;
 }
 
@@ -130,7 +130,7 @@ BufferSet punned_buffers(const Stmt& body) {
   BufferSet punned;
   walk(body, [&](const Stmt& stmt) {
     for (const Access& access : own_accesses(stmt)) {
-      const bool by_pointer = stmt.is<Foreign>() && !root(access.buffer)->order;
+      const bool by_pointer = stmt.is<Foreign, TensorSpread>() && !root(access.buffer)->order;
       if (by_pointer || access.buffer->type != root(access.buffer)->type) punned.insert(root(access.buffer));
     }
   });

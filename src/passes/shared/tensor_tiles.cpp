@@ -1,6 +1,7 @@
 #include "passes/shared/tensor_tiles.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "support/integers.h"
 
@@ -69,6 +70,26 @@ Layout tensor_layout(const Shape& shape, DType type, int groups_m, int groups_n,
   slot.push_back({bands / owners, kRow, band});
   thread.insert(thread.end(), {{owners, kRow, shape[kRow] / owners}, {groups_n, kColumn, columns}});
   return {shape, thread, slot, first_thread};
+}
+
+Layout tensor_row_layout(const Shape& shape, DType type, int groups, int first_thread) {
+  const int64_t bands = shape[kRow] / kTensorGroup;
+  const int64_t groups_m = std::gcd(bands, groups);
+  const int64_t groups_n = shape[kColumn] % (groups / groups_m * tensor_step(type)) == 0 ? groups / groups_m : 1;
+  const int64_t columns = shape[kColumn] / groups_n;
+  return {shape,
+          {{kTensorGroup * groups_m, kRow, 1}, {groups_n, kColumn, columns}},
+          {{columns, kColumn, 1}, {bands / groups_m, kRow, kTensorGroup * groups_m}},
+          first_thread};
+}
+
+bool is_paired(const Stmt& stmt) {
+  return stmt.is<Gemm>() ? stmt.as<Gemm>()->paired : stmt.is<Arrive>() && stmt.as<Arrive>()->paired;
+}
+
+bool needs_tensor_memory(const Stmt& stmt) {
+  const auto* gemm = stmt.as<Gemm>();
+  return is_paired(stmt) || stmt.is<TensorSpread>() || (gemm && gemm->signalled && !gemm->scales.empty());
 }
 
 }  // namespace tegula

@@ -32,6 +32,18 @@ Element tensor_cell(const Element& element);
 /// divide among `groups_n`, the first groups hold them all. Slots run through 16 rows of a warp's columns first.
 Layout tensor_layout(const Shape& shape, DType type, int groups_m, int groups_n, int first_thread);
 
+/// The same for bands of 128 rows, in which each thread holds whole rows of its columns.
+Layout tensor_row_layout(const Shape& shape, DType type, int groups, int first_thread);
+
+/// The rows of a matrix whose scales one TensorSpread moves, and the columns that those take.
+constexpr int kScaledRows = 128;
+constexpr int kScaleColumns = 4;
+
+/// Whether two blocks share this product or its arrival.
+bool is_paired(const Stmt& stmt);
+/// Whether nothing but tensor memory can stand in for the statement's buffers.
+bool needs_tensor_memory(const Stmt& stmt);
+
 inline bool is_tensor_gemm(const Stmt& stmt) {
   return stmt.is<Gemm>() && stmt.as<Gemm>()->unit && stmt.as<Gemm>()->unit->in_tensor_memory;
 }

@@ -22,7 +22,7 @@ Stmt with_proxy_fences(const Stmt& body) {
     }
     for (const Access& access : stmt.is<Wait>() ? std::vector<Access>() : own_accesses(stmt)) {
       if (access.kind != Access::Kind::Read || access.buffer->scope != Scope::Shared) continue;
-      (stmt.is<BulkCopy>() ? read_by_engines : read_by_threads).insert(root(access.buffer));
+      (stmt.is<BulkCopy, TensorSpread>() ? read_by_engines : read_by_threads).insert(root(access.buffer));
     }
   });
   const auto any_in = [](const auto& buffers, const BufferSet& set) {

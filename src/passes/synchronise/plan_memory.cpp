@@ -83,7 +83,7 @@ class Lifetimes {
     const int64_t start = ++clock_;
     const auto note = [&](const Buffer& buffer) {
       if (buffer->scope != Scope::Shared) return;
-      const bool runs_on = stmt.is<Gemm>() && stmt.as<Gemm>()->signalled;
+      const bool runs_on = stmt.is<TensorSpread>() || (stmt.is<Gemm>() && stmt.as<Gemm>()->signalled);
       const bool outlives =
           runs_on || !buffer->arrivals.empty() || stmt.is<BulkCopy, BulkMove, RingStep>() || contains<Send>(stmt);
       users_[root(buffer)].insert(team);

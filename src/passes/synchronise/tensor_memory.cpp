@@ -129,9 +129,13 @@ Launch signal_products(Launch launch, const Context& context) {
 
   // The consumers have seen every product end, and a team that has traded registers must not join the others again.
   const Element slot{at_end(launch, make_buffer("tensor_memory", DType::UInt32, Scope::Shared, {1})), {0}};
+  const bool paired = any_of(body, is_paired);
   const Stmt free =
-      block({{Fence{Fence::Kind::AfterSync}, where}, {FreeTensors{slot, allocated_columns(body)}, where}});
-  const Stmt end = block({{Barrier{}, where}, when(equal(launch.warp, 0), free)});
+      block({{Fence{Fence::Kind::AfterSync}, where}, {FreeTensors{slot, allocated_columns(body), paired}, where}});
+  const Stmt meeting =
+      paired ? block({{ClusterStep{ClusterStep::Kind::Arrive}, where}, {ClusterStep{ClusterStep::Kind::Wait}, where}})
+             : Stmt(Barrier{}, where);
+  const Stmt end = block({meeting, when(equal(launch.warp, 0), free)});
   const Stmt consumer = team_with(body, Team::Role::Consumer);
   launch.body = consumer ? replace_team(body, consumer.with(&Team::body, block({consumer.as<Team>()->body, end})))
                          : block({body, end});

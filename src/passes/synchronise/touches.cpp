@@ -6,6 +6,7 @@
 
 #include "analysis/definitions.h"
 #include "analysis/form.h"
+#include "passes/shared/tensor_tiles.h"
 
 namespace tegula {
 namespace {
@@ -134,7 +135,7 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
       if (!shows_order) touch.commutes_with = atomic->kind;
     }
     // No barrier can order two products.
-    if (stmt.is<Gemm>() && access.buffer->scope == Scope::Tensor) touch.commutes_with = Atomic::Kind::Add;
+    if (stmt.is<Gemm, TensorSpread>() && access.buffer->scope == Scope::Tensor) touch.commutes_with = Atomic::Kind::Add;
     if (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Loads) touch.part = Touch::Part::End;
     touch.is_bulk_load = stmt.is<BulkCopy>() && stmt.as<BulkCopy>()->barrier && !access.buffer->in_ring;
     Exprs indices;
@@ -150,6 +151,8 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
         touch.scatters = stmt.id();
     }
     if (by_tile_operation && !names_thread) indices.clear();
+    // A warp reaches only its own lanes, and has waited for its own copies.
+    if (stmt.is<TensorCopy>()) indices = {launch_.thread % kTensorGroup};
     touch.footprint = std::make_shared<const Footprint>(scene.active, launch_.thread, indices, scene.facts);
     touches.push_back(std::move(touch));
   }
@@ -157,7 +160,7 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
 }
 
 Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_operation) const {
-  by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm, TensorCopy>() ||
+  by_tile_operation = by_tile_operation || stmt.is<Parallel, BulkCopy, Gemm, TensorCopy, TensorSpread>() ||
                       (!scene.apart && stmt.is<Store>() && !on_thread_.within(stmt));
   Touches touches = own(stmt, scene, by_tile_operation);
   map_inside(stmt, scene, [&](const Stmt& inner, const Scene& inside) {

@@ -169,14 +169,14 @@ static Place in_tensor(const Piece& piece, const Box& box, int line) {
 }
 
 // The bytes are counted at once, so phases end as early as they could. The data arrive as late as they could.
-static void load_into(Block& block, const Place& to, const Box& box, const Place& barrier) {
+static void load_into(Block& block, Block& counting, const Place& to, const Box& box, const Place& barrier) {
   char* const buffer = block.shared() + (to.span.base - running().block->shared());
   const std::vector<Piece> pieces = pieces_of(to, box, false);
-  PhaseBarrier& counter = phase_barrier(block, barrier);
+  PhaseBarrier& counter = phase_barrier(counting, barrier);
   const Stamp stamp{kBarrier, counter.number, counter.completed + 1};
   for (const Piece& piece : pieces) {
-    if (piece.inside != 0) record(block, in_tensor(piece, box, to.line), piece.inside, Use::Read, stamp);
-    record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp);
+    if (piece.inside != 0) record(counting, in_tensor(piece, box, to.line), piece.inside, Use::Read, stamp);
+    record(block, {to.span, piece.shared, to.line}, kChunkBytes, Use::Write, stamp, {}, nullptr, &counting);
   }
   counter.loads.pending.push_back({stamp.time, to, [pieces, buffer] {
                                      for (const Piece& piece : pieces) {
@@ -187,11 +187,18 @@ static void load_into(Block& block, const Place& to, const Box& box, const Place
   deliver(counter, std::ssize(pieces) * kChunkBytes);
 }
 
-void bulk_load(const Place& to, const Box& box, const Place& barrier) { load_into(*running().block, to, box, barrier); }
+void bulk_load(const Place& to, const Box& box, const Place& barrier) {
+  load_into(*running().block, *running().block, to, box, barrier);
+}
+
+void load_for_pair(const Place& to, const Box& box, const Place& barrier) {
+  Block& own = *running().block;
+  load_into(own, peer(own.rank() & ~1, to.line), to, box, barrier);
+}
 
 void multicast(const Place& to, const Box& box, const Place& barrier, int receivers) {
   for (int rank = 0; receivers >> rank != 0; rank++) {
-    if ((receivers >> rank & 1) != 0) load_into(peer(rank, to.line), to, box, barrier);
+    if ((receivers >> rank & 1) != 0) load_into(peer(rank, to.line), peer(rank, to.line), to, box, barrier);
   }
 }
 

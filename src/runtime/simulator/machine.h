@@ -137,6 +137,7 @@ struct Block {
   Threads wanting_registers;
   std::shared_ptr<TensorMemory> tensor_memory;  ///< Null until a thread uses it.
 
+  int rank() const { return index % static_cast<int>(cluster->blocks.size()); }
   char* shared() { return reinterpret_cast<char*>(memory.data()); }
   /// From the start of this block's shared memory.
   int64_t address(const Place& place) { return place.span.base + place.offset - shared(); }

@@ -78,12 +78,12 @@ static void add(Thread& thread, Block& target, const Place& place, int bytes, co
 }
 
 void record(Block& target, const Place& place, int bytes, Use use, const Stamp& stamp,
-            std::span<const Observer* const> observers, const void* value) {
+            std::span<const Observer* const> observers, const void* value, const Block* counting) {
   locate(place, bytes, 1);
   if (!target.history) return;
   Thread& thread = running();
   const Observer* own = &thread.observer;
-  const int clocks = stamp.role == kBarrier ? target.index : own->block;  // A load counts on its receiver's barrier.
+  const int clocks = stamp.role == kBarrier ? (counting ? counting : &target)->index : own->block;
   add(thread, target, place, bytes, {stamp, use, kWholeByte, own->thread, place.span.origin, place.line, clocks},
       observers.empty() ? std::span(&own, 1) : observers, value);
 }

@@ -207,8 +207,8 @@ Factor gather(const Operand& tile, const std::vector<Chunk>& chunks, int k) {
 }
 
 /// Each warp starts its own part of the product, so each must follow the writes. Its first lane stands for it.
-LineMarks record_reads(const Operand& tile, const std::vector<Chunk>& chunks, std::span<const Thread> threads,
-                       bool by_warp, const Stamp& stamp) {
+LineMarks record_reads(Block& block, const Operand& tile, const std::vector<Chunk>& chunks,
+                       std::span<const Thread> threads, bool by_warp, const Stamp& stamp) {
   constexpr int kWarps = kGroupSize / kWarpSize;
   constexpr size_t kMostLines = 256;
   LineMarks marks;
@@ -216,7 +216,7 @@ LineMarks record_reads(const Operand& tile, const std::vector<Chunk>& chunks, st
   size_t count = 0;
   for (; count * kWarpSize < threads.size(); count++) warps[count] = &threads[count * kWarpSize].observer;
   for (const Chunk& chunk : chunks) {
-    record(*running().block, {tile.start.span, chunk.offset, tile.start.line}, kChunkBytes, Use::Read, stamp,
+    record(block, {tile.start.span, chunk.offset, tile.start.line}, kChunkBytes, Use::Read, stamp,
            by_warp ? std::span(warps + chunk.line / 16, 1) : std::span(warps, count));
     const Marks found = std::exchange(running().carried, {});
     for (size_t byte = 0; byte < found.size(); byte++) {
@@ -238,10 +238,12 @@ int stored_depth(const SparseProduct& request) {
 
 }  // namespace
 
-SharedFactor read_shared_factor(const Operand& tile, int lines, int k, const Stamp& stamp) {
+SharedFactor read_shared_factor(Block& block, const Operand& tile, int lines, int k, const Stamp& stamp) {
   const std::vector<Chunk> chunks = chunks_of(tile, lines, k);
-  LineMarks marks = record_reads(tile, chunks, {&running(), 1}, false, stamp);
-  return {gather(tile, chunks, k), std::move(marks)};
+  LineMarks marks = record_reads(block, tile, chunks, {&running(), 1}, false, stamp);
+  Operand theirs = tile;
+  theirs.start.span.base = block.shared() + (tile.start.span.base - running().block->shared());
+  return {gather(theirs, chunks, k), std::move(marks)};
 }
 
 void mma(const Product& product) { sparse_mma({product}); }
@@ -296,9 +298,9 @@ void sparse_wgmma(const SparseProduct& given) {
   const Stamp stamp{kMatrix, thread.observer.group, open_group(thread, Queue::Matrix)};
   const std::vector<Chunk> a = a_is_shared ? chunks_of(product.a, product.m, depth) : std::vector<Chunk>();
   const std::vector<Chunk> b = chunks_of(product.b, product.n, product.k);
-  const LineMarks rows =
-      a_is_shared ? record_reads(product.a, a, threads, true, stamp) : marks_of(threads, &Product::a, product.m, depth);
-  mark_sums(threads, rows, record_reads(product.b, b, threads, false, stamp));
+  const LineMarks rows = a_is_shared ? record_reads(*thread.block, product.a, a, threads, true, stamp)
+                                     : marks_of(threads, &Product::a, product.m, depth);
+  mark_sums(threads, rows, record_reads(*thread.block, product.b, b, threads, false, stamp));
   const Factor registers = a_is_shared ? Factor() : gather(threads, &Product::a, product.m, depth);
   const Pattern pattern = gather_pattern(threads);
   group.products.pending.push_back({stamp.time, product.b.start, [=, c = accumulators_of(threads)] {

@@ -35,9 +35,11 @@ char* locate(const Place& place, int bytes, int alignment);
 /// "a bulk store by thread 0 of block 2 reads `tile`".
 std::string describe(const Access& access);
 /// Checks and records an access by the running thread, or by its asynchronous work. A shared `place` is in the thread's
-/// own block, and stands for the same address in `target`. A write may give the new bytes as `value`.
+/// own block, and stands for the same address in `target`. A write may give the new bytes as `value`. A bulk load
+/// counts on a barrier of `target`, or else of `counting`.
 void record(Block& target, const Place& place, int bytes, Use use, const Stamp& stamp,
-            std::span<const Observer* const> observers = {}, const void* value = nullptr);
+            std::span<const Observer* const> observers = {}, const void* value = nullptr,
+            const Block* counting = nullptr);
 void access(const Place& place, int bytes, Use use, const void* value, int halves);
 /// `access` on behalf of another thread of the warp.
 void access_as(Thread& thread, const Place& place, int bytes, Use use, const void* value, int halves = kWholeByte);
@@ -104,6 +106,7 @@ TensorMap encode(const Artifact::TensorMap& map, const Span& tensor, std::span<c
 void copy_async(const Place& to, const Place& from, int bytes, bool valid);
 void move_matrices(const Place& registers, const Place& row, int count, bool transposed, bool stores);
 void bulk_load(const Place& to, const Box& box, const Place& barrier);
+void load_for_pair(const Place& to, const Box& box, const Place& barrier);
 void multicast(const Place& to, const Box& box, const Place& barrier, int receivers);
 void bulk_store(const Place& from, const Box& box);
 void bulk_add(const Place& from, const Box& box);
@@ -119,17 +122,18 @@ struct SharedFactor {
   std::vector<double> values;
   Marks marks;
 };
-/// Reads a tile for a product that the running thread issues alone.
-SharedFactor read_shared_factor(const Operand& tile, int lines, int k, const Stamp& stamp);
+/// Reads `block`'s copy of a tile, for a product that the running thread issues alone.
+SharedFactor read_shared_factor(Block& block, const Operand& tile, int lines, int k, const Stamp& stamp);
 
 // ---- tensor_memory.cpp and tensor_products.cpp
 
-void allocate_tensor(const Place& slot, int columns);
+void allocate_tensor(const Place& slot, int columns, int blocks);
 void free_tensor(unsigned address, int columns, int line);
 void move_tensor(const Place& registers, unsigned address, int bits, int repeats, bool stores);
 void order_tensor(TensorOrder step);
 void tensor_product(const TensorProduct& product);
-void arrive_after_products(const Place& barrier);
+void arrive_after_products(const Place& barrier, bool in_pair);
+void spread_scales(unsigned address, const Descriptor& rows, const Format& bytes, int blocks);
 
 // ---- wave_products.cpp
 

@@ -137,6 +137,8 @@ constexpr Host kHost{
     .order_tensor = order_tensor,
     .tensor_product = tensor_product,
     .arrive_after_products = arrive_after_products,
+    .spread_scales = spread_scales,
+    .load_for_pair = load_for_pair,
     .bulk_add = bulk_add,
 };
 

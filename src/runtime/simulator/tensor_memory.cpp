@@ -18,12 +18,12 @@ constexpr int kCellBytes = 4;
 
 std::string describe_tensor_access(const TensorAccess& access) {
   using enum TensorAccess::Kind;
-  if (access.kind == Product) return text("a product of thread {}", access.thread);
-  return text("a {} by warp {}",
+  if (access.kind == Product) return text("a product of thread {} of block {}", access.thread, access.block);
+  return text("a {} by warp {} of block {}",
               access.kind == Load    ? "load"
               : access.kind == Store ? "store"
                                      : "deallocation",
-              access.thread / kWarpSize);
+              access.thread / kWarpSize, access.block);
 }
 
 struct TensorRequest {
@@ -45,8 +45,10 @@ bool meet_at_address(TensorRequest& request, int line) {
   return true;
 }
 
-/// PTX ISA, "Matrix fragments for shape 16x128b" and "16x256b": the cell of a lane's register, from the address on.
+/// PTX ISA, "Matrix fragments for shape 32x32b", "16x128b" and "16x256b": the cell of a lane's register, from the
+/// address on.
 TensorAddress cell_of_register(int bits, int lane, int index) {
+  if (bits == 32) return TensorAddress(lane << 16 | index);
   const int run = bits / 128;
   const int down = lane / 4 + index / run % 2 * 8;
   return TensorAddress(down << 16 | (index / (2 * run) * 4 * run + lane % 4 * run + index % run));
@@ -86,8 +88,7 @@ void finish_loads(TensorMemory::PerThread& own, Block& block) {
 
 }  // namespace
 
-TensorMemory& TensorMemory::current() {
-  Block& block = *running().block;
+TensorMemory& TensorMemory::in(Block& block) {
   if (!block.tensor_memory) {
     block.tensor_memory = std::make_shared<TensorMemory>();
     block.tensor_memory->threads_.resize(block.threads.size());
@@ -95,13 +96,14 @@ TensorMemory& TensorMemory::current() {
   return *block.tensor_memory;
 }
 
-int TensorMemory::allocate(int columns, int line) {
+int TensorMemory::allocate(int columns, int blocks, int line) {
   if (columns < 32 || columns > kColumns || !std::has_single_bit(static_cast<unsigned>(columns))) {
     throw Error(source_of(line), "tensor memory comes in powers of two from 32 to 512 columns, not {}", columns);
   }
   if (allocated_at_ != 0) throw Error(source_of(line), "the block has given up its right to allocate tensor memory");
   allocated_at_ = line;
   held_columns_ = columns;
+  blocks_ = blocks;
   return kColumns - columns;
 }
 
@@ -110,7 +112,8 @@ void TensorMemory::free(int column, int columns, std::span<const Thread> warp, i
     throw Error(source_of(line), "{} frees {} columns of tensor memory from {} on, which is not what it allocated",
                 describe(running()), columns, column);
   }
-  const auto access = std::make_shared<TensorAccess>(TensorAccess{TensorAccess::Kind::Free, warp.front().index, line});
+  const auto access = std::make_shared<TensorAccess>(
+      TensorAccess{TensorAccess::Kind::Free, running().block->index, warp.front().index, line});
   for (int lane = 0; lane < kLanes; lane += kBandLanes) touch(access, true, lane, column, columns, warp);
   held_columns_ = 0;
 }
@@ -124,10 +127,10 @@ void TensorMemory::check_freed(const Block& block) const {
 void TensorMemory::require_order(const TensorAccess& earlier, const TensorAccess& later, int lane, int column,
                                  std::span<const Thread> threads) {
   const bool is_product = earlier.kind == TensorAccess::Kind::Product;
-  if (is_product ? earlier.thread == later.thread && earlier.chain != 0 && earlier.chain == later.chain
-                 : earlier.is_awaited && earlier.thread / kWarpSize == later.thread / kWarpSize) {
-    return;
-  }
+  const bool is_in_order = is_product
+                               ? earlier.thread == later.thread && earlier.chain != 0 && earlier.chain == later.chain
+                               : earlier.is_awaited && earlier.thread / kWarpSize == later.thread / kWarpSize;
+  if (is_in_order && earlier.block == later.block) return;
   const char* missing = nullptr;
   if (!is_product && !earlier.is_awaited) {
     missing = earlier.kind == TensorAccess::Kind::Load ? "tcgen05.wait::ld" : "tcgen05.wait::st";
@@ -135,17 +138,17 @@ void TensorMemory::require_order(const TensorAccess& earlier, const TensorAccess
     missing = "tcgen05.fence::before_thread_sync";
   }
   for (const Thread& thread : missing ? std::span<const Thread>() : threads) {
-    if (of(thread).fenced.knows(thread.block->index, *earlier.done)) continue;
-    missing = thread.observer.knows(thread.block->index, *earlier.done) ? "tcgen05.fence::after_thread_sync"
-              : is_product                                              ? "commit and wait for that to finish"
-                                                                        : "barrier";
+    if (current().of(thread).fenced.knows(earlier.block, *earlier.done)) continue;
+    missing = thread.observer.knows(earlier.block, *earlier.done) ? "tcgen05.fence::after_thread_sync"
+              : is_product                                        ? "commit and wait for that to finish"
+                                                                  : "barrier";
   }
   if (!missing) return;
   machine_of(running()).drop_suspicion();
   const SourceLocation before = source_of(earlier.line);
   throw Error(source_of(later.line),
-              "tensor-memory race: {} of block {} uses column {} of lane {} after {}{}, with no {} in between",
-              describe_tensor_access(later), running().block->index, column, lane, describe_tensor_access(earlier),
+              "tensor-memory race: {} uses column {} of lane {} after {}{}, with no {} in between",
+              describe_tensor_access(later), column, lane, describe_tensor_access(earlier),
               before ? " at " + before.brief() : "", missing);
 }
 
@@ -159,7 +162,7 @@ void TensorMemory::touch(const std::shared_ptr<TensorAccess>& access, bool write
   }
   if (!running().block->history) return;
   const auto is_superseded = [&](const std::shared_ptr<TensorAccess>& read) {
-    return read->thread == access->thread && read->kind == access->kind;
+    return read->block == access->block && read->thread == access->thread && read->kind == access->kind;
   };
   const TensorAccess* cleared_write = nullptr;  // Neighbouring columns mostly have the same past.
   const TensorAccess* cleared_read = nullptr;
@@ -189,10 +192,10 @@ Mark mark_of_cell(Mark mark, int line) {
   });
 }
 
-void allocate_tensor(const Place& slot, int columns) {
+void allocate_tensor(const Place& slot, int columns, int blocks) {
   TensorRequest request{0, slot};
   if (!meet_at_address(request, slot.line)) return;
-  const auto address = static_cast<uint32_t>(TensorMemory::current().allocate(columns, slot.line));
+  const auto address = static_cast<uint32_t>(TensorMemory::current().allocate(columns, blocks, slot.line));
   char* const place = locate(slot, kCellBytes, kCellBytes);
   access(slot, kCellBytes, Use::Write, &address, kWholeByte);
   std::memcpy(place, &address, kCellBytes);
@@ -211,10 +214,10 @@ void move_tensor(const Place& registers, unsigned address, int bits, int repeats
   Thread& thread = running();
   Block& block = *thread.block;
   const int line = registers.line;
-  const int count = bits / 64 * repeats;
-  if ((bits != 128 && bits != 256) || !std::has_single_bit(static_cast<unsigned>(repeats)) || count > 128) {
-    throw Error(source_of(line), "no instruction moves 16x{}b of tensor memory {} times", bits, repeats);
-  }
+  const int lanes = bits == 32 ? kWarpSize : TensorMemory::kBandLanes;
+  const int count = lanes * bits / (kWarpSize * 32) * repeats;
+  if ((bits != 32 && bits != 128 && bits != 256) || !std::has_single_bit(static_cast<unsigned>(repeats)) || count > 128)
+    throw Error(source_of(line), "no instruction moves {}x{}b of tensor memory {} times", lanes, bits, repeats);
   locate(registers, count * kCellBytes, kCellBytes);
   if (block.history) use_marks(thread);
   if (block.history && stores) mark_as_read(thread, registers, count * kCellBytes);
@@ -225,14 +228,15 @@ void move_tensor(const Place& registers, unsigned address, int bits, int repeats
   Meeting& warp = warp_of(thread);
   const TensorAddress start(address);
   const int own_lanes = thread.index / kWarpSize % 4 * kWarpSize;
-  if (start.lane != own_lanes && start.lane != own_lanes + TensorMemory::kBandLanes) {
-    throw Error(source_of(line), "warp {} reaches only lanes {} to {} of tensor memory, not the 16 from {} on",
-                thread.index / kWarpSize, own_lanes, own_lanes + kWarpSize - 1, start.lane);
+  if (start.lane != own_lanes && start.lane + lanes != own_lanes + kWarpSize) {
+    throw Error(source_of(line), "warp {} reaches only lanes {} to {} of tensor memory, not the {} from {} on",
+                thread.index / kWarpSize, own_lanes, own_lanes + kWarpSize - 1, lanes, start.lane);
   }
   TensorMemory& memory = TensorMemory::current();
-  const auto access = std::make_shared<TensorAccess>(
-      TensorAccess{stores ? TensorAccess::Kind::Store : TensorAccess::Kind::Load, warp.members.front().index, line});
-  memory.touch(access, stores, start.lane, start.column, bits / 32 * repeats, warp.members);
+  const auto access = std::make_shared<TensorAccess>(TensorAccess{
+      stores ? TensorAccess::Kind::Store : TensorAccess::Kind::Load, block.index, warp.members.front().index, line});
+  for (int lane = start.lane; lane < start.lane + lanes; lane += TensorMemory::kBandLanes)
+    memory.touch(access, stores, lane, start.column, bits / 32 * repeats, warp.members);
   memory.of(warp.members.front()).unfenced.push_back(access);
   for (const Thread& lane : warp.members) {
     TensorMemory::Delivery delivery{static_cast<const TensorRequest*>(lane.request)->registers};

@@ -16,13 +16,14 @@ namespace tegula::simulator {
 struct TensorAccess {
   enum class Kind : uint8_t { Load, Store, Product, Free };
   Kind kind;
+  int block;
   int thread;  ///< A warp's first lane stands for it.
   int line;
   /// What another thread must know of before it may follow this. A product has it from the start. A load or store gets
   /// it at the first fence after its wait.
   std::optional<Stamp> done;
   bool is_awaited = false;
-  uint64_t chain = 0;  ///< Products of one thread that agree in this, which is not 0, run in order on their sums.
+  uint64_t chain = 0;  ///< Products of one thread that agree in this, which is not 0, run in order on these cells.
 };
 
 class TensorMemory {
@@ -48,14 +49,16 @@ class TensorMemory {
     std::vector<std::shared_ptr<TensorAccess>> unfenced;
   };
 
-  /// That of the running thread's block.
-  static TensorMemory& current();
+  static TensorMemory& in(Block& block);
+  static TensorMemory& current() { return in(*running().block); }
 
   PerThread& of(const Thread& thread) { return threads_[thread.index]; }
   Cell* lane(int index) { return &cells_[static_cast<size_t>(index) * kColumns]; }
 
   /// Returns the first column.
-  int allocate(int columns, int line);
+  int allocate(int columns, int blocks, int line);
+  /// How many blocks share each product.
+  int blocks() const { return blocks_; }
   void free(int column, int columns, std::span<const Thread> warp, int line);
   /// Checks that `threads` may now make `access` to these columns of the band that starts at `first_lane`, and notes
   /// it.
@@ -77,6 +80,7 @@ class TensorMemory {
   std::vector<PerThread> threads_;
   int held_columns_ = 0;  ///< The last ones, so that code which takes its first column to be 0 fails.
   int allocated_at_ = 0;
+  int blocks_ = 1;
 };
 
 /// The two halves of an address.

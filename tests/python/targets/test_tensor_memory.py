@@ -108,6 +108,15 @@ def test_an_issuer_fills_one_accumulator_while_the_other_is_stored(rng):
         np.testing.assert_array_equal(kernel(a, b), exact(a, b))
 
 
+def test_consumers_issue_a_product_whose_operand_they_load(rng):
+    """Rows of 66 bytes suit neither TMA nor a producer team."""
+    a, b = small_integers(rng, "float16", (128, 33), (33, 64))
+    kernel = simulated(matmul(128, 64, 33, 128, 64, 16, 2, 128))
+    np.testing.assert_array_equal(kernel(a, b), exact(a, b))
+    assert "teams" in choices(kernel.report.schedule)
+    assert not any("in tensor memory" in choice for choice in choices(kernel.report.schedule))
+
+
 def softmax_attention(q, k, v):
     scores = q.astype("float32") @ k.astype("float32").swapaxes(-1, -2) / np.sqrt(q.shape[-1])
     weights = np.exp(np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf))
@@ -227,22 +236,111 @@ def test_a_users_product_that_overtakes_a_load_is_reported(rng):
     assert "tensor-memory race" in report
 
 
-def test_what_cannot_be_done_is_refused():
-    def build(columns, **options):
+def test_a_thread_that_walks_along_a_row_holds_it(rng):
+    @T.prim_func
+    def main(A: T.Tensor((128, 32), "float32"), C: T.Tensor((128, 32), "float32")):
+        with T.Kernel(1, threads=256):
+            cells, row = T.alloc_tmem((2, 128, 32), "float32"), T.alloc_fragment((128, 32), "float32")
+            done = T.alloc_barrier(128)
+            if T.get_thread_binding() < 128:
+                T.copy(A, cells[1, :, :])
+                T.mbarrier_arrive(done)
+            else:
+                T.mbarrier_wait_parity(done, 0)
+                T.copy(cells[1, :, :], row)
+                for i in T.Parallel(128):
+                    for j in T.serial(1, 32):
+                        row[i, j] += row[i, j - 1]
+                T.copy(row, C)
+
+    (a,) = small_integers(rng, "float32", (128, 32))
+    kernel = simulated(main)
+    np.testing.assert_array_equal(kernel(a), a.cumsum(axis=1))
+    assert kernel.report.conversions == []
+
+
+def scaled(blocks, awaits_loads=True):
+    """Two steps of 64, with a scale for each 32 of A and each 64 of B. `blocks` share each product."""
+    rows, columns, pair = 128 * blocks, 128 // blocks, blocks == 2
+
+    @T.prim_func
+    def main(
+        A: T.Tensor((rows, 128), "float8_e4m3fn"),
+        B: T.Tensor((128, 128), "float8_e4m3fn"),
+        SA: T.Tensor((rows,), "uint32"),
+        SB: T.Tensor((128,), "uint32"),
+        C: T.Tensor((rows, 128), "float32"),
+    ):
+        with T.ClusterKernel(blocks, threads=256, cluster_dims=blocks) as x:
+            a, b = T.alloc_shared((2, 128, 64), "float8_e4m3fn"), T.alloc_shared((2, columns, 64), "float8_e4m3fn")
+            words, scales = T.alloc_shared((256,), "uint32"), T.alloc_tmem((128, 8), "uint32")
+            sums = T.alloc_tmem((128, 128), "float32")
+            loaded, done = T.alloc_cluster_barrier([32 * blocks] * 2), T.alloc_barrier(1)
+            thread = T.get_thread_binding()
+            if thread < 32:
+                T.copy(SA[x * 128 : x * 128 + 128], words[:128])
+                T.copy(SB, words[128:])
+                T.tcgen05_sf_warp_transpose(words)
+                for k in T.serial(2):
+                    T.tma_copy(A[x * 128 : x * 128 + 128, k * 64 : k * 64 + 64], a[k, :, :], barrier=loaded[k])
+                    T.tma_copy(B[x * columns : (x + 1) * columns, k * 64 : k * 64 + 64], b[k, :, :], barrier=loaded[k])
+                    T.mbarrier_arrive(loaded[k], 0)
+            elif thread < 64 and x == 0:
+                for k in T.serial(2):
+                    T.mbarrier_wait_parity(loaded[k if awaits_loads else 0], 0)
+                    T.tcgen05_cp_warpx4(words, scales, use_2cta=pair)
+                    T.tcgen05_gemm_blockscaled(
+                        a[k, :, :], b[k, :, :], sums, scales[:, :4], scales[:, 4:], transpose_B=True, use_2cta=pair,
+                        clear_accum=k == 0, k_start=k * 64, sf_a_granularity_k=32, sf_b_granularity_k=64,
+                    )  # fmt: skip
+                T.tcgen05_mma_arrive(done, arrive_2cta=pair)
+            elif thread >= 128:
+                T.mbarrier_wait_parity(done, 0)
+                T.copy(sums, C[x * 128, 0])
+
+    return main
+
+
+def scaled_inputs(rng, blocks):
+    a, b = small_integers(rng, "float8_e4m3fn", (128 * blocks, 128), (128, 128))
+    powers_a, powers_b = (rng.integers(-2, 3, (len(matrix), 4)) for matrix in (a, b))
+    expected = exact(a * 2.0 ** powers_a.repeat(32, axis=1), (b * 2.0 ** powers_b[:, :2].repeat(64, axis=1)).T)
+    return (a, b, *((powers + 127).astype("uint8").view("uint32")[:, 0] for powers in (powers_a, powers_b))), expected
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_scaled_products_of_one_block_and_of_a_pair(blocks, rng):
+    inputs, expected = scaled_inputs(rng, blocks)
+    np.testing.assert_array_equal(simulated(scaled(blocks))(*inputs), expected)
+
+
+def test_a_pair_that_does_not_wait_for_its_loads_is_reported(rng):
+    assert "shared-memory race" in report_of(simulated(scaled(2, awaits_loads=False)), *scaled_inputs(rng, 2)[0])
+
+
+@pytest.mark.parametrize(
+    "columns, b_columns, pair, target, message",
+    [
+        (544, 32, False, TARGET, r"needs 544 columns of tensor memory.*`sums` \(544\)"),
+        (32, 32, True, TARGET, "`b` must have half the 32 columns of `sums`"),
+        (32, 16, True, TARGET, "needs a cluster of an even number"),
+        (32, 16, True, "cpu", "cpu has no tensor memory, which products of two blocks need"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(columns, b_columns, pair, target, message):
+    def build():
         @T.prim_func
-        def main(C: T.Tensor((128, 16), "float32")):
+        def main(C: T.Tensor((128, 32), "float32")):
             with T.Kernel(1):
-                a, b = T.alloc_shared((128, 16), "float16"), T.alloc_shared((16, 16), "float16")
+                a, b = T.alloc_shared((128, 16), "float16"), T.alloc_shared((16, b_columns), "float16")
                 sums = T.alloc_tmem((128, columns), "float32")
-                T.tcgen05_gemm(a, b, sums[:, :16], clear_accum=True, mbar=None, **options)
-                T.copy(sums[:, :16], C)
+                T.tcgen05_gemm(a, b, sums[:, :32], clear_accum=True, mbar=None, use_2cta=pair)
+                T.copy(sums[:, :32], C)
 
         return main
 
-    with pytest.raises(tegula.UnsupportedError, match=r"needs 528 columns of tensor memory.*`sums` \(528\)"):
-        tegula.lower(build(528), TARGET)
-    with pytest.raises(tegula.UnsupportedError, match="use_2cta=True asks two blocks"):
-        tegula.lower(build(16, use_2cta=True), TARGET)
+    with pytest.raises(tegula.Error, match=message):
+        tegula.lower(build(), target)
 
 
 @pytest.mark.parametrize(
@@ -273,6 +371,7 @@ ASSEMBLED = {
     "attention": lambda: attention(4, 16, 16, 4096, 128, True),
     "float8": lambda: product(128, 64, 64, "float8_e4m3fn", a_in_registers=True)[0],
     "by hand": three_roles,
+    "scaled pair": lambda: scaled(2),
 }
 
 

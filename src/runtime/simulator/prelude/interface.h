@@ -72,18 +72,20 @@ struct Descriptor {
   Place origin;
 };
 
-enum class TensorKind : int { F16, Tf32, F8f6f4, I8 };
+enum class TensorKind : int { F16, Tf32, F8f6f4, I8, Mxf8f6f4 };
 enum class TensorOrder : int { Loads, Stores, BeforeSync, AfterSync };
 
 /// The operands of a tcgen05.mma.
 struct TensorProduct {
   static constexpr int kCodes = 3;
   TensorKind kind;
+  int blocks;
   unsigned instruction;
   unsigned sums;
   bool a_is_shared;  ///< If not, the bits of `a` are an address in tensor memory.
   Descriptor a, b;
   bool accumulate;
+  unsigned a_scales, b_scales;
   Format formats[kCodes];  ///< The type that each code stands for in this kind.
 };
 
@@ -149,13 +151,15 @@ struct Host {
   /// An MFMA or WMMA of the architecture gfx`gfx`. A lane's elements of an operand lie `stride_bytes` apart.
   void (*wave_product)(const Product& product, int gfx);
 
-  // Of Blackwell's tensor memory. A move has the shape 16x`bits`b.
-  void (*allocate_tensor)(const Place& slot, int columns);
+  // Of Blackwell's tensor memory. A move has the shape 32x32b, 16x128b or 16x256b, as `bits` says.
+  void (*allocate_tensor)(const Place& slot, int columns, int blocks);
   void (*free_tensor)(unsigned address, int columns, int line);
   void (*move_tensor)(const Place& registers, unsigned address, int bits, int repeats, bool stores);
   void (*order_tensor)(TensorOrder step);
   void (*tensor_product)(const TensorProduct& product);
-  void (*arrive_after_products)(const Place& barrier);
+  void (*arrive_after_products)(const Place& barrier, bool in_pair);
+  void (*spread_scales)(unsigned address, const Descriptor& rows, const Format& bytes, int blocks);
+  void (*load_for_pair)(const Place& to, const Box& box, const Place& barrier);
 
   void (*bulk_add)(const Place& from, const Box& box);
 };
