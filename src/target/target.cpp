@@ -132,7 +132,7 @@ Target Target::named(std::string_view name) {
     }
   }
   throw Error({}, "unknown target `{}`", name)
-      .hint("use auto, cpu, cuda, cuda:sm_80, cuda:sm_90a, vulkan, metal or metal4");
+      .hint("use auto, cpu, cuda, cuda:sm_80, cuda:sm_90a, hip, vulkan, metal or metal4");
 }
 
 Target stand_in(Target wanted, const Target& device) {

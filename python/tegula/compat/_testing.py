@@ -18,6 +18,7 @@ import numpy as np
 import tegula
 from tegula.compat._hardware import capability, has_cuda, has_metal
 from tegula.interop import _arrays
+from tegula.interop._outputs import torch_family
 from tegula.language._errors import error
 from tegula.language._parameters import KernelParam
 
@@ -50,7 +51,8 @@ def _tensor_supply(supply_type: Any = tegula.TensorSupplyType.Integer) -> Callab
         strides = parameter.strides if isinstance(parameter, KernelParam) else None
         strides = strides or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         dtype = tegula.language.dtype(parameter.dtype)
-        return _arrays.make(supply_type, shape, strides, dtype, "cuda" if has_cuda() else "cpu", next(streams))
+        device = torch_family(sys.modules["torch"]) if has_cuda() else "cpu"
+        return _arrays.make(supply_type, shape, strides, dtype, device, next(streams))
 
     return supply
 

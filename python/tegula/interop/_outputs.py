@@ -62,7 +62,9 @@ def torch_device(torch: Any, device: str) -> str | None:
     family, _, index = device.partition(":")
     if family == "cpu":
         return device
-    return f"cuda:{index}" if family == torch_family(torch) and torch.cuda.is_available() else None
+    if family != torch_family(torch) or not torch.cuda.is_available():
+        return None
+    return f"cuda:{index}" if index else "cuda"
 
 
 def torch_dtype(torch: Any, name: str) -> object:
