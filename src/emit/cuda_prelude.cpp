@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <cctype>
+#include <span>
 
 #include "emit/printer.h"
 #include "support/sections.h"
@@ -38,6 +39,7 @@ std::string heading_as(int capability) {
               capability);
 }
 
+/// The last is only for a target with tensor memory.
 constexpr std::string_view kFiles[] = {
 #include "prelude/cpp_types.h.inc"
     ""
@@ -342,7 +344,8 @@ std::string CudaPrelude::text_for(std::string_view kernels, const Target& target
   const bool is_at_risk = target.quirks.traps_spoil_sums && kernels.find("wgmma<") != std::string_view::npos;
   const char* const watchdog = is_at_risk ? "#undef TG_WATCHDOG\n" : "";
   const std::string older = target.stands_in_for != 0 ? heading_as(target.stands_in_for) : "";
-  return older + std::string(kHeading) + watchdog + needed_sections(kFiles, kernels, definitions) + own;
+  const auto files = std::span(kFiles).first(std::size(kFiles) - (target.tensor_columns > 0 ? 0 : 1));
+  return older + std::string(kHeading) + watchdog + needed_sections(files, kernels, definitions) + own;
 }
 
 }  // namespace tegula
