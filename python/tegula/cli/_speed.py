@@ -71,7 +71,9 @@ def _race(device: _Device, subject: str, operations: int, ours: Callable[[], Any
     rounds = [list(map(device.seconds, calls, counts)) for _ in range(_ROUNDS)]
     own, *other = map(statistics.median, zip(*rounds, strict=True))
     beside = (
-        f"{other[0] / own:.2f} times the speed of PyTorch {device.torch.__version__}" if other else "no PyTorch here"
+        f"{other[0] / own:.2f} times the speed of PyTorch {device.torch.__version__}"
+        if other
+        else "no PyTorch for this device"
     )
     print(
         f"{subject}, {device.dtype}: {own * 1e3:.3g} ms, {operations / own * 1e-12:.3g} TFLOP/s; {beside}", flush=True
