@@ -9,7 +9,6 @@ from functools import partial
 
 import torch
 import transformers
-from transformers.masking_utils import flash_attention_mask
 from transformers.pytorch_utils import Conv1D
 
 from tegula import ops
@@ -24,16 +23,8 @@ def layer_norm(layer, x):
     return ops.rms_norm(x - x.mean(-1, keepdim=True), layer.weight, layer.eps) + layer.bias
 
 
-def attention(layer, q, k, v, mask, scaling=None, **_):
-    if mask is not None:
-        raise ValueError("tegula.ops.attention takes no mask, so the prompts must not be padded")
-    return ops.attention(q, k, v, causal=True, scale=scaling).transpose(1, 2), None
-
-
 def use_tegula(model):
-    transformers.AttentionInterface.register("tegula", attention)
-    transformers.AttentionMaskInterface.register("tegula", flash_attention_mask)  # None, unless there is padding.
-    model.set_attn_implementation("tegula")
+    model.set_attn_implementation(ops.use_in_transformers())
     for weight in model.parameters():
         weight.data = weight.data.clone()  # Else one that lies unaligned in a mapped file is copied at each call.
     for layer in model.modules():
