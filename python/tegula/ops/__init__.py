@@ -96,6 +96,8 @@ def attention(
     extras = window, offsets, kv_offsets, score_mod, mask_mod
     if all(extra is None for extra in extras) and not return_lse and not records_gradients(arrays):
         return run("attention", arrays, (bool(causal), factor, target))
+    if offsets is not None and kv_offsets is None and getattr(q, "shape", ())[2:3] != getattr(k, "shape", ())[2:3]:
+        raise Error("attention() needs `kv_offsets` too, unless there are as many keys as queries")
     score, mask, tables = _formulas.trace(score_mod, mask_mod)
     arrays = *arrays, offsets, offsets if kv_offsets is None else kv_offsets, *tables
     out, lse = run("masked_attention", arrays, (bool(causal), factor, _count("window", window), score, mask, target))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from typing import Any
 
-from tegula._core import Error
+from tegula._core import Error, UnsupportedError
 from tegula.interop._arrays import dtype_name
 from tegula.ops import _attention_kernels as _kernels
 from tegula.ops._formulas import Mask, Score
@@ -64,8 +66,6 @@ def masked_attention(q: Any, k: Any, v: Any, *rest: Any) -> Call:
     *arrays, causal, scale, window, score, mask, target = rest
     sight, operands = _sight(tuple(arrays), causal, window, score, mask)
     dtype, sizes = _check(q, k, v, causal and not sight.offsets)
-    if sight.offsets and arrays[0] is arrays[1] and q.shape[2] != k.shape[2]:
-        raise refusal("attention", "`kv_offsets` too, unless there are as many keys as queries", q, k)
     kernel = _kernels.masked_attention(place_of(q, target), dtype, sizes, q.shape[0], q.shape[2], sight, scale)
     return Call(kernel, (*map(with_dense_rows, (q, k, v)), *operands), [q.shape, q.shape[:3]])
 
@@ -128,6 +128,12 @@ def paged_attention(
 
 
 def _attention_backward(arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
+    torch: Any = sys.modules["torch"]
+    if torch.are_deterministic_algorithms_enabled():
+        message = "the gradient of tegula.ops.attention is not deterministic, since it is summed by atomics"
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise UnsupportedError(message)
+        warnings.warn(message, stacklevel=1)
     dq, *parts = CALLS["attention_parts"](arrays, options)
     kv_heads = arrays[1].shape[1]
     return [dq, *(part if part.shape[1] == kv_heads else part.unflatten(1, (kv_heads, -1)).sum(2) for part in parts)]

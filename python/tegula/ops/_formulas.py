@@ -34,8 +34,9 @@ _SPELLINGS = {
     "min": "minimum",
     "max": "maximum",
     "bitwise_not": "invert",
-    **{f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or", "xor")},
+    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
 }
+_CASTS = {"bool": "bool", "int32": "int", "int64": "long", "float32": "float", "float64": "float"}
 
 
 def _real(x: Any) -> Any:
@@ -78,6 +79,9 @@ _FUNCTIONS: dict[str, tuple[_Function, ...]] = {
     "maximum": (T.max, lambda _, x, y: _real(x >= y), lambda _, x, y: _real(x < y)),
     "where": (lambda test, x, y: T.where(test, x, y),),
     "logical_not": (lambda x: x == 0,),
+    "logical_and": (lambda x, y: (x != 0) & (y != 0),),
+    "logical_or": (lambda x, y: (x != 0) | (y != 0),),
+    "logical_xor": (lambda x, y: (x != 0) != (y != 0),),
     "float": (_real, lambda *_: 1),
     "int": (T.int32,),
     "long": (T.int64,),
@@ -187,9 +191,11 @@ class _Value:
         return lambda *operands, **keywords: self.trace.apply(name, self, *operands, **keywords)
 
     def to(self, dtype: Any) -> Any:
-        return self.trace.apply(
-            {"torch.bool": "bool", "torch.int32": "int", "torch.int64": "long"}.get(str(dtype), "float"), self
-        )
+        if isinstance(dtype, str) or type(dtype).__name__ == "device":
+            return self
+        if (name := str(dtype).removeprefix("torch.")) not in _CASTS:
+            raise UnsupportedError(f"a score or mask function cannot convert to {dtype}, only to {', '.join(_CASTS)}")
+        return self.trace.apply(_CASTS[name], self)
 
     # FlexAttention's `and_masks` and `or_masks` start from these.
     def new_ones(self, _shape: Any, dtype: Any = None) -> Any:

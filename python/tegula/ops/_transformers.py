@@ -52,8 +52,8 @@ def _attend(
 
     def score_mod(score: Any, *place: Any) -> Any:
         score = softcap * torch.tanh(score / softcap) if softcap else score
-        for bias in biases:  # The lowest float would overflow in base 2.
-            score = score + _element(bias, *place).clamp(min=-1e30)
+        for bias in biases:
+            score = score + _element(bias, *place)
         return score
 
     result = ops.attention(

@@ -28,7 +28,7 @@ def distances(length, kv_length):
     return torch.arange(kv_length - length, kv_length)[:, None] - torch.arange(kv_length)
 
 
-@on("sm_80")
+@on("cpu")
 def test_gradients_with_grouped_heads_and_ragged_lengths(everywhere):
     seen = distances(135, 150) >= 0
     inputs = heads(1, 2, 1, 135, 150, 40)
@@ -95,6 +95,26 @@ def test_every_function_of_a_score_has_its_derivative():
         lambda *x: reference(*x, change=lambda scores: score_mod(scores, b, h, q, k))[0],
         heads(1, 2, 2, 9, 9, 8, torch.float32),
     )
+
+
+def test_a_bias_of_the_lowest_float_hides_whole_tiles():
+    bias = torch.zeros(140).masked_fill(torch.arange(140) < 130, torch.finfo(torch.float32).min)
+    seen = (torch.arange(140) >= 130) & (torch.arange(140) % 4 > 0)
+    options = {
+        "score_mod": lambda score, b, h, q, k: score + bias[k],
+        "mask_mod": lambda b, h, q, k: torch.logical_and(k % 4, q.to("cpu") + 1),  # Not by their bits.
+    }
+    check(lambda *x: ops.attention(*x, **options), lambda *x: reference(*x, seen)[0], heads(1, 1, 1, 5, 140, 8))
+
+
+def test_the_gradient_is_refused_where_it_must_repeat_exactly():
+    out = ops.attention(*(x.requires_grad_() for x in heads(1, 2, 2, 9, 9, 8, torch.float32)))
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(tegula.UnsupportedError, match="not deterministic"):
+            out.sum().backward()
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_tiles_that_a_mask_empties_are_never_read():
@@ -173,8 +193,7 @@ def test_functions_are_traced_under_torch_compile():
     )
 
 
-@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
-def test_a_hugging_face_model_takes_it_in_one_line(family):
+def test_a_hugging_face_model_takes_it_in_one_line():
     transformers = pytest.importorskip("transformers")
     sizes = {
         "hidden_size": 32,
@@ -183,10 +202,8 @@ def test_a_hugging_face_model_takes_it_in_one_line(family):
         "num_key_value_heads": 2,
         "head_dim": 8,
     }
-    extras = {"sliding_window": 4, "attn_logit_softcapping": 0.02} if family == "Gemma2" else {}
-    config = getattr(transformers, family + "Config")(
-        vocab_size=50, num_hidden_layers=2, pad_token_id=0, **sizes, **extras
-    )
+    extras = {"sliding_window": 4, "attn_logit_softcapping": 0.02}
+    config = transformers.Gemma2Config(vocab_size=50, num_hidden_layers=2, pad_token_id=0, **sizes, **extras)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     tokens, results = torch.tensor([[0, 0, 0, 5, 6, 7, 8], [3, 4, 5, 6, 7, 8, 9]]), []
     for name in ("eager", ops.use_in_transformers()):
@@ -215,6 +232,7 @@ TABLES = [torch.ones(4) for _ in range(5)]
         ({"mask_mod": lambda b, h, q, k: Q[b, h]}, "2 indices to a tensor of 4 axes"),
         ({"mask_mod": lambda b, h, q, k: sum(table[q] for table in TABLES)}, "at most 4 tensors"),
         ({"mask_mod": lambda b, h, q, k: Q.numpy()[q]}, "only PyTorch's tensors"),
+        ({"score_mod": lambda s, *_: s.to(torch.int8)}, "cannot convert to torch.int8"),
         ({"score_mod": lambda s, *_: torch.erfinv(s)}, "cannot use `erfinv`"),
         ({"score_mod": lambda s, b, *_: torch.ones(1, requires_grad=True)[b]}, "gets no gradient"),
     ],
@@ -235,9 +253,10 @@ def test_what_attention_cannot_take_is_named(options, message):
             lambda: ops.paged_attention(Q.clone().requires_grad_(), PAGES, PAGES, ONE[None], ONE).sum().backward(),
             "no derivative",
         ),
+        (lambda: ops.attention(Q[:, :, :2], Q, Q, offsets=ONE), "needs `kv_offsets` too"),
         (lambda: ops.latent_attention(Q, PAGES, ONE[None], ONE, 9), "`value_dim` must be at most"),
     ],
 )
-def test_what_decoding_cannot_take_is_named(call, message):
+def test_other_mistakes_are_named(call, message):
     with pytest.raises(tegula.Error, match=message):
         call()

@@ -48,7 +48,9 @@ def attention_backward(
             T.reduce_sum(products, means)
             for i in T.Parallel(block_M):
                 log_total = LogTotal[b, h, top + i]
-                Rows[b, h, 0, top + i] = math.inf if log_total == -math.inf else log_total * LOG2E
+                Rows[b, h, 0, top + i] = (
+                    math.inf if log_total == -math.inf else log_total * (1 if sight.score else LOG2E)
+                )
                 Rows[b, h, 1, top + i] = means[i] - dLogTotal[b, h, top + i] if through_log_total else means[i]
 
         with T.Kernel(T.ceildiv(kv_length, block_N), heads // fold, batch, threads=threads) as (x, run, b):
@@ -70,8 +72,10 @@ def attention_backward(
                 for i, j in T.Parallel(block_N, block_M):
                     if sight.score:
                         score, slope = sight.score(walk.tables, scores[i, j] * scale, b, h, top + j, left + i)
-                    exponent = score * LOG2E if sight.score else scores[i, j] * (scale * LOG2E)
-                    weight = T.exp2(exponent - of_rows[0, j])
+                        # Beside a huge bias, a score may round up further than it did in the forward pass.
+                        weight = T.exp2(T.min(score - of_rows[0, j], 0) * LOG2E)
+                    else:
+                        weight = T.exp2(scores[i, j] * (scale * LOG2E) - of_rows[0, j])
                     seen = walk.sees(b, h, left + i, top + j) if hides else True
                     if early or sight.score:
                         weights[i, j] = T.where(seen, weight, 0.0)

@@ -60,9 +60,11 @@ def masked_attention(
                     shrink[i] = T.exp2((shrink[i] - finite(peak[i])) * to_base_2)
                     total[i] *= shrink[i]
                 for i, j in T.Parallel(block_M, block_N):
-                    # As in attention.py, a huge peak takes a factor that leaves no rounding error in the exponent.
-                    factor = to_base_2 if T.abs(peak[i]) < 2**24 / to_base_2 else exact_factor
-                    scores[i, j] = T.exp2(scores[i, j] * factor - finite(peak[i]) * factor)
+                    if sight.score:  # It may give the lowest float, which no factor must meet.
+                        scores[i, j] = T.exp2((scores[i, j] - finite(peak[i])) * LOG2E)
+                    else:  # As in attention.py, a huge peak takes a factor that leaves no rounding error behind.
+                        factor = to_base_2 if T.abs(peak[i]) < 2**24 / to_base_2 else exact_factor
+                        scores[i, j] = T.exp2(scores[i, j] * factor - finite(peak[i]) * factor)
                 T.reduce_sum(scores, total, clear=False)
                 for i, j in T.Parallel(block_M, block_D):
                     out[i, j] *= shrink[i]
