@@ -6,7 +6,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from tegula.compat._testing import get_tensor_supply
+from tegula.compat._testing import _tensor_supply
 
 torch = pytest.importorskip("torch", reason="PyTorch is not installed")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no GPU")
@@ -209,6 +209,6 @@ def test_do_bench_runs_the_function_in_the_current_stream(backend):
 
 
 def test_a_supplied_tensor_is_on_the_gpu_if_there_is_one():
-    tensor = get_tensor_supply(tegula.TensorSupplyType.One)(SimpleNamespace(shape=[2, 3], dtype="float16"))
+    tensor = _tensor_supply(tegula.TensorSupplyType.One)(SimpleNamespace(shape=[2, 3], dtype="float16"))
     assert tensor.is_cuda == torch.cuda.is_available()
     assert tensor.dtype == torch.float16 and tensor.tolist() == [[1, 1, 1]] * 2
