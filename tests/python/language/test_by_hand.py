@@ -202,7 +202,7 @@ def test_a_warp_that_stores_tiles_hands_them_to_the_bulk_engine(target, rng):
 
     x, y = rng.integers(1, 999, (8, 32), "int32"), np.zeros((24, 36), "int32")
     kernel = compiler(target)(main)
-    kernel(x, np.array([[-3, 0], [8, 1], [20, 4]], "int32"), y)
+    kernel(x, np.array([[-3, 0], [20, 4], [8, 1]], "int32"), y)
     expected = np.zeros_like(y)
     expected[:5, :32], expected[8:16, 1:33], expected[20:, 4:] = x[3:], x, x[:4]
     np.testing.assert_array_equal(y, expected)

@@ -368,6 +368,14 @@ def test_a_ring_does_not_refill_what_a_bulk_store_reads(compile_for, waits_first
     np.testing.assert_array_equal(compile_for(main, -1)(a), a)
 
 
+def test_a_slot_that_threads_have_read_is_fenced_before_a_bulk_copy_refills_it():
+    """The simulator asks for a fence only after a write."""
+    options = PERSISTENT | {"tl.disable_wgmma": True}
+    source = tegula.lower(matmul(512, 512, 512, 128, 128), "cuda:sm_90a", pass_configs=options).kernel_source
+    steps = " ".join(re.findall(r"tg::(load_matrices|fence_async_proxy|arrive)", source.split("__global__")[-1]))
+    assert "load_matrices fence_async_proxy arrive" in steps
+
+
 def test_a_persistent_block_waits_for_its_last_bulk_store(compile_for, rng):
     @T.prim_func
     def main(A: T.Tensor((512, 128), "float16"), C: T.Tensor((512, 64), "float16")):
