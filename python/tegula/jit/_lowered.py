@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
-import subprocess
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -95,6 +92,10 @@ class LoweredKernel(Immutable):
         return _core.ptx(*self._for_nvrtc("PTX"))
 
     def _get_sass(self, verbose: bool | None = None) -> str:
+        import shutil  # These are slow to import, and seldom needed.
+        import subprocess
+        import tempfile
+
         cubin, _ = _core.assemble(*self._for_nvrtc("SASS"), None)
         tool = shutil.which("nvdisasm")
         if tool is None:

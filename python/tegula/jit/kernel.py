@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import os
 import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -87,7 +86,7 @@ class JITKernel(LoweredKernel):
             raise Error(
                 f"{self!r} is simulated, so it cannot be pickled\n  hint: pickle the jit function that makes it"
             )
-        with tempfile.TemporaryDirectory() as folder:
+        with _temporary_folder() as folder:
             self.save(path := Path(folder, "kernel.tegula"))
             tuning = {name: getattr(self, name) for name in ("config", "latency", "ref_latency", "trials")}
             return _unpickled, (path.read_bytes(),), tuning
@@ -221,9 +220,15 @@ def load(path: str | os.PathLike[str]) -> JITKernel:
     return kernel
 
 
+def _temporary_folder() -> Any:
+    import tempfile  # Slow to import, and seldom needed.
+
+    return tempfile.TemporaryDirectory()
+
+
 def _unpickled(exported: bytes) -> JITKernel:
     """Pickles name this function, so it must stay where it is."""
-    with tempfile.TemporaryDirectory() as folder:
+    with _temporary_folder() as folder:
         (path := Path(folder, "kernel.tegula")).write_bytes(exported)
         return load(path)
 
