@@ -117,6 +117,43 @@ def test_consumers_issue_a_product_whose_operand_they_load(rng):
     assert not any("in tensor memory" in choice for choice in choices(kernel.report.schedule))
 
 
+def test_the_issuer_shares_a_split_sum(rng):
+    a, b = (np.sign(matrix) for matrix in small_integers(rng, "float16", (64, 4096), (4096, 64)))
+    kernel = simulated(matmul(64, 64, 4096, 64, 64, 64, 3, 128))
+    np.testing.assert_array_equal(kernel(a, b), exact(a, b))
+    assert {"split", "ring of 2 in tensor memory"} <= set(choices(kernel.report.schedule))
+
+
+def test_sums_follow_branches_and_jumps_between_registers_and_tensor_memory(rng):
+    @T.prim_func
+    def main(
+        A: T.Tensor((64, 16), "float16"),
+        B: T.Tensor((16, 16), "float16"),
+        Steps: T.Tensor((7,), "int32"),
+        C: T.Tensor((64, 16), "float32"),
+    ):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 16), "float16"), T.alloc_shared((16, 16), "float16")
+            c = T.alloc_fragment((64, 16), "float32")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.clear(c)
+            for k in T.serial(7):
+                if Steps[k] == 0:
+                    for i, j in T.Parallel(64, 16):
+                        c[i, j] *= 2
+                    continue
+                T.gemm(a, b, c)
+                if Steps[k] == 2:
+                    break
+            T.copy(c, C)
+
+    a, b = small_integers(rng, "float16", (64, 16), (16, 16))
+    kernel = simulated(main)
+    np.testing.assert_array_equal(kernel(a, b, np.int32([1, 0, 1, 1, 0, 2, 1])), 9 * exact(a, b))
+    assert choices(kernel.report.gemms) == ["tcgen05.m64n16k16"]
+
+
 def softmax_attention(q, k, v):
     scores = q.astype("float32") @ k.astype("float32").swapaxes(-1, -2) / np.sqrt(q.shape[-1])
     weights = np.exp(np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf))
