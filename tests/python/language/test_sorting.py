@@ -82,7 +82,7 @@ def test_orders_are_numpys(target, shape, dtype, dim, k, descending, allocate, r
         assert_same_elements(top, ordered.take(range(k), dim))
 
 
-def test_a_router_picks_experts_from_a_product_in_registers(rng):
+def test_a_router_picks_experts_from_a_product_in_registers(compile_for, rng):
     @T.prim_func
     def route(X: T.Tensor((64, 32), "float16"), W: T.Tensor((32, 64), "float16"), Chosen: T.Tensor((64, 4), "int32")):
         with T.Kernel(1, threads=128):
@@ -94,12 +94,12 @@ def test_a_router_picks_experts_from_a_product_in_registers(rng):
             T.topk(scores, indices=Chosen)
 
     x, w = (rng.integers(-3, 4, shape).astype("float16") for shape in [(64, 32), (32, 64)])
-    kernel = compiled(route, "cuda:sm_90a", out_idx=-1)
+    kernel = compile_for(route, out_idx=-1)
     np.testing.assert_array_equal(kernel(x, w), stable_order(x.astype("float32") @ w, 1, True)[:, :4])
     assert kernel.report.conversions == []
 
 
-def test_a_region_is_sorted_in_place(rng):
+def test_a_region_is_sorted_in_place(compile_for, rng):
     @T.prim_func
     def main(X: T.Tensor((3, 20), "float32")):
         with T.Kernel(1, threads=32):
@@ -111,7 +111,7 @@ def test_a_region_is_sorted_in_place(rng):
     x = rng.normal(size=(3, 20)).astype("float32")
     expected = x.copy()
     expected[1, 2:15].sort()
-    compiled(main, "cuda:sm_80")(x)
+    compile_for(main)(x)
     np.testing.assert_array_equal(x, expected)
 
 
