@@ -10,7 +10,7 @@ LOG2E = math.log2(math.e)
 
 def attention_backward(
     heads, kv_heads, dim, sight, block_M=64, block_N=128, stages=2, threads=256, block_D=None, *, fold=None,
-    scale=None, through_log_total=False, early=True, dtype="float16", tensor=T.Tensor,
+    scale=None, through_log_total=False, dtype="float16", tensor=T.Tensor,
 ):  # fmt: skip
     """A block takes `block_N` keys and `fold` query heads, so dK and dV have a head for each such run of those.
 
@@ -77,8 +77,7 @@ def attention_backward(
                     else:
                         weight = T.exp2(scores[i, j] * (scale * LOG2E) - of_rows[0, j])
                     seen = walk.sees(b, h, left + i, top + j) if hides else True
-                    if early or sight.score:
-                        weights[i, j] = T.where(seen, weight, 0.0)
+                    weights[i, j] = T.where(seen, weight, 0.0)
                     scores[i, j] = T.where(seen, weight * slope if sight.score else weight, 0.0)
 
             T.copy(K[b, kv_head, left, 0], k)
@@ -97,16 +96,11 @@ def attention_backward(
                     weigh(h, top, True)
                 else:
                     weigh(h, top, False)
-                if early:
-                    T.gemm(weights, dout, dv)
+                T.gemm(weights, dout, dv)
                 for i, j in T.Parallel(block_N, block_M):
                     dscores[i, j] = scores[i, j] * (dweights[i, j] - of_rows[1, j])
-                    if not (early or sight.score):
-                        weights[i, j] = scores[i, j]
                 if has_whole_rows:
                     T.copy(dscores, dscores_shared)
-                if not early:
-                    T.gemm(weights, dout, dv)
                 T.gemm(dscores_shared, k, dq, transpose_A=True, clear_accum=True)
                 T.gemm(dscores, q, dk)
                 T.atomic_add(Sum[b, h, top, 0], dq)

@@ -13,7 +13,7 @@ LEAST_SHARE = 2  # In tiles. Shorter shares would only lengthen the merge.
 
 def paged_attention(
     heads, kv_heads, dim, page, blocks, block_M=8, block_N=64, stages=2, threads=128, step=16, *, value_dim=None,
-    window=None, dtype="float16", cache_dtype=None, index_dtypes=("int32", "int32"), tensor=T.Tensor, via_shared=True,
+    window=None, dtype="float16", cache_dtype=None, index_dtypes=("int32", "int32"), tensor=T.Tensor,
 ):  # fmt: skip
     """The queries are the last positions of their sequences, and see no later key. About `blocks` blocks run.
 
@@ -60,9 +60,7 @@ def paged_attention(
             v = k if value_dim else T.alloc_shared((block_N, block_V), cache_dtype)
             weights = T.alloc_shared((block_M, block_N), operand)
             keys = T.alloc_fragment((block_N, block_D), operand) if converts else k
-            values = (
-                (T.alloc_shared if via_shared else T.alloc_fragment)((block_N, block_V), operand) if converts else v
-            )
+            values = T.alloc_shared((block_N, block_V), operand) if converts else v
             queries = T.alloc_fragment((block_M, block_D), "float32")
             scores, sums = (T.alloc_fragment((block_N, block_M), "float32") for _ in range(2))
             out = T.alloc_fragment((block_V, block_M), "float32")
