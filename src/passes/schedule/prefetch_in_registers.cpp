@@ -85,13 +85,12 @@ int64_t spare_bytes(const Stmt& loop, const Site& site, const Launch& launch, co
   return std::min(kMostBytesInThread, spare * kRegisterBytes) * site.team.count;
 }
 
-Stmt run_ahead(const Stmt& stmt, const Site& site, const Launch& launch, const Context& context,
-               std::vector<EarlyLoad>& moved) {
+Stmt run_ahead(const Stmt& stmt, const Site& site, const Launch& launch, const Dependence& on_thread,
+               const Context& context, std::vector<EarlyLoad>& moved) {
   const For& loop = *stmt.as<For>();
   const SourceLocation& where = stmt.where();
   const Effects effects = effects_of(stmt);
   const Dependence on_loop = changed_by(loop);
-  const Dependence on_thread = Dependence::on_thread(launch);
   int64_t room = spare_bytes(stmt, site, launch, context.target);
   const auto parted = [&](const Stmt& load) -> std::optional<PartedLoad> {
     const auto may_change = [&](const Buffer& read) { return read->at_address || effects.clobbers(read); };
@@ -166,11 +165,12 @@ Launch prefetch_in_registers(Launch launch, const Context& context) {
   const Target& target = context.target;
   // With no matrix unit to keep busy, the registers are better spent on the sums.
   if (target.has(CopyInstruction::Asynchronous) || target.global_operands || target.units.empty()) return launch;
+  const Dependence on_thread = Dependence::on_thread(launch);
   std::vector<EarlyLoad> moved;
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     const auto* loop = stmt.as<For>();
     const bool is_pipelined = loop && loop->stages > 1 && loop->extent.constant().value_or(2) > 1;
-    return is_pipelined && can_load_ahead(*loop) ? run_ahead(stmt, site, launch, context, moved) : stmt;
+    return is_pipelined && can_load_ahead(*loop) ? run_ahead(stmt, site, launch, on_thread, context, moved) : stmt;
   });
   launch.order = cache_friendly_order(launch, moved, target);
   return launch;

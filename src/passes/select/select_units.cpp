@@ -73,7 +73,11 @@ class Selector {
  public:
   /// The fragments that it keeps in tensor memory may take `tensor_room` columns.
   Selector(const Launch& launch, const Context& context, int64_t tensor_room)
-      : launch_(launch), context_(context), punned_(punned_buffers(launch.body)), tensor_room_(tensor_room) {
+      : launch_(launch),
+        context_(context),
+        punned_(punned_buffers(launch.body)),
+        forms_(launch.body, context.target),
+        tensor_room_(tensor_room) {
     // An accumulator can become a left operand without moving only if every warp holds whole rows.
     prefers_rows_ = any_of(launch.body, [](const Stmt& stmt) {
       return stmt.is<Gemm>() && stmt.as<Gemm>()->a.buffer->scope == Scope::Fragment;
@@ -134,7 +138,7 @@ class Selector {
  private:
   /// Changes to the best other form of the GEMM's unit that keeps its partition.
   void take_best_form(Gemm& gemm, const Site& site) const {
-    for (const MatrixUnit* form : better_forms(gemm, launch_.body, context_.target)) {
+    for (const MatrixUnit* form : forms_.better_for(gemm)) {
       Gemm other = gemm;
       other.unit = form;
       if (!try_unit(other, site).empty() || other.groups_m != gemm.groups_m || other.groups_n != gemm.groups_n)
@@ -207,6 +211,7 @@ class Selector {
   const Launch& launch_;
   const Context& context_;
   BufferSet punned_;
+  UnitForms forms_;
   BufferSet in_tensor_memory_;
   int64_t tensor_room_;
   bool prefers_rows_;

@@ -19,21 +19,6 @@ int64_t run_along_rows(const MatrixUnit::Operand& operand, bool transposed) {
   return (first.axis == kRow) == transposed && first.stride == 1 ? first.extent : 0;
 }
 
-/// Whether the GEMM's sums reach no other kind of product, which would want them in the usual layout.
-bool may_rearrange_sums(const Gemm& gemm, const Stmt& body) {
-  const Buffer& sums = root(gemm.c.buffer);
-  const BufferSet reached = written_from(
-      body, [&](const Stmt& stmt, const Effects& own) { return stmt.is<Gemm>() && own.writes.contains(sums); });
-  return !any_of(body, [&](const Stmt& stmt) {
-    const auto* other = stmt.as<Gemm>();
-    if (other == nullptr) return false;
-    const bool is_alike = root(other->c.buffer) == sums && other->transpose_b == gemm.transpose_b &&
-                          other->k() == gemm.k() && other->b.buffer->type == gemm.b.buffer->type;
-    return is_reached_fragment(other->a.buffer, reached) || other->b.buffer->scope == Scope::Fragment ||
-           (is_reached_fragment(other->c.buffer, reached) && !is_alike);
-  });
-}
-
 }  // namespace
 
 BufferSet written_from(const Stmt& body, const std::function<bool(const Stmt&, const Effects&)>& starts) {
@@ -51,24 +36,59 @@ BufferSet written_from(const Stmt& body, const std::function<bool(const Stmt&, c
   return reached;
 }
 
-std::vector<const MatrixUnit*> better_forms(const Gemm& gemm, const Stmt& body, const Target& target) {
+UnitForms::UnitForms(const Stmt& body, const Target& target)
+    : target_(target),
+      from_products_(written_from(body, [](const Stmt& stmt, const Effects& /*own*/) { return stmt.is<Gemm>(); })) {
+  walk(body, [&](const Stmt& stmt) {
+    if (!stmt.is<Parallel, Copy, Gemm>()) return;
+    const Effects own = effects_of(stmt);
+    for (const Buffer& read : own.reads) {
+      if (read->scope == Scope::Fragment)
+        fragments_[root(read)].flows_into.insert(own.writes.begin(), own.writes.end());
+    }
+    const auto* gemm = stmt.as<Gemm>();
+    if (gemm == nullptr) return;
+    if (gemm->a.buffer->scope == Scope::Fragment) fragments_[root(gemm->a.buffer)].is_left_operand = true;
+    if (gemm->c.buffer->scope == Scope::Fragment) fragments_[root(gemm->c.buffer)].sums_of.insert(kind_of(*gemm));
+    has_right_fragment_ = has_right_fragment_ || gemm->b.buffer->scope == Scope::Fragment;
+  });
+}
+
+/// Whether the GEMM's sums reach no other kind of product, which would want them in the usual layout.
+bool UnitForms::may_rearrange_sums(const Gemm& gemm) const {
+  const Buffer& sums = root(gemm.c.buffer);
+  BufferSet reached{sums};
+  for (std::vector<Buffer> waiting{sums}; !waiting.empty();) {
+    const auto found = fragments_.find(waiting.back());
+    waiting.pop_back();
+    if (found == fragments_.end()) continue;
+    const auto& [buffer, uses] = *found;
+    const size_t alike = buffer == sums ? uses.sums_of.count(kind_of(gemm)) : 0;
+    if (uses.is_left_operand || uses.sums_of.size() > alike) return false;
+    for (const Buffer& written : uses.flows_into) {
+      if (reached.insert(written).second) waiting.push_back(written);
+    }
+  }
+  return !has_right_fragment_;
+}
+
+std::vector<const MatrixUnit*> UnitForms::better_for(const Gemm& gemm) const {
   const MatrixUnit& unit = *gemm.unit;
-  std::vector<const MatrixUnit*> forms = target.units;
+  std::vector<const MatrixUnit*> forms = target_.units;
   std::erase_if(forms, [&](const MatrixUnit* form) {
     return form == &unit ||
            std::tie(form->name, form->m, form->k, form->types) != std::tie(unit.name, unit.m, unit.k, unit.types);
   });
   if (forms.empty()) return forms;
 
-  const bool takes_sums = is_reached_fragment(
-      gemm.a.buffer, written_from(body, [](const Stmt& stmt, const Effects& /*own*/) { return stmt.is<Gemm>(); }));
+  const bool takes_sums = is_reached_fragment(gemm.a.buffer, from_products_);
   const auto merit = [&](const MatrixUnit* form) {
     const int64_t a = run_along_rows(form->a, gemm.transpose_a);
     const int64_t b = run_along_rows(form->b, gemm.transpose_b);
     const bool continues = takes_sums && form->a.registers && form->a.registers->thread == unit.c.thread;
     return std::tuple(continues, (a > 0 ? 1 : 0) + (b > 0 ? 1 : 0), a + b);
   };
-  const bool keeps_sums = !may_rearrange_sums(gemm, body);
+  const bool keeps_sums = !may_rearrange_sums(gemm);
   std::erase_if(forms, [&](const MatrixUnit* form) {
     return merit(form) <= merit(&unit) || (keeps_sums && form->c.thread != unit.c.thread);
   });
