@@ -13,8 +13,6 @@
 namespace tegula {
 namespace {
 
-constexpr int kOldestCapability = 75;
-
 /// Empty unless the GPU is too old.
 std::string age_of(const Gpu& gpu) {
   if (gpu.generation >= kOldestCapability) return "";
@@ -27,7 +25,7 @@ std::string age_of(const Gpu& gpu) {
 bool can_compile_for(const Target& target, const Gpu& gpu) {
   const std::string& wanted = target.architecture;
   if (wanted == gpu.architecture) return true;
-  const int capability = std::stoi(wanted.substr(wanted.find('_') + 1));
+  const int capability = capability_of(wanted);
   return wanted.back() <= '9' ? capability <= gpu.generation : capability / 10 == 12 && gpu.generation / 10 == 12;
 }
 

@@ -46,7 +46,7 @@ struct Launch {
   std::string name;  ///< The user's name for its entry point, if any.
   /// How many blocks along each axis of the grid make a cluster, which runs together; empty if there are no clusters.
   Shape cluster;
-  bool waits_first = false;  ///< Set by `fit_launch`: every thread starts with a GridDependency that waits.
+  bool waits_first = false;  ///< Every thread starts with a GridDependency that waits.
 
   /// The place of a block in its cluster, x fastest.
   Expr rank() const {

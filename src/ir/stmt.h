@@ -547,7 +547,7 @@ struct Move {
   Element to;
   Element from;
   int count = 1;
-  Expr valid;         ///< Asynchronous only, optional: if false, nothing is read and zeros are written.
+  Expr valid;         ///< Loads from global memory only, optional: if false, nothing is read and zeros are written.
   bool adds = false;  ///< Vector only, floats to global memory: adds atomically (relaxed) instead of storing.
   TEGULA_FIELDS(Move, instruction, to, from, count, valid, adds)
 };

@@ -17,15 +17,6 @@ namespace {
 constexpr int64_t kKibibyte = 1024;
 constexpr int64_t kHostSharedBytes = 256 * kKibibyte * kKibibyte;
 
-constexpr int kOldestCapability = 75;
-
-int capability_of(std::string_view architecture) {
-  int capability = 0;
-  architecture.remove_prefix(architecture.find('_') + 1);
-  std::from_chars(architecture.data(), architecture.data() + architecture.size(), capability);
-  return capability;
-}
-
 /// From "Technical Specifications per Compute Capability" in the CUDA programming guide.
 void set_nvidia_limits(Target& target, int capability) {
   const auto set = [&](int64_t kibibytes, int threads, int blocks) {
@@ -133,6 +124,13 @@ Target Target::named(std::string_view name) {
   }
   throw Error({}, "unknown target `{}`", name)
       .hint("use auto, cpu, cuda, cuda:sm_80, cuda:sm_90a, hip, vulkan, metal or metal4");
+}
+
+int capability_of(std::string_view architecture) {
+  int capability = 0;
+  architecture.remove_prefix(architecture.find('_') + 1);
+  std::from_chars(architecture.data(), architecture.data() + architecture.size(), capability);
+  return capability;
 }
 
 Target stand_in(Target wanted, const Target& device) {

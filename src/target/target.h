@@ -205,4 +205,8 @@ struct Target {
 /// `wanted` as `device` can run it: with its limits, rates and schedules, less the instructions that `device` lacks.
 Target stand_in(Target wanted, const Target& device);
 
+/// NVIDIA's number for an architecture: 90 for "sm_90a".
+int capability_of(std::string_view architecture);
+constexpr int kOldestCapability = 75;
+
 }  // namespace tegula
