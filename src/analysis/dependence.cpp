@@ -14,21 +14,22 @@ struct Dependence::Control {
 };
 
 Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source)
-    : Dependence(body, std::move(is_source), false) {}
+    : Dependence(body, std::move(is_source), false, {}) {}
 
-Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives)
-    : is_source_(std::move(is_source)), trusts_collectives_(trusts_collectives) {
+Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives,
+                       std::unordered_set<const void*> ignored)
+    : is_source_(std::move(is_source)), trusts_collectives_(trusts_collectives), ignored_(std::move(ignored)) {
   for (size_t known = SIZE_MAX; known != marked_.size();) {
     known = marked_.size();
     visit(body, {});
   }
 }
 
-Dependence Dependence::on_thread(const Launch& launch) {
+Dependence Dependence::on_thread(const Launch& launch, std::unordered_set<const void*> ignored) {
   const auto names_thread = [thread = launch.thread, warp = launch.warp, lane = launch.lane](const Expr& node) {
     return node.get() == thread.get() || node.get() == warp.get() || node.get() == lane.get();
   };
-  return {launch.body, names_thread, true};
+  return {launch.body, names_thread, true, std::move(ignored)};
 }
 
 bool Dependence::of(const Expr& expr) const {
@@ -46,6 +47,7 @@ bool Dependence::within(const Stmt& stmt) const {
 }
 
 void Dependence::visit(const Stmt& stmt, Control control) {
+  if (ignored_.contains(stmt.id())) return;
   bool own = false;
   visit_fields(stmt, {.expr = [&](const Expr& expr) { own = own || of(expr); }});
   const auto mark_control = [&](const Stmt& owner) {

@@ -14,8 +14,8 @@ class Dependence {
   /// `is_source` is asked about each variable and each load.
   Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source);
   /// What may differ between the threads of a team. Control flow around a tile operation is the same for all of them,
-  /// since the language demands that.
-  static Dependence on_thread(const Launch& launch);
+  /// since the language demands that. The statements whose ids are `ignored` count as absent.
+  static Dependence on_thread(const Launch& launch, std::unordered_set<const void*> ignored = {});
 
   bool of(const Expr& expr) const;
   bool of(const Buffer& local) const { return marked_.contains(root(local).get()); }
@@ -25,12 +25,14 @@ class Dependence {
   bool steers(const Stmt& stmt) const { return marked_.contains(stmt.id()); }
 
  private:
-  Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives);
+  Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives,
+             std::unordered_set<const void*> ignored);
   struct Control;
   void visit(const Stmt& stmt, Control control);
 
   std::function<bool(const Expr&)> is_source_;
   bool trusts_collectives_;
+  std::unordered_set<const void*> ignored_;
   std::unordered_set<const void*> marked_;  ///< Variables, Local buffers and statements.
 };
 

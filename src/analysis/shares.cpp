@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
@@ -28,12 +29,27 @@ BufferSet set_in_parallel(const Stmt& body) {
   return found;
 }
 
+/// The stores in parallel loops that gather into a variable which is not `kept`: running results, and flags.
+std::unordered_set<const void*> gathering_stores(const Stmt& body, const BufferSet& variables, const BufferSet& kept) {
+  std::unordered_set<const void*> found;
+  walk(body, [&](const Stmt& loop) {
+    if (!loop.is<Parallel>()) return;
+    walk(loop, [&](const Stmt& stmt) {
+      const auto* store = stmt.as<Store>();
+      if (!store || !variables.contains(store->to.buffer) || kept.contains(store->to.buffer)) return;
+      if (store->value.constant() || effects_of(stmt).reads.contains(store->to.buffer)) found.insert(stmt.id());
+    });
+  });
+  return found;
+}
+
 /// Follows each value that a loop leaves in a variable to the statements that it reaches.
 class ShareFinder {
  public:
-  ShareFinder(const Launch& launch, const BufferSet& variables)
+  ShareFinder(const Launch& launch, const BufferSet& variables, const BufferSet& kept)
       : launch_(launch),
         on_thread_(Dependence::on_thread(launch)),
+        once_whole_(Dependence::on_thread(launch, gathering_stores(launch.body, variables, kept))),
         flow_(launch.body, variables),
         meetings_(flow_.values.size()),
         readers_(flow_.values.size()) {
@@ -80,7 +96,7 @@ class ShareFinder {
     visit_fields(stmt, {.expr = [&](const Expr& expr) { walk(expr, note_user); }});
     const auto* branch = stmt.as<If>();
     const bool picks_threads = branch && evaluate(branch->condition, {{launch_.thread, {0}}}, 1);
-    place.is_steered = place.is_steered || (on_thread_.steers(stmt) && !picks_threads);
+    place.is_steered = place.is_steered || (once_whole_.steers(stmt) && !picks_threads);
     place.is_conditional = place.is_conditional || (place.parallel && !stmt.is<Block>());
     place.loops += stmt.is<For, While>() ? 1 : 0;
     if (stmt.is<Parallel>()) place.parallel = stmt;
@@ -117,7 +133,7 @@ class ShareFinder {
       const bool gathers = contains<If>(share.loop) || effects_of(share.loop).reads.contains(share.variable);
       if (gathers && !uses(use.parallel, launch_.thread)) share.needs_whole = use.stmt;
     } else if (store) {
-      const auto differs = [&](const Expr& index) { return on_thread_.of(index); };
+      const auto differs = [&](const Expr& index) { return once_whole_.of(index); };
       const bool is_own = store->to.buffer->scope == Scope::Local || std::ranges::any_of(store->to.indices, differs);
       share.is_kept = share.is_kept || is_own || use.is_steered;
       share.needs_whole = use.stmt;
@@ -161,6 +177,7 @@ class ShareFinder {
 
   const Launch& launch_;
   Dependence on_thread_;
+  Dependence once_whole_;  ///< What still differs between threads once their shares have been combined.
   VariableValues flow_;
   std::vector<Place> places_;                  ///< In the order of the flow's steps.
   std::vector<std::vector<size_t>> meetings_;  ///< For each value, those that it flows into,
@@ -172,7 +189,16 @@ class ShareFinder {
 
 std::vector<Share> shares_in(const Launch& launch) {
   if (launch.threads == 1 || set_in_parallel(launch.body).empty()) return {};
-  return ShareFinder(launch, plain_variables(launch.body)).shares();
+  const BufferSet variables = plain_variables(launch.body);
+  // A variable that stays apart for each thread may choose a place for another, which then stays apart too.
+  for (BufferSet kept;;) {
+    std::vector<Share> shares = ShareFinder(launch, variables, kept).shares();
+    const size_t known = kept.size();
+    for (const Share& share : shares) {
+      if (share.is_kept) kept.insert(share.variable);
+    }
+    if (kept.size() == known) return shares;
+  }
 }
 
 }  // namespace tegula

@@ -215,3 +215,22 @@ def test_a_reducer_is_read_only_where_it_was_finalised(later, is_legal):
     else:
         with pytest.raises(tegula.Error, match="`total` holds only partial results here unless `0 < first`"):
             trace()
+
+
+def test_a_sum_is_whole_where_it_chooses_a_place_or_a_branch(compile_for, rng):
+    @T.prim_func
+    def main(X: T.Tensor(200, "int32"), Marks: T.Tensor(201, "int32"), Large: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=64):
+            count, total, large = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32")
+            for i in T.Parallel(200):
+                count += T.int32(X[i] > 0)
+                total += X[i]
+                large += T.int32(X[i] > 2)
+            Marks[count] = total
+            if large > 10:
+                Large[0] = large
+
+    x, marks, large = rng.integers(-3, 5, 200, "int32"), np.zeros(201, "int32"), np.zeros(1, "int32")
+    compile_for(main)(x, marks, large)
+    np.testing.assert_array_equal(marks, x.sum() * (np.arange(201) == (x > 0).sum()))
+    assert large[0] == (x > 2).sum()
