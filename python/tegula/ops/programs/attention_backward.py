@@ -72,10 +72,10 @@ def attention_backward(
                 for i, j in T.Parallel(block_N, block_M):
                     if sight.score:
                         score, slope = sight.score(walk.tables, scores[i, j] * scale, b, h, top + j, left + i)
-                        # Beside a huge bias, a score may round up further than it did in the forward pass.
-                        weight = T.exp2(T.min(score - of_rows[0, j], 0) * LOG2E)
+                        exponent = (score - of_rows[0, j]) * LOG2E
                     else:
-                        weight = T.exp2(scores[i, j] * (scale * LOG2E) - of_rows[0, j])
+                        exponent = scores[i, j] * (scale * LOG2E) - of_rows[0, j]
+                    weight = T.exp2(T.min(exponent, 0))  # A huge score may round up further than it did going forward.
                     seen = walk.sees(b, h, left + i, top + j) if hides else True
                     weights[i, j] = T.where(seen, weight, 0.0)
                     scores[i, j] = T.where(seen, weight * slope if sight.score else weight, 0.0)
