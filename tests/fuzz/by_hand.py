@@ -205,7 +205,7 @@ class ByHand:
                 [(f"p * {lanes}", 1)] * 2 + [("p", runs), (f"({runs - 1} - p) * {lanes}", 1)]
             )
             whole = tile.at("i", f"T.Ramp({start}, {stride}, {lanes})")
-            if stride == 1 and bits >= 32 and tile.scope == "shared" and self.chance(0.4):
+            if stride == 1 and 32 <= bits <= 128 and tile.scope == "shared" and self.chance(0.4):
                 whole = f'T.reinterpret(T.lds{bits}({tile.at("i", start)}), "{dtype}x{lanes}")'
             return whole, lambda lane: tile.at("i", f"{start} + {lane * stride}")
 

@@ -10,7 +10,7 @@ INSTEAD = {
     "T.copy, with one call for each row that is gathered or scattered": "tma_gather4 tma_gather4_bytes tma_scatter4",
     "T.Persistent or T.PersistentTileScheduler": "clc_*",
     "T.gemm, which picks the target's matrix unit": "tvm_mfma* tvm_rdna_* tvm_bmma_sync ptx_mma_sm70",
-    "float8_e4m3fn, float8_e5m2 or float4_e2m1fn": "float4_e2m1_unpacked* float6_e[23]m[23]fn* float8_e3m4*",
+    "float8_e4m3fn, float8_e5m2 or float4_e2m1fn": "float4_e2m1_unpacked* float6_e[23]m[23]fn* float8_e3m4* *b11fnuz*",
     "the vector of float32 that has as many lanes": "tfloat32x*",
     # Matrix instructions by hand.
     "T.gemm_sp": "tcgen05_gemm_sp ptx_mma_sp ptx_wgmma_sp_* *SparseTensorCoreIntrinEmitter",
