@@ -9,7 +9,12 @@ from tegula._settings import disable_cache, enable_cache, is_cache_enabled, set_
 from tegula.compat import _modules
 from tegula.interop.device_array import DeviceArray, to_device
 from tegula.jit import jit
-from tegula.jit._callbacks import register_c_postproc, register_cuda_postproc, register_metal_postproc
+from tegula.jit._callbacks import (
+    register_c_postproc,
+    register_cuda_postproc,
+    register_hip_postproc,
+    register_metal_postproc,
+)
 from tegula.jit.function import par_compile
 from tegula.jit.kernel import JITKernel, LoweredKernel, compile, load, lower
 from tegula.jit.pass_config import PassConfigKey
@@ -79,6 +84,7 @@ __all__ = [
     "profiler",
     "register_c_postproc",
     "register_cuda_postproc",
+    "register_hip_postproc",
     "register_metal_postproc",
     "set_log_level",
     "sparse",

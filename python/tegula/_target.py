@@ -26,7 +26,8 @@ def _name_of(target: object) -> str:
         raise Error(
             f"target must be a string such as 'cpu' or 'cuda:sm_90a', or a dict with a 'kind', but got {target!r}"
         )
-    return f"cuda:{target['arch']}" if target["kind"] == "cuda" and target.get("arch") else str(target["kind"])
+    kind, architecture = target["kind"], target.get("arch") or target.get("mcpu")  # TVM's word for AMD's.
+    return f"{kind}:{architecture}" if kind in ("cuda", "hip") and architecture else str(kind)
 
 
 class Target(str):

@@ -258,3 +258,13 @@ def test_a_branch_stays_although_the_lanes_that_skip_it_shuffle_a_value_that_the
             y[thread] = T.shfl_sync(own[0], 0)
 
     assert "saveexec" in machine_code(tegula.lower(main, "hip:gfx942").kernel_source, "gfx942")
+
+
+@pytest.mark.parametrize("key", ["arch", "mcpu"])
+def test_a_dict_names_the_architecture(key):
+    @T.prim_func
+    def main(X: T.Tensor(8)):
+        with T.Kernel(1):
+            T.clear(X)
+
+    assert tegula.lower(main, {"kind": "hip", key: "gfx1201"}).target == "hip:gfx1201"
