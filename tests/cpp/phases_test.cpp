@@ -62,7 +62,7 @@ TEST_F(ExitRule, OfNormalise) {
 
 TEST_F(ExitRule, OfSelect) {
   expect_caught(planted(product(laid_out_, nullptr)), Phase::Select, "has no unit");
-  expect_caught(planted(product(free_, asynchronous_)), Phase::Select, "no fragment with a layout");
+  expect_caught(planted(product(free_, asynchronous_)), Phase::Select, "neither a fragment with a layout");
 }
 
 TEST_F(ExitRule, OfSchedule) {
