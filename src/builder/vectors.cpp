@@ -168,8 +168,8 @@ void store_run(Builder& builder, const Operand& start, const Exprs& lanes, const
     return builder.emit(when(truth(wanted), block(steps)));
   }
   const Buffer run = allocate(builder, to.name() + "_run", to.buffer->type, Scope::Local, {count});
-  const Buffer seen = type == run->type ? run : flat_view(run, type, std::ssize(lanes));
-  for (const Expr& value : lanes) steps.push_back(assign({seen, {std::ssize(steps)}}, value, where));
+  const Buffer seen = type == run->type ? run : flat_view(run, type, static_cast<int>(lanes.size()));
+  for (const Expr& value : lanes) steps.push_back(assign({seen, {static_cast<int>(steps.size())}}, value, where));
   const auto deliver = [&](const Element& at, const Expr& lane) { return assign(at, load({run, {lane}}), where); };
   steps.push_back(along_run(builder, element_in_run(builder, to, 0, count), count, deliver));
   builder.emit(when(truth(wanted), block(steps)));
