@@ -116,6 +116,8 @@ class Placer {
       if (!part.may_deadlock) last_safe = index;
       if (last_safe != index && stmt.is<Team>()) append(parts[last_safe].first, part.first);
       around.awaited_before.merge(signals[index].awaited_apart);
+      // Once the whole team has met, none of its threads still waits for an earlier signal.
+      if (stmt.is<Barrier>() && !part.open && !signals_team(stmt) && !around.scene.apart) around.awaited_before.clear();
       around.scene.facts = around.scene.facts.after(stmt);
     }
     return parts;

@@ -292,3 +292,33 @@ def test_registers_and_waits_for_products_are_as_written(target, registers, goes
     np.testing.assert_array_equal(kernel(a), expected)
     assert re.findall(r"tg::set_registers<(.*)>", kernel.kernel_source) == trades
     assert target == "cpu" or re.findall(r"tg::wait_matrix<(\d)>", kernel.kernel_source) == ["1", "1"]
+
+
+def test_a_named_barrier_may_serve_again_after_the_block_has_met(compile_for):
+    @T.macro
+    def hand_over(thread, tile, Y, row):
+        if thread < 32:
+            tile[thread] = thread + row
+            T.named_barrier_arrive(3, 64)
+        else:
+            T.sync_threads(3, 64)
+            Y[row, thread] = tile[thread - 32]
+        T.sync_threads()
+
+    @T.prim_func
+    def main(Mask: T.Tensor(64, "int32"), turns: T.int32, Y: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            tile, ring = T.alloc_shared(32, "int32"), T.alloc_shared(64, "int32")
+            ring[thread] = thread
+            hand_over(thread, tile, Y, 0)
+            if Mask[thread] > 0:
+                for _ in T.serial(turns):
+                    ring[thread] = ring[(thread + 1) % 64]
+            hand_over(thread, tile, Y, 1)
+            Y[2, thread] = ring[thread]
+
+    found = np.zeros((3, 64), "int32")
+    compile_for(main)(np.ones(64, "int32"), 5, found)
+    np.testing.assert_array_equal(found[:2, 32:], np.arange(32) + np.arange(2)[:, None])
+    np.testing.assert_array_equal(found[2], (np.arange(64) + 5) % 64)
