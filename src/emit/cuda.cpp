@@ -81,7 +81,10 @@ void CudaPrinter::print_program(Artifact& artifact, bool line_directives) {
   if (line_directives) use_line_directives();
   print_sources(program_, kForeignOnCuda);
   for (size_t index = 0; index < program_.launches.size(); index++) {
-    print_kernel(program_.launches[index], artifact.launches[index]);
+    const Launch& launch = program_.launches[index];
+    running_.start(launch);
+    print_kernel(launch, artifact.launches[index]);
+    running_.add(launch, program_);
   }
   const std::string kernels = finish();
   artifact.source = prelude_for(kernels).append(kKernelsMarker) + kernels;
@@ -157,8 +160,8 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
     }
     const bool written = effects.writes.contains(parameter.tensor);
     const std::string element = storage_name(parameter.tensor->type);
-    const bool is_shared = written ? threads_communicate || starts_early(*launch_)
-                                   : may_still_change(parameter.tensor, *launch_, program_);
+    const bool is_shared =
+        written ? threads_communicate || starts_early(*launch_) : running_.may_change(parameter.tensor);
     const std::string type = parameter.tensor->may_overlap || is_shared
                                  ? text("Aliased<{}{}>", written ? "" : "const ", element)
                                  : text("{}<{}>", written ? "Output" : "Input", element);

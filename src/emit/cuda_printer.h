@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "emit/cuda_prelude.h"
+#include "emit/plan.h"
 #include "emit/printer.h"
 #include "ir/visit.h"
 #include "support/artifact.h"
@@ -91,6 +92,7 @@ class CudaPrinter : public Printer {
 
   // Of the kernel being printed.
   const Launch* launch_ = nullptr;
+  RunningWrites running_;
   Stmt body_;
   std::vector<std::string> map_names_;
   std::unordered_map<const BulkMove*, size_t> map_of_;

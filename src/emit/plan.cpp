@@ -165,16 +165,21 @@ Formula formula_of(const Expr& expr, const Program& program, const SourceLocatio
 
 bool starts_early(const Launch& launch) { return launch.waits_first || any_of(launch.body, waits_for_last_launch); }
 
-bool may_still_change(const Buffer& tensor, const Launch& launch, const Program& program) {
-  const auto reaches = [&](const Buffer& written) { return written == tensor || written->at_address; };
-  for (const Launch* later = &launch; starts_early(*later); --later) {
-    if (later == program.launches.data()) return true;
-    const Launch& earlier = later[-1];
-    // A launch with no blocks is left out, and so holds nothing back.
-    if (!Facts::on_entry(program, {}).prove(earlier.grid.front() > 0)) return true;
-    if (contains<Foreign>(earlier.body) || std::ranges::any_of(effects_of(earlier.body).writes, reaches)) return true;
+void RunningWrites::start(const Launch& launch) {
+  if (starts_early(launch)) return;
+  anything_ = false;
+  tensors_.clear();
+}
+
+void RunningWrites::add(const Launch& launch, const Program& program) {
+  const Effects effects = effects_of(launch.body);
+  for (const Buffer& written : effects.writes) {
+    if (written->scope == Scope::Global) tensors_.insert(written);
+    anything_ = anything_ || written->at_address;
   }
-  return false;
+  // A launch with no blocks is left out, and so holds nothing back.
+  anything_ =
+      anything_ || !Facts::on_entry(program, {}).prove(launch.grid.front() > 0) || contains<Foreign>(launch.body);
 }
 
 std::vector<Parameter> entry_arguments(const Program& program) {

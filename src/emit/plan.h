@@ -14,8 +14,19 @@ constexpr int kWordBits = 32;
 Artifact plan_artifact(const Program& program, const Target& target);
 
 bool starts_early(const Launch& launch);
-/// Whether a launch that still runs when `launch`, one of the program's, starts may write `tensor`.
-bool may_still_change(const Buffer& tensor, const Launch& launch, const Program& program);
+
+/// What earlier launches may still be writing when one starts. It is told of a program's launches in order.
+class RunningWrites {
+ public:
+  void start(const Launch& launch);
+  bool may_change(const Buffer& tensor) const { return anything_ || tensors_.contains(tensor); }
+  /// Counts the launch that was started last among the earlier ones.
+  void add(const Launch& launch, const Program& program);
+
+ private:
+  bool anything_ = true;  ///< Nothing is known of the work before a program's first launch.
+  BufferSet tensors_;
+};
 
 /// An integer expression of `program`'s symbols and scalar parameters, for the runtime to evaluate.
 Formula formula_of(const Expr& expr, const Program& program, const SourceLocation& where = {});
