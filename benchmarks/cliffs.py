@@ -125,17 +125,20 @@ class Times:
             yield Change("dynamic sizes - 1", usual, dynamic=LONG - 1)
 
     def argument(self, parameter, change):
-        if parameter.is_scalar() or parameter.dtype in ("int32", "int64"):
+        if parameter.dtype in ("int32", "int64"):
             raise tegula.Error(f"no value can be made up for `{parameter.name}`")
+        if parameter.is_scalar():
+            return 1.0
         shape = self.torch.Size(extent if isinstance(extent, int) else change.dynamic for extent in parameter.shape)
         late = int(parameter.name == change.shifted)
-        return self.harness.normal(shape.numel() + late, dtype=parameter.torch_dtype())[late:].view(shape)
+        values = self.harness.normal(shape.numel() + late)  # Small ones keep exponentials of their products finite.
+        return (values / 4).to(parameter.torch_dtype())[late:].view(shape)
 
     def measure(self, program, change):
         off = dict.fromkeys(["tl.disable_tma_lower", "tl.disable_wgmma", "tl.disable_warp_specialized"], True)
         kernel = tegula.compile(program, target="cuda")
         arguments = [self.argument(each, change) for each in kernel.params]
-        outputs = [value for value, each in zip(arguments, kernel.params, strict=True) if each.written]
+        outputs = [value for value, each in zip(arguments, kernel.params, strict=True) if each.written and each.shape]
         tegula.compile(program, target="cuda", pass_configs=off)(*arguments)
         expected = [output.to(self.torch.float32, copy=True) for output in outputs]
         self.harness.check(
