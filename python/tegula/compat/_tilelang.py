@@ -88,6 +88,10 @@ def _torch_dtype_names() -> dict[Any, str]:
     }
 
 
+def _no_event(*_arguments: Any, **_keywords: Any) -> None:
+    """A marker for the IKET profiler. Its session is refused, so nothing could record the event."""
+
+
 def _helpers() -> dict[str, dict[str, Any]]:
     """For each list of modules, the names that work in them."""
     return {
@@ -119,6 +123,10 @@ def _helpers() -> dict[str, dict[str, Any]]:
         },
         ".jit": {"JITImpl": JITFunction, "par_compile": tegula.par_compile},
         ".tools": {"plot_layout": tegula.plot_layout},
+        ".tools.cuda.iket": {
+            **dict.fromkeys(["mark", "payload", "range_push", "range_pop", "range_start", "range_end"], _no_event),
+            "range": lambda name, payload=None: contextlib.nullcontext(),
+        },
         ".transform .transform.pass_config": {"PassConfigKey": tegula.PassConfigKey},
         ".transform .transform.simplify": {"simplify_prim_func": lambda func: func},
         ".tvm .tvm.runtime": {"DataType": T.dtype},

@@ -150,6 +150,25 @@ def test_a_library_finds_the_modules_version_and_target_that_it_asks_for(run):
     assert printed(run(["main.py"], {"main.py": script})) == ["0.1.16 0.1.16 None", "llvm batch", "8.9 True False"]
 
 
+def test_a_kernel_with_a_profilers_markers_gives_its_result(run):
+    script = """
+        import numpy as np
+        import tilelang
+        import tilelang.language as T
+        from tilelang.tools.cuda import iket
+
+        @T.prim_func
+        def double(X: T.Tensor((4,), "int32"), Y: T.Tensor((4,), "int32")):
+            with T.Kernel(1), iket.range("all"):
+                for i in T.Parallel(4):
+                    iket.mark("element", payload=iket.payload(i, dtype="int32"))
+                    Y[i] = 2 * X[i]
+
+        print(tilelang.compile(double, out_idx=1)(np.arange(4, dtype="int32")).tolist())
+    """
+    assert printed(run(["script.py"], {"script.py": script})) == ["[0, 2, 4, 6]"]
+
+
 def test_a_visitor_strips_marker_calls_and_the_analyzer_counts_work(run):
     script = """
         import types
