@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <utility>
 
 #include "bindings/dlpack.h"
@@ -264,10 +265,12 @@ std::vector<Argument>& spare_arguments() {
 
 /// Makes it absent, and keeps the lists' memory.
 void reset(Argument& argument) {
-  Argument absent{.shape = std::move(argument.shape), .byte_strides = std::move(argument.byte_strides)};
-  absent.shape.clear();
-  absent.byte_strides.clear();
-  argument = std::move(absent);
+  Shape shape = std::move(argument.shape);
+  Shape byte_strides = std::move(argument.byte_strides);
+  shape.clear();
+  byte_strides.clear();
+  std::destroy_at(&argument);
+  new (&argument) Argument{.shape = std::move(shape), .byte_strides = std::move(byte_strides)};
 }
 
 }  // namespace

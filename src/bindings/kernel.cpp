@@ -109,11 +109,12 @@ class CallableKernel {
   const Executable& kernel() const { return *kernel_; }
   const std::vector<size_t>& outputs() const { return kernel_->outputs(); }
 
-  nb::object call(const nb::args& given, const nb::kwargs& keywords) {
-    if (!keywords.empty()) {
-      throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
-                  nb::str(keywords.keys()[0]).c_str());
-    }
+  void refuse_keywords(const nb::args& /*given*/, const nb::kwargs& keywords) const {
+    throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
+                nb::str(keywords.keys()[0]).c_str());
+  }
+
+  nb::object call(const nb::args& given) {
     return with_arguments(
         given, [&](CallArguments& call) { kernel_->run(call.arguments(), call.stream(), call.allocator()); });
   }
@@ -288,6 +289,7 @@ void bind_kernel(nb::module_& module) {
           },
           WithoutGil())
       .def("call", &CallableKernel::call)
+      .def("call", &CallableKernel::refuse_keywords)
       .def("plan", &CallableKernel::plan)
       .def("symbols", &CallableKernel::symbols)
       .def("time", &CallableKernel::time)

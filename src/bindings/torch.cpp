@@ -16,12 +16,25 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-/// Calls a method that has been looked up already.
-nb::object ask(nb::handle method, nb::handle object) {
-  return checked(PyObject_CallOneArg(method.ptr(), object.ptr()));
-}
+uint64_t as_number(const nb::object& integer) { return PyLong_AsUnsignedLongLongMask(integer.ptr()); }
 
 }  // namespace
+
+Torch::Question::Question(nb::object function) : function_(std::move(function)) {
+  PyObject* object = function_.ptr();
+  if (Py_IS_TYPE(object, &PyGetSetDescr_Type)) property_ = reinterpret_cast<PyGetSetDescrObject*>(object)->d_getset;
+  const PyMethodDef* definition = Py_IS_TYPE(object, &PyMethodDescr_Type)
+                                      ? reinterpret_cast<PyMethodDescrObject*>(object)->d_method
+                                  : PyCFunction_Check(object) ? reinterpret_cast<PyCFunctionObject*>(object)->m_ml
+                                                              : nullptr;
+  if (definition != nullptr && definition->ml_flags == METH_NOARGS) code_ = definition->ml_meth;
+}
+
+nb::object Torch::Question::operator()(nb::handle object) const {
+  if (property_ != nullptr) return checked(property_->get(object.ptr(), property_->closure));
+  if (code_ == nullptr) return object ? function_(object) : function_();
+  return checked(code_(object ? object.ptr() : PyCFunction_GET_SELF(function_.ptr()), nullptr));
+}
 
 Torch::Torch()
     : helpers_(nb::module_::import_("tegula.interop._torch")),
@@ -33,13 +46,12 @@ Torch::Torch()
       is_grad_enabled_(helpers_.attr("is_grad_enabled")),
       increment_versions_(helpers_.attr("increment_versions")),
       is_neg_(tensor_type_.attr("is_neg")),
+      requires_grad_(tensor_type_.attr("requires_grad")),
       storage_of_(tensor_type_.attr("untyped_storage")),
       start_of_(helpers_.attr("Storage").attr("data_ptr")),
-      bytes_of_(helpers_.attr("Storage").attr("nbytes")),
       empty_strided_(helpers_.attr("empty_strided")),
       empty_keywords_(nb::make_tuple(interned_name("dtype"), interned_name("device"))),
       dtype_named_(helpers_.attr("dtype_named")),
-      requires_grad_(interned_name("requires_grad")),
       current_level_(interned_name("_current_level")),
       device_(interned_name("device")) {}
 
@@ -64,26 +76,26 @@ bool Torch::is_tensor(nb::handle object) const {
   return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) != 0;
 }
 
-bool Torch::is_negated(nb::handle tensor) const { return ask(is_neg_, tensor).is(Py_True); }
+bool Torch::is_negated(nb::handle tensor) const { return is_neg_(tensor).is(Py_True); }
 
-bool Torch::needs_gradient(nb::handle tensor) const { return nb::getattr(tensor, requires_grad_).is(Py_True); }
+bool Torch::needs_gradient(nb::handle tensor) const { return requires_grad_(tensor).is(Py_True); }
 
 bool Torch::is_stored(nb::handle tensor, const Argument& elements) const {
   if (elements.is_empty()) return true;
-  const nb::object storage = ask(storage_of_, tensor);
-  const auto first = nb::cast<uint64_t>(ask(start_of_, storage));
-  return first != 0 && elements.span().last - first <= nb::cast<uint64_t>(ask(bytes_of_, storage));
+  const nb::object storage = storage_of_(tensor);
+  const uint64_t first = as_number(start_of_(storage));
+  return first != 0 && elements.span().last - first <= static_cast<uint64_t>(nb::len(storage));
 }
 
 nb::object Torch::allocate(nb::handle neighbour, nb::handle shape, nb::handle strides, std::string_view type) const {
-  const nb::object dtype = ask(dtype_named_, nb::str(type.data(), type.size()));
+  const nb::object dtype = dtype_named_(nb::str(type.data(), type.size()));
   const nb::object device = nb::getattr(neighbour, device_);
   const std::array arguments{shape.ptr(), strides.ptr(), dtype.ptr(), device.ptr()};
   return checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, empty_keywords_.ptr()));
 }
 
 void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) const {
-  if (nb::cast<int>(dispatch_modes_()) > 0 || is_tracing_().is(Py_True) ||
+  if (as_number(dispatch_modes_()) > 0 || is_tracing_().is(Py_True) ||
       nb::cast<int>(nb::getattr(forward_ad_, current_level_)) >= 0) {
     helpers_.attr("check_unwatched")(kernel, arguments);
   }
@@ -91,11 +103,16 @@ void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) con
 
 void Torch::note_writes(const Artifact& kernel, std::span<const nb::handle> given, nb::handle allocated,
                         bool any_needs_gradient) const {
-  nb::list written;
-  for (size_t index = 0; index < given.size(); ++index) {
-    if (kernel.parameters[index].written && given[index] && is_tensor(given[index])) written.append(given[index]);
+  const auto is_written = [&](size_t index) {
+    return kernel.parameters[index].written && given[index] && is_tensor(given[index]);
+  };
+  Py_ssize_t count = 0;
+  for (size_t index = 0; index < given.size(); ++index) count += is_written(index);
+  const nb::object written = checked(PyTuple_New(count));
+  for (size_t index = 0, place = 0; index < given.size(); ++index) {
+    if (is_written(index)) PyTuple_SET_ITEM(written.ptr(), place++, given[index].inc_ref().ptr());
   }
-  if (!written.empty()) increment_versions_(written);
+  if (count > 0) checked(PyObject_CallOneArg(increment_versions_.ptr(), written.ptr()));
   if (!any_needs_gradient || !is_grad_enabled_().is(Py_True)) return;
   nb::list arguments;
   for (const nb::handle object : given) arguments.append(object ? object : nb::none());

@@ -49,14 +49,28 @@ class Torch {
                    bool any_needs_gradient) const;
 
  private:
+  /// A property of PyTorch's, or a function that takes no argument but, if it is a method, its object. Going straight
+  /// to its C code saves a tenth of a launch's cost.
+  class Question {
+   public:
+    explicit Question(nanobind::object function);
+    nanobind::object operator()(nanobind::handle object = {}) const;
+
+   private:
+    nanobind::object function_;
+    PyCFunction code_ = nullptr;
+    const PyGetSetDef* property_ = nullptr;
+  };
+
   Torch();
 
   nanobind::object helpers_;
   nanobind::object tensor_type_, forward_ad_;
-  nanobind::object has_function_mode_, dispatch_modes_, is_tracing_, is_grad_enabled_, increment_versions_;
-  nanobind::object is_neg_, storage_of_, start_of_, bytes_of_;
+  Question has_function_mode_, dispatch_modes_, is_tracing_, is_grad_enabled_;
+  nanobind::object increment_versions_;
+  Question is_neg_, requires_grad_, storage_of_, start_of_;
   nanobind::object empty_strided_, empty_keywords_, dtype_named_;
-  nanobind::str requires_grad_, current_level_, device_;
+  nanobind::str current_level_, device_;
 };
 
 }  // namespace tegula

@@ -33,7 +33,8 @@ std::vector<StreamModule::Entry> StreamModule::load(const StreamGpu& gpu) const 
       throw UnsupportedError({}, "{}(): {} cannot hold a block of {} threads and {} bytes of shared memory", name_,
                              to_string(gpu.device), launch.threads, launch.shared_bytes);
     }
-    entry.resident_blocks = int64_t{count} * gpu.processors;
+    const int cluster = std::max(launch.cluster_blocks, 1);
+    entry.resident_blocks = std::max<int64_t>(int64_t{count} * gpu.processors / cluster, 1) * cluster;
   }
   return entries;
 }
