@@ -90,7 +90,7 @@ def backward(device: Device, dtype: str, dim: int) -> Attention:
         fits = 2 * keys * (block_D + queries) <= _ACCUMULATORS_PER_THREAD * tile.threads
         if device.unit == "vectors" or (fits and device.has_room(staged)):
             break
-    return tile._replace(block_D=block_D)
+    return tile._replace(block_D=block_D, stages=tile.stages + (device.unit == "wgmma" and block_D <= 64))
 
 
 def fold(device: Device, kv_heads: int, group: int, tiles: int, sight: Sight) -> int:
@@ -120,5 +120,5 @@ def paged(device: Device, dtype: str, cache_dtype: str, queries: int, dim: int, 
         staged = keys * of_keys + rows * (block_D + keys) * size
         if device.has_room(staged):
             break
-    resident = max(1, min(3 if rows <= 16 else 2, device.shared_bytes // (staged + 4096)))
+    resident = max(1, min(4 if rows <= 16 else 2, device.shared_bytes // (staged + 4096)))
     return Paged(resident * device.processors, rows, keys, 2, 128, device.step)

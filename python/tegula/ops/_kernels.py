@@ -18,6 +18,7 @@ from tegula import _core
 from tegula._settings import simulate_or_default
 from tegula.jit.kernel import JITKernel, compile
 from tegula.jit.pass_config import PassConfigKey
+from tegula.language import dtype as DType
 from tegula.math import next_power_of_2
 from tegula.ops import _tiles
 from tegula.ops._views import Place, allows_tf32
@@ -33,7 +34,6 @@ from tegula.ops.programs.softmax import softmax as softmax_program
 from tegula.ops.programs.softmax_backward import softmax_backward as softmax_backward_program
 
 _REMEMBERED_SHAPES = 4096
-_LEAST_SPLIT_DEPTH = 2048
 _Transposes = tuple[bool, bool] | None  # None for one product of matrices that are stored by rows.
 
 
@@ -95,9 +95,10 @@ def matmul(device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int
     # A size of 0 is read at the call. The length of a stored row seldom is, since it decides which copies are legal.
     transpose_a, transpose_b = transposes or (False, False)
     sizes = _M(M) if transpose_a else 0, _N(N), _K(K) if transpose_b or not transpose_a else 0
-    tile = _tiles.gemm(device, dtype, batch, M, N)
+    row_lengths = M if transpose_a else K, K if transpose_b else N
+    tile = _tiles.gemm(device, dtype, batch, M, N, K, any(length * DType(dtype).bytes % 128 for length in row_lengths))
     # Splitting sums costs a workspace at each call, and the tile seldom leaves it enough idle blocks to gain.
-    splits = 2 * tile.blocks(batch, M, N) <= device.processors and K >= _LEAST_SPLIT_DEPTH
+    splits = 2 * tile.blocks(batch, M, N) <= device.processors and K >= _tiles.LEAST_SPLIT_DEPTH
     return _matmul_program, dtype, (int(batch == 1), *sizes), transposes, tile, splits
 
 

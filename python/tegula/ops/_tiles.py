@@ -65,12 +65,13 @@ _GEMMS = {
         Gemm(128, 192, 64, 5, 256),
         Gemm(128, 160, 64, 5, 256),
         Gemm(128, 128, 64, 6, 256),
+        Gemm(64, 160, 64, 7, 128),
         Gemm(64, 128, 64, 8, 128),
         Gemm(64, 64, 128, 6, 128),
         Gemm(64, 32, 128, 8, 128),
         Gemm(32, 64, 128, 8, 128),
-        Gemm(32, 32, 256, 6, 128),
-        Gemm(16, 32, 256, 6, 128),
+        Gemm(16, 128, 128, 5, 128),
+        Gemm(16, 64, 128, 4, 128),
     ],
     "mma.sync": [Gemm(128, 128, 32, 4, 128), Gemm(64, 64, 64, 4, 128), Gemm(16, 32, 256, 3, 128)],
     "matmul2d": [Gemm(64, 128, 64, 1, 128), Gemm(32, 64, 64, 1, 128), Gemm(16, 64, 64, 1, 64)],
@@ -84,6 +85,8 @@ _GEMMS = {
     ],
     None: [Gemm(128, 128, 32, 2, 128), Gemm(64, 64, 32, 2, 128), Gemm(16, 64, 64, 2, 128)],
 }
+_TALL = Gemm(256, 128, 64, 4, 256)  # Blocks side by side then share the larger tile, which matters if rows are awkward.
+_NARROW = [Gemm(32, 32, 256, 6, 128), Gemm(16, 32, 256, 6, 128)]  # For sums too short for blocks to share.
 _LARGE_FMA = Gemm(128, 128, 16, 3, 256)  # For large GPUs, where float32 does without the matrix unit.
 # With scales, a step is 128 deep, and a tile is a multiple or a part of 128 wide.
 _SCALED_GEMMS = {
@@ -101,6 +104,7 @@ _SCALED_GEMMS = {
 _EDGE_COST = 48
 _ROW_ELEMENTS_PER_THREAD = 32
 _PIECE = 4096
+LEAST_SPLIT_DEPTH = 2048
 
 
 def _quickest(listed: list[Gemm], device: Device, batch: int, M: int, N: int) -> Gemm:
@@ -113,10 +117,13 @@ def _quickest(listed: list[Gemm], device: Device, batch: int, M: int, N: int) ->
     return min([tile for tile in listed if tile.block_M >= min(M, 64)] or listed[:1], key=cost)
 
 
-def gemm(device: Device, dtype: str, batch: int, M: int, N: int) -> Gemm:
+def gemm(device: Device, dtype: str, batch: int, M: int, N: int, K: int = 0, splits_lines: bool = False) -> Gemm:
+    """It `splits_lines` if an operand's rows are no multiple of the cache's lines."""
     listed = _GEMMS.get(device.unit, _GEMMS[None])
     if device.unit == "fma" and device.shared_bytes > 64 * 1024:
         listed = [_LARGE_FMA, *listed]
+    if device.unit == "wgmma":
+        listed = [_TALL] * splits_lines + listed + _NARROW * (K < LEAST_SPLIT_DEPTH)
     tile = _quickest(listed, device, batch, M, N)
     return tile._replace(block_K=tile.block_K * 2 // DType(dtype).bytes)
 
@@ -138,7 +145,7 @@ def int4_gemm(device: Device, dtype: str, M: int, N: int) -> Gemm:
     rows = min(max(8, next_power_of_2(M)), 128 if device.unit == "wgmma" else 64) * 2 // DType(dtype).bytes
     if rows > 32:
         return Gemm(rows, 128, 128, 4 if device.unit == "wgmma" else 2, 256)
-    columns = 64 if N >= 48 * device.processors else 32
+    columns = 64 if N >= 24 * device.processors else 32
     return Gemm(max(8, rows), columns, 256, 6 if rows <= 16 and device.unit == "wgmma" else 3, 2 * columns)
 
 
@@ -160,7 +167,7 @@ def rows(device: Device, width: int) -> Rows:
 
 def pieces(device: Device, width: int) -> Rows:
     """For a program that goes through a row once, and gains nothing by holding it all."""
-    return rows(device, width) if width <= _PIECE else Rows(1, _PIECE, min(256, device.max_threads))
+    return rows(device, width) if width <= _PIECE else Rows(1, _PIECE // 2, min(128, device.max_threads))
 
 
 def shares(device: Device, dtype: str, width: int, arrays: int) -> Shares:

@@ -54,6 +54,10 @@ def paged_attention(
             end = T.clamp(T.int32(Lengths[b]), 0, most_pages * page)
             return T.max(end - length + 1 - window, 0) // block_N if window else 0, T.ceildiv(end, block_N)
 
+        def count_of(b):
+            low, high = tiles_of(b)
+            return high - low
+
         with T.Kernel(kv_heads, runs, workers, threads=threads) as (h, run, worker):
             q = T.alloc_shared((block_M, block_D), operand)
             k = T.alloc_shared((block_N, block_D), cache_dtype)
@@ -67,19 +71,26 @@ def paged_attention(
             size, peak, shrink, total = (T.alloc_fragment((block_M,), "float32") for _ in range(4))
             top = run * block_M
 
-            tiles, before = T.alloc_var("int32"), T.alloc_var("int32")
+            tiles, before, passed, lowest, highest = (T.alloc_var("int32") for _ in range(5))
             for b in T.serial(batch):
-                tiles += tiles_of(b)[1] - tiles_of(b)[0]
+                tiles += count_of(b)
             share = T.max(T.ceildiv(tiles, workers), LEAST_SHARE)
-            for b in T.serial(batch):
+            for b in T.serial(batch):  # Finds the sequences that this worker has a part of.
+                highest += T.int32(before < (worker + 1) * share)
+                before += count_of(b)
+                lowest += T.int32(before <= worker * share)
+                passed = T.where(before <= worker * share, before, passed)
+            for b in T.serial(lowest, highest):
                 low, high = tiles_of(b)
-                end, passed = T.int32(Lengths[b]), +before
-                before += high - low
-                if h + run + worker == 0:
-                    Owners[b, 0] = passed // share
-                    Owners[b, 1] = T.ceildiv(before, share) if high > low else 0
-                begin, stop = low + T.max(worker * share - passed, 0), T.min(low + (worker + 1) * share - passed, high)
+                end, ahead = T.int32(Lengths[b]), passed - worker * share
+                passed += high - low
+                begin, stop = low + T.max(-ahead, 0), T.min(low + share - ahead, high)
                 if begin < stop:
+                    if h + run == 0:
+                        if begin == low:
+                            Owners[b, 0] = worker
+                        if stop == high:
+                            Owners[b, 1] = worker + 1
                     for i, j in T.Parallel(block_M, block_D):
                         queries[i, j] = Q[b, h * group + (top + i) % group, (top + i) // group, j]
                     if converts:  # bfloat16 has more range than float16, so each query is brought to one size.
@@ -127,7 +138,7 @@ def paged_attention(
         with T.Kernel(heads, length, batch, threads=128, name="merge_parts") as (head, position, b):
             assert 0 <= Lengths[b] <= most_pages * page, "a length is negative, or more than its pages hold"
             h, row = head // group, position * group + head % group
-            begin, stop = Owners[b, 0] + b, Owners[b, 1] + b
+            begin, stop = (T.where(count_of(b) > 0, Owners[b, side] + b, 0) for side in range(2))
             for j in T.Parallel(out_dim):
                 highest = T.alloc_var("float32", init=T.min_value("float32"))
                 merged, weight = T.alloc_var("float32"), T.alloc_var("float32")

@@ -1,7 +1,5 @@
 """RMS normalisation, a few rows for each block, with the number of rows read at the call."""
 
-import math
-
 import tegula
 import tegula.language as T
 
@@ -24,13 +22,11 @@ def rms_norm(
     matrix = T.Tensor((T.dynamic("rows"), width), dtype)
     block_width = block_width or width
     pieces = tegula.cdiv(width, block_width)
-    # No longer a vector than every row is aligned for.
-    run = math.gcd(width, 16 // T.dtype(dtype).bytes) if isinstance(width, int) else None
     gains = T.Tensor((width,), gain_dtype or dtype)
 
     @T.macro
     def load(X, Residual, x, top, left):
-        T.copy(X[top, left], x, coalesced_width=run)
+        T.copy(X[top, left], x)
         if residual:
             for i, j in T.Parallel(block_rows, block_width):
                 x[i, j] = T.cast(x[i, j] + Residual[top + i, left + j], dtype)
