@@ -1,4 +1,4 @@
-// A CUDA kernel's frame and its memory. The instructions are in cuda_statements.cpp.
+// A CUDA kernel's frame and its memory. The instructions are in cuda_statements.cpp and cuda_expressions.cpp.
 #include "emit/cuda.h"
 
 #include <algorithm>
@@ -13,20 +13,26 @@
 namespace tegula {
 namespace {
 
+/// The variables and arrays that only some rounds of a loop set. Unless they start defined, ptxas 13.0
+/// takes two that different rounds set by the same instructions for one. A product that comes first defines its sums.
+BufferSet set_in_some_rounds(const Stmt& body) {
+  BufferSet found, sums;
+  const std::function<void(const Stmt&, bool, bool)> visit = [&](const Stmt& stmt, bool in_loop, bool in_branch) {
+    const auto* product = stmt.as<MatrixMultiply>();
+    if (product && !found.contains(root(product->c.buffer))) sums.insert(root(product->c.buffer));
+    if (in_branch && stmt.is<Store, Move>()) found.merge(effects_of(stmt).writes);
+    in_branch = in_branch || (in_loop && stmt.is<If>());
+    in_loop = in_loop || stmt.is<While>() || (stmt.is<For>() && stmt.as<For>()->unroll != For::kUnrollFully);
+    visit_fields(stmt, {.stmt = [&](const Stmt& part) { visit(part, in_loop, in_branch); }});
+  };
+  if (body) visit(body, false, false);
+  std::erase_if(found, [&](const Buffer& buffer) { return sums.contains(buffer); });
+  return found;
+}
+
 constexpr std::string_view kForeignOnCuda =
 #include "prelude/foreign.h.inc"
     ;
-
-/// If `expr` is max(min(x, c), 0) in Int32, with a constant c above 0, then x and c.
-Exprs clamp_ending_at_zero(const Expr& expr) {
-  if (expr->op != Op::Max || expr->type != DType::Int32) return {};
-  const size_t zero = expr->operands[0].is(0) ? 0 : 1;
-  const Expr& inner = expr->operands[1 - zero];
-  if (!expr->operands[zero].is(0) || inner->op != Op::Min) return {};
-  const size_t limit = inner->operands[0].constant() ? 0 : 1;
-  if (inner->operands[limit].constant().value_or(0) <= 0) return {};
-  return {inner->operands[1 - limit], inner->operands[limit]};
-}
 
 int index_of(const Buffer& tensor, const Program& program) {
   const auto parameter = std::ranges::find(program.parameters, tensor, &Parameter::tensor);
@@ -109,6 +115,7 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   enter_scope();
   plan_tensor_maps(plan);
   open(text("{}(\n    {})", plan.entry, join(declare_parameters(), ",\n    ")));
+  set_in_some_rounds_ = set_in_some_rounds(body_);
   print_setup();
   // No block's shared memory is reached before it has set up its barriers, or after it has ended.
   const bool is_reached = any_of(body_, reaches_other_blocks);
@@ -172,11 +179,13 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
 }
 
 void CudaPrinter::print_setup() {
+  // The shuffle that makes it uniform delays the first load, and only warps that act as one gain by it.
+  const bool is_uniform = contains<Team, MatrixMultiply, BulkMove, Shuffle, AwaitPhase>(body_);
   const std::pair<Expr, std::string> indices[] = {
       {launch_->blocks.front(), "blockIdx.x"},
       {launch_->launched, "gridDim.x"},
       {launch_->thread, "threadIdx.x"},
-      {launch_->warp, "tg::warp_index()"},
+      {launch_->warp, text("tg::warp_index<{}, {}>()", ceil_divide(launch_->threads, target_.warp_size), is_uniform)},
       {launch_->lane, text("threadIdx.x % {}", target_.warp_size)},
   };
   for (const auto& [variable, value] : indices) {
@@ -211,35 +220,6 @@ std::string CudaPrinter::pointer(const Buffer& buffer) const {
   const std::string storage = storage_name(buffer->type);
   if (is_scalar(buffer)) return text("tg::view<{}>(&{})", storage, name(buffer));
   return storage == storage_name(root(buffer)->type) ? name(buffer) : text("tg::view<{}>({})", storage, name(buffer));
-}
-
-Printer::Code CudaPrinter::spell(const Expr& expr) {
-  if (const Exprs clamp = clamp_ending_at_zero(expr); !clamp.empty()) {
-    // For Hopper, ptxas 13.0 would fuse max(min(x, c), 0) and a test for c into one VIMNMX.RELU. NVIDIA reports that it
-    // miscompiles that instruction, and a grouped GEMM with it gave wrong values.
-    return {text("tg::min(tg::max({}, 0), {})", print(clamp[0]), print(clamp[1]))};
-  }
-  if (expr->op == Op::Divide && expr->type != DType::Float64) {
-    const Expr dividend = cast(DType::Float32, expr->operands[0]);
-    const Expr divisor = cast(DType::Float32, expr->operands[1]);
-    if (expr->type != DType::Float32) return code(cast(expr->type, dividend / divisor));
-    const std::string first = print(dividend);
-    return {text("tg::divide({}, {})", first, print(divisor))};
-  }
-  if (expr->type != DType::Float16 && expr->type != DType::BFloat16) return Printer::spell(expr);
-  if (expr->op == Op::Call && expr->function == Function::Abs) {
-    const Expr bits = reinterpret(DType::UInt16, expr->operands[0]);
-    return code(reinterpret(expr->type, binary(Op::BitAnd, bits, INT16_MAX)));
-  }
-  const char* function = expr->op == Op::Add        ? "add"
-                         : expr->op == Op::Min      ? "lesser"
-                         : expr->op == Op::Max      ? "greater"
-                         : expr->op == Op::Subtract ? "subtract"
-                         : expr->op == Op::Multiply ? "multiply"
-                                                    : nullptr;
-  if (function == nullptr) return Printer::spell(expr);
-  const std::string first = print(expr->operands[0]);
-  return {text("tg::{}({}, {})", function, first, print(expr->operands[1]))};
 }
 
 void CudaPrinter::store_element(const Element& element, const Expr& value) {

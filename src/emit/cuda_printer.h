@@ -98,6 +98,7 @@ class CudaPrinter : public Printer {
   std::unordered_map<const BulkMove*, size_t> map_of_;
   BufferSet handed_over_;  ///< The tensors through which bulk copies and other accesses pass data to each other.
   BufferSet announcing_sends_;
+  BufferSet set_in_some_rounds_;
   std::vector<int> registers_;    ///< What each thread of each register group has at this point.
   bool saves_registers_ = false;  ///< The user has counted them, and left none for addresses that a loop could keep.
   int sharing_blocks_ = 1;        ///< How many share each product in tensor memory.

@@ -56,12 +56,13 @@ void CudaPrinter::print_node(const Allocate& allocate) {
   if (buffer->tiles) return allocate_tiles(buffer);
   const std::string storage = storage_name(buffer->type);
   if (allocate.address) {
-    const std::string start = print(allocate.address);
-    return line(text("const auto {} = tg::tensor_at<{}>({});", declare(buffer), storage, start));
+    const std::string address = print(allocate.address);
+    return line(text("const auto {} = tg::tensor_at<{}>({});", declare(buffer), storage, address));
   }
-  if (is_scalar(buffer)) return line(text("{} {};", storage, declare(buffer)));
+  const char* start = set_in_some_rounds_.contains(buffer) ? " TG_DEFINED" : "";
+  if (is_scalar(buffer)) return line(text("{} {}{};", storage, declare(buffer), start));
   const int64_t count = std::max<int64_t>(storage_bytes(buffer) / bytes_of(buffer->type), 1);
-  line(text("alignas(16) tg::Local<{}, {}> {};", storage, count, declare(buffer)));
+  line(text("alignas(16) tg::Local<{}, {}> {}{};", storage, count, declare(buffer), start));
 }
 
 void CudaPrinter::print_node(const Atomic& atomic) {
@@ -201,7 +202,7 @@ void CudaPrinter::print_node(const Fence& fence) {
     return pin(fence.registers);
   }
   pin(fence.registers);
-  if (fence.kind == Fence::Kind::AsyncProxy && !launch_->cluster.empty()) return invoke("tg::fence_cluster_proxy");
+  if (fence.kind == Fence::Kind::AsyncProxy && contains<Send>(body_)) return invoke("tg::fence_cluster_proxy");
   invoke(fence.kind == Fence::Kind::Matrix ? "tg::fence_matrix" : "tg::fence_async_proxy");
 }
 

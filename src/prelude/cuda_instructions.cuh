@@ -46,9 +46,10 @@ TG_FUNCTION u32 match(u32 value) { return __match_any_sync(~0u, value); }
 
 // for: warp_index
 // A shuffled value is one that ptxas knows the warp to agree on, so what follows from it stays in uniform registers.
+template <int Warps = 32, bool Uniform = true>
 TG_FUNCTION int warp_index() {
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  __builtin_assume(u32(warp) < 32);
+  const int warp = Uniform ? __shfl_sync(~0u, threadIdx.x / 32, 0) : threadIdx.x / 32;
+  __builtin_assume(u32(warp) < Warps);
   return warp;
 }
 

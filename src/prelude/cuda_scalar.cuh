@@ -56,9 +56,10 @@ TG_FUNCTION double max(double a, double b) { return ::fmax(a, b); }
     asm(instruction : "=h"(result) : "h"(u16(a)), "h"(u16(b))); \
     return T(result);                                           \
   }
-TG_NARROW(add, half, "add.rn.f16 %0, %1, %2;")
-TG_NARROW(subtract, half, "sub.rn.f16 %0, %1, %2;")
-TG_NARROW(multiply, half, "mul.rn.f16 %0, %1, %2;")
+// With no rounding named, ptxas may fuse a product into a sum, as it does for floats.
+TG_NARROW(add, half, "add.f16 %0, %1, %2;")
+TG_NARROW(subtract, half, "sub.f16 %0, %1, %2;")
+TG_NARROW(multiply, half, "mul.f16 %0, %1, %2;")
 #if __CUDA_ARCH__ >= 800
 TG_NARROW(lesser, half, "min.f16 %0, %1, %2;")
 TG_NARROW(greater, half, "max.f16 %0, %1, %2;")
@@ -105,9 +106,9 @@ TG_FUNCTION u32 pair_fma(u32 a, u32 b, u32 c) {
       asm(of_bfloat16 : "=r"(a) : "r"(a), "r"(b));                      \
     return a;                                                           \
   }
-TG_PAIR(pair_add, "add.rn", "{.reg .b32 k; mov.b32 k, 0x3f803f80; fma.rn.bf16x2 %0, %2, k, %1;}")
-TG_PAIR(pair_subtract, "sub.rn", "{.reg .b32 k; mov.b32 k, 0xbf80bf80; fma.rn.bf16x2 %0, %2, k, %1;}")
-TG_PAIR(pair_multiply, "mul.rn", "{.reg .b32 k; mov.b32 k, 0x80008000; fma.rn.bf16x2 %0, %1, %2, k;}")
+TG_PAIR(pair_add, "add", "{.reg .b32 k; mov.b32 k, 0x3f803f80; fma.rn.bf16x2 %0, %2, k, %1;}")
+TG_PAIR(pair_subtract, "sub", "{.reg .b32 k; mov.b32 k, 0xbf80bf80; fma.rn.bf16x2 %0, %2, k, %1;}")
+TG_PAIR(pair_multiply, "mul", "{.reg .b32 k; mov.b32 k, 0x80008000; fma.rn.bf16x2 %0, %1, %2, k;}")
 TG_PAIR(pair_min, "min", "min.bf16x2 %0, %1, %2;")
 TG_PAIR(pair_max, "max", "max.bf16x2 %0, %1, %2;")
 #else
@@ -135,9 +136,9 @@ TG_FUNCTION u32 pair_fma(u32 a, u32 b, u32 c) {
     asm(instruction ".f16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b)); \
     return a;                                                         \
   }
-TG_PAIR_OF_HALVES(pair_add, add, "add.rn")
-TG_PAIR_OF_HALVES(pair_subtract, subtract, "sub.rn")
-TG_PAIR_OF_HALVES(pair_multiply, multiply, "mul.rn")
+TG_PAIR_OF_HALVES(pair_add, add, "add")
+TG_PAIR_OF_HALVES(pair_subtract, subtract, "sub")
+TG_PAIR_OF_HALVES(pair_multiply, multiply, "mul")
 TG_PAIR(pair_min, lesser)
 TG_PAIR(pair_max, greater)
 #endif
@@ -233,6 +234,16 @@ TG_FUNCTION bool isfinite(T x) {
   return ::fabs(x) < T(bit_cast<float>(0x7f800000));
 }
 
+// for: mask_and_set mask_and_flip
+// An instruction holds one constant, so ptxas would make two of `x & mask | bits` before it spent a register.
+#define TG_MASKED(name, table)                                                    \
+  TG_FUNCTION u32 name(u32 x, u32 mask, u32 bits) {                               \
+    asm("lop3.b32 %0, %0, %1, %2, " #table ";" : "+r"(x) : "r"(mask), "r"(bits)); \
+    return x;                                                                     \
+  }
+TG_MASKED(mask_and_set, 0xea)
+TG_MASKED(mask_and_flip, 0x6a)
+
 // for: popcount clz
 TG_FUNCTION int popcount(u32 x) { return __popc(x); }
 TG_FUNCTION int popcount(u64 x) { return __popcll(x); }
@@ -256,10 +267,10 @@ TG_FAST(fast_cos, cos)
 // for: divide
 // The built-in division branches for each element, and calls a slow routine on such values as 1 / inf, which an
 // activation meets all the time. This has no branch, and shares its first half between dividends.
-TG_FUNCTION float divide(float a, float b) {
-  const float scale = ::fabsf(b) > 0x1p126f ? 0.25f : ::fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f;
+TG_FUNCTION float divide(float a, float b, bool is_at_least_one = false) {
+  const float scale = is_at_least_one ? 1.0f : ::fabsf(b) > 0x1p126f ? 0.25f : ::fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f;
   b *= scale;
-  const float rough = fast_reciprocal(b);
+  const float rough = is_at_least_one ? fast_reciprocal(b * 0.25f) * 0.25f : fast_reciprocal(b);
   const float reciprocal = ::fmaf(::fmaf(-b, rough, 1.0f), rough, rough);
   a *= scale;
   const float estimate = a * rough;

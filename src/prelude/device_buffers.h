@@ -9,6 +9,7 @@ template <class T>
 using Aliased = T*;
 template <class T, int Count>
 using Local = T[Count];
+#define TG_DEFINED = {}
 
 // for: shared shared_memory
 extern __shared__ __align__(1024) char shared_memory[];

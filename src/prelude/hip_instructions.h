@@ -114,7 +114,10 @@ TG_FUNCTION u32 ballot(bool value) {
 }
 
 // for: warp_index
-TG_FUNCTION int warp_index() { return __builtin_amdgcn_readfirstlane(threadIdx.x / TG_WAVE); }
+template <int Warps = 0, bool Uniform = true>
+TG_FUNCTION int warp_index() {
+  return __builtin_amdgcn_readfirstlane(threadIdx.x / TG_WAVE);
+}
 
 // for: elect
 TG_FUNCTION bool elect() { return threadIdx.x % 32 == 0; }

@@ -94,8 +94,12 @@ TG_FUNCTION float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
 TG_FUNCTION float fast_sin(float x) { return __builtin_sinf(x); }
 TG_FUNCTION float fast_cos(float x) { return __builtin_cosf(x); }
 
+// for: mask_and_set mask_and_flip
+TG_FUNCTION u32 mask_and_set(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+TG_FUNCTION u32 mask_and_flip(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
+
 // for: divide
-TG_FUNCTION float divide(float a, float b) { return a / b; }
+TG_FUNCTION float divide(float a, float b, bool /*is_at_least_one*/ = false) { return a / b; }
 
 // for: exact_add exact_subtract exact_multiply exact_divide exact_fma exact_sqrt
 // The device rounds to nearest. For another mode, a float's operation is done in double and then stepped to the right

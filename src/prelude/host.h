@@ -159,7 +159,7 @@ TG_FUNCTION float erf(float x) {
   return copysign(size < 1 ? near : far, x);
 }
 
-TG_FUNCTION float divide(float a, float b) { return a / b; }
+TG_FUNCTION float divide(float a, float b, bool /*is_at_least_one*/ = false) { return a / b; }
 TG_FUNCTION float fast_exp2(float x) { return exp2(x); }
 TG_FUNCTION float fast_log2(float x) { return log2(x); }
 TG_FUNCTION float fast_reciprocal(float x) { return 1 / x; }

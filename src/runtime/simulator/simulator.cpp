@@ -243,7 +243,8 @@ class SimulatedModule : public Module {
     const Artifact::Launch& plan = artifact_.launches[index];
     int64_t blocks = plan.blocks.evaluate(symbols);
     if (blocks <= 0) return;
-    if (plan.persistent) blocks = persistent_blocks(blocks);
+    const int64_t cluster = std::max(plan.cluster_blocks, 1);
+    if (plan.persistent) blocks = persistent_blocks(blocks / cluster) * cluster;
     if (plan.cooperative && blocks * plan.threads > kMostResidentThreads) {
       throw UnsupportedError({}, "`{}` launches {} blocks of {} threads, more than can run at once", artifact_.name,
                              blocks, plan.threads);

@@ -104,7 +104,12 @@ TG_FUNCTION u32 match(u32 value, TG_LINE) {
   for (int lane = 0; lane < 32; ++lane) lanes |= u32(shuffle(value, lane, 32, line) == value) << lane;
   return lanes;
 }
-TG_FUNCTION int warp_index() { return host->position(Position::Thread) / 32; }
+TG_FUNCTION u32 mask_and_set(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+TG_FUNCTION u32 mask_and_flip(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
+template <int Warps = 0, bool Uniform = true>
+TG_FUNCTION int warp_index() {
+  return host->position(Position::Thread) / 32;
+}
 TG_FUNCTION bool elect(TG_LINE) { return host->elect(line); }
 
 TG_FUNCTION void sync_warp(TG_LINE) { host->sync_warp(line); }

@@ -81,6 +81,9 @@ using Output = Array<T>;
 template <class T>
 using Aliased = Array<T>;
 
+// A start that the device gives only for its compiler's sake is none that a program may read.
+#define TG_DEFINED
+
 template <class T, int Count>
 struct Local : Array<T> {
   alignas(16) T elements[Count];

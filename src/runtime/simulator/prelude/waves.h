@@ -3,7 +3,10 @@ namespace tg {
 
 constexpr int kWave = TG_GFX < 1000 ? 64 : 32;
 
-TG_FUNCTION int wave_index() { return host->position(Position::Thread) / kWave; }
+template <int Warps = 0, bool Uniform = true>
+TG_FUNCTION int wave_index() {
+  return host->position(Position::Thread) / kWave;
+}
 #define warp_index wave_index
 TG_FUNCTION void sync_wave(TG_LINE) { host->sync_wave(line); }
 
