@@ -16,6 +16,16 @@ struct Dependence::Control {
 Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source)
     : Dependence(body, std::move(is_source), false, {}) {}
 
+Dependence Dependence::on_variables(const Stmt& body, std::vector<Var> sources) {
+  return {body, [sources = std::move(sources)](const Expr& node) {
+            return std::ranges::count(sources, node.get(), &Expr::get) > 0;
+          }};
+}
+
+Dependence Dependence::on_data(const Stmt& body) {
+  return {body, [](const Expr& node) { return node->op == Op::Load; }};
+}
+
 Dependence::Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source, bool trusts_collectives,
                        std::unordered_set<const void*> ignored)
     : is_source_(std::move(is_source)), trusts_collectives_(trusts_collectives), ignored_(std::move(ignored)) {

@@ -13,6 +13,9 @@ class Dependence {
  public:
   /// `is_source` is asked about each variable and each load.
   Dependence(const Stmt& body, std::function<bool(const Expr&)> is_source);
+  static Dependence on_variables(const Stmt& body, std::vector<Var> sources);
+  /// What depends on any load.
+  static Dependence on_data(const Stmt& body);
   /// What may differ between the threads of a team. Control flow around a tile operation is the same for all of them,
   /// since the language demands that. The statements whose ids are `ignored` count as absent.
   static Dependence on_thread(const Launch& launch, std::unordered_set<const void*> ignored = {});

@@ -285,9 +285,9 @@ bool may_be_one_tensor(const Buffer& a, const Buffer& b) {
 
 }  // namespace
 
-std::vector<std::vector<int>> find_clashes(const Program& program) {
+Clashes find_clashes(const Program& program) {
   const std::vector<Parameter>& parameters = program.parameters;
-  std::vector<std::vector<int>> clashes(parameters.size());
+  Clashes clashes(parameters.size());
   std::optional<Touches> touches;
   for (size_t output = 0; output < parameters.size(); ++output) {
     for (int other = 0; other < std::ssize(parameters); ++other) {
@@ -297,6 +297,17 @@ std::vector<std::vector<int>> find_clashes(const Program& program) {
     }
   }
   return clashes;
+}
+
+BufferSet passed_alike(const Buffer& output, const Program& program, const Clashes& clashes) {
+  const std::vector<Parameter>& parameters = program.parameters;
+  const size_t position = std::ranges::find(parameters, output, &Parameter::tensor) - parameters.begin();
+  BufferSet others;
+  for (int other = 0; position < clashes.size() && other < std::ssize(parameters); ++other) {
+    if (may_be_one_tensor(output, parameters[other].tensor) && std::ranges::count(clashes[position], other) == 0)
+      others.insert(parameters[other].tensor);
+  }
+  return others;
 }
 
 }  // namespace tegula

@@ -259,6 +259,12 @@ Form Normaliser::opaque(const Expr& expr) const {
     const bool fits = range.least >= room.least && range.most <= room.most && operands[0]->type != DType::UInt64;
     return fits ? atom(node, range, divisor_of(inner)) : atom(node, {});
   }
+  if (node->op == Op::ShiftLeft && operands[0].constant() > 0) {
+    const Interval bits = bounds(form(operands[1]));
+    const int64_t value = operands[0]->integer;
+    if (bits.least >= 0 && bits.most < bits_of(node->type) - 1 && value <= range_of(node->type).most >> bits.most)
+      return atom(node, {value << bits.least, value << bits.most});
+  }
   const bool bitwise = node->op == Op::BitAnd || node->op == Op::BitOr || node->op == Op::BitXor;
   if (node->op != Op::Select && !bitwise) return atom(node, {});
 

@@ -29,7 +29,7 @@ std::vector<Artifact::Requirement> take_requirements(Program& program) {
 
 /// Notes what a call may leave out or pass twice. That is judged on the user's program, so that it is the same for
 /// every target.
-void describe_uses(const Program& program, Artifact& artifact) {
+void describe_uses(const Program& program, Clashes clashes, Artifact& artifact) {
   BufferSet named(program.workspaces.begin(), program.workspaces.end());
   std::set<const ExprNode*> needed;
   const auto need = [&](const Expr& expr) { walk(expr, [&](const Expr& part) { needed.insert(part.get()); }); };
@@ -44,7 +44,6 @@ void describe_uses(const Program& program, Artifact& artifact) {
     std::ranges::for_each(buffer->shape, need);
     std::ranges::for_each(buffer->strides, need);
   }
-  std::vector<std::vector<int>> clashes = find_clashes(program);
   for (size_t index = 0; index < program.parameters.size(); ++index) {
     const Buffer& tensor = program.parameters[index].tensor;
     artifact.parameters[index].unused = tensor && !named.contains(tensor);
@@ -68,10 +67,11 @@ Lowered lower(const Program& program, const Target& target, const Variant& varia
   if (!program.options.allow_tf32) std::erase_if(lowered.target.units, std::mem_fn(&MatrixUnit::cuts_float32));
   Program rest = program;
   std::vector<Artifact::Requirement> requirements = take_requirements(rest);
-  lowered.artifact = emit(run_pipeline(std::move(rest), lowered.target, variant, lowered.report, observer),
+  Clashes clashes = find_clashes(program);
+  lowered.artifact = emit(run_pipeline(std::move(rest), clashes, lowered.target, variant, lowered.report, observer),
                           lowered.target, line_directives);
   lowered.artifact.requirements = std::move(requirements);
-  describe_uses(program, lowered.artifact);
+  describe_uses(program, std::move(clashes), lowered.artifact);
   lowered.report.launches.clear();
   for (const Artifact::Launch& launch : lowered.artifact.launches) {
     lowered.report.launches.push_back({.threads = launch.threads, .shared_bytes = launch.shared_bytes});

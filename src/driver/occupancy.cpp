@@ -9,7 +9,7 @@
 namespace tegula {
 namespace {
 
-/// The blocks that a processor should be asked to hold; 0 if one more than now is out of reach, or of no use.
+/// The blocks that a processor should be asked to hold; 0 if more than now are out of reach, or of no use.
 int more_blocks(const Launch& launch, const Report::Resources& used, const Target& target) {
   // Beyond this part of the registers, the compiler would have to spill.
   constexpr double kLeastKept = 0.7;
@@ -18,12 +18,16 @@ int more_blocks(const Launch& launch, const Report::Resources& used, const Targe
   if (is_decided || used.registers == 0 || used.spilled_bytes != 0) return 0;
   const int64_t threads = round_up(launch.threads, target.warp_size);
   const int64_t blocks = target.processor_registers / (threads * round_up(used.registers, Target::kRegisterStep));
-  const int64_t allowed =
-      target.registers_on_entry((blocks + 1) * threads) / Target::kRegisterStep * Target::kRegisterStep;
-  const bool gains = blocks * threads < target.rates.busy_threads &&
-                     blocks_in_shared_memory(used.shared_bytes, target) > blocks &&
-                     block_count(launch).constant().value_or(INT64_MAX) > blocks * target.processors;
-  return gains && static_cast<double>(allowed) >= kLeastKept * used.registers ? static_cast<int>(blocks + 1) : 0;
+  const auto gains = [&](int64_t wanted) {
+    const int64_t allowed = target.registers_on_entry(wanted * threads) / Target::kRegisterStep * Target::kRegisterStep;
+    return wanted > blocks && static_cast<double>(allowed) >= kLeastKept * used.registers &&
+           blocks_in_shared_memory(used.shared_bytes, target) >= wanted &&
+           block_count(launch).constant().value_or(INT64_MAX) > blocks * target.processors;
+  };
+  // A thread with so few registers has few loads in flight, and only a full processor then keeps the memory busy.
+  const int64_t most = std::min<int64_t>(target.max_processor_threads / threads, target.max_processor_blocks);
+  if (gains(most)) return static_cast<int>(most);
+  return blocks * threads < target.rates.busy_threads && gains(blocks + 1) ? static_cast<int>(blocks + 1) : 0;
 }
 
 }  // namespace
@@ -31,6 +35,7 @@ int more_blocks(const Launch& launch, const Report::Resources& used, const Targe
 Compiled with_most_blocks(const Program& program, const std::function<Compiled(const Program&)>& compile) {
   Compiled free = compile(program);
   const std::vector<Report::Resources>& before = free.lowered.report.launches;
+  if (before.size() != program.launches.size()) return free;  // The passes have added one.
   Program tighter = program;
   std::vector<Report::Entry> entries;
   for (size_t index = 0; index < before.size(); ++index) {
@@ -43,7 +48,12 @@ Compiled with_most_blocks(const Program& program, const std::function<Compiled(c
   }
   if (entries.empty()) return free;
 
-  Compiled held = compile(tighter);
+  Compiled held;
+  try {
+    held = compile(tighter);
+  } catch (const Error&) {  // One instruction may need more registers than are left.
+    return free;
+  }
   Report& report = held.lowered.report;
   const auto slows_products = [](const Report& one) {
     return one.compiler_log.find("Potential Performance Loss") != std::string::npos;

@@ -11,6 +11,7 @@
 #include "passes/layouts/layouts.h"
 #include "passes/lower/lower.h"
 #include "passes/normalise/normalise.h"
+#include "passes/normalise/realign_operands.h"
 #include "passes/overlap/overlap.h"
 #include "passes/schedule/schedule.h"
 #include "passes/select/select.h"
@@ -79,6 +80,7 @@ const std::vector<Stage> kForThreads{
     // Copies are still whole here, so they can be moved to another team or iteration.
     {Phase::Schedule, {
         PASS(group_loads),
+        PASS(deepen_handovers),
         PASS(form_teams),
         PASS(store_in_bulk),
         PASS(prefetch),
@@ -124,7 +126,8 @@ const std::vector<Stage> kForThreads{
         PASS(unroll_loads),
         PASS(report_accesses),
         PASS(widen_indices),
-        PASS(wrap_integers)}},
+        PASS(wrap_integers),
+        PASS(hoist_divisions)}},
 };
 
 /// One thread runs a whole block, so there is nothing to lay out or synchronise.
@@ -162,7 +165,8 @@ struct Attempt {
 
 class Pipeline {
  public:
-  Pipeline(const Target& target, const PassObserver& observer) : target_(target), observer_(observer) {}
+  Pipeline(const Target& target, const Clashes& clashes, const PassObserver& observer)
+      : target_(target), clashes_(clashes), observer_(observer) {}
 
   void show(std::string_view pass, const Program& program, Phase done) const {
     if (observer_) observer_(pass, program);
@@ -184,7 +188,7 @@ class Pipeline {
 
  private:
   Attempt attempt(Attempt state, const Budget& budget) const {
-    const Context context{state.program, target_, state.report, budget};
+    const Context context{state.program, target_, state.report, budget, clashes_};
     Launch& launch = state.program.launches.front();
     Phase done = Phase::Build;
     for (const Stage& stage : target_.blocks_are_tasks ? kForTasks : kForThreads) {
@@ -217,6 +221,7 @@ class Pipeline {
   }
 
   const Target& target_;
+  const Clashes& clashes_;
   const PassObserver& observer_;
   bool verifies_ = std::getenv("TEGULA_VERIFY") != nullptr;  // NOLINT(concurrency-mt-unsafe)
 };
@@ -230,11 +235,12 @@ void chain(std::vector<Launch>& launches) {
 
 }  // namespace
 
-Program run_pipeline(Program program, const Target& target, const Variant& variant, Report& report,
-                     const PassObserver& observer) {
-  const Pipeline pipeline(target, observer);
+Program run_pipeline(Program program, const Clashes& clashes, const Target& target, const Variant& variant,
+                     Report& report, const PassObserver& observer) {
+  const Pipeline pipeline(target, clashes, observer);
   pipeline.show("build", program, Phase::Build);
   program = assume_alignment(std::move(program), target, variant, report);
+  program = realign_operands(std::move(program), target, report);
   Attempt state{std::move(program), report};
   std::vector<Launch> launches = std::exchange(state.program.launches, {});
   for (Launch& launch : launches) {

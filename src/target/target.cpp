@@ -73,6 +73,7 @@ Target nvidia(std::string_view name, int capability, bool is_specific) {
   }
   if (capability / 10 == 12) target.scaled_units = nvidia_scaled_units();
   if (hopper_only) {
+    target.rates.shares_loads = true;
     // Of ptxas 13.0.
     target.quirks = {
         .reuses_invariant_operands = true, .reuses_cleared_sums = true, .traps_spoil_sums = true, .hoists_waits = true};

@@ -133,6 +133,7 @@ struct Target {
     int64_t memory_cycles = 1000;             ///< and how long a load then takes.
     int64_t barrier_cycles = 30;
     int64_t block_start_cycles = 500;
+    bool shares_loads = false;  ///< A tile that goes to two blocks of a cluster is read from the last cache once.
   };
 
   /// Habits of the device's compiler that the code for an asynchronous matrix unit works around.

@@ -63,7 +63,7 @@ class Comparison:
     def forced(self):
         """A third of the seeds take the candidates that are predicted to be cheapest. The rest take each in turn."""
         turn, way = divmod(self.seed, 3)
-        return {"tegula.schedule": [0, 1, 1 + turn % 4][way], "tegula.layouts": [0, 1 + turn % 24, 0][way]}
+        return {"tegula.schedule": [0, 1, 1 + turn % 5][way], "tegula.layouts": [0, 1 + turn % 24, 0][way]}
 
     def compile(self, program, target):
         name, _, simulate = target.partition(",")

@@ -30,7 +30,7 @@ _MOST_FAILURES_SHOWN = 10
 # The share of elements that may mismatch is for noise, which every candidate has. So a candidate fails if its worst
 # element is out by more than the first of these times its allowance, and by the second times the best candidate's.
 _NOISE, _FAR_WORSE = 2, 4
-_SCHEDULES = range(1, 5)
+_SCHEDULES = range(1, 6)
 _LEAST_GAIN = 0.02  # Of another schedule over the compiler's own. Less may be noise.
 
 

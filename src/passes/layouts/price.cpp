@@ -7,9 +7,9 @@
 
 #include "analysis/address.h"
 #include "analysis/effects.h"
+#include "passes/cost/effort.h"
 #include "passes/cost/resources.h"
 #include "passes/cost/trips.h"
-#include "passes/cost/work.h"
 
 namespace tegula::layouts {
 namespace {
@@ -144,10 +144,12 @@ Price Pricer::of_traffic(const Traffic& traffic, const Loop& owner, const Layout
     each = kGlobalInstruction + std::max(fetched, static_cast<double>(lines_touched(addresses, bytes)));
   }
   // A copy that is too narrow to be asynchronous makes its threads wait for the data.
-  if (loop.asynchronous && is_global && bytes < kRegisterBytes) each *= 2;
+  const bool waits = loop.asynchronous && is_global && bytes < kRegisterBytes;
+  if (waits) each *= 2;
   const double line = is_global ? kGlobalInstruction / 4 + 4 * sector : 1;
   const double lines = static_cast<double>(volume(layout.shape()) * size) / Placement::kLineBytes;
-  return {.cycles = instructions * each, .least = std::min(instructions * each, lines * line)};
+  return {.cycles = instructions * each + (waits ? static_cast<double>(target_.rates.memory_cycles) / 2 : 0),
+          .least = std::min(instructions * each, lines * line)};
 }
 
 Price Pricer::of_work(const Loop& loop, const Layout& layout) {

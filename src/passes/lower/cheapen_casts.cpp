@@ -88,7 +88,8 @@ Expr cheapen(const Expr& node, const Facts& facts) {
   if (const Expr wide = is_byte ? by_counting(counted, DType::Float32) : Expr()) return cast(type, wide);
   // A printer would go through Float64, so as to round only once.
   if (type != DType::BFloat16 || bits_of(value->type) < 32) return node;
-  if (counted.least >= -kExactInFloat && counted.least + counted.most <= kExactInFloat)
+  const bool is_power = value->op == Op::ShiftLeft && value->operands[0].is(1);
+  if (is_power || (counted.least >= -kExactInFloat && counted.least + counted.most <= kExactInFloat))
     return cast(type, cast(DType::Float32, value));
   return value->size <= kLargestRepeated ? cast(type, cast(DType::Float32, with_sticky_bit(value))) : node;
 }

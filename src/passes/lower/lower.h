@@ -17,5 +17,6 @@ Pass unroll_loads;
 Pass report_accesses;
 Pass widen_indices;
 Pass wrap_integers;
+Pass hoist_divisions;
 
 }  // namespace tegula

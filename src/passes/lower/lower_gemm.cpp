@@ -120,22 +120,27 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
     return {{gemm.scales[0].codes.buffer, {row * steps + step}, true},
             {gemm.scales[1].codes.buffer, {column * steps + step}, true}};
   };
+  const auto each_tile = [&](const std::function<Stmt(const Expr&, const Expr&)>& body) {
+    return unrolled("row", tiles_m, [&](const Expr& row) {
+      return unrolled("column", tiles_n, [&](const Expr& column) { return body(row, column); });
+    });
+  };
+  const auto instruction = [&](const Expr& row, const Expr& column, const Expr& step) -> Stmt {
+    return {MatrixMultiply{
+                .unit = unit.opaque ? nullptr : &unit,
+                .n = width,
+                .a = left.operand(step, group % gemm.groups_m, row, unit.m),
+                .b = right.operand(step, group / gemm.groups_m, column, width),
+                .c = {sums, {(row * tiles_n + column) * (unit.opaque ? 1 : unit.m * width / unit.threads)}, true},
+                .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true),
+                .pattern = pattern_at(row, step),
+                .scales = scales_at(row, column, step)},
+            where};
+  };
   const auto one_step = [&](const Expr& step) {
     const Facts facts = lowering.site.facts.assuming(takes_part).assuming(both(step >= 0, step < steps));
-    const Stmt instructions = unrolled("row", tiles_m, [&](const Expr& row) {
-      return unrolled("column", tiles_n, [&](const Expr& column) -> Stmt {
-        return {MatrixMultiply{
-                    .unit = unit.opaque ? nullptr : &unit,
-                    .n = width,
-                    .a = left.operand(step, group % gemm.groups_m, row, unit.m),
-                    .b = right.operand(step, group / gemm.groups_m, column, width),
-                    .c = {sums, {(row * tiles_n + column) * (unit.opaque ? 1 : unit.m * width / unit.threads)}, true},
-                    .accumulate = unit.asynchronous ? either(negation(gemm.clear), step > 0) : boolean(true),
-                    .pattern = pattern_at(row, step),
-                    .scales = scales_at(row, column, step)},
-                where};
-      });
-    });
+    const Stmt instructions =
+        each_tile([&](const Expr& row, const Expr& column) { return instruction(row, column, step); });
     return block({left.fetch(step, group, facts, where), right.fetch(step, group, facts, where), instructions});
   };
   // K has no limit in global memory, and only a fragment's slots need the step to be a constant.
@@ -146,8 +151,15 @@ Stmt lower_gemm(const Stmt& stmt, const Lowering& lowering) {
   const bool peels =
       unit.opaque || (left.is_fetched() && right.is_fetched() && !is_long && target.has(CopyInstruction::Asynchronous));
   const auto inner_step = [&](const Expr& step) { return one_step(step + 1); };
+  // Sums that the registers cannot hold are spilled, so each tile of them takes all its steps in one visit.
+  const bool spills = unit.asynchronous && !left.is_fetched() &&
+                      sums->layout.value().slots() * bytes_of(sums->type) / kRegisterBytes > target.max_registers;
+  const auto all_steps = [&](const Expr& row, const Expr& column) {
+    return unrolled("step", steps, [&](const Expr& step) { return instruction(row, column, step); });
+  };
   const Stmt products =
-      peels && steps > 1
+      spills ? each_tile(all_steps)
+      : peels && steps > 1
           ? block({duplicate(one_step(0)), steps > 2 ? duplicate(unrolled("step", steps - 2, inner_step)) : Stmt(),
                    one_step(steps - 1)})
           : repeat("step", steps, one_step, is_long ? 0 : For::kUnrollFully);

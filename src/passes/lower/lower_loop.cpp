@@ -72,6 +72,16 @@ BufferSet scratch_of(const Stmt& loop, const Liveness& liveness) {
   return scratch;
 }
 
+/// A slot that a guarded load skips keeps its old value, so the device's compiler lets no two such loads into one
+/// register be in flight together. Where the slot holds no element, clearing it first ends that chain.
+Stmt clear_idle_slots(const Stmt& loop) {
+  const Buffer filled = overwritten_by(loop);
+  if (!filled || filled->scope != Scope::Fragment || filled->tiles) return {};
+  const BufferSet reads = effects_of(loop).reads;
+  const bool loads = std::ranges::any_of(reads, [](const Buffer& read) { return read->scope == Scope::Global; });
+  return loads && !reads.contains(filled) ? clear_registers(filled, loop.where()) : Stmt();
+}
+
 }  // namespace
 
 Expr Lowering::thread_from(int first) const { return launch.warp * context.target.warp_size + launch.lane - first; }
@@ -96,7 +106,8 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
                                 return assign(update.to, combine(update.combiner, load(update.to), update.value),
                                               inner.where());
                               });
-  body = when(in_slot.simplify(held.exists), body);
+  const Expr exists = in_slot.simplify(held.exists);
+  body = when(exists, body);
 
   const auto is_fragment = [](const Buffer& buffer) { return buffer->scope == Scope::Fragment; };
   const bool whole_warps =
@@ -111,7 +122,9 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
       .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var()};
   const Stmt reads = lowering.early_reads.take_from(thread_loop, slot_extents(layout), facts);
   const BufferSet scratch = scratch_of(stmt, lowering.liveness);
-  return when(takes_part, block({reads, over_slots(thread_loop, scratch, facts, lowering.context.target, methods)}));
+  const Stmt slots = block({reads, over_slots(thread_loop, scratch, facts, lowering.context.target, methods)});
+  const bool recurs_with_gaps = !lowering.site.loops.empty() && !both(takes_part, exists).is(1);
+  return block({recurs_with_gaps ? clear_idle_slots(stmt) : Stmt(), when(takes_part, slots)});
 }
 
 Stmt lower_fragment_uses(const Stmt& stmt, const Site& site) {

@@ -21,6 +21,14 @@ namespace {
 /// Registers can only be indexed by constants, so loops up to this long are unrolled if they index any.
 constexpr int64_t kLongestOverRegisters = 256;
 
+/// Each warp arrives once, in every block whose producer fills the slot.
+Stmt free_slot(const Element& free, const SourceLocation& where, const Lowering& lowering) {
+  const Launch& launch = lowering.launch;
+  const int blocks = free.buffer->arrivals.back() / (lowering.site.team.count / lowering.context.target.warp_size);
+  if (launch.cluster.empty() || blocks == 1) return when(call(Function::Elect, {}), {Arrive{free}, where});
+  return when(launch.lane < blocks, {Arrive{.barrier = free, .block = launch.lane}, where});
+}
+
 Stmt lower_ring_step(const RingStep& step, const SourceLocation& where, const Lowering& lowering) {
   const int64_t slots = step.tiles.front()->shape[0]->integer;
   const Element slot{step.cursor, {0}};
@@ -42,8 +50,7 @@ Stmt lower_ring_step(const RingStep& step, const SourceLocation& where, const Lo
     case RingStep::Kind::Release:
       if (step.after_products)
         return block({advance, by_issuing_thread({Arrive{.barrier = free, .after_products = true}, where}, lowering)});
-      return block(
-          {advance, {Barrier{Barrier::Span::Warp}, where}, when(call(Function::Elect, {}), {Arrive{free}, where})});
+      return block({advance, {Barrier{Barrier::Span::Warp}, where}, free_slot(free, where, lowering)});
   }
   return {};
 }
@@ -52,9 +59,12 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
   const BulkCopy& copy = *stmt.as<BulkCopy>();
   const SourceLocation& where = stmt.where();
   const Target& target = lowering.context.target;
+  const Expr rank = lowering.launch.rank();
+  if (const Stmt half =
+          copy.receivers != 0 && copy.to.buffer->in_ring ? half_of_moves(copy, rank, target, where) : Stmt())
+    return half;
   Stmt moves = bulk_moves(copy, target, where);
-  if (copy.receivers != 0)
-    moves = when(equal(lowering.launch.rank(), std::countr_zero<unsigned>(copy.receivers)), moves);
+  if (copy.receivers != 0) moves = when(equal(rank, std::countr_zero<unsigned>(copy.receivers)), moves);
   // A producer that is one thread has announced the bytes of the whole slot.
   if (copy.to.buffer->in_ring && !is_filled_by_team(copy.barrier.value().buffer)) return moves;
   const int64_t bytes = volume(copy.to.extents) * bytes_of(copy.to.buffer->type);
@@ -65,7 +75,7 @@ Stmt lower_bulk_copy(const Stmt& stmt, const Lowering& lowering) {
   if (copy.is_expected) return when(leads, moves);
   if (copy.paired) {
     const Stmt announce(Arrive{copy.barrier.value(), 2 * bytes, false}, where);
-    return when(leads, block({when(equal(lowering.launch.rank() % 2, 0), announce), moves}));
+    return when(leads, block({when(equal(rank % 2, 0), announce), moves}));
   }
   return when(leads, copy.barrier ? block({{Arrive{*copy.barrier, bytes, false}, where}, moves})
                                   : block({moves, {Commit{Queue::Stores}, where}}));
@@ -124,6 +134,7 @@ bool indexes_registers(const For& loop) {
 Stmt with_vectors(const For& loop, const Facts& facts, const Target& target) {
   const int64_t extent = loop.extent->integer;
   const bool must_unroll = loop.unroll == For::kUnrollFully || indexes_registers(loop);
+  if (must_unroll && extent > kLongestOverRegisters) return {};
   std::vector<std::string> methods;
   const Stmt wide = vectorise(
       {.variable = loop.variable, .extent = extent, .body = loop.body, .run = extent, .must_unroll = must_unroll},

@@ -28,7 +28,27 @@ Expr truncating(const Expr& expr, const Facts& facts) {
   });
 }
 
-Expr simplify_index(const Expr& expr, const Facts& facts) { return truncating(facts.simplify(expr), facts); }
+/// Drops from `index < limit` the terms that cannot carry it past a multiple that divides the limit. Neighbouring slots
+/// then share one test.
+Expr coarsened(const Expr& test, const Facts& facts) {
+  if ((test->op != Op::Less && test->op != Op::LessEqual) || test->operands[0]->type != DType::Int32) return test;
+  const bool is_lower_limit = test->op == Op::LessEqual && !test->operands[1].constant();
+  const Expr& index = test->operands[is_lower_limit ? 1 : 0];
+  const Expr limit = test->op == Op::Less ? test->operands[1]
+                     : is_lower_limit     ? test->operands[0]
+                                          : test->operands[1] + 1;
+  if (index->op != Op::Add || test->reads_memory || !facts.cannot_wrap(test)) return test;
+  const int64_t divisor = facts.divisor(limit);
+  const int64_t step = std::min<int64_t>(divisor & -divisor, kLanes);
+  if (step <= 1) return test;
+  const Expr coarse = facts.simplify(index / step * step);
+  if (coarse->size >= index->size) return test;
+  return is_lower_limit ? limit <= coarse : coarse < limit;
+}
+
+Expr simplify_index(const Expr& expr, const Facts& facts) {
+  return truncating(rewrite(facts.simplify(expr), [&](const Expr& node) { return coarsened(node, facts); }), facts);
+}
 
 Expr simplify_value(const Expr& expr, const Facts& facts) {
   if (expr->operands.empty()) return expr;
@@ -69,6 +89,31 @@ Stmt simplify_statement(const Stmt& stmt, const Facts& facts) {
                     }});
 }
 
+/// A sequence with one fence for two in a row, and one branch for two on the same condition. Between such branches the
+/// device's compiler would keep each value that the first sets also for the threads that take neither.
+Stmt joined(const Stmts& sequence) {
+  const auto orders_proxies = [](const Stmt& stmt) {
+    return stmt.is<Fence>() && stmt.as<Fence>()->kind == Fence::Kind::AsyncProxy;
+  };
+  const auto guard_of = [](const Stmt& stmt) {
+    const auto* branch = stmt.as<If>();
+    return branch && !branch->otherwise && !branch->condition->reads_memory ? branch->condition : Expr();
+  };
+  Stmts result;
+  for (auto first = sequence.begin(); first != sequence.end();) {
+    const Expr guard = guard_of(*first);
+    const auto last = std::find_if_not(first + 1, sequence.end(), [&](const Stmt& next) {
+      return !next ||
+             (guard ? guard_of(next) && same(guard_of(next), guard) : orders_proxies(*first) && orders_proxies(next));
+    });
+    Stmts sides;
+    for (auto one = first; guard && one != last; ++one) sides.push_back(*one ? one->as<If>()->then : Stmt());
+    result.push_back(sides.size() > 1 ? first->with(&If::then, block(sides)) : *first);
+    first = last;
+  }
+  return block(result);
+}
+
 /// Drops the bindings that nothing uses, going backwards so that a chain of them goes at once.
 class Pruner {
  public:
@@ -76,7 +121,7 @@ class Pruner {
     if (const auto* sequence = stmt.as<Block>()) {
       Stmts kept(sequence->body.size());
       for (size_t index = kept.size(); index-- > 0;) kept[index] = prune(sequence->body[index]);
-      return block(kept);
+      return joined(kept);
     }
     if (const auto* let = stmt.as<Let>(); let && !used_.contains(let->variable.get())) return {};
     if (const auto* allocate = stmt.as<Allocate>(); allocate && !used_.contains(allocate->buffer.get())) return {};

@@ -94,7 +94,7 @@ std::optional<Atomic::Kind> atomic_for(Combiner combiner, const Buffer& buffer) 
 }
 
 bool is_indexed_by_data(const Stmt& body, const Buffer& buffer) {
-  const Dependence on_data(body, [](const Expr& node) { return node->op == Op::Load; });
+  const auto on_data = Dependence::on_data(body);
   return any_of(body, [&](const Stmt& stmt) {
     const auto* store = stmt.as<Store>();
     return store && store->to.buffer == buffer &&

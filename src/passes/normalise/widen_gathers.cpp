@@ -23,7 +23,7 @@ bool is_offset_step(const Expr& expr) {
 /// Where each Int32 name and buffer gets its values, and which of those and of the steps between them must be exact.
 class Offsets {
  public:
-  explicit Offsets(const Stmt& body) : on_data_(body, [](const Expr& node) { return node->op == Op::Load; }) {
+  explicit Offsets(const Stmt& body) : on_data_(Dependence::on_data(body)) {
     BufferSet fixed;
     walk(body, [&](const Stmt& stmt) {
       if (const auto* let = stmt.as<Let>()) sources_[let->variable.get()].push_back(let->value);

@@ -2,76 +2,30 @@
 // accumulator's does. Each warp cuts its share into small boxes, and for each one computes the values, writes them to
 // a staging slot of its own and starts the store. No barrier is wider than a warp.
 //
-// Atomic sums of floats leave the same way, as bulk reductions, which no thread waits for.
+// Atomic sums of floats leave the same way, as bulk reductions, which no thread waits for. Where rows are so misaligned
+// that every store is of one narrow element, the warp itself sends each box, row by row.
 #include <algorithm>
+#include <map>
+#include <utility>
 
+#include "analysis/address.h"
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "analysis/ownership.h"
 #include "ir/loops.h"
-#include "ir/traits.h"
 #include "passes/cost/resources.h"
+#include "passes/overlap/boxes.h"
 #include "passes/overlap/corners.h"
 #include "passes/overlap/overlap.h"
+#include "passes/overlap/unordered_stores.h"
 #include "passes/shared/bulk_copies.h"
 #include "passes/shared/teams.h"
 
 namespace tegula {
 namespace {
 
-constexpr int64_t kBoxRows = 16;
 /// Room for barriers, and for the gaps that alignment leaves.
 constexpr int64_t kSpareBytes = 1024;
-
-/// A layout seen as boxes: lanes and `slot` fill one densely, while `warp` and `box` digits say where it lies.
-struct Boxes {
-  Shape extents{1, 1};
-  Digits lane, slot, warp, box;
-};
-
-std::pair<Digit, Digit> cut(const Digit& digit, int64_t low) {
-  return {{low, digit.axis, digit.stride}, {digit.extent / low, digit.axis, digit.stride * low}};
-}
-
-std::optional<Boxes> find_boxes(const Layout& layout, int element_bytes, int warp_size) {
-  Boxes boxes;
-  for (const Digit& digit : layout.thread_digits()) {
-    const int64_t low = std::min(digit.extent, warp_size / span_of(boxes.lane));
-    if (digit.extent % low != 0 || warp_size % (span_of(boxes.lane) * low) != 0) return std::nullopt;
-    if (low > 1) boxes.lane.push_back(cut(digit, low).first);
-    if (low < digit.extent) boxes.warp.push_back(cut(digit, low).second);
-  }
-  // Grow the box along each axis by whichever digit continues it, up to one swizzled line by a few rows.
-  const Shape limits{kBoxRows, Placement::kLineBytes / element_bytes};
-  Digits slots = layout.slot_digits();
-  std::vector<int64_t> taken(slots.size(), 1);
-  size_t lanes_taken = 0;
-  for (const int axis : {kRow, kColumn}) {
-    int64_t& extent = boxes.extents[axis];
-    const auto continues = [&](const Digit& digit) { return digit.axis == axis && digit.stride == extent; };
-    for (int64_t before = 0; before != extent;) {
-      before = extent;
-      if (const auto lane = std::ranges::find_if(boxes.lane, continues); lane != boxes.lane.end()) {
-        extent *= lane->extent;
-        ++lanes_taken;
-      } else if (const auto slot = std::ranges::find_if(slots, continues); slot != slots.end()) {
-        int64_t& low = taken[slot - slots.begin()];
-        while (slot->extent % (2 * low) == 0 && extent * 2 * low <= limits[axis]) low *= 2;
-        extent *= low;
-      }
-    }
-  }
-  for (size_t index = 0; index < slots.size(); ++index) {
-    boxes.slot.push_back(cut(slots[index], taken[index]).first);
-    boxes.box.push_back(cut(slots[index], taken[index]).second);
-  }
-  const int64_t row_bytes = boxes.extents[kColumn] * element_bytes;
-  if (lanes_taken != boxes.lane.size() ||
-      Placement::widest(boxes.extents[kRow], row_bytes).swizzle_bytes != row_bytes) {
-    return std::nullopt;
-  }
-  return boxes;
-}
 
 /// The region that a loop of two axes stores to, if its rows and columns are the loop's own.
 std::optional<Region> stored_region(const Parallel& loop, const Element& to, const Facts& facts, const Launch& launch) {
@@ -88,55 +42,70 @@ std::optional<Region> stored_region(const Parallel& loop, const Element& to, con
   return plain ? std::optional(region) : std::nullopt;
 }
 
-/// Bulk stores land in no order, so no other access of the block, nor this one again, may touch the same elements.
-bool is_only_access(const Region& region, const Site& site, const std::vector<Access>& of_tensor) {
-  const Buffer& tensor = root(region.buffer);
-  int overlapping = 0;
-  for (const Access& access : of_tensor) {
-    bool apart = false;
-    for (size_t axis = 0; access.buffer == region.buffer && axis < access.starts.size(); ++axis) {
-      const bool fixed = region.extents[axis] == 1 && access.extents[axis] == 1 && region.starts[axis].constant() &&
-                         access.starts[axis].constant();
-      apart = apart || (fixed && !same(region.starts[axis], access.starts[axis]));
-    }
-    if (!apart && ++overlapping > 1) return false;
-  }
-  const auto moves_on = [&](const Stmt& enclosing) {
-    const auto* loop = enclosing.as<For>();
-    bool moves = loop && (loop->kind == For::Kind::Blocks || loop->kind == For::Kind::Independent);
-    for (size_t axis = 0; loop && axis < region.starts.size(); ++axis) {
-      const Expr& start = region.starts[axis];
-      const auto step = Facts().simplify(substitute(start, {{loop->variable, loop->variable + 1}}) - start).constant();
-      moves = moves || (step && std::abs(*step) >= region.extents[axis] && !uses_definitions_of(start, loop->body));
-    }
-    return moves;
-  };
-  return overlapping == 1 && !tensor->may_overlap && std::ranges::all_of(site.loops, moves_on);
-}
-
-bool is_plain_sum(const Stmt& stmt) {
-  const auto* atomic = stmt.as<Atomic>();
-  return atomic && atomic->kind == Atomic::Kind::Add && !atomic->previous && atomic->order == MemoryOrder::Relaxed &&
-         atomic->value->type == DType::Float32;
-}
-
 /// The store that a statement is, or that would hold its terms if it is such a sum.
 std::optional<Store> as_store(const Stmt& stmt) {
   if (is_plain_sum(stmt)) return Store{stmt.as<Atomic>()->at, stmt.as<Atomic>()->value};
   return stmt.is<Store>() ? std::optional(*stmt.as<Store>()) : std::nullopt;
 }
 
-/// Sums may land in any order if the launch does nothing else to their tensor, and tells no other block of them.
-bool is_only_added_to(const Buffer& tensor, const Stmt& body) {
-  return !tensor->may_overlap && !any_of(body, [&](const Stmt& stmt) {
-    const auto is_other_use = [&](const Access& access) {
-      return root(access.buffer) == tensor && (access.kind != Access::Kind::Atomic || !is_plain_sum(stmt));
-    };
-    const Traits traits = traits_of(stmt);
-    return std::max(traits.signals, traits.waits_for) >= Peers::OtherBlocks || stmt.is<Foreign>() ||
-           (stmt.is<Atomic>() && !is_plain_sum(stmt)) || std::ranges::any_of(own_accesses(stmt), is_other_use);
-  });
+/// Whether two neighbours in a row are sure to make an aligned word, or each element does.
+bool stores_words(const Region& region, const Facts& facts) {
+  const int bytes = bytes_of(region.buffer->type);
+  if (bytes >= kRegisterBytes) return true;
+  Exprs steps = strides_of(region.buffer);
+  if (!facts.prove(equal(steps.back(), 1))) return true;  // Its rows would fill no sectors either.
+  steps.back() = region.starts.back();
+  return base_alignment(region.buffer) >= 2 * bytes &&
+         std::ranges::all_of(steps, [&](const Expr& step) { return facts.divisible(step, 2); });
 }
+
+/// Whether a store of a loop's body may wait until the rest of that has run.
+bool may_come_last(Stmts body, size_t position) {
+  const Effects store = effects_of(std::exchange(body[position], {}));
+  const Effects rest = effects_of(block(body));
+  const auto is_stored = [&](const Buffer& buffer) { return store.clobbers(buffer); };
+  return std::ranges::none_of(rest.reads, is_stored) && std::ranges::none_of(rest.writes, is_stored);
+}
+
+/// One store of a loop, cut into boxes that pass through `staging`.
+struct BoxedStore {
+  Stmt loop;
+  size_t position;  ///< In the loop's body.
+  Region region;
+  Boxes boxes;
+  Buffer staging;
+  Threads team;
+  Var box{"box"};
+
+  Expr slot() const { return box % staging->shape[0]; }
+  Expr corner(const Expr& warp, int axis) const {
+    return digit_sum(boxes.warp, axis, warp) + digit_sum(boxes.box, axis, box);
+  }
+  Element element(const Expr& warp, const Expr& row, const Expr& column) const {
+    return region.at(Exprs{corner(warp, kRow) + row, corner(warp, kColumn) + column});
+  }
+  Element staged(const Exprs& at) const { return {staging, {slot(), at[0], at[1], at[2]}}; }
+
+  /// A loop over the warps, and the rows and columns of each one's box.
+  Stmt over_boxes(const Digits& lanes, const Digits& slots, const std::function<Stmt(const Exprs&)>& body) const {
+    const Shape shape{span_of(boxes.warp), boxes.extents[kRow], boxes.extents[kColumn]};
+    Digits thread = on_next_axes(lanes);
+    thread.push_back({shape[0], 0, 1});
+    return parallel(shape, body, loop.where())
+        .with(&Parallel::layout, Layout(shape, thread, on_next_axes(slots), team.first));
+  }
+
+  /// The loop's own work for one box, with the store going to `staging`.
+  Stmt compute() const {
+    const Parallel& own = *loop.as<Parallel>();
+    return over_boxes(boxes.lane, boxes.slot, [&](const Exprs& at) {
+      Stmts body = statements_of(own.body);
+      body[position] = assign(staged(at), as_store(body[position]).value().value, body[position].where());
+      return substitute(block(body), {{own.axes[kRow], corner(at[0], kRow) + at[1]},
+                                      {own.axes[kColumn], corner(at[0], kColumn) + at[2]}});
+    });
+  }
+};
 
 /// Without a producer, a block's loads and stores hide behind other blocks, so staging must not displace one.
 int64_t room_for_staging(const Launch& launch, const Target& target) {
@@ -153,8 +122,17 @@ class Stager {
  public:
   Stager(const Launch& launch, const Context& context)
       : launch_(launch), context_(context), room_(room_for_staging(launch, context.target)) {
+    std::map<const void*, Region> tiles;  // What a store covers in all the iterations of its loop.
     walk(launch.body, [&](const Stmt& stmt) {
-      for (const Access& access : own_accesses(stmt)) accesses_[root(access.buffer)].push_back(access);
+      const auto* loop = stmt.as<Parallel>();
+      if (const auto* store = loop && loop->axes.size() == 2 ? loop->body.as<Store>() : nullptr) {
+        if (const auto region = stored_region(*loop, store->to, {}, launch)) tiles.emplace(loop->body.id(), *region);
+      }
+      for (Access access : own_accesses(stmt)) {
+        if (const auto tile = tiles.find(stmt.id()); tile != tiles.end() && access.kind == Access::Kind::Write)
+          access = {access.kind, access.buffer, tile->second.starts, tile->second.extents};
+        accesses_[root(access.buffer)].push_back(access);
+      }
     });
   }
 
@@ -197,74 +175,76 @@ class Stager {
           !obstacle.empty()) {
         context_.report.skipped.push_back(
             {stmt.where(), store->to.buffer->name, "no bulk store", obstacle, volume(layout.shape()) * bytes});
+        const bool gains = body[index].is<Store>() && !stores_words(*region, site.facts) && may_come_last(body, index);
+        if (const Buffer staging =
+                gains ? staging_for(region->buffer, *boxes, site.team, false, stmt.where()) : nullptr)
+          return when(site.facts.simplify(condition), by_threads({stmt, index, *region, *boxes, staging, site.team}),
+                      otherwise);
         continue;
       }
-      const int64_t slot_bytes = span_of(boxes->warp) * volume(boxes->extents) * bytes;
-      const int64_t slots = std::min({int64_t{2}, span_of(boxes->box), room_ / slot_bytes});
       const Buffer& tensor = root(region->buffer);
-      if (slots < 1 || !(body[index].is<Store>() ? is_only_access(*region, site, accesses_.at(tensor))
-                                                 : is_only_added_to(tensor, launch_.body))) {
-        continue;
-      }
-      room_ -= slots * slot_bytes;
-      return when(site.facts.simplify(is_due), in_boxes(stmt, index, *region, *boxes, slots, site), otherwise);
+      const bool is_safe = body[index].is<Store>() ? is_only_access(*region, site, accesses_.at(tensor))
+                                                   : is_only_added_to(tensor, launch_.body);
+      const Buffer staging = is_safe ? staging_for(region->buffer, *boxes, site.team, true, stmt.where()) : nullptr;
+      if (staging)
+        return when(site.facts.simplify(is_due), in_bulk({stmt, index, *region, *boxes, staging, site.team}),
+                    otherwise);
     }
     return otherwise;
   }
 
-  Stmt in_boxes(const Stmt& stmt, size_t position, const Region& region, const Boxes& boxes, int64_t slots,
-                const Site& site) const {
-    const Parallel& loop = *stmt.as<Parallel>();
-    const SourceLocation& where = stmt.where();
-    const DType type = region.buffer->type;
-    const Shape shape{span_of(boxes.warp), boxes.extents[kRow], boxes.extents[kColumn]};
-    const Buffer staging = changed(make_buffer(region.buffer->name + "_staging", type, Scope::Shared,
-                                               {slots, shape[0], shape[1], shape[2]}, where),
-                                   [&](BufferNode& node) {
-                                     node.placement = {static_cast<int>(shape[2]) * bytes_of(type)};
-                                     node.self_ordered = true;
-                                   });
-    Digits thread = on_next_axes(boxes.lane);
-    thread.push_back({shape[0], 0, 1});
+  /// New slots while there is room, and then those of an earlier store like this one, which it waits for. Else null.
+  Buffer staging_for(const Buffer& tensor, const Boxes& boxes, const Threads& team, bool is_bulk,
+                     const SourceLocation& where) {
+    const Shape slot{span_of(boxes.warp), boxes.extents[kRow], boxes.extents[kColumn]};
+    const int64_t slot_bytes = volume(slot) * bytes_of(tensor->type);
+    const int64_t slots = std::min({int64_t{is_bulk ? 2 : 1}, span_of(boxes.box), room_ / slot_bytes});
+    Buffer& staging = latest_[{team, tensor->type, slot, is_bulk}];
+    if (slots < 1) return staging;
+    room_ -= slots * slot_bytes;
+    return staging = changed(make_buffer(tensor->name + "_staging", tensor->type, Scope::Shared,
+                                         {slots, slot[0], slot[1], slot[2]}, where),
+                             [&](BufferNode& node) {
+                               node.placement = {static_cast<int>(slot[2]) * bytes_of(tensor->type)};
+                               node.self_ordered = true;
+                             });
+  }
 
-    const Var box("box");
-    const auto corner = [&](const Expr& warp, int axis) {
-      return digit_sum(boxes.warp, axis, warp) + digit_sum(boxes.box, axis, box);
-    };
-    const auto compute = [&](const Exprs& at) {
-      Stmts body = statements_of(loop.body);
-      body[position] = assign({staging, {box % slots, at[0], at[1], at[2]}}, as_store(body[position]).value().value,
-                              body[position].where());
-      return substitute(block(body), {{loop.axes[kRow], corner(at[0], kRow) + at[1]},
-                                      {loop.axes[kColumn], corner(at[0], kColumn) + at[2]}});
-    };
-    const Expr warp = launch_.warp - site.team.first / context_.target.warp_size;
-    Region to{region.buffer, region.at(Exprs{corner(warp, kRow), corner(warp, kColumn)}).indices, region.extents};
-    for (int64_t& extent : to.extents) extent = extent == 1 ? 1 : &extent == &to.extents.back() ? shape[2] : shape[1];
-    const BulkCopy send{.from = {staging, {box % slots, warp, 0, 0}, {1, 1, shape[1], shape[2]}}, .to = to};
-
-    const bool adds = statements_of(loop.body)[position].is<Atomic>();
+  Stmt in_bulk(const BoxedStore& store) const {
+    const SourceLocation& where = store.loop.where();
+    const Expr warp = launch_.warp - store.team.first / context_.target.warp_size;
+    const int64_t rows = store.boxes.extents[kRow], columns = store.boxes.extents[kColumn];
+    Region to{store.region.buffer, store.element(warp, 0, 0).indices, store.region.extents};
+    for (int64_t& extent : to.extents) extent = extent == 1 ? 1 : &extent == &to.extents.back() ? columns : rows;
+    const BulkCopy send{.from = {store.staging, {store.slot(), warp, 0, 0}, {1, 1, rows, columns}}, .to = to};
+    const bool adds = statements_of(store.loop.as<Parallel>()->body)[store.position].is<Atomic>();
     const Stmt moves =
         rewrite_each<BulkMove>(bulk_moves(send, context_.target, where),
                                [&](const BulkMove&, const Stmt& move) { return move.with(&BulkMove::adds, adds); });
-
-    const Layout layout(shape, thread, on_next_axes(boxes.slot), site.team.first);
-    const StagedStore staged{.box = box,
-                             .boxes = span_of(boxes.box),
-                             .due = boolean(true),
-                             .staging = staging,
-                             .compute = parallel(shape, compute, where).with(&Parallel::layout, layout),
-                             .send = moves};
-    context_.report.copies.push_back({where, text("{} -> {}", staging->name, region.buffer->name),
+    context_.report.copies.push_back({where, text("{} -> {}", store.staging->name, to.buffer->name),
                                       std::string(name_of(CopyInstruction::Bulk)),
-                                      text("each warp {} boxes of {}x{}", adds ? "adds" : "stores", shape[1], shape[2]),
-                                      volume(region.extents) * bytes_of(type)});
-    return {staged, where};
+                                      text("each warp {} boxes of {}x{}", adds ? "adds" : "stores", rows, columns),
+                                      volume(store.region.extents) * bytes_of(to.buffer->type)});
+    return {StagedStore{store.box, span_of(store.boxes.box), boolean(true), store.staging, store.compute(), moves},
+            where};
+  }
+
+  /// Each warp reads its box back row by row, so that its narrow stores at least fill whole sectors.
+  Stmt by_threads(const BoxedStore& store) const {
+    const SourceLocation& where = store.loop.where();
+    const Layout by_rows = Layout::coalesced(store.boxes.extents, context_.target.warp_size, 1);
+    const Stmt send = store.over_boxes(by_rows.thread_digits(), by_rows.slot_digits(), [&](const Exprs& at) {
+      return assign(store.element(at[0], at[1], at[2]), load(store.staged(at)), where);
+    });
+    const Stmt barrier(Barrier{Barrier::Span::Warp}, where);
+    const Stmt steps = block({barrier, store.compute(), barrier, send});
+    return {For{store.box, span_of(store.boxes.box), steps, For::Kind::Independent, For::kUnrollFully}, where};
   }
 
   const Launch& launch_;
   const Context& context_;
   int64_t room_;
+  std::map<std::tuple<Threads, DType, Shape, bool>, Buffer> latest_;
   std::map<Buffer, std::vector<Access>, BufferOrder> accesses_;
 };
 

@@ -5,44 +5,86 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
+#include <span>
 
+#include "ir/loops.h"
+#include "passes/cost/effort.h"
 #include "passes/cost/resources.h"
 #include "passes/cost/trips.h"
-#include "passes/cost/work.h"
+#include "passes/schedule/share_loads.h"
 #include "passes/shared/block_order.h"
 
 namespace tegula {
 namespace {
 
 /// In the order that the option `tegula.schedule` counts.
-constexpr std::array<Schedule, 4> kSchedules{{{"a producer and a persistent grid", true, true},
-                                              {"a producer", true, false},
-                                              {"no producer", false, false},
-                                              {"no producer and two stages", false, false, 2}}};
-/// A kernel with products has the first schedule, and any other the third, unless another saves this part of its time.
+const std::array<Schedule, 5> kSchedules{
+    {{"a producer and a persistent grid", true, true},
+     {"a producer", true, false},
+     {"no producer", false, false},
+     {"no producer and two stages", false, false, 2},
+     {"a producer, a persistent grid and shared loads", true, true, INT32_MAX, true}}};
+/// A kernel with products whose loads a producer would make has the first schedule, and any other the third, unless
+/// another saves this part of its time.
 constexpr double kLeastGain = 0.1;
+/// Threads that also load for themselves wait for memory, which the model underrates and only more blocks hide.
+constexpr double kLeastGainBesideLoads = 0.35;
+
+/// Roughly what a Copy or a Parallel reads from global memory: for each load, an element for each value of its axes.
+double loaded_bytes(const Stmt& stmt) {
+  const Stmt spelled = stmt.is<Parallel>() ? stmt : as_parallel(stmt);
+  const Parallel& loop = *spelled.as<Parallel>();
+  std::vector<Dependence> on_axes;
+  for (const Var& axis : loop.axes) on_axes.push_back(Dependence::on_variables(loop.body, {axis}));
+  double total = 0;
+  walk_exprs(loop.body, [&](const Expr& node) {
+    if (node->op != Op::Load || node->buffer->scope != Scope::Global) return;
+    double bytes = bytes_of(node->type);
+    for (size_t axis = 0; axis < on_axes.size(); ++axis)
+      bytes *= on_axes[axis].of(node) ? static_cast<double>(loop.extents[axis]->integer) : 1;
+    total += bytes;
+  });
+  return total;
+}
+
+/// A row that starts inside a line of the cache also touches the next, which costs about a third more.
+double cost_of_pitch(const Stmt& load) {
+  const auto* copy = load.as<Copy>();
+  if (!copy || copy->from.starts.size() < 2) return 1;
+  const Expr pitch = strides_of(copy->from.buffer).end()[-2] * bytes_of(copy->from.buffer->type);
+  return pitch.constant().value_or(0) % Placement::kLineBytes != 0 ? 4.0 / 3 : 1;
+}
 
 class Model {
  public:
-  Model(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers, const Context& context)
+  Model(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers, bool gathers, const Context& context)
       : target_(context.target),
         threads_(launch.threads),
         producers_(producers),
         shared_(total_shared_bytes(launch.body)) {
+    for (const EarlyLoad& load : loads) walk(load.stmt, [&](const Stmt& part) { early_.insert(part.id()); });
     add(launch.body, 1, false, context);
     std::vector<Dependence> on_axes;
     for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
-      const auto is_index = [index = launch.blocks[axis]](const Expr& node) { return node.get() == index.get(); };
-      if (!launch.grid[axis].is(1)) on_axes.emplace_back(launch.body, is_index);
+      if (!launch.grid[axis].is(1)) on_axes.push_back(Dependence::on_variables(launch.body, {launch.blocks[axis]}));
     }
-    for (const EarlyLoad& load : loads) {
+    const auto on_data = Dependence::on_data(launch.body);
+    gathers_ = gathers;
+    if (!gathers_) sharing_ = find_sharing(launch, loads, context);
+    for (size_t index = 0; index < loads.size(); ++index) {
+      const EarlyLoad& load = loads[index];
       slot_bytes_ += load.bytes;
-      gathers_ = gathers_ || contains<Parallel>(load.stmt);
       // What several blocks load comes from the cache.
       const bool is_own = std::ranges::all_of(on_axes, [&](const Dependence& axis) { return axis.within(load.stmt); });
-      load_cycles_ +=
-          static_cast<double>(load.bytes) /
-          static_cast<double>(is_own ? target_.rates.memory_bytes_per_cycle : target_.rates.loaded_bytes_per_cycle);
+      const double cycles =
+          is_own ? static_cast<double>(load.bytes) / static_cast<double>(target_.rates.memory_bytes_per_cycle)
+                 : cost_of_pitch(load.stmt) * static_cast<double>(load.bytes) /
+                       static_cast<double>(target_.rates.loaded_bytes_per_cycle);
+      load_cycles_ += cycles;
+      loads_picked_tiles_ = loads_picked_tiles_ || on_data.within(load.stmt);
+      // Loads of whole lines keep up without it, and clusters then only cost their signals.
+      if (sharing_ && sharing_->is_shared[index] && cost_of_pitch(load.stmt) > 1) saved_cycles_ += cycles / 2;
     }
     int64_t bytes = 0;
     for (const Buffer& buffer : buffers_in(launch.body))
@@ -51,13 +93,19 @@ class Model {
         std::min<int64_t>(bytes / kRegisterBytes / threads_ + RegisterBudget::kConsumerScalars, target_.max_registers);
   }
 
-  bool multiplies() const { return loops_.matrix > 0; }
+  const std::optional<Sharing>& sharing() const { return sharing_; }
+
+  /// Whether data picks the tiles, as it does an expert's weights. Those come from memory, and only blocks
+  /// that start together find each other's in the cache. In a persistent grid they drift apart.
+  bool loads_picked_tiles() const { return loads_picked_tiles_; }
+
+  /// Whether a producer would make nearly all the loads of the pipelined loops.
+  bool covers_loads() const { return 4 * late_bytes_ / steps_ < static_cast<double>(slot_bytes_); }
 
   double cycles(const Schedule& schedule, int64_t blocks) const {
     const Target::Rates& rates = target_.rates;
-    int64_t slots = std::min(stages_, schedule.most_stages);
-    while (slots > 1 && shared_ + (slots - 1) * slot_bytes_ > target_.shared_bytes) --slots;
-    const int64_t resident = resident_blocks(schedule, slots);
+    const int64_t slots = slots_of(schedule);
+    const int64_t resident = resident_blocks(schedule);
 
     // Without a producer, the user's threads issue each copy, and meet at a barrier that drains the matrix unit.
     constexpr double kOperationsForCopy = 4;
@@ -69,13 +117,14 @@ class Model {
     const double arithmetic = loops_.arithmetic / steps_ + issue;
     // A team that gathers signals a slot thread by thread, which keeps the path to shared memory from its loads.
     const double signalling = schedule.teams && gathers_ ? producers_ / 2.0 : 0;
-    const double work = std::max({matrix, arithmetic, load_cycles_ + signalling});
+    const double work =
+        std::max({matrix, arithmetic, load_cycles_ - (schedule.shares ? saved_cycles_ : 0) + signalling});
 
     const double idle = std::max(1.0, static_cast<double>(rates.busy_threads) / threads_);
     const auto barrier = static_cast<double>(rates.barrier_cycles);
     const auto latency = static_cast<double>(rates.memory_cycles);
-    const double alone =
-        matrix + arithmetic * idle + (loops_.barriers / steps_ + (schedule.teams ? kBarriersForRing : 2)) * barrier;
+    const double alone = matrix + arithmetic * idle + (covers_loads() ? 0 : latency) +
+                         (loops_.barriers / steps_ + (schedule.teams ? kBarriersForRing : 2)) * barrier;
     const double step = std::max(alone, (latency + alone) / static_cast<double>(slots));
     const double start = static_cast<double>(rates.block_start_cycles) * (schedule.teams ? 2 : 1) + latency;
     const double finish = rest_.matrix + rest_.arithmetic * idle + rest_.barriers * barrier;
@@ -90,9 +139,20 @@ class Model {
     return (schedule.tile_loop ? start : 0) + static_cast<double>(waves) * wave(resident) + wave(each % resident);
   }
 
+  int64_t resident_blocks(const Schedule& schedule) const {
+    const int64_t producers = schedule.teams ? producers_ : 0;
+    const int64_t registers = registers_ * threads_ + RegisterBudget::kComfortable * producers;
+    return std::max<int64_t>(
+        1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : int64_t{target_.max_processor_blocks},
+                     blocks_in_shared_memory(shared_ + (slots_of(schedule) - 1) * slot_bytes_, target_),
+                     target_.max_processor_threads / (threads_ + producers), target_.processor_registers / registers}));
+  }
+
  private:
   void add(const Stmt& stmt, double times, bool is_pipelined, const Context& context) {
-    (is_pipelined ? loops_ : rest_).add(work_of(stmt, target_), times);
+    (is_pipelined ? loops_ : rest_).add(effort_of(stmt, target_), times);
+    if (is_pipelined && stmt.is<Copy, Parallel>() && !early_.contains(stmt.id()))
+      late_bytes_ += loaded_bytes(stmt) * times;
     if (stmt.is<Parallel>()) return;
     if (stmt.is<For, While>()) times *= static_cast<double>(trips(stmt));
     if (const auto* loop = stmt.as<For>(); loop && loop->stages > 0) {
@@ -103,13 +163,10 @@ class Model {
     visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, times, is_pipelined, context); }});
   }
 
-  int64_t resident_blocks(const Schedule& schedule, int64_t slots) const {
-    const int64_t producers = schedule.teams ? producers_ : 0;
-    const int64_t registers = registers_ * threads_ + RegisterBudget::kComfortable * producers;
-    return std::max<int64_t>(
-        1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : int64_t{target_.max_processor_blocks},
-                     blocks_in_shared_memory(shared_ + (slots - 1) * slot_bytes_, target_),
-                     target_.max_processor_threads / (threads_ + producers), target_.processor_registers / registers}));
+  int64_t slots_of(const Schedule& schedule) const {
+    int64_t slots = std::min(stages_, schedule.most_stages);
+    while (slots > 1 && shared_ + (slots - 1) * slot_bytes_ > target_.shared_bytes) --slots;
+    return slots;
   }
 
   const Target& target_;
@@ -118,20 +175,26 @@ class Model {
   int64_t slot_bytes_ = 0;
   int64_t registers_ = 0;
   bool gathers_ = false;
+  bool loads_picked_tiles_ = false;
   int stages_ = 1;
   double steps_ = 1;
-  double load_cycles_ = 0;  ///< Of one step.
-  Work loops_, rest_;
+  double load_cycles_ = 0;   ///< Of one step.
+  double saved_cycles_ = 0;  ///< Of those, by sharing.
+  std::optional<Sharing> sharing_;
+  double late_bytes_ = 0;  ///< What the user's threads load for themselves, in all steps.
+  std::set<const void*> early_;
+  Effort loops_, rest_;
 };
 
 }  // namespace
 
-Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers,
+Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers, bool gathers,
                          const Context& context) {
-  const Model model(launch, loads, producers, context);
+  const Model model(launch, loads, producers, gathers, context);
   const std::optional<int64_t> blocks = block_count(launch).constant();
-  std::array<double, kSchedules.size()> cycles{};
-  std::ranges::transform(kSchedules, cycles.begin(), [&](const Schedule& schedule) {
+  const auto candidates = std::span(kSchedules).first(kSchedules.size() - (model.sharing() ? 0 : 1));
+  std::vector<double> cycles(candidates.size());
+  std::ranges::transform(candidates, cycles.begin(), [&](const Schedule& schedule) {
     // A dynamic grid is priced as a small one and as a large one.
     constexpr int64_t kManyWaves = 32;
     const int64_t few = context.target.processors;
@@ -139,17 +202,22 @@ Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loa
                   : std::sqrt(model.cycles(schedule, few) * model.cycles(schedule, few * kManyWaves));
   });
   size_t chosen = std::ranges::min_element(cycles) - cycles.begin();
-  const size_t usual = model.multiplies() ? 0 : 2;
-  if (cycles[chosen] > (1 - kLeastGain) * cycles[usual]) chosen = usual;
-  if (const int forced = context.program.options.schedule; forced > 0) chosen = (forced - 1) % kSchedules.size();
+  const bool suits_producer = contains<Gemm, MatrixMultiply>(launch.body) && model.covers_loads();
+  const size_t usual = !suits_producer ? 2 : model.loads_picked_tiles() ? 1 : 0;
+  const double least_gain = kSchedules[chosen].teams && !model.covers_loads() ? kLeastGainBesideLoads : kLeastGain;
+  if (cycles[chosen] > (1 - least_gain) * cycles[usual]) chosen = usual;
+  if (const int forced = context.program.options.schedule; forced > 0) chosen = (forced - 1) % candidates.size();
 
   std::vector<std::string> others;
-  for (size_t index = 0; index < kSchedules.size(); ++index) {
+  for (size_t index = 0; index < candidates.size(); ++index) {
     if (index != chosen) others.push_back(text("{:.0f} with {}", cycles[index], kSchedules[index].name));
   }
   context.report.schedule.push_back({launch.where, "schedule", std::string(kSchedules[chosen].name),
                                      text("{:.0f} cycles predicted, against {}", cycles[chosen], join(others))});
-  return kSchedules[chosen];
+  Schedule schedule = kSchedules[chosen];
+  if (schedule.shares) schedule.sharing_axis = model.sharing().value().axis;
+  schedule.resident_blocks = model.resident_blocks(schedule);
+  return schedule;
 }
 
 }  // namespace tegula

@@ -254,7 +254,7 @@ Launch form_teams(Launch launch, const Context& context) {
   auto& schedule = context.report.schedule;
   std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
   if (!splitter->found_pipeline()) return launch;
-  const Schedule chosen_schedule = choose_schedule(launch, splitter->pipelined_loads(), producers, context);
+  const Schedule chosen_schedule = choose_schedule(launch, splitter->pipelined_loads(), producers, gatherers != 0, context);
   if (!chosen_schedule.teams) {
     launch.order = cache_friendly_order(launch, splitter->pipelined_loads(), target);
     launch.body = rewrite_each<For>(launch.body, [&](const For& loop, const Stmt& stmt) {
@@ -269,7 +269,7 @@ Launch form_teams(Launch launch, const Context& context) {
   schedule.insert(schedule.end(), splitter->entries().begin(), splitter->entries().end());
   schedule.push_back({launch.where, "threads", "teams", text("{} consumers and {} producers", consumers, producers)});
   Launch teamed = launch;
-  loop_over_blocks(teamed, slices, splitter->pipelined_loads(), chosen_schedule.tile_loop, context);
+  loop_over_blocks(teamed, slices, splitter->pipelined_loads(), chosen_schedule, context);
 
   const Stmt drain =
       gatherers != 0 ? block({{Commit{Queue::Loads}, launch.where}, {Wait{Queue::Loads}, launch.where}}) : Stmt();

@@ -13,7 +13,7 @@
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
-#include "passes/cost/work.h"
+#include "passes/cost/effort.h"
 #include "passes/schedule/schedule.h"
 #include "passes/shared/rings.h"
 
@@ -98,7 +98,7 @@ Stmt pipeline(const Stmt& stmt, const Liveness& liveness, bool repeats, const Co
   const auto wait = [&](int pending) {
     return Stmt(Wait{.queue = Queue::Loads, .pending = pending, .writes = prefetcher.rings()}, where);
   };
-  const Work work = total_work(slices.consumer, context.target);
+  const Effort work = total_effort(slices.consumer, context.target);
   const bool is_short =
       slots == 2 && work.matrix + work.arithmetic < static_cast<double>(context.target.rates.memory_cycles);
   const Stmt next = fetch(loop.variable + (slots - 1));

@@ -6,6 +6,7 @@
 namespace tegula {
 
 Pass group_loads;
+Pass deepen_handovers;
 Pass form_teams;
 Pass prefetch;
 Pass load_together;

@@ -7,19 +7,16 @@
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/schedule/last_wave/split.h"
+#include "passes/schedule/share_loads.h"
 #include "passes/shared/block_order.h"
 
 namespace tegula {
 namespace {
 
-Dependence on_block_axes(const Launch& launch, const std::vector<Var>& axes) {
-  return {launch.body, [axes](const Expr& node) { return std::ranges::count(axes, node.get(), &Expr::get) > 0; }};
-}
-
 /// Whether the kernel deals out tiles by itself: a block's index decides how often, or if, it runs a pipelined loop
 /// inside another loop.
 bool has_own_tile_loop(const Launch& launch) {
-  const Dependence on_block = on_block_axes(launch, launch.blocks);
+  const auto on_block = Dependence::on_variables(launch.body, launch.blocks);
   const auto is_pipelined = [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; };
   const auto decides = [&](const Stmt& stmt) {
     return on_block.steers(stmt) && !is_pipelined(stmt) && any_of(stmt, is_pipelined);
@@ -32,7 +29,7 @@ bool ends_the_grid(const Stmt& stmt, const Launch& launch) {
   const auto* branch = stmt.as<If>();
   if (!branch || branch->otherwise || branch->condition->op != Op::Less) return false;
   const Exprs& sides = branch->condition->operands;
-  return same(sides[0], launch.blocks.back()) && !on_block_axes(launch, launch.blocks).of(sides[1]);
+  return same(sides[0], launch.blocks.back()) && !Dependence::on_variables(launch.body, launch.blocks).of(sides[1]);
 }
 
 /// The block axes whose index decides how many tiles a block loads; empty if data decides that.
@@ -45,9 +42,9 @@ std::optional<std::vector<size_t>> uneven_axes(const Launch& launch) {
   };
   std::vector<size_t> axes;
   for (size_t axis = 0; axis < launch.blocks.size(); ++axis) {
-    if (steers_loads(on_block_axes(launch, {launch.blocks[axis]}))) axes.push_back(axis);
+    if (steers_loads(Dependence::on_variables(launch.body, {launch.blocks[axis]}))) axes.push_back(axis);
   }
-  const Dependence on_data(launch.body, [](const Expr& node) { return node->op == Op::Load; });
+  const auto on_data = Dependence::on_data(launch.body);
   if (!axes.empty() && steers_loads(on_data)) return std::nullopt;
   return axes;
 }
@@ -79,11 +76,11 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
 
 Launch::Order cache_friendly_order(const Launch& launch, const std::vector<EarlyLoad>& loads, const Target& target) {
   if (launch.order.panel > 0 || launch.blocks.size() < 2) return launch.order;
-  const Dependence on_x = on_block_axes(launch, {launch.blocks[0]});
-  const Dependence on_y = on_block_axes(launch, {launch.blocks[1]});
+  const auto on_x = Dependence::on_variables(launch.body, {launch.blocks[0]});
+  const auto on_y = Dependence::on_variables(launch.body, {launch.blocks[1]});
   double only_x = 0;
   double only_y = 0;
-  const Dependence on_data(launch.body, [](const Expr& node) { return node->op == Op::Load; });
+  const auto on_data = Dependence::on_data(launch.body);
   // An index that a table gives, such as a block's expert, seldom changes from one block to the next.
   const auto follows = [&](const Dependence& axis, const Stmt& stmt) {
     const auto* copy = stmt.as<Copy>();
@@ -117,7 +114,7 @@ bool is_streamed(const Launch& launch, const Stmt& copy, const Target& target) {
   return bytes.constant() >= target.rates.cache_bytes;
 }
 
-void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, bool is_wanted,
+void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoad>& loads, const Schedule& schedule,
                       const Context& context) {
   const auto skip = [&](const char* reason) {
     int64_t bytes = 0;
@@ -127,16 +124,30 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   if (any_of(launch.body, waits_for_others)) return skip("its blocks wait for others");
   if (has_own_tile_loop(launch)) return;
   launch.order = cache_friendly_order(launch, loads, context.target);
+  if (schedule.sharing_axis) {
+    share_loads(launch, slices, *schedule.sharing_axis);
+    context.report.schedule.push_back({launch.where, launch.blocks[*schedule.sharing_axis]->name, "in clusters of 2",
+                                       "each block loads half of the tiles that both need"});
+    if (*schedule.sharing_axis == (launch.order.by_columns ? 0 : 1)) launch.order.panel /= 2;
+  }
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
   if (block_count(launch).is(0)) return;
-  if (!is_wanted || !uneven || uneven->size() > 1) {
+  if (!schedule.tile_loop || !uneven || uneven->size() > 1) {
     if (launch.order.panel > 1)
       context.report.schedule.push_back({launch.where, "grid", text("in panels of {}", launch.order.panel)});
-    if (is_wanted)
+    if (schedule.tile_loop)
       skip(uneven ? "several of its axes decide how long a block runs" : "data decides how long a block runs");
     return;
   }
+  const bool is_forced = context.program.options.schedule > 0;
+  const auto runs_at_once = [&](int64_t resident) {
+    const bool does =
+        !is_forced && block_count(launch).constant().value_or(INT64_MAX) <= resident * context.target.processors;
+    if (does) context.report.schedule.push_back({launch.where, "grid", "one round", "all its blocks run at once"});
+    return does;
+  };
+  if (!uneven->empty() && runs_at_once(schedule.resident_blocks)) return;
   // A block may end with its stores in flight, but the next one reuses their sources.
   if (any_of(slices.consumer, is_bulk_store))
     slices.consumer = block({slices.consumer, {Wait{Queue::Stores}, launch.where}});
@@ -154,26 +165,24 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   const last_wave::Deal in_turn{.launched_at_most = count,
                                 .rounds = (cast(DType::Int32, count) - 1 - first) / launch.launched + 1,
                                 .position = round * launch.launched + first};
-  const auto shared_out =
-      uneven->empty() ? last_wave::split(launch, slices, loads, first, round, context) : std::nullopt;
+  const auto shared_out = uneven->empty() && launch.cluster.empty()
+                              ? last_wave::split(launch, slices, loads, first, round, context)
+                              : std::nullopt;
   // A loop of one round gains nothing, and tempts the device's compiler to keep every address in a register.
-  const bool is_forced = context.program.options.schedule > 0;
-  if (!shared_out && !is_forced && count.constant().value_or(INT64_MAX) <= context.target.processors) {
-    context.report.schedule.push_back({launch.where, "grid", "one round", "there is a processor for each block"});
-    return;
-  }
+  if (!shared_out && runs_at_once(1)) return;
   const last_wave::Deal deal = shared_out.value_or(in_turn);
   for (Stmt* slice : {&slices.producer, &slices.consumer}) {
     const Stmt body = block({deal.each_round,
                              {Let{position, deal.position}, launch.where},
                              {Assume{both(position >= 0, position < count)}, launch.where},
-                             locate_block(launch, launch.order, position),
+                             locate_block(launch, position),
                              *slice});
     *slice = block({deal.set_up, {Let{rounds, deal.rounds}, launch.where}, over_blocks(round, rounds, body)});
   }
   launch.blocks = {first};
   launch.grid = {deal.launched_at_most};
   launch.persistent = true;
+  if (!launch.cluster.empty()) launch.cluster = {volume(launch.cluster)};
   const std::string order =
       launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";
   context.report.schedule.push_back({launch.where, "grid", "persistent", "blocks run " + order});

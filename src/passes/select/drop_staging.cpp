@@ -1,8 +1,12 @@
-// Drops a shared tile that only carries a fragment to global memory, where `stage_stores` can do that job in small
-// pieces and without a barrier, or where the target works on global memory directly.
+// Drops a shared tile that only carries a fragment to or from global memory.
 //
 //   copy(c, staged); copy(staged, C[...])   =>   copy(c, C[...])
+//   copy(A[...], staged); copy(staged, a)   =>   copy(A[...], a)
+//
+// An accumulator loses its tile where `stage_stores` can do that job in small pieces and without a barrier, or where
+// the target works on global memory directly. In a launch with no GEMM, any fragment can take a layout that coalesces.
 #include "analysis/liveness.h"
+#include "ir/traits.h"
 #include "ir/visit.h"
 #include "passes/select/select.h"
 #include "passes/shared/bulk_copies.h"
@@ -10,44 +14,66 @@
 namespace tegula {
 namespace {
 
-bool is_detour(const Stmt& first, const Stmt& second, const Liveness& liveness, const Facts& facts,
-               const Context& context) {
-  const auto* in = first.as<Copy>();
-  const auto* out = second.as<Copy>();
-  if (!in || !out || in->layout || out->layout || !out->allow_bulk) return false;
-  const Buffer& staged = in->to.buffer;
-  if (staged->scope != Scope::Shared || overwritten_by(first) != staged || out->from.buffer != staged) return false;
-  // Only an accumulator is sure to have a layout from which the store can be staged again.
-  const Buffer& fragment = in->from.buffer;
-  if (fragment->scope != Scope::Fragment || !fragment->layout || out->to.buffer->scope != Scope::Global) return false;
-  if (!out->from.is_whole() || (staged->type != fragment->type && staged->type != out->to.buffer->type)) return false;
-  const bool has_way = context.target.global_operands || bulk_obstacle(out->to, true, facts, context).empty();
-  return has_way && !liveness.is_live_after(second, staged);
-}
+class Dropper {
+ public:
+  Dropper(const Launch& launch, const Context& context)
+      : context_(context),
+        liveness_(launch.body),
+        // Liveness follows program order, which teams that signal each other do not keep.
+        layouts_are_free_(!contains<Gemm, MatrixMultiply>(launch.body) && !any_of(launch.body, waits_for_others)) {}
 
-Stmt drop(const Stmt& stmt, const Facts& facts, const Liveness& liveness, const Context& context) {
-  Stmts kept = statements_of(stmt);
-  Facts known = facts;
-  for (size_t index = 0; index < kept.size(); ++index) {
-    const Stmt current = kept[index];
-    if (index + 1 < kept.size() && is_detour(current, kept[index + 1], liveness, known, context)) {
-      kept[index + 1] = kept[index + 1].with(&Copy::from, current.as<Copy>()->from);
-      kept[index] = {};
-    } else if (!current.is<Parallel>()) {
-      kept[index] = map_children(current, known, [&](const Stmt& inner, const Facts& inside) {
-        return drop(inner, inside, liveness, context);
-      });
+  Stmt drop(const Stmt& stmt, Facts facts, bool is_pipelined) const {
+    Stmts kept = statements_of(stmt);
+    for (size_t index = 0; index < kept.size(); ++index) {
+      const Stmt current = kept[index];
+      if (index + 1 < kept.size() && is_detour(current, kept[index + 1], facts, is_pipelined)) {
+        const Copy &in = *current.as<Copy>(), &out = *kept[index + 1].as<Copy>();
+        const bool loads = in.from.buffer->scope == Scope::Global;
+        kept[index + 1] = loads ? current.with(&Copy::to, out.to) : kept[index + 1].with(&Copy::from, in.from);
+        kept[index++] = {};
+      } else if (!current.is<Parallel>()) {
+        const bool has_stages = is_pipelined || (current.is<For>() && current.as<For>()->stages > 1);
+        kept[index] = map_children(
+            current, facts, [&](const Stmt& inner, const Facts& inside) { return drop(inner, inside, has_stages); });
+      }
+      facts = facts.after(current);
     }
-    known = known.after(current);
+    return block(kept);
   }
-  return block(kept);
-}
+
+ private:
+  bool is_detour(const Stmt& first, const Stmt& second, const Facts& facts, bool is_pipelined) const {
+    const auto* in = first.as<Copy>();
+    const auto* out = second.as<Copy>();
+    if (!in || !out || in->layout || out->layout) return false;
+    const Buffer &source = in->from.buffer, &staged = in->to.buffer, &goal = out->to.buffer;
+    if (staged->scope != Scope::Shared || overwritten_by(first) != staged || out->from.buffer != staged) return false;
+    if (!out->from.is_whole() || (staged->type != source->type && staged->type != goal->type)) return false;
+    return has_other_way(*in, *out, facts, is_pipelined) && !liveness_.is_live_after(second, staged);
+  }
+
+  bool has_other_way(const Copy& in, const Copy& out, const Facts& facts, bool is_pipelined) const {
+    const Buffer &source = in.from.buffer, &goal = out.to.buffer;
+    if (source->scope == Scope::Global && goal->scope == Scope::Fragment) {
+      // Only a tile lets a load run ahead, and only if it converts nothing.
+      return layouts_are_free_ && !goal->layout && !(is_pipelined && in.to.buffer->type == source->type);
+    }
+    if (source->scope != Scope::Fragment || goal->scope != Scope::Global) return false;
+    if (!source->layout) return layouts_are_free_;
+    const Target& target = context_.target;
+    return out.allow_bulk && (target.global_operands || (target.has(CopyInstruction::Bulk) &&
+                                                         bulk_obstacle(out.to, true, facts, context_).empty()));
+  }
+
+  const Context& context_;
+  Liveness liveness_;
+  bool layouts_are_free_;
+};
 
 }  // namespace
 
 Launch drop_staging(Launch launch, const Context& context) {
-  if (context.target.has(CopyInstruction::Bulk) || context.target.global_operands)
-    launch.body = drop(launch.body, context.facts(launch), Liveness(launch.body), context);
+  launch.body = Dropper(launch, context).drop(launch.body, context.facts(launch), false);
   return launch;
 }
 

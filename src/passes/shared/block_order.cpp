@@ -15,7 +15,8 @@ Expr block_count(const Launch& launch) {
   return count;
 }
 
-Stmt locate_block(const Launch& launch, const Launch::Order& order, const Expr& position) {
+static Stmt locate_lone_block(const Launch& launch, const Expr& position) {
+  const Launch::Order& order = launch.order;
   const size_t rank = launch.grid.size();
   Exprs extents;
   for (const Expr& extent : launch.grid) extents.push_back(cast(DType::Int32, extent));
@@ -55,6 +56,22 @@ Stmt locate_block(const Launch& launch, const Launch::Order& order, const Expr& 
     bindings.emplace_back(Assume{both(index >= 0, index < launch.grid[axis])}, launch.where);
   }
   return block(bindings);
+}
+
+Stmt locate_block(const Launch& launch, const Expr& position) {
+  if (launch.cluster.empty()) return locate_lone_block(launch, position);
+  Launch clusters = launch;
+  Stmts bindings;
+  Expr rank = position % volume(launch.cluster);
+  for (size_t axis = 0; axis < launch.grid.size(); rank = rank / launch.cluster[axis++]) {
+    const int64_t width = launch.cluster[axis];
+    clusters.blocks[axis] = Var("cluster");
+    clusters.grid[axis] = launch.grid[axis] / width;
+    const Var& index = launch.blocks[axis];
+    bindings.emplace_back(Let{index, clusters.blocks[axis] * width + rank % width}, launch.where);
+    bindings.emplace_back(Assume{index < launch.grid[axis]}, launch.where);
+  }
+  return block({locate_lone_block(clusters, position / volume(launch.cluster)), block(bindings)});
 }
 
 }  // namespace tegula

@@ -6,7 +6,8 @@ namespace tegula {
 
 /// The number of blocks in the grid, as an Int64.
 Expr block_count(const Launch& launch);
-/// Binds the launch's block indices to those of the block at `position` in `order`.
-Stmt locate_block(const Launch& launch, const Launch::Order& order, const Expr& position);
+/// Binds the launch's block indices to those of the block at `position` in its order. The blocks of a cluster are
+/// consecutive, and whole clusters take that order.
+Stmt locate_block(const Launch& launch, const Expr& position);
 
 }  // namespace tegula

@@ -1,5 +1,7 @@
 #include "passes/shared/bulk_copies.h"
 
+#include <algorithm>
+
 #include "analysis/address.h"
 #include "ir/loops.h"
 
@@ -105,10 +107,10 @@ std::string bulk_obstacle(const Copy& copy, const Facts& facts, const Context& c
   return obstacle.empty() ? shared_obstacle(global, shared, facts, context.target) : obstacle;
 }
 
-Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation& where) {
+/// Every `parts`th box, from `part` on.
+static Stmt moves_of_boxes(const BulkCopy& copy, const Shape& box, const Expr& part, int parts, const SourceLocation& where) {
   const Region& global = side_in(copy, Scope::Global);
   const Region& shared = side_in(copy, Scope::Shared);
-  const Shape box = box_of(global, shared, target);
   Shape counts;
   Shape steps;
   for (size_t axis = 0; axis < box.size(); ++axis) {
@@ -117,7 +119,7 @@ Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation
     steps.push_back(box[axis]);
   }
   const auto move = [&](const Expr& number) -> Stmt {
-    Exprs at = unravel(number, counts);
+    Exprs at = unravel(number * parts + part, counts);
     for (size_t axis = 0; axis < at.size(); ++axis) at[axis] = at[axis] * steps[axis];
     Exprs corner;
     for (const Expr& index : global.at(at).indices) corner.push_back(cast(DType::Int32, index));
@@ -126,7 +128,23 @@ Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation
     instruction.paired = copy.paired;
     return {std::move(instruction), where};
   };
-  return repeat("box", volume(counts), move, For::kUnrollFully);
+  return repeat("box", volume(counts) / parts, move, For::kUnrollFully);
+}
+
+Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation& where) {
+  return moves_of_boxes(copy, box_of(side_in(copy, Scope::Global), side_in(copy, Scope::Shared), target), 0, 1, where);
+}
+
+Stmt half_of_moves(const BulkCopy& load, const Expr& which, const Target& target, const SourceLocation& where) {
+  Shape box = box_of(load.from, load.to, target);
+  if (volume(load.from.extents) / volume(box) % 2 != 0) {
+    const auto outermost = std::ranges::find_if(box, [](int64_t side) { return side > 1; });
+    const int64_t alignment = std::max(target.bulk.shared_alignment, root(load.to.buffer)->placement.alignment());
+    const int64_t bytes = volume(box) * bytes_of(load.to.buffer->type);
+    if (outermost >= box.end() - 1 || *outermost % 2 != 0 || bytes % (2 * alignment) != 0) return {};
+    *outermost /= 2;
+  }
+  return moves_of_boxes(load, box, which, 2, where);
 }
 
 }  // namespace tegula

@@ -12,5 +12,7 @@ std::string bulk_obstacle(const Copy& copy, const Facts& facts, const Context& c
 
 /// The moves by which one thread starts a copy that has no obstacle.
 Stmt bulk_moves(const BulkCopy& copy, const Target& target, const SourceLocation& where);
+/// Those for one half of a load, as `which` is 0 or 1. Null if it has no equal halves.
+Stmt half_of_moves(const BulkCopy& load, const Expr& which, const Target& target, const SourceLocation& where);
 
 }  // namespace tegula

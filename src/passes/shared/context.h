@@ -1,6 +1,7 @@
 #pragma once
 
 #include "analysis/facts.h"
+#include "analysis/in_place.h"
 #include "ir/program.h"
 #include "support/report.h"
 #include "support/variant.h"
@@ -49,6 +50,7 @@ struct Context {
   const Target& target;
   Report& report;
   Budget budget;
+  Clashes clashes;
 
   /// What holds on entry to `launch`.
   Facts facts(const Launch& launch) const;

@@ -77,6 +77,12 @@ Layout default_layout(const Parallel& loop, const Threads& team) {
   // Narrower vectors keep more threads busy, but an asynchronous copy costs the same whatever its width.
   while (vector > 1 && loop.coalesced_width == 0 && !loop.asynchronous && volume(shape) / vector < team.count)
     vector /= 2;
+  // So do vectors of half the width that leave no slot empty, and no round of loads then needs a branch.
+  const int64_t round = team.count * vector;
+  if (loop.coalesced_width == 0 && !loop.asynchronous && vector * sweep.element_bytes == kVectorBytes && vector > 1 &&
+      volume(shape) % round == round / 2) {
+    vector /= 2;
+  }
 
   std::vector<int> axes(shape.size());
   std::iota(axes.begin(), axes.end(), 0);

@@ -8,7 +8,7 @@
 namespace tegula {
 
 bool runs_along_rows(const Stmt& stmt) {
-  constexpr int64_t kLongest = 256;
+  constexpr int64_t kLongest = 4096;
   const auto* loop = stmt.as<For>();
   const int64_t extent = loop ? loop->extent.constant().value_or(0) : 0;
   if (extent < 2 || extent > kLongest || extent % 2 != 0 || loop->kind != For::Kind::Serial ||

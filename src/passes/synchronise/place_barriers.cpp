@@ -58,6 +58,11 @@ int64_t count_barriers(const Stmt& stmt) {
 
 bool are_side_by_side(const Threads& a, const Threads& b) { return !a.contains(b) && !b.contains(a); }
 
+bool start_together(const Stmt& first, const Stmt& second) {
+  const auto *a = first.as<Team>(), *b = second.as<Team>();
+  return a && b && are_side_by_side({a->first, a->count}, {b->first, b->count});
+}
+
 void pass_signal(Touches& touches) {
   for (Touch& touch : touches) touch.behind_signal = true;
 }
@@ -113,7 +118,7 @@ class Placer {
       part.signals = any_waits_ && any_of(stmt, takes_part_in_signal);
       part.may_deadlock = meet(around.awaited_before, sent_from[index]);
       // Teams that run side by side wait for earlier code together, before the first of them starts.
-      if (!part.may_deadlock) last_safe = index;
+      if (!part.may_deadlock && !(index > 0 && start_together(statements[index - 1], stmt))) last_safe = index;
       if (last_safe != index && stmt.is<Team>()) append(parts[last_safe].first, part.first);
       around.awaited_before.merge(signals[index].awaited_apart);
       // Once the whole team has met, none of its threads still waits for an earlier signal.

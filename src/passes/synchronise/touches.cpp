@@ -33,9 +33,24 @@ bool may_share_memory(const Touch& a, const Touch& b) {
   return !first->self_ordered;
 }
 
+/// Whether `later` overwrites what other threads may not have read yet, if a call passes one tensor for the two.
+bool overtakes_in_place(const Touch& earlier, const Touch& later) {
+  return earlier.kind == Access::Kind::Read && !earlier.is_bulk_load && earlier.team == later.team &&
+         later.passed_alike.contains(root(earlier.buffer)) &&
+         !(earlier.owners && later.owners && *earlier.owners == *later.owners);
+}
+
 }  // namespace
 
 Reach conflict(const Touch& earlier, const Touch& later, int warp_size) {
+  if (overtakes_in_place(earlier, later)) {
+    Touch in_place = later;
+    in_place.buffer = later.buffer->base
+                          ? changed(later.buffer, [&](BufferNode& view) { view.base = root(earlier.buffer); })
+                          : root(earlier.buffer);
+    in_place.passed_alike.clear();
+    return conflict(earlier, in_place, warp_size);
+  }
   const bool commute = (earlier.kind == Access::Kind::Read && later.kind == Access::Kind::Read) ||
                        (earlier.commutes_with && earlier.commutes_with == later.commutes_with);
   const bool is_for_user =
@@ -78,6 +93,8 @@ Touches coarsened(const Touches& touches) {
     Touch& hull = entry->second;
     hull.scatters = nullptr;
     hull.spans.clear();
+    hull.passed_alike.insert(touch.passed_alike.begin(), touch.passed_alike.end());
+    if (!hull.owners || !touch.owners || *hull.owners != *touch.owners) hull.owners = nullptr;
     hull.is_bulk_load = hull.is_bulk_load && touch.is_bulk_load;
     if (hull.threads != touch.threads) hull.threads = hull.team;
     hull.footprint = std::make_shared<const Footprint>(covering(*hull.footprint, *touch.footprint));
@@ -138,6 +155,8 @@ Touches TouchFinder::own(const Stmt& stmt, const Scene& scene, bool by_tile_oper
     if (stmt.is<Gemm, TensorSpread>() && access.buffer->scope == Scope::Tensor) touch.commutes_with = Atomic::Kind::Add;
     if (stmt.is<Wait>() && stmt.as<Wait>()->queue == Queue::Loads) touch.part = Touch::Part::End;
     touch.is_bulk_load = stmt.is<BulkCopy>() && stmt.as<BulkCopy>()->barrier && !access.buffer->in_ring;
+    if (stmt.is<Store>() && access.kind == Access::Kind::Write && access.buffer->scope == Scope::Global)
+      touch.passed_alike = passed_alike(root(access.buffer), context_.program, context_.clashes);
     Exprs indices;
     bool names_thread = false;
     for (size_t axis = 0; axis < access.starts.size() && !access.buffer->self_ordered; ++axis) {
@@ -175,6 +194,10 @@ Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_oper
         if (span.base && defined.are_used_by(span.base)) span = {};
       }
     }
+  }
+  if (const auto* loop = stmt.as<Parallel>(); loop && loop->layout && !loop->layout->is_replicated()) {
+    const auto owners = std::make_shared<const Layout>(*loop->layout);
+    for (Touch& touch : touches) touch.owners = owners;
   }
   if (starts_loads(stmt) && context_.target.has(CopyInstruction::Asynchronous)) {
     for (Touch& touch : touches) {

@@ -280,7 +280,9 @@ def test_part_of_a_warpgroup_stays_out_of_a_product(threads, rng):
 
     a, kernel = integers(rng, 64, 64), hopper(main)
     np.testing.assert_array_equal(kernel(a), a.astype("float32") @ a)
-    unguarded = re.sub(r"if \(.*\) \{(?=\s*tg::commit_matrix)", "{", kernel.kernel_source)
+    before, _, after = kernel.kernel_source.rpartition("tg::commit_matrix();")
+    guard = re.findall(r"if \(.*\) \{", before)[-1]
+    unguarded = f"{before}}} tg::commit_matrix(); {guard}{after}"
     with pytest.raises(tegula.Error, match="warpgroup"):
         _debug.compile_edited(main, unguarded, "cuda:sm_90a")(a, np.zeros((64, 64), "float32"))
 

@@ -1,4 +1,4 @@
-#include "passes/cost/work.h"
+#include "passes/cost/effort.h"
 
 #include "analysis/effects.h"
 #include "ir/loops.h"
@@ -16,22 +16,22 @@ double operations_in(const Expr& expr) {
 }
 
 /// Adds `times` runs of a statement in a Parallel.
-void add_iterations(const Stmt& stmt, double times, const Target::Rates& rates, Work& work) {
+void add_iterations(const Stmt& stmt, double times, const Target::Rates& rates, Effort& effort) {
   double operations = operations_of(stmt);
   for (const Access& access : own_accesses(stmt)) {
     const double bytes = bytes_of(access.buffer->type);
     if (access.buffer->scope == Scope::Shared) operations += bytes / 2;
     if (access.buffer->scope == Scope::Global)
-      work.memory += times * bytes / static_cast<double>(rates.memory_bytes_per_cycle);
+      effort.memory += times * bytes / static_cast<double>(rates.memory_bytes_per_cycle);
   }
-  work.arithmetic += times * operations / static_cast<double>(rates.operations_per_cycle);
+  effort.arithmetic += times * operations / static_cast<double>(rates.operations_per_cycle);
   if (stmt.is<For, While>()) times *= static_cast<double>(trips(stmt));
-  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add_iterations(inner, times, rates, work); }});
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add_iterations(inner, times, rates, effort); }});
 }
 
 }  // namespace
 
-void Work::add(const Work& other, double times) {
+void Effort::add(const Effort& other, double times) {
   matrix += other.matrix * times;
   arithmetic += other.arithmetic * times;
   memory += other.memory * times;
@@ -46,36 +46,36 @@ double operations_of(const Stmt& stmt) {
   return stmt.is<Let>() ? operations_in(stmt.as<Let>()->value) + kMove : 0;
 }
 
-Work work_of(const Stmt& stmt, const Target& target) {
-  Work work;
+Effort effort_of(const Stmt& stmt, const Target& target) {
+  Effort effort;
   if (const auto* gemm = stmt.as<Gemm>()) {
     // A unit that takes its operands from registers reaches about this part of the peak.
     constexpr double kThroughRegisters = 0.6;
     const int64_t depth = gemm->k() / (gemm->packed ? 2 : 1);
-    work.asynchronous = gemm->unit->asynchronous;
-    work.matrix = static_cast<double>(gemm->m() * gemm->n() * depth * bytes_of(gemm->a.buffer->type)) /
-                  static_cast<double>(target.rates.product_bytes_per_cycle) /
-                  (work.asynchronous ? 1 : kThroughRegisters);
+    effort.asynchronous = gemm->unit->asynchronous;
+    effort.matrix = static_cast<double>(gemm->m() * gemm->n() * depth * bytes_of(gemm->a.buffer->type)) /
+                    static_cast<double>(target.rates.product_bytes_per_cycle) /
+                    (effort.asynchronous ? 1 : kThroughRegisters);
   } else if (stmt.is<Combine>()) {
     // Its shuffles wait for one another about as long as two barriers would.
-    work.barriers = 4;
+    effort.barriers = 4;
   } else if (stmt.is<Parallel, Copy, Fill>()) {
     const Stmt loop = stmt.is<Parallel>() ? stmt : as_parallel(stmt);
     const Parallel& node = *loop.as<Parallel>();
-    add_iterations(node.body, static_cast<double>(volume(constant_extents(node).value())), target.rates, work);
+    add_iterations(node.body, static_cast<double>(volume(constant_extents(node).value())), target.rates, effort);
     const auto* copy = stmt.as<Copy>();
     if (copy && copy->from.buffer->scope == Scope::Global && copy->to.buffer->scope == Scope::Shared)
-      work.arithmetic = 0;
+      effort.arithmetic = 0;
   }
-  return work;
+  return effort;
 }
 
-Work total_work(const Stmt& stmt, const Target& target) {
-  Work work = work_of(stmt, target);
+Effort total_effort(const Stmt& stmt, const Target& target) {
+  Effort effort = effort_of(stmt, target);
   const double times = stmt.is<For, While>() ? static_cast<double>(trips(stmt)) : 1;
   if (stmt && !stmt.is<Parallel>())
-    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { work.add(total_work(inner, target), times); }});
-  return work;
+    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { effort.add(total_effort(inner, target), times); }});
+  return effort;
 }
 
 }  // namespace tegula
