@@ -1,10 +1,13 @@
 // The expressions that CUDA spells in its own way.
+#include <algorithm>
 #include <limits>
 
 #include "emit/cuda_printer.h"
 
 namespace tegula {
 namespace {
+
+constexpr int64_t kLongTest = 16;
 
 /// A float is NaN, or no less than this.
 double least_of(const Expr& value) {
@@ -21,6 +24,22 @@ bool is_lone_bfloat16(const Expr& value) {
   if (value->type != DType::BFloat16) return false;
   if (value->op == Op::Select) return is_lone_bfloat16(value->operands[1]);
   return value->op == Op::Load && (value->buffer->scope == Scope::Global || value->buffer->scope == Scope::Shared);
+}
+
+/// Taken after widening it is free, since an instruction on floats can drop an operand's sign.
+bool is_narrow_magnitude(const Expr& value) {
+  return value->op == Op::Call && value->function == Function::Abs &&
+         (value->type == DType::Float16 || value->type == DType::BFloat16);
+}
+
+/// Whether it is arithmetic on indices that does no harm where an earlier test has failed.
+bool is_harmless(const Expr& expr) {
+  if (expr->op == Op::Variable || expr->op == Op::Integer) return true;
+  const bool by_constant = expr->operands.size() == 2 && expr->operands[1].constant().value_or(0) > 0;
+  const bool is_total = expr->op == Op::Less || expr->op == Op::LessEqual || expr->op == Op::And ||
+                        expr->op == Op::Add || expr->op == Op::Subtract || expr->op == Op::Multiply;
+  return !expr->reads_memory && expr->op != Op::Call && (by_constant || is_total) &&
+         std::ranges::all_of(expr->operands, is_harmless);
 }
 
 /// If `expr` is max(min(x, c), 0) in Int32, with a constant c above 0, then x and c.
@@ -42,6 +61,11 @@ Printer::Code CudaPrinter::spell(const Expr& expr) {
     // miscompiles that instruction, and a grouped GEMM with it gave wrong values.
     return {text("tg::min(tg::max({}, 0), {})", print(clamp[0]), print(clamp[1]))};
   }
+  // NVRTC would branch around the second test, and then share none of its arithmetic with the next element's.
+  if (expr->op == Op::And && expr->operands[1]->size >= kLongTest && is_harmless(expr->operands[1])) {
+    const std::string first = print(expr->operands[0], Level::Prefix);
+    return {text("bool({} & {})", first, print(expr->operands[1], Level::Prefix))};
+  }
   if (expr->op == Op::Divide && expr->type != DType::Float64) {
     const Expr dividend = cast(DType::Float32, expr->operands[0]);
     const Expr divisor = cast(DType::Float32, expr->operands[1]);
@@ -55,6 +79,9 @@ Printer::Code CudaPrinter::spell(const Expr& expr) {
       return {text("tg::mask_and_{}({}, {}, {})", expr->op == Op::BitOr ? "set" : "flip", print(masked->operands[0]),
                    print(masked->operands[1]), print(expr->operands[1]))};
     }
+  }
+  if (expr->op == Op::Cast && expr->type == DType::Float32 && is_narrow_magnitude(expr->operands[0])) {
+    return code(call(Function::Abs, {cast(DType::Float32, expr->operands[0]->operands[0])}));
   }
   if (expr->op == Op::Cast && expr->type == DType::Float32 && is_lone_bfloat16(expr->operands[0])) {
     const Expr bits = cast(DType::UInt32, reinterpret(DType::UInt16, expr->operands[0]));

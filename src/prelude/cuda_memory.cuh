@@ -19,8 +19,10 @@ TG_FUNCTION T* afresh(T* common, int own) {
 // for: tensor_at
 template <class T>
 TG_FUNCTION T* tensor_at(u64 address) {
-  __builtin_assume(__isGlobal((void*)address));
-  return (T*)address;
+  T* start;  // After a plain cast, NVRTC splits each vector that is stored through it into words.
+  asm("mov.b64 %0, %1;" : "=l"(start) : "l"(address));
+  __builtin_assume(__isGlobal(start));
+  return start;
 }
 
 // for: fence_before fence_after
