@@ -1,4 +1,5 @@
 // Spells reductions and scans as parallel loops, so that inference and lowering need to know only those.
+#include <bit>
 #include <cmath>
 
 #include "ir/loops.h"
@@ -73,12 +74,16 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
   line_shape.erase(line_shape.begin() + scan.axis);
   const int64_t lines = volume(line_shape);
   const int64_t wanted = std::min(ceil_divide(threads, lines), static_cast<int64_t>(std::sqrt(length)));
-  const int64_t run =
-      ceil_divide(length, wanted) | (wanted > 1 ? 1 : 0);  // Odd, so that chunks start in different banks.
+  const bool in_result = runs_in_result(scan);
+  // Chunks start an odd number of elements apart, and so in different banks. Scratch can have gaps between equal ones.
+  const auto equal_parts = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
+  const bool has_gaps = !in_result && equal_parts > 1 && length % (2 * equal_parts) == 0;
+  const int64_t run = has_gaps ? length / equal_parts : ceil_divide(length, wanted) | (wanted > 1 ? 1 : 0);
   const int64_t chunks = ceil_divide(length, run);
 
   const DType type = scan.to.buffer->type;
-  const Buffer work = make_buffer(scan.to.buffer->name + "_scan", type, Scope::Shared, {lines, length | 1}, where);
+  const Buffer work = make_buffer(scan.to.buffer->name + "_scan", type, Scope::Shared,
+                                  {lines, (length + (has_gaps ? chunks : 0)) | 1}, where);
   const Buffer totals = make_buffer(scan.to.buffer->name + "_totals", type, Scope::Shared, {chunks, lines}, where);
   const auto line_of = [&](const Exprs& at) { return row_major(without(at, scan.axis), line_shape); };
   const auto step_of = [&](const Exprs& at) { return scan.reverse ? Expr(length - 1) - at[scan.axis] : at[scan.axis]; };
@@ -92,9 +97,8 @@ Stmt expand(const Scan& scan, const SourceLocation& where, int threads) {
         {assign(carried, combine(scan.combiner, load(carried), load(to)), where), assign(to, load(carried), where)});
   };
   const auto unrolled_if_short = [](int64_t steps) { return steps <= kMostUnrolledSteps ? For::kUnrollFully : 0; };
-  const bool in_result = runs_in_result(scan);
   const auto running = [&](const Expr& line, const Expr& step) {
-    if (!in_result) return Element{work, {line, step}};
+    if (!in_result) return Element{work, {line, has_gaps ? step + step / run : step}};
     Exprs at = unravel(line, line_shape);
     at.insert(at.begin() + scan.axis, scan.reverse ? Expr(length - 1) - step : step);
     return scan.to.at(at);
