@@ -28,6 +28,8 @@ const std::array<Schedule, 5> kSchedules{
 /// A kernel with products whose loads a producer would make has the first schedule, and any other the third, unless
 /// another saves this part of its time.
 constexpr double kLeastGain = 0.1;
+/// Threads that copy for themselves also work out addresses and guards, which the model leaves out.
+constexpr double kLeastGainWithoutProducer = 0.15;
 /// Threads that also load for themselves wait for memory, which the model underrates and only more blocks hide.
 constexpr double kLeastGainBesideLoads = 0.35;
 
@@ -204,7 +206,9 @@ Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loa
   size_t chosen = std::ranges::min_element(cycles) - cycles.begin();
   const bool suits_producer = contains<Gemm, MatrixMultiply>(launch.body) && model.covers_loads();
   const size_t usual = !suits_producer ? 2 : model.loads_picked_tiles() ? 1 : 0;
-  const double least_gain = kSchedules[chosen].teams && !model.covers_loads() ? kLeastGainBesideLoads : kLeastGain;
+  const double least_gain = kSchedules[chosen].teams ? (model.covers_loads() ? kLeastGain : kLeastGainBesideLoads)
+                            : suits_producer         ? kLeastGainWithoutProducer
+                                                     : kLeastGain;
   if (cycles[chosen] > (1 - least_gain) * cycles[usual]) chosen = usual;
   if (const int forced = context.program.options.schedule; forced > 0) chosen = (forced - 1) % candidates.size();
 
