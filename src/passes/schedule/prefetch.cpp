@@ -68,8 +68,36 @@ class Prefetcher {
       return one.is<Copy>() && one.as<Copy>()->from.buffer->type != one.as<Copy>()->to.buffer->type;
     };
     const auto made_here = [&](const Buffer& buffer) { return buffer->at_address; };
-    return only_loads(stmt) && !stmt.is<Fill>() && !any_of(stmt, converts) && !on_loop_.within(as_asynchronous(stmt)) &&
+    return only_loads(stmt) && !stmt.is<Fill>() && !any_of(stmt, converts) &&
+           (!on_loop_.within(as_asynchronous(stmt)) || reads_own_slice(stmt)) &&
            !(allocates_ && std::ranges::any_of(buffers_in(stmt), made_here));
+  }
+
+  /// Whether a copy reads a slice that is this round's alone, and that the round writes only afterwards.
+  bool reads_own_slice(const Stmt& stmt) const {
+    const auto* copy = stmt.as<Copy>();
+    if (!copy || root(copy->from.buffer)->may_overlap || root(copy->from.buffer)->at_address) return false;
+    const Region& slice = copy->from;
+    const auto is_steady = [&](const Expr& start) { return !start->reads_memory && !on_loop_.of(start); };
+    if (!std::ranges::all_of(slice.starts, is_steady) || !std::ranges::all_of(copy->to.starts, is_steady)) return false;
+    bool moves_on = false;
+    for (size_t axis = 0; axis < slice.starts.size(); ++axis) {
+      const Expr& start = slice.starts[axis];
+      const Expr step = Facts().simplify(substitute(start, {{loop_.variable, loop_.variable + 1}}) - start);
+      moves_on = moves_on || (std::abs(step.constant().value_or(0)) >= slice.extents[axis] &&
+                              !uses_definitions_of(start, loop_.body));
+    }
+    bool is_read = false;
+    bool is_spared = true;
+    walk(loop_.body, [&](const Stmt& other) {
+      is_read = is_read || other.id() == stmt.id();
+      for (const Access& access : own_accesses(other)) {
+        if (access.kind == Access::Kind::Read || root(access.buffer) != root(slice.buffer)) continue;
+        is_spared = is_spared && is_read && access.buffer == slice.buffer && same(access.starts, slice.starts) &&
+                    access.extents == slice.extents;
+      }
+    });
+    return moves_on && is_spared;
   }
 
   const For& loop_;

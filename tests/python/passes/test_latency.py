@@ -110,6 +110,55 @@ def test_a_call_in_place_waits_for_every_thread_that_reads(compile_for, source, 
     np.testing.assert_array_equal(w, expected[1])
 
 
+@pytest.mark.parametrize(("step", "shift", "is_early"), [(256, 0, True), (128, 0, False), (256, 256, False)])
+def test_a_slice_that_its_own_round_updates_is_loaded_ahead(compile_for, step, shift, is_early, rng):
+    @T.prim_func
+    def main(X: T.Tensor((1280,))):
+        with T.Kernel(1, threads=64):
+            tile, x = T.alloc_shared((256,), "float32"), T.alloc_fragment((256,), "float32")
+            for k in T.Pipelined(4, num_stages=3):
+                T.copy(X[k * step], tile)
+                for i in T.Parallel(256):
+                    x[i] = tile[255 - i] + 1
+                T.copy(x, X[k * step + shift])
+
+    x = rng.standard_normal(1280, "float32")
+    expected = x.copy()
+    for k in range(4):
+        expected[k * step + shift :][:256] = expected[k * step :][:256][::-1] + 1
+    compile_for(main)(x)
+    np.testing.assert_array_equal(x, expected)
+    assert any(entry.choice == "ring of 3" for entry in tegula.lower(main, "cuda").report.schedule) == is_early
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_magnitude_is_taken_after_widening(compile_for, dtype):
+    @T.prim_func
+    def main(X: T.Tensor((4,)), Y: T.Tensor((4,))):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(4):
+                Y[i] = T.abs(T.cast(X[i], dtype))
+
+    y = compile_for(main, out_idx=1)(np.array([-1.5, -0.0, -np.inf, 3], "float32"))
+    assert y.tobytes() == np.array([1.5, 0, np.inf, 3], "float32").tobytes()
+    assert "32767" not in kernel_text(main)
+
+
+@pytest.mark.parametrize(("lines", "length"), [(16, 256), (1, 1024), (3, 96), (2, 100)])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_in_equal_chunks_is_right(compile_for, lines, length, reverse, rng):
+    @T.prim_func
+    def main(X: T.Tensor((lines, length), "int32"), Y: T.Tensor((lines, length), "int32")):
+        with T.Kernel(1, threads=256):
+            x = T.alloc_fragment((lines, length), "int32")
+            T.copy(X, x)
+            T.cumsum(x, dim=1, reverse=reverse)
+            T.copy(x, Y)
+
+    x, order = rng.integers(-9, 9, (lines, length), "int32"), slice(None, None, -1 if reverse else 1)
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), x[:, order].cumsum(1)[:, order])
+
+
 def test_tiles_that_only_carry_a_fragment_are_dropped(compile_for, rng):
     @T.prim_func
     def main(X: T.Tensor((6, 250), "float16"), Y: T.Tensor((6, 250), "float16")):
