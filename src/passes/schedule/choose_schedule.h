@@ -11,9 +11,9 @@ struct Schedule {
   bool teams = false;      ///< A producer team makes them,
   bool tile_loop = false;  ///< and each block runs several of the user's.
   int most_stages = INT32_MAX;
-  bool shares = false;  ///< Neighbouring blocks share their loads,
+  bool shares = false;                 ///< Neighbouring blocks share their loads,
   std::optional<size_t> sharing_axis;  ///< along this axis of the grid.
-  int64_t resident_blocks = 1;  ///< How many a processor is expected to hold.
+  int64_t resident_blocks = 1;         ///< How many a processor is expected to hold.
 };
 
 /// The schedule with the least predicted time, for a launch to which a team of `producers` threads could give these

@@ -254,7 +254,8 @@ Launch form_teams(Launch launch, const Context& context) {
   auto& schedule = context.report.schedule;
   std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
   if (!splitter->found_pipeline()) return launch;
-  const Schedule chosen_schedule = choose_schedule(launch, splitter->pipelined_loads(), producers, gatherers != 0, context);
+  const Schedule chosen_schedule =
+      choose_schedule(launch, splitter->pipelined_loads(), producers, gatherers != 0, context);
   if (!chosen_schedule.teams) {
     launch.order = cache_friendly_order(launch, splitter->pipelined_loads(), target);
     launch.body = rewrite_each<For>(launch.body, [&](const For& loop, const Stmt& stmt) {

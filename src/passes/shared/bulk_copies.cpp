@@ -108,7 +108,8 @@ std::string bulk_obstacle(const Copy& copy, const Facts& facts, const Context& c
 }
 
 /// Every `parts`th box, from `part` on.
-static Stmt moves_of_boxes(const BulkCopy& copy, const Shape& box, const Expr& part, int parts, const SourceLocation& where) {
+static Stmt moves_of_boxes(const BulkCopy& copy, const Shape& box, const Expr& part, int parts,
+                           const SourceLocation& where) {
   const Region& global = side_in(copy, Scope::Global);
   const Region& shared = side_in(copy, Scope::Shared);
   Shape counts;
