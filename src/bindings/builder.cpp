@@ -1,6 +1,7 @@
 // Binds the builder's values: expressions, operands, layouts and the Builder itself.
 #include <nanobind/stl/tuple.h>
 
+#include "analysis/reals.h"
 #include "bindings/builder_types.h"
 #include "bindings/parts.h"
 #include "builder/buffers.h"
@@ -69,8 +70,9 @@ void bind_scalars(nb::module_& module) {
       .def_prop_ro("type", [](const Expr& expr) { return name_of(expr->type); })
       .def_prop_ro("reads_memory", [](const Expr& expr) { return expr->reads_memory; })
       .def_prop_ro("constant", [](const Expr& expr) { return expr.constant(); })
-      .def_prop_ro("real",
-                   [](const Expr& expr) { return expr->op == Op::Real ? std::optional(expr->real) : std::nullopt; })
+      .def_prop_ro(
+          "real",
+          [](const Expr& expr) { return expr->op == Op::Real ? std::optional(expr->real) : constant_real(expr); })
       .def("same", [](const Expr& a, const Expr& b) { return same(a, b); })
       .def("simplified", [](const Expr& expr) { return Facts().simplify(expr); });
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 import re
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -113,6 +114,11 @@ def _fp8_type(fp8_format: str = "e4m3") -> Any:
     return T.float8_e4m3fn if one_of(fp8_format, "fp8_format", ("e4m3", "e5m2")) == "e4m3" else T.float8_e5m2
 
 
+def _host_compiler() -> str | None:
+    found = (shutil.which(name) for name in ("g++", "clang++", "c++"))
+    return os.environ.get("CXX") or os.environ.get("CC") or next(filter(None, found), None)
+
+
 def helpers() -> dict[str, dict[str, Any]]:
     """For each list of modules, the names that work in them."""
     return {
@@ -139,6 +145,7 @@ def helpers() -> dict[str, dict[str, Any]]:
             "target_is_volta": _target_within(70, 75),
             **{f"target_is_{family}": _is_kind("hip") for family in ("cdna", "gfx950", "hip", "rdna")},
         },
+        ".contrib.cc": {"get_cplus_compiler": _host_compiler},
         ".contrib.nvcc .tvm.contrib.nvcc": {
             "get_cuda_version": _cuda_version,
             "get_nvcc_version": _cuda_version,

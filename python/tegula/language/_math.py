@@ -12,7 +12,7 @@ import numpy as np
 
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, one_of, unsupported
-from tegula.language._values import Expr, Op, converted, is_vector, node, nodes
+from tegula.language._values import Expr, Op, converted, is_vector, node, nodes, operated
 from tegula.language._vectors import on_lanes, with_same_bits
 
 # fmt: off
@@ -123,7 +123,7 @@ def _binary(op: Any, on_integers: Callable[[Any, Any], Any], doc: str = "") -> C
                 return on_integers(a, b)
             except (ZeroDivisionError, ValueError):
                 pass  # the builder words the error
-        return Expr(core.binary(op, node(a), node(b)))
+        return operated(op, a, b)
 
     function.__doc__ = doc
     return function
@@ -213,16 +213,50 @@ def where(condition: Any, x: Any, y: Any) -> Any:
     return if_then_else(condition, x, y)
 
 
+# The bits of fraction, and the least normal number unless it is float32's.
+_FLOAT_GRIDS = {
+    "bfloat16": (7, 0.0),
+    "float16": (10, 2.0**-14),
+    "float8_e4m3": (3, 2.0**-6),
+    "float8_e4m3fn": (3, 2.0**-6),
+    "float8_e4m3fnuz": (3, 2.0**-7),
+    "float8_e5m2": (2, 2.0**-14),
+    "float8_e5m2fnuz": (2, 2.0**-15),
+    "float4_e2m1fn": (1, 1.0),
+}
+
+
+def _rounded_at_random(value: Any, random_bits: Any, *, target: DType, saturates: bool) -> Expr:
+    """Adds random bits below the last place, and cuts them off. Subnormals are first lifted into the lowest binade."""
+    fraction_bits, least_normal = _FLOAT_GRIDS[target]
+    dropped = 23 - fraction_bits
+    value = converted(value, "float32")
+    size = abs(value)
+    lift = if_then_else(size < least_normal, least_normal, 0.0) if least_normal else 0.0
+    bits = reinterpret(size + lift, "uint32") + (converted(random_bits, "uint32") & (1 << dropped) - 1)
+    size = reinterpret(bits >> dropped << dropped, "float32") - lift
+    if saturates:
+        size = _minimum(size, converted(max_value(target), "float32"))
+    return converted(if_then_else(isnan(value), value, copysign(size, value)), target)
+
+
 def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any = None) -> Expr:
     """Converts: to the nearest even float, toward zero to an integer, and wrapping between integers.
 
-    With `round="rn"`, a tfloat32 keeps only its own 10 bits of fraction.
+    With `round="rn"`, a tfloat32 keeps only its own 10 bits of fraction. With `round="rs"`, a float of at most 16 bits
+    is rounded away from zero with a chance that grows with its remainder, as the low bits of `rbits` decide.
     """
     target = DType(dtype)
-    if round not in ("", "rn") or rbits is not None or (round and "float" not in target):
+    if (round == "rs") != (rbits is not None):
+        raise error('T.cast takes round="rs" and `rbits` together, or neither')
+    is_random = round == "rs" and target._element in _FLOAT_GRIDS
+    if not is_random and (round not in ("", "rn") or (round and "float" not in target)):
         raise unsupported(f"T.cast to {target} has no rounding {round!r}", "round the value before the cast")
     if not sat and target.bits <= 8 and "float" in target:
         raise unsupported(f"T.cast to {target} always saturates", "leave `sat` out")
+    if is_random:
+        each = functools.partial(_rounded_at_random, target=target._element, saturates=sat)
+        return converted(on_lanes(each, value, rbits), target) if is_vector(value) else each(value, rbits)
     result = converted(value, target)
     if not round or target != "tfloat32":
         return result
@@ -242,6 +276,8 @@ def reinterpret(value: Any, dtype: Any) -> Expr:
         value, dtype = dtype, value
     if is_vector(value) or DType(dtype).lanes > 1:
         return with_same_bits(value, DType(dtype))
+    if isinstance(value, Expr) and value._stands_for and DType(dtype).bits < 32:
+        value = converted(value, value._stands_for)
     return Expr(core.same_bits(node(value), DType(dtype)._code))
 
 

@@ -103,12 +103,37 @@ def _as_of(moment: Any, expression: Any) -> Any:
     return builder().as_of(moment, expression) if is_tracing() else expression
 
 
+_SHIFTS = (Op.ShiftLeft, Op.ShiftRight)
+_BITWISE = (Op.BitAnd, Op.BitOr, Op.BitXor, *_SHIFTS)
+_NARROW = ("int8", "uint8", "int16", "uint16")
+
+
+def _narrow_type(op: Any, left: Any, right: Any, operands: list[Any]) -> str | None:
+    """The type of 8 or 16 bits that a result stands for: a literal does not widen the operand of a bitwise operator."""
+    sides = zip((left, right), operands, strict=True)
+    types = {side._stands_for or operand.type for side, operand in sides if isinstance(side, Expr)}
+    if len(types) != 1 or (narrow := types.pop()) not in _NARROW:
+        return None
+    literal = right if isinstance(left, Expr) else left
+    if isinstance(literal, Expr):
+        return narrow
+    limits = np.iinfo(narrow)
+    highest = limits.bits - 1 if op in _SHIFTS and literal is right else limits.max
+    return narrow if op in _BITWISE and limits.min <= literal <= highest else None
+
+
+def operated(op: Any, left: Any, right: Any) -> Expr:
+    """The result of a binary operator on scalars."""
+    operands = [node(left), node(right)]
+    result = core.binary(op, *operands)
+    return Expr(result)._standing_for(_narrow_type(op, left, right, operands) if result.type == "int32" else None)
+
+
 def _operator(op: Any, *, swapped: bool = False) -> Callable[[Expr, Any], Any]:
     def method(self: Expr, other: Any) -> Any:
         if is_vector(other):
             return NotImplemented
-        left, right = (other, self) if swapped else (self, other)
-        return Expr(core.binary(op, node(left), node(right)))
+        return operated(op, other, self) if swapped else operated(op, self, other)
 
     return method
 
@@ -119,6 +144,7 @@ class Expr:
     __array_ufunc__ = None  # NumPy's scalars leave the operation to this class
     _is_parameter = False
     _is_vector = False
+    _stands_for: str | None = None  # A narrower type that this int32 wraps to, when it is named or reinterpreted.
     _as_vector: ClassVar[Callable[[Any, DType], Expr]]  # Given by _vectors, as is Buffer._vector_at.
 
     def __init__(self, expression: Any) -> None:
@@ -129,8 +155,14 @@ class Expr:
         """The value as it was when Python computed it, whatever has been stored since."""
         return self._expression if self._moment is None else _as_of(self._moment, self._expression)
 
+    def _standing_for(self, narrow: str | None) -> Expr:
+        self._stands_for = narrow
+        return self
+
     def _bound(self, name: str) -> Expr:
         """The value as it is now, under the user's name."""
+        if narrow := self._stands_for:
+            return converted(converted(self, narrow), "int32")._bound(name)._standing_for(narrow)
         expression = self._node()
         bound = builder().bind(name, expression)
         return self if type(self) is Expr and bound.same(expression) else Expr(bound)
@@ -205,13 +237,13 @@ class Expr:
         return self // other, self % other
 
     def __neg__(self) -> Expr:
-        return Expr(core.unary(Op.Negate, self._node()))
+        return Expr(core.unary(Op.Negate, self._node()))._standing_for(self._stands_for)
 
     def __pos__(self) -> Expr:
         return Expr(self._node())
 
     def __invert__(self) -> Expr:
-        return Expr(core.unary(Op.BitNot, self._node()))
+        return Expr(core.unary(Op.BitNot, self._node()))._standing_for(self._stands_for)
 
     def __abs__(self) -> Expr:
         return Expr(core.function("abs", [self._node()]))

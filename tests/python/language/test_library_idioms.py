@@ -1,6 +1,7 @@
 """Smaller parts of the language that libraries use."""
 
 import numpy as np
+import pytest
 
 import tegula
 import tegula.language as T
@@ -125,3 +126,53 @@ def test_a_vector_atomic_gives_the_old_elements(compile_for):
     old = compile_for(program, out_idx=2)(sums, np.array([10, 20, 30, 40], "float32"))
     np.testing.assert_array_equal(old, np.arange(2, 8))
     np.testing.assert_array_equal(sums, [[0, 1, 22, 33], [14, 25, 36, 47]])
+
+
+def test_python_can_read_arithmetic_on_float_constants():
+    assert float(T.max_value(T.float4_e2m1fn) * 2**-126) == 6 * 2**-126
+    assert float(T.float32(1) / 3) == float(np.float32(1) / np.float32(3))
+    assert float(T.max(T.float16(0.1) + T.float16(0.2), -T.float16(1))) == float(np.float16(0.1) + np.float16(0.2))
+
+
+def test_a_literal_does_not_widen_what_a_bitwise_operator_names(compile_for):
+    @T.prim_func
+    def program(X: T.Tensor((256,), "int8"), Y: T.Tensor((5, 256), "int32"), Z: T.Tensor((256,), "float32")):
+        with T.Kernel(threads=32):
+            for i in T.Parallel(256):
+                raised = X[i] << 4
+                low = X[i] & 31
+                whole = X[i] << 8
+                Y[0, i] = raised >> 4
+                Y[1, i] = (X[i] << 4) >> 4
+                Y[2, i] = low * low
+                Y[3, i] = whole
+                Y[4, i] = T.reinterpret(~T.shift_left(X[i], 1), "uint8")
+                Z[i] = T.reinterpret(T.uint16(i % 100 + 64) << 7, "bfloat16")
+
+    x = np.arange(-128, 128)
+    y, z = compile_for(program, out_idx=[1, 2])(x.astype("int8"))
+    np.testing.assert_array_equal(y, [(x + 8) % 16 - 8, x, (x & 31) ** 2, x * 256, ~(x << 1) & 255])
+    np.testing.assert_array_equal(z, 2.0 ** (np.arange(256) % 100 - 63))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dropped", "step", "least", "highest"),
+    [
+        ("bfloat16", 16, 2**-7, 2**-20, (2 - 2**-7) * 2.0**127),
+        ("float16", 13, 2**-10, 2**-24, 65504),
+        ("float8_e4m3fn", 20, 2**-3, 2**-9, 448),
+        ("float4_e2m1fn", 22, 2**-1, 2**-1, 6),
+    ],
+)
+def test_stochastic_rounding_is_unbiased(dtype, dropped, step, least, highest):
+    @T.prim_func
+    def program(X: T.Tensor((6,), "float32"), Y: T.Tensor((6, 64), "float32")):
+        with T.Kernel(threads=32):
+            for i, j in T.Parallel(6, 64):
+                Y[i, j] = T.cast(X[i], dtype, round="rs", rbits=j << dropped - 6 | 1 << dropped)
+
+    x = np.array([1 + step / 4, -2 - step * 1.5, least * 3 / 8, 1, -np.inf, np.nan], "float32")
+    y = tegula.compile(program, target="cpu", out_idx=1)(x)
+    np.testing.assert_array_equal(y[:5].mean(1, dtype="float64"), [*x[:4], -highest])
+    assert set(y[0]) == {1, 1 + step}
+    assert np.isnan(y[5]).all() or dtype == "float4_e2m1fn"
