@@ -41,7 +41,7 @@ Shape tile_shape(Builder& builder, const std::string& name, Scope scope, const E
       if (scope == Scope::Shared) throw UnsupportedError(builder.where, "{}", problem).hint(advice);
       throw Error(builder.where, "{}", problem).hint(advice);
     }
-    if (*value < 1) throw Error(builder.where, "`{}` has the shape {}, which is empty", name, describe(extents));
+    if (*value < 0) throw Error(builder.where, "`{}` cannot have the negative size {}", name, *value);
     shape.push_back(*value);
   }
   return shape.empty() ? Shape{1} : shape;
@@ -104,9 +104,7 @@ Exprs Operand::box() const {
 
 Buffer make_tensor(const std::string& name, DType type, const Exprs& shape, const Exprs& strides,
                    const SourceLocation& where) {
-  if (shape.empty()) {
-    throw UnsupportedError(where, "the tensor `{}` has no axes", name).hint("give it the shape (1,)");
-  }
+  if (shape.empty() && strides.empty()) return make_tensor(name, type, {1}, {}, where);
   if (!strides.empty() && strides.size() != shape.size()) {
     throw Error(where, "`{}` has {} axes but {} strides", name, shape.size(), strides.size());
   }
@@ -157,7 +155,7 @@ Buffer allocate(Builder& builder, const std::string& name, DType type, Scope sco
   node.loops_around = static_cast<int>(std::ranges::count(builder.frames(), Frame::Kind::Loop, &Frame::kind));
   Buffer buffer = make_buffer(std::move(node));
   builder.top().buffers.insert(buffer);
-  if (scope == Scope::Local) builder.emit({Allocate{buffer}, builder.where});
+  if (scope == Scope::Local && volume(shape) > 0) builder.emit({Allocate{buffer}, builder.where});
   return buffer;
 }
 
@@ -207,6 +205,10 @@ Buffer make_view(Builder& builder, const std::string& name, const Operand& sourc
 Operand subscript(const Operand& operand, const std::vector<Subscript>& subscripts, const Builder* builder,
                   const SourceLocation& where) {
   const size_t rank = operand.shape().size();
+  // A buffer that was declared with no axes has one, of one element.
+  if (subscripts.empty() && rank == 1 && operand.shape().front().is(1)) {
+    return subscript(operand, {Subscript{.start = 0}}, builder, where);
+  }
   if (subscripts.size() != rank) {
     throw Error(where, "`{}` has the shape {}, so it takes {} {}, not {}", operand.name(), describe(operand.shape()),
                 rank, rank == 1 ? "index" : "indices", subscripts.size());

@@ -345,6 +345,10 @@ void Builder::check(const Buffer& buffer, bool as_tiles) const {
   if (std::ranges::none_of(frames_, [&](const Frame& frame) { return frame.buffers.contains(root(buffer)); })) {
     throw Error(where, "the buffer `{}` is used outside the block that made it", buffer->name);
   }
+  // Libraries give no elements to a buffer that only some of their variants use.
+  if (buffer->scope != Scope::Global && volume(constant_shape(buffer)) == 0) {
+    throw Error(where, "`{}` has the shape {}, which is empty", buffer->name, describe(buffer->shape));
+  }
   if (!as_tiles && notes.tiles.contains(root(buffer))) {
     throw Error(where, "`{}` is an array of matrix tiles, which only matrix operations can touch", buffer->name)
         .hint("store the tile to shared memory, and work on it there");

@@ -2,7 +2,7 @@
 
 from tegula.language._dtype import DType as _DType
 
-dtype = _DType
+dtype = DataType = _DType
 
 bool = _DType("bool")
 int4 = _DType("int4")

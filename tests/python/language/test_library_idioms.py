@@ -176,3 +176,25 @@ def test_stochastic_rounding_is_unbiased(dtype, dropped, step, least, highest):
     np.testing.assert_array_equal(y[:5].mean(1, dtype="float64"), [*x[:4], -highest])
     assert set(y[0]) == {1, 1 + step}
     assert np.isnan(y[5]).all() or dtype == "float4_e2m1fn"
+
+
+def test_buffers_with_no_axes_or_no_elements(compile_for):
+    def scaled(spare):
+        @T.prim_func
+        def program(S: T.Tensor((), "float32"), U: T.Tensor((0, 4), "int32"), Y: T.Tensor((32,), "float32")):
+            with T.Kernel(threads=32):
+                unused = T.alloc_shared((0,), "float32"), T.alloc_fragment((4, 0), "int8"), T.alloc_local(0, "int8")
+                factor = T.alloc_fragment((), "float32")
+                factor[()] = S[()] * 2
+                for i in T.Parallel(32):
+                    Y[i] = factor[()] * i
+                T.clear(unused[1])
+                if spare:
+                    Y[0] = unused[0][T.get_thread_binding()]
+
+        return program
+
+    y = compile_for(scaled(False), out_idx=2)(np.array(1.5, "float32"), np.zeros((0, 4), "int32"))
+    np.testing.assert_array_equal(y, np.arange(32) * 3)
+    with pytest.raises(tegula.Error, match=r"shape \(0,\)"):
+        scaled(True)
