@@ -66,6 +66,8 @@ class Lowered:
 
 class Executable: ...
 
+def watcher_of(arrays: tuple[Any, ...], /) -> int: ...
+
 class Shortcuts:
     def add(
         self,

@@ -315,6 +315,15 @@ void CallArguments::supply(size_t index, nb::handle object) {
   arguments_[index].read_only = false;  // Nothing else has seen it yet.
 }
 
+void CallArguments::view_as(const std::vector<Argument>& views, size_t results) {
+  const auto numbers = std::ssize(views) - std::ssize(arguments_);
+  arguments_.insert(arguments_.end() - static_cast<int64_t>(results), numbers, Argument{});
+  for (size_t index = 0; index < views.size(); ++index) {
+    const uint64_t address = arguments_[index].address;
+    (arguments_[index] = views[index]).address = address;
+  }
+}
+
 Allocator CallArguments::allocator() {
   if (!torch_gpu_) return {};
   return [this](size_t bytes) {

@@ -24,6 +24,9 @@ class CallArguments {
 
   /// Fills in an absent argument.
   void supply(size_t index, nanobind::handle object);
+  /// Makes the arguments those of `views`, at this call's addresses. The last `results` stay last, and the numbers of
+  /// `views` come between them and the others.
+  void view_as(const std::vector<Argument>& views, size_t results);
 
   const std::vector<Argument>& arguments() const { return arguments_; }
   /// Null unless some tensor is PyTorch's.

@@ -16,20 +16,17 @@ namespace {
 
 /// One call of a kernel whose parameters are some arrays, then numbers, then the results.
 struct Shortcut {
-  struct Result {
-    nb::object shape, strides;
-    std::string type;
-  };
-
   nb::object owner;  ///< Keeps the kernel.
   Executable* kernel = nullptr;
   std::vector<Argument> arguments;  ///< Only their addresses change.
-  std::vector<Result> results;
+  std::vector<nb::tuple> results;   ///< The blueprint of each.
 };
 
 /// All that can decide the kernel and the views, besides the caller's options.
 nb::bytes signature_of(std::span<const Argument> arrays) {
+  constexpr size_t kUsualBytes = 512;
   std::string bytes;
+  bytes.reserve(kUsualBytes);
   const auto add = [&](int64_t number) { bytes.append(reinterpret_cast<const char*>(&number), sizeof(number)); };
   for (const Argument& array : arrays) {
     add(static_cast<int64_t>(array.kind));
@@ -51,6 +48,7 @@ nb::bytes signature_of(std::span<const Argument> arrays) {
 /// Empty unless each is None or a tensor of PyTorch's.
 std::vector<nb::handle> torch_objects(const nb::tuple& arrays) {
   std::vector<nb::handle> objects;
+  objects.reserve(2 * arrays.size());  // Results follow.
   for (const nb::handle array : arrays) {
     if (!array.is_none() && !Torch::get().is_tensor(array)) return {};
     objects.push_back(array);
@@ -80,8 +78,8 @@ class Shortcuts {
       for (size_t axis = shape.size(); axis > 1; --axis)
         strides[axis - 2] = strides[axis - 1] * std::max<int64_t>(shape[axis - 1], 1);
       const Argument& result = shortcut.arguments[every.size() - shapes.size() + shortcut.results.size()];
-      shortcut.results.push_back(
-          {nb::tuple(nb::cast(shape)), nb::tuple(nb::cast(strides)), std::string(name_of(result.type.value()))});
+      shortcut.results.push_back(Torch::get().blueprint(objects.front(), nb::tuple(nb::cast(shape)),
+                                                        nb::tuple(nb::cast(strides)), name_of(result.type.value())));
     }
     if (known_.size() >= kMostShortcuts) known_.clear();
     results_ = shapes.size();
@@ -99,19 +97,16 @@ class Shortcuts {
     if (found.is_none()) return nb::none();
 
     const auto& shortcut = nb::cast<const Shortcut&>(found);
-    std::vector<Argument> arguments = shortcut.arguments;
-    for (size_t index = 0; index < arrays.size(); ++index) arguments[index].address = call.arguments()[index].address;
     nb::list results;
     for (size_t index = 0; index < results_; ++index) {
-      const Shortcut::Result& wanted = shortcut.results[index];
-      const nb::object result = Torch::get().allocate(objects.front(), wanted.shape, wanted.strides, wanted.type);
+      const nb::object result = Torch::get().allocate(shortcut.results[index]);
       call.supply(arrays.size() + index, result);
-      arguments[arguments.size() - results_ + index].address = call.arguments()[arrays.size() + index].address;
       results.append(result);
     }
+    call.view_as(shortcut.arguments, results_);
     {
       const nb::gil_scoped_release without_gil;
-      shortcut.kernel->run(arguments, call.stream(), call.allocator());
+      shortcut.kernel->run(call.arguments(), call.stream(), call.allocator());
     }
     return results_ == 1 ? nb::object(results[0]) : nb::object(results);
   }
@@ -127,6 +122,7 @@ void bind_shortcuts(nb::module_& module) {
   const nb::class_<Executable> executable(module, "Executable");
   const nb::class_<Shortcut> shortcut(module, "Shortcut");
   nb::class_<Shortcuts>(module, "Shortcuts").def(nb::init<>()).def("add", &Shortcuts::add).def("run", &Shortcuts::run);
+  module.def("watcher_of", [](const nb::tuple& arrays) { return static_cast<int>(Torch::get().watcher_of(arrays)); });
 }
 
 }  // namespace tegula

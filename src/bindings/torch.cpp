@@ -39,16 +39,19 @@ nb::object Torch::Question::operator()(nb::handle object) const {
 Torch::Torch()
     : helpers_(nb::module_::import_("tegula.interop._torch")),
       tensor_type_(helpers_.attr("Tensor")),
-      forward_ad_(helpers_.attr("forward_ad")),
+      parameter_type_(helpers_.attr("Parameter")),
+      forward_ad_(helpers_.attr("forward_ad").attr("__dict__")),
       has_function_mode_(helpers_.attr("has_function_mode")),
       dispatch_modes_(helpers_.attr("dispatch_modes")),
       is_tracing_(helpers_.attr("is_tracing")),
+      is_transforming_(helpers_.attr("is_transforming")),
       is_grad_enabled_(helpers_.attr("is_grad_enabled")),
       increment_versions_(helpers_.attr("increment_versions")),
       is_neg_(tensor_type_.attr("is_neg")),
       requires_grad_(tensor_type_.attr("requires_grad")),
       storage_of_(tensor_type_.attr("untyped_storage")),
-      start_of_(helpers_.attr("Storage").attr("data_ptr")),
+      offset_of_(tensor_type_.attr("storage_offset")),
+      is_meta_(tensor_type_.attr("is_meta")),
       empty_strided_(helpers_.attr("empty_strided")),
       empty_keywords_(nb::make_tuple(interned_name("dtype"), interned_name("device"))),
       dtype_named_(helpers_.attr("dtype_named")),
@@ -82,23 +85,38 @@ bool Torch::needs_gradient(nb::handle tensor) const { return requires_grad_(tens
 
 bool Torch::is_stored(nb::handle tensor, const Argument& elements) const {
   if (elements.is_empty()) return true;
-  const nb::object storage = storage_of_(tensor);
-  const uint64_t first = as_number(start_of_(storage));
-  return first != 0 && elements.span().last - first <= static_cast<uint64_t>(nb::len(storage));
+  const uint64_t first = elements.address - as_number(offset_of_(tensor)) * elements.element_bytes;
+  return first != 0 && elements.span().last - first <= static_cast<uint64_t>(nb::len(storage_of_(tensor)));
 }
 
-nb::object Torch::allocate(nb::handle neighbour, nb::handle shape, nb::handle strides, std::string_view type) const {
-  const nb::object dtype = dtype_named_(nb::str(type.data(), type.size()));
-  const nb::object device = nb::getattr(neighbour, device_);
-  const std::array arguments{shape.ptr(), strides.ptr(), dtype.ptr(), device.ptr()};
-  return checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments.data(), 2, empty_keywords_.ptr()));
+bool Torch::is_recording() const { return as_number(dispatch_modes_()) > 0 || is_tracing_().is(Py_True); }
+
+bool Torch::has_tangents() const { return nb::cast<int>(forward_ad_[current_level_]) >= 0; }
+
+Torch::Watcher Torch::watcher_of(const nb::tuple& arrays) const {
+  if (is_recording() || is_transforming_().is(Py_True)) return Watcher::Dispatcher;
+  bool has_gradients = false;
+  for (const nb::handle array : arrays) {
+    if (!is_tensor(array)) continue;
+    if (!array.type().is(tensor_type_) && !array.type().is(parameter_type_)) return Watcher::Dispatcher;
+    has_gradients = has_gradients || needs_gradient(array);
+  }
+  if (is_tensor(arrays[0]) && is_meta_(arrays[0]).is(Py_True)) return Watcher::Dispatcher;
+  return has_gradients && is_grad_enabled_().is(Py_True) ? Watcher::Autograd : Watcher::None;
+}
+
+nb::tuple Torch::blueprint(nb::handle neighbour, nb::handle shape, nb::handle strides, std::string_view type) const {
+  return nb::make_tuple(shape, strides, dtype_named_(nb::str(type.data(), type.size())),
+                        nb::getattr(neighbour, device_));
+}
+
+nb::object Torch::allocate(const nb::tuple& blueprint) const {
+  return checked(
+      PyObject_Vectorcall(empty_strided_.ptr(), PySequence_Fast_ITEMS(blueprint.ptr()), 2, empty_keywords_.ptr()));
 }
 
 void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) const {
-  if (as_number(dispatch_modes_()) > 0 || is_tracing_().is(Py_True) ||
-      nb::cast<int>(nb::getattr(forward_ad_, current_level_)) >= 0) {
-    helpers_.attr("check_unwatched")(kernel, arguments);
-  }
+  if (is_recording() || has_tangents()) helpers_.attr("check_unwatched")(kernel, arguments);
 }
 
 void Torch::note_writes(const Artifact& kernel, std::span<const nb::handle> given, nb::handle allocated,

@@ -37,9 +37,15 @@ class Torch {
   /// Whether its storage holds all of `elements`. FSDP, for one, frees the storage under live tensors.
   bool is_stored(nanobind::handle tensor, const Argument& elements) const;
 
-  /// An uninitialised tensor on the device of `neighbour`. Strides count elements.
-  nanobind::object allocate(nanobind::handle neighbour, nanobind::handle shape, nanobind::handle strides,
+  /// What `allocate` needs to make a tensor on the device of `neighbour`. Strides count elements.
+  nanobind::tuple blueprint(nanobind::handle neighbour, nanobind::handle shape, nanobind::handle strides,
                             std::string_view type) const;
+  /// An uninitialised tensor.
+  nanobind::object allocate(const nanobind::tuple& blueprint) const;
+
+  /// Who must see a call of an operation. Tracers, transforms and subclasses see only what passes the dispatcher.
+  enum class Watcher : uint8_t { None, Autograd, Dispatcher };
+  Watcher watcher_of(const nanobind::tuple& arrays) const;
 
   /// Raises if PyTorch is recording a graph that would lack the kernel, or if an argument has a tangent.
   void check_unwatched(const std::string& kernel, nanobind::handle arguments) const;
@@ -64,11 +70,15 @@ class Torch {
 
   Torch();
 
+  bool is_recording() const;
+  bool has_tangents() const;
+
   nanobind::object helpers_;
-  nanobind::object tensor_type_, forward_ad_;
-  Question has_function_mode_, dispatch_modes_, is_tracing_, is_grad_enabled_;
+  nanobind::object tensor_type_, parameter_type_;
+  nanobind::dict forward_ad_;  ///< That module's globals.
+  Question has_function_mode_, dispatch_modes_, is_tracing_, is_transforming_, is_grad_enabled_;
   nanobind::object increment_versions_;
-  Question is_neg_, requires_grad_, storage_of_, start_of_;
+  Question is_neg_, requires_grad_, storage_of_, offset_of_, is_meta_;
   nanobind::object empty_strided_, empty_keywords_, dtype_named_;
   nanobind::str current_level_, device_;
 };

@@ -13,12 +13,13 @@ from tegula.interop._outputs import torch_dtype
 torch: Any = importlib.import_module("torch")
 
 # The extension uses these at each call.
-Tensor, Storage = torch.Tensor, torch.UntypedStorage
+Tensor, Parameter = torch.Tensor, torch.nn.Parameter
 forward_ad = torch.autograd.forward_ad
 dispatch_modes = torch._C._len_torch_dispatch_stack
 has_function_mode = torch._C._is_torch_function_mode_enabled
 without_function_modes = torch._C.DisableTorchFunction
 is_tracing = torch._C._is_tracing
+is_transforming = torch._C._are_functorch_transforms_active
 is_grad_enabled = torch.is_grad_enabled
 empty_strided = torch.empty_strided
 dtype_named = functools.cache(functools.partial(torch_dtype, torch))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from tegula._core import Error, UnsupportedError
+from tegula._core import Error, UnsupportedError, watcher_of
 from tegula.ops import _attention_calls, _product_calls, _row_calls  # noqa: F401 - they fill CALLS.
 from tegula.ops._plans import CALLS
-from tegula.ops._views import records_gradients
+
+_AUTOGRAD, _DISPATCHER = 1, 2  # What `watcher_of` gives, if anything must see the call.
 
 
 def autocast(*arrays: Any, widens: bool = False) -> tuple[Any, ...]:
@@ -39,30 +40,12 @@ def run(name: str, arrays: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
         for array in arrays:
             if isinstance(array, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(array).tangent is not None:
                 raise UnsupportedError("tegula.ops has no forward-mode derivatives")
-    if _is_watched(torch, arrays):
+    if torch.compiler.is_compiling() or (watcher := watcher_of(arrays)) == _DISPATCHER:
         from tegula.ops import _operators  # torch.compile runs an import, and so the registration.
 
         return getattr(torch.ops.tegula, name)(*arrays, *options)
-    if records_gradients(arrays):
+    if watcher == _AUTOGRAD:
         from tegula.ops import _operators
 
         return _operators.FUNCTIONS[name](options, *arrays)
     return CALLS[name](arrays, options)
-
-
-def _is_watched(torch: Any, arrays: tuple[Any, ...]) -> bool:
-    """Whether a tracer, a transform or a kind of tensor needs the call to be one of PyTorch's operators."""
-    core = torch._C
-    if (
-        torch.compiler.is_compiling()
-        or core._is_tracing()
-        or core._len_torch_dispatch_stack()
-        or core._are_functorch_transforms_active()
-        or arrays[0].is_meta
-    ):
-        return True
-    for array in arrays:
-        kind = type(array)
-        if kind is not torch.Tensor and kind is not torch.nn.Parameter and isinstance(array, torch.Tensor):
-            return True
-    return False
