@@ -30,7 +30,20 @@ Exchange::Exchange(const Gemm& gemm, int64_t slots) : sums_(gemm.c), digits_(gem
   memory_ = workspace(sums_.buffer->name + "_parts", sums_.buffer->type, {slots, span_of(digits_)});
 }
 
-Stmt Exchange::move(const Expr& slot, bool adds, const SourceLocation& where) const {
+Stmt Exchange::store(const Expr& slot, const SourceLocation& where) const {
+  return for_each(
+      slot, [&](const Element& own, const Element& stored) { return assign(stored, load(own), where); }, where);
+}
+
+Stmt Exchange::add(const Expr& slot, const Expr& is_full, const SourceLocation& where) const {
+  const auto move = [&](const Element& own, const Element& stored) {
+    return assign(own, load(own) + select(is_full, load(stored), number(0, memory_->type)), where);
+  };
+  return for_each(slot, move, where);
+}
+
+Stmt Exchange::for_each(const Expr& slot, const std::function<Stmt(const Element&, const Element&)>& move,
+                        const SourceLocation& where) const {
   const auto each = [&](const Exprs& at) {
     Expr offset = 0;
     int64_t weight = 1;
@@ -38,9 +51,7 @@ Stmt Exchange::move(const Expr& slot, bool adds, const SourceLocation& where) co
       offset = offset + at[digit.axis] / digit.stride % digit.extent * weight;
       weight *= digit.extent;
     }
-    const Element own = sums_.at(at[0], at[1]);
-    const Element stored{memory_, {slot, offset}};
-    return adds ? assign(own, load(own) + load(stored), where) : assign(stored, load(own), where);
+    return move(sums_.at(at[0], at[1]), {memory_, {slot, offset}});
   };
   return parallel({sums_.extents.end()[-2], sums_.extents.back()}, each, where);
 }

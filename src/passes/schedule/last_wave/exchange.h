@@ -1,6 +1,8 @@
 // How a helper hands its sums to the owner of their tile.
 #pragma once
 
+#include <functional>
+
 #include "ir/stmt.h"
 
 namespace tegula::last_wave {
@@ -11,10 +13,14 @@ class Exchange {
   Exchange(const Gemm& gemm, int64_t slots);
 
   const Buffer& memory() const { return memory_; }
-  /// Stores the sums in a slot, or adds those in the slot to them.
-  Stmt move(const Expr& slot, bool adds, const SourceLocation& where) const;
+  Stmt store(const Expr& slot, const SourceLocation& where) const;
+  /// Adds those in a slot to the sums, if it `is_full`.
+  Stmt add(const Expr& slot, const Expr& is_full, const SourceLocation& where) const;
 
  private:
+  Stmt for_each(const Expr& slot, const std::function<Stmt(const Element& own, const Element& stored)>& move,
+                const SourceLocation& where) const;
+
   Region sums_;
   Digits digits_;
   Buffer memory_;

@@ -109,14 +109,16 @@ std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<Earl
   launch.blocks_wait = true;
   std::vector<Exchange> exchanges;
   Stmts clears;
+  int64_t sum_bytes = 0;
   for (const Gemm& gemm : sums->gemms) {
     launch.workspaces.push_back(exchanges.emplace_back(gemm, slots).memory());
+    sum_bytes += storage_bytes(gemm.c.buffer);
     if (!sums->start_at_zero.contains(gemm.c.buffer))
       clears.emplace_back(Fill{gemm.c, number(0, gemm.c.buffer->type)}, where);
   }
-  const auto move_all = [&](const Expr& slot, bool adds) {
+  const auto in_all = [&](const std::function<Stmt(const Exchange&)>& move) {
     Stmts moves;
-    for (const Exchange& exchange : exchanges) moves.push_back(exchange.move(slot, adds, where));
+    std::ranges::transform(exchanges, std::back_inserter(moves), move);
     return block(moves);
   };
 
@@ -124,15 +126,27 @@ std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<Earl
   const Stmt leave(Jump{.breaks = false}, where);
   const Stmt hand_over = in_slot(job, [&](const Expr& slot) {
     const Stmt raise = raise_flag({flags, {slot}}, where);
-    return block({move_all(slot, false), barrier, when(equal(launch.thread, 0), raise), leave});
+    return block({in_all([&](const Exchange& one) { return one.store(slot, where); }), barrier,
+                  when(equal(launch.thread, 0), raise), leave});
   });
   const auto slot_of = [&](const Expr& part) { return part * waves.owners + owner; };
   const auto await = [&](const Expr& slot) { return await_and_lower({flags, {slot}}, where); };
-  const auto add = [&](const Expr& part) {
-    return in_slot(slot_of(part), [&](const Expr& slot) { return move_all(slot, true); });
+  // Small parts are read several at a time, since each would otherwise cost the memory's whole latency.
+  constexpr int64_t kBytesAtATime = 256;
+  const int64_t batch = std::clamp<int64_t>(kBytesAtATime * launch.threads / sum_bytes, 1, costs.most_helpers);
+  const auto add_batch = [&](const Expr& number) {
+    Stmts adds;
+    for (int64_t member = 0; member < batch; ++member) {
+      const Expr part = number * batch + member;
+      adds.push_back(in_slot(slot_of(member == 0 ? part : minimum(part, parts - 1)), [&](const Expr& slot) {
+        return in_all(
+            [&](const Exchange& one) { return one.add(slot, member == 0 ? boolean(true) : part < parts, where); });
+      }));
+    }
+    return block(adds);
   };
-  const Stmt collect = block(
-      {when(launch.thread < parts, in_slot(slot_of(launch.thread), await)), barrier, repeat("part", parts, add, 1)});
+  const Stmt collect = block({when(launch.thread < parts, in_slot(slot_of(launch.thread), await)), barrier,
+                              repeat("batch", (parts + (batch - 1)) / batch, add_batch, 1)});
 
   slices.producer = producer.rejoin(begin, steps, costs.steps, {}, producer.tail.empty() ? Stmt() : when(helps, leave));
   slices.consumer = consumer.rejoin(begin, steps, costs.steps, when(helps, block(clears)),
