@@ -175,7 +175,7 @@ TG_FUNCTION u32 pair_to_float8(u32 first, u32 second) {
 #endif
 }
 
-// for: abs exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan tanh erf floor ceil trunc round
+// for: abs exp exp2 exp10 log log2 log10 log1p sqrt rsqrt sin cos tan tanh floor ceil trunc round
 // for: asin acos atan sinh cosh asinh acosh atanh
 #define TG_UNARY(name, library)                               \
   TG_FUNCTION float name(float x) { return ::library##f(x); } \
@@ -194,7 +194,6 @@ TG_UNARY(sin, sin)
 TG_UNARY(cos, cos)
 TG_UNARY(tan, tan)
 TG_UNARY(tanh, tanh)
-TG_UNARY(erf, erf)
 TG_UNARY(floor, floor)
 TG_UNARY(ceil, ceil)
 TG_UNARY(trunc, trunc)
@@ -263,6 +262,24 @@ TG_FAST(fast_sqrt, sqrt)
 TG_FAST(fast_rsqrt, rsqrt)
 TG_FAST(fast_sin, sin)
 TG_FAST(fast_cos, cos)
+
+// for: erf
+// Minimax fits of erf(x) / x - 1 and of log2(1 - erf(x)) / x, within 2 units in the last place. Evaluating both is
+// quicker than choosing each coefficient, as the library's function does.
+TG_FUNCTION double erf(double x) { return ::erf(x); }
+TG_FUNCTION float erf(float x) {
+  const float size = ::fabsf(x), square = x * x;
+  float near = ::fmaf(-0.000600379426f, square, 0.00499585317f);
+  near = ::fmaf(::fmaf(near, square, -0.0267685801f), square, 0.11281877f);
+  near = ::fmaf(::fmaf(near, square, -0.376125008f), square, 0.128379151f);
+  float far = ::fmaf(::fmaf(-1.6940432e-05f, size, 0.000472702726f), size, -0.00528195314f);
+  far = ::fmaf(::fmaf(far, size, 0.0343356468f), size, -0.153327271f);
+  far = ::fmaf(::fmaf(far, size, -0.91629523f), size, -1.62830365f);
+  asm("{.reg .pred is_far; setp.ge.f32 is_far, %1, 0.92; selp.f32 %0, %2, %3, is_far;}"  // `?:` would branch.
+      : "=f"(x)
+      : "f"(size), "f"(::copysignf(1.0f - fast_exp2(far * size), x)), "f"(::fmaf(near, x, x)));
+  return x;
+}
 
 // for: divide
 // The built-in division branches for each element, and calls a slow routine on such values as 1 / inf, which an
