@@ -16,6 +16,8 @@ Stmt assign(const Element& to, const Expr& value, const SourceLocation& where);
 /// A Copy between whole buffers.
 Stmt copy_whole(const Buffer& from, const Buffer& to, const SourceLocation& where);
 
+inline bool is_pipelined(const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; }
+
 /// What a Copy or BulkCopy moves; empty for any other statement.
 std::optional<Copy> copy_of(const Stmt& stmt);
 /// Either copy or a Fill as a Parallel, with the copy's layout and hints.

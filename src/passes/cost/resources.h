@@ -14,6 +14,8 @@ int registers_to_issue(const Stmt& stmt);
 
 /// What a pass that spends shared memory should leave for barriers and for one staged box of each warp.
 constexpr int64_t kStagingBytesForEachThread = 72;
+/// The same with two boxes, which is all that a store can use.
+constexpr int64_t kDoubleStagingBytesForEachThread = 136;
 
 /// The shared memory that `stmt` needs if no buffer reuses another's.
 int64_t total_shared_bytes(const Stmt& stmt);

@@ -6,6 +6,7 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/normalise/normalise.h"
 
@@ -54,7 +55,6 @@ Stmt read_tables_in_place(const Stmt& body) {
 }  // namespace
 
 Launch bypass_tiles(Launch launch, const Context& /*context*/) {
-  const auto is_pipelined = [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; };
   // Liveness follows program order, which teams that run side by side do not keep.
   if (!any_of(launch.body, is_pipelined) || names_threads(launch) || any_of(launch.body, waits_for_others))
     return launch;

@@ -95,7 +95,6 @@ Launch find_copies(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     if (!stmt.is<Parallel>()) return stmt;
     const Stmt copy = as_copy(stmt, site.facts, on_thread);
-    const auto is_pipelined = [](const Stmt& loop) { return loop.is<For>() && loop.as<For>()->stages > 0; };
     const bool may_be_bulk = context.target.has(CopyInstruction::Bulk) && std::ranges::any_of(site.loops, is_pipelined);
     return copy.is<Parallel>() && may_be_bulk ? as_copies(stmt, site.facts, on_thread) : copy;
   });

@@ -60,11 +60,16 @@ double cost_of_pitch(const Stmt& load) {
 
 class Model {
  public:
-  Model(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers, bool gathers, const Context& context)
+  Model(const Launch& launch, const Producer& producer, const Context& context)
       : target_(context.target),
         threads_(launch.threads),
-        producers_(producers),
-        shared_(total_shared_bytes(launch.body)) {
+        producers_(producer.threads),
+        shared_(total_shared_bytes(launch.body)),
+        outer_bytes_(producer.outer_bytes),
+        registers_to_issue_(registers_to_issue(launch.body)),
+        gathers_(producer.gathers),
+        may_deepen_(!context.budget.is_short_for_rings()) {
+    const std::vector<EarlyLoad>& loads = producer.loads;
     for (const EarlyLoad& load : loads) walk(load.stmt, [&](const Stmt& part) { early_.insert(part.id()); });
     add(launch.body, 1, false, context);
     std::vector<Dependence> on_axes;
@@ -72,7 +77,6 @@ class Model {
       if (!launch.grid[axis].is(1)) on_axes.push_back(Dependence::on_variables(launch.body, {launch.blocks[axis]}));
     }
     const auto on_data = Dependence::on_data(launch.body);
-    gathers_ = gathers;
     if (!gathers_) sharing_ = find_sharing(launch, loads, context);
     for (size_t index = 0; index < loads.size(); ++index) {
       const EarlyLoad& load = loads[index];
@@ -106,7 +110,7 @@ class Model {
 
   double cycles(const Schedule& schedule, int64_t blocks) const {
     const Target::Rates& rates = target_.rates;
-    const int64_t slots = slots_of(schedule);
+    const int64_t slots = slots_of(schedule) + extra_slots(schedule, blocks);
     const int64_t resident = resident_blocks(schedule);
 
     // Without a producer, the user's threads issue each copy, and meet at a barrier that drains the matrix unit.
@@ -144,10 +148,34 @@ class Model {
   int64_t resident_blocks(const Schedule& schedule) const {
     const int64_t producers = schedule.teams ? producers_ : 0;
     const int64_t registers = registers_ * threads_ + RegisterBudget::kComfortable * producers;
+    const int64_t on_entry = registers_to_issue_ * (threads_ + producers);
     return std::max<int64_t>(
         1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : int64_t{target_.max_processor_blocks},
-                     blocks_in_shared_memory(shared_ + (slots_of(schedule) - 1) * slot_bytes_, target_),
-                     target_.max_processor_threads / (threads_ + producers), target_.processor_registers / registers}));
+                     blocks_in_shared_memory(bytes_with(slots_of(schedule)), target_),
+                     target_.max_processor_threads / (threads_ + producers),
+                     target_.processor_registers / std::max(registers, on_entry)}));
+  }
+
+  /// The slots beyond the user's stages that hide more of the memory's latency. They take only shared memory that no
+  /// other block of the processor, no staged store and no second slot of an outer tile could use.
+  int extra_slots(const Schedule& schedule, int64_t blocks) const {
+    constexpr int64_t kMostSlots = 8;  // Of a ring, and in flight on a processor.
+    constexpr double kLatenciesInFlight = 3;
+    const int64_t resident = std::clamp<int64_t>(ceil_divide(blocks, target_.processors), 1, resident_blocks(schedule));
+    const double step = std::max({loops_.matrix / steps_, loops_.arithmetic / steps_, load_cycles_});
+    const int64_t spared = threads_ * kDoubleStagingBytesForEachThread + (schedule.tile_loop ? outer_bytes_ : 0);
+    const auto gains_by_another = [&](int64_t slots) {
+      const int64_t in_flight = (slots - 1) * resident;
+      const int64_t bytes = bytes_with(slots + 1) + spared;
+      return slots < std::min<int64_t>(kMostSlots, schedule.most_stages) && in_flight < kMostSlots &&
+             static_cast<double>(in_flight) * step <
+                 kLatenciesInFlight * static_cast<double>(target_.rates.memory_cycles) &&
+             static_cast<double>(slots) < steps_ && bytes <= target_.shared_bytes &&
+             blocks_in_shared_memory(bytes, target_) >= resident;
+    };
+    int extra = 0;
+    while (may_deepen_ && gains_by_another(slots_of(schedule) + extra)) ++extra;
+    return extra;
   }
 
  private:
@@ -165,18 +193,23 @@ class Model {
     visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, times, is_pipelined, context); }});
   }
 
+  int64_t bytes_with(int64_t slots) const { return shared_ + (slots - 1) * slot_bytes_; }
+
+  /// As many of the user's stages as fit.
   int64_t slots_of(const Schedule& schedule) const {
     int64_t slots = std::min(stages_, schedule.most_stages);
-    while (slots > 1 && shared_ + (slots - 1) * slot_bytes_ > target_.shared_bytes) --slots;
+    while (slots > 1 && bytes_with(slots) > target_.shared_bytes) --slots;
     return slots;
   }
 
   const Target& target_;
   int threads_, producers_;
   int64_t shared_;  ///< With one slot for each ring.
+  int64_t outer_bytes_;
+  int64_t registers_to_issue_;
+  bool gathers_, may_deepen_;
   int64_t slot_bytes_ = 0;
   int64_t registers_ = 0;
-  bool gathers_ = false;
   bool loads_picked_tiles_ = false;
   int stages_ = 1;
   double steps_ = 1;
@@ -190,9 +223,8 @@ class Model {
 
 }  // namespace
 
-Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers, bool gathers,
-                         const Context& context) {
-  const Model model(launch, loads, producers, gathers, context);
+Schedule choose_schedule(const Launch& launch, const Producer& producer, const Context& context) {
+  const Model model(launch, producer, context);
   const std::optional<int64_t> blocks = block_count(launch).constant();
   const auto candidates = std::span(kSchedules).first(kSchedules.size() - (model.sharing() ? 0 : 1));
   std::vector<double> cycles(candidates.size());
@@ -221,6 +253,7 @@ Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loa
   Schedule schedule = kSchedules[chosen];
   if (schedule.shares) schedule.sharing_axis = model.sharing().value().axis;
   schedule.resident_blocks = model.resident_blocks(schedule);
+  schedule.extra_slots = model.extra_slots(schedule, blocks.value_or(INT32_MAX));
   return schedule;
 }
 

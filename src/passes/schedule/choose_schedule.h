@@ -14,11 +14,18 @@ struct Schedule {
   bool shares = false;                 ///< Neighbouring blocks share their loads,
   std::optional<size_t> sharing_axis;  ///< along this axis of the grid.
   int64_t resident_blocks = 1;         ///< How many a processor is expected to hold.
+  int extra_slots = 0;                 ///< Of each ring, beyond its loop's stages.
 };
 
-/// The schedule with the least predicted time, for a launch to which a team of `producers` threads could give these
-/// loads; it `gathers` if they are not all bulk copies. The report gets the comparison.
-Schedule choose_schedule(const Launch& launch, const std::vector<EarlyLoad>& loads, int producers, bool gathers,
-                         const Context& context);
+/// What a producer team could do for a launch.
+struct Producer {
+  int threads = 0;
+  std::vector<EarlyLoad> loads;  ///< In pipelined loops.
+  bool gathers = false;          ///< They are not all bulk copies.
+  int64_t outer_bytes = 0;       ///< Of the tiles that it would load outside those loops.
+};
+
+/// The schedule with the least predicted time. The report gets the comparison.
+Schedule choose_schedule(const Launch& launch, const Producer& producer, const Context& context);
 
 }  // namespace tegula

@@ -2,13 +2,14 @@
 // starts the bulk copies. If a load needs more, as a gather does, the whole team makes it by asynchronous copies.
 //
 // The control flow is copied twice. The producer keeps the loads and the scalars that they need; the consumers keep
-// the rest. Each loaded tile becomes a ring, as deep as its loop has stages. The two then loop over the blocks of the
-// grid, so that the next block's loads overlap this one's stores.
+// the rest. Each loaded tile becomes a ring, at least as deep as its loop has stages. The two then loop over the blocks
+// of the grid, so that the next block's loads overlap this one's stores.
 #include <algorithm>
 #include <utility>
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/cost/resources.h"
 #include "passes/cost/trips.h"
@@ -228,9 +229,34 @@ bool can_load_next_block(const Launch& launch, const Slices& slices, int64_t byt
          block_count(launch).constant().value_or(INT32_MAX) > target.processors;
 }
 
-}  // namespace
+/// The launch's body, in which each pipelined loop has as many stages as the schedule gives its rings.
+Stmt with_slots(const Launch& launch, const Schedule& schedule, const Context& context) {
+  if (schedule.extra_slots > 0) {
+    context.report.schedule.push_back({launch.where, "stages", text("{} more than asked", schedule.extra_slots),
+                                       "shared memory is free, and they hide more of the memory's latency"});
+  }
+  return rewrite_each<For>(launch.body, [&](const For& loop, const Stmt& stmt) {
+    if (loop.stages == 0) return stmt;
+    return stmt.with(&For::stages, std::min(loop.stages, schedule.most_stages) + schedule.extra_slots);
+  });
+}
 
-Launch form_teams(Launch launch, const Context& context) {
+/// Gives one stage to each innermost loop that is long enough, and that loads a new tile in each round.
+Stmt with_loops_pipelined(const Stmt& body) {
+  constexpr int64_t kFewestTrips = 4;
+  return rewrite_each<For>(body, [&](const For& loop, const Stmt& stmt) {
+    if (loop.kind != For::Kind::Serial || loop.unroll != 0 || trips(stmt) < kFewestTrips || only_loads(stmt))
+      return stmt;
+    const Stmts parts = statements_of(loop.body);
+    const bool loads =
+        std::ranges::any_of(parts, [](const Stmt& part) { return is_plain_load(part) && !part.is<Fill>(); });
+    return loads && !any_of(loop.body, is_pipelined) ? stmt.with(&For::stages, 1) : stmt;
+  });
+}
+
+/// The launch under its best schedule. Empty if no load can run ahead, or if the user has asked for no stages and there
+/// is no room for any.
+std::optional<Launch> with_schedule(Launch launch, bool is_asked, const Context& context) {
   const Target& target = context.target;
   const int consumers = launch.threads;
   const bool trades = target.register_group != 0 && consumers % target.register_group == 0;
@@ -238,34 +264,34 @@ Launch form_teams(Launch launch, const Context& context) {
   if (!target.has(CopyInstruction::Bulk) || !context.program.options.allow_teams || consumers % target.warp_size != 0 ||
       consumers + producers > target.max_threads ||
       target.registers_on_entry(consumers + producers) < registers_to_issue(launch.body) ||
-      any_of(launch.body, is_scheduled_by_hand) || !launch.cluster.empty()) {
-    return launch;
+      any_of(launch.body, is_scheduled_by_hand) || !launch.cluster.empty() || !any_of(launch.body, is_pipelined)) {
+    return std::nullopt;
   }
-  if (!any_of(launch.body, [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; }))
-    return launch;
   // The whole team loads only if some load needs it, and there is also a bulk copy, which a producer makes for free.
   int gatherers = trades && target.has(CopyInstruction::Asynchronous) ? producers : 0;
-  std::optional<Splitter> splitter(std::in_place, launch, context, 1, gatherers);
-  Slices slices = splitter->slice(launch.body, context.facts(launch), 0);
+  std::optional<Splitter> splitter;
+  const auto split = [&](int outer_slots) {
+    return splitter.emplace(launch, context, outer_slots, gatherers).slice(launch.body, context.facts(launch), 0);
+  };
+  Slices slices = split(1);
   if (gatherers != 0 && !(splitter->gathers() && splitter->copies_in_bulk())) {
     gatherers = 0;
-    slices = splitter.emplace(launch, context, 1, gatherers).slice(launch.body, context.facts(launch), 0);
+    slices = split(1);
   }
   auto& schedule = context.report.schedule;
   std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
-  if (!splitter->found_pipeline()) return launch;
-  const Schedule chosen_schedule =
-      choose_schedule(launch, splitter->pipelined_loads(), producers, gatherers != 0, context);
+  if (!splitter->found_pipeline()) return std::nullopt;
+  const Schedule chosen_schedule = choose_schedule(
+      launch, {producers, splitter->pipelined_loads(), gatherers != 0, splitter->outer_bytes()}, context);
+  if (!is_asked && chosen_schedule.extra_slots == 0) return std::nullopt;
+  launch.body = with_slots(launch, chosen_schedule, context);
   if (!chosen_schedule.teams) {
     launch.order = cache_friendly_order(launch, splitter->pipelined_loads(), target);
-    launch.body = rewrite_each<For>(launch.body, [&](const For& loop, const Stmt& stmt) {
-      return stmt.with(&For::stages, std::min(loop.stages, chosen_schedule.most_stages));
-    });
     return launch;
   }
-  if (chosen_schedule.tile_loop && can_load_next_block(launch, slices, splitter->outer_bytes(), context)) {
-    slices = splitter.emplace(launch, context, 2, gatherers).slice(launch.body, context.facts(launch), 0);
-  }
+  if (chosen_schedule.extra_slots > 0) slices = split(1);
+  if (chosen_schedule.tile_loop && can_load_next_block(launch, slices, splitter->outer_bytes(), context))
+    slices = split(2);
 
   schedule.insert(schedule.end(), splitter->entries().begin(), splitter->entries().end());
   schedule.push_back({launch.where, "threads", "teams", text("{} consumers and {} producers", consumers, producers)});
@@ -285,6 +311,18 @@ Launch form_teams(Launch launch, const Context& context) {
                        {Team{0, consumers, consumer, 0, Team::Role::Consumer}, launch.where}});
   teamed.threads += producers;
   return teamed;
+}
+
+}  // namespace
+
+Launch form_teams(Launch launch, const Context& context) {
+  if (any_of(launch.body, is_pipelined)) return with_schedule(launch, true, context).value_or(launch);
+  Launch pipelined = launch;
+  pipelined.body = with_loops_pipelined(launch.body);
+  const Report before = context.report;
+  if (std::optional<Launch> scheduled = with_schedule(pipelined, false, context)) return std::move(*scheduled);
+  context.report = before;
+  return launch;
 }
 
 }  // namespace tegula

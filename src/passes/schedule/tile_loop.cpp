@@ -17,7 +17,6 @@ namespace {
 /// inside another loop.
 bool has_own_tile_loop(const Launch& launch) {
   const auto on_block = Dependence::on_variables(launch.body, launch.blocks);
-  const auto is_pipelined = [](const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0; };
   const auto decides = [&](const Stmt& stmt) {
     return on_block.steers(stmt) && !is_pipelined(stmt) && any_of(stmt, is_pipelined);
   };

@@ -2,6 +2,7 @@
 // producer does not need to the consumers. Runs once the shared memory and the fragments' sizes are known.
 #include <algorithm>
 
+#include "ir/loops.h"
 #include "ir/traits.h"
 #include "ir/visit.h"
 #include "passes/cost/resources.h"
@@ -15,8 +16,7 @@ namespace {
 int64_t registers_needed(const Stmt& consumer) {
   int64_t most = 0;
   walk(consumer, [&](const Stmt& stmt) {
-    if (stmt.is<TensorCopy>() || (stmt.is<For>() && stmt.as<For>()->stages > 0))
-      most = std::max(most, array_registers(stmt));
+    if (stmt.is<TensorCopy>() || is_pipelined(stmt)) most = std::max(most, array_registers(stmt));
   });
   return most + RegisterBudget::kConsumerScalars;
 }

@@ -5,6 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import ring_of
 
 ROWS, STEPS = 256, 3
 
@@ -58,7 +59,7 @@ def test_tiles_that_are_gathered_or_loaded_in_pieces_or_branches_become_rings(st
     expected = a.reshape(-1, 16, STEPS * 64)[pages].reshape(128, -1).astype("float32") @ b.T
     expected[100:] = 7
     np.testing.assert_array_equal(c, expected)
-    [ring] = [entry for entry in kernel.report.schedule if entry.choice == "ring of 2"]
+    [ring] = [entry for entry in kernel.report.schedule if entry.choice == ring_of(kernel, 2)]
     assert ring.subject == "a, b" and not kernel.report.skipped
     if target == "cuda:sm_90a":
         assert "producer team" in ring.reason

@@ -11,7 +11,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from support.devices import PERSISTENT, hopper
+from support.devices import PERSISTENT, hopper, ring_of
 from tegula import _debug
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -46,7 +46,7 @@ def test_plain_gemm_becomes_a_persistent_ring_of_bulk_copies(M, N, K, tile, defe
     np.testing.assert_array_equal(kernel(a, b), a.astype("float32") @ b)
     assert kernel.report.gemms[0].choice.startswith("wgmma")
     assert [entry.choice for entry in kernel.report.copies].count("tma") == 3
-    assert {"teams", "persistent", f"ring of {tile[3]}"} <= set(choices(kernel))
+    assert {"teams", "persistent", ring_of(kernel, tile[3])} <= set(choices(kernel))
     assert ("deferred" in choices(kernel)) == deferred
 
 
@@ -411,6 +411,6 @@ def test_no_load_runs_ahead_of_a_wait_for_its_data(target):
                     T.copy(tile, B[k * 64, 0])
 
         choices = [entry.choice for entry in tegula.lower(main, target).report.schedule]
-        return "ring of 2" in choices or "one tile ahead" in choices
+        return any(choice.startswith("ring of") for choice in choices) or "one tile ahead" in choices
 
     assert runs_ahead(waits=False) and not runs_ahead(waits=True)

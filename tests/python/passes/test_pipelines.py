@@ -5,6 +5,7 @@ import pytest
 
 import tegula
 import tegula.language as T
+from support.devices import ring_of
 
 ROWS, COLUMNS, TILES = 8, 64, 6
 Tiles = T.Tensor((TILES, ROWS, COLUMNS), "int32")
@@ -111,7 +112,7 @@ def rings(kernel):
 
 
 def expect_rings(kernel, *depths):
-    assert rings(kernel) == {f"ring of {depth}" for depth in depths if kernel.target != "cpu"}
+    assert rings(kernel) == {ring_of(kernel, depth) for depth in depths if kernel.target != "cpu"}
 
 
 @pytest.mark.parametrize("body", BODIES)

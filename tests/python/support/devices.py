@@ -32,3 +32,9 @@ def hopper(program, pass_configs=None, **keywords):
     keywords["pass_configs"] = PERSISTENT | (pass_configs or {})
     real = _core.gpu_present() and _core.device_name("cuda", False, None).startswith("cuda:sm_90a")
     return tegula.compile(program, out_idx=-1, target="cuda:sm_90a", simulate=not real, **keywords)
+
+
+def ring_of(kernel, stages):
+    """How the report names the ring of a loop with these stages, to which the compiler may have added."""
+    choices = [entry.choice for entry in kernel.report.schedule]
+    return f"ring of {stages + sum(int(choice.split()[0]) for choice in choices if choice.endswith('than asked'))}"

@@ -5,13 +5,14 @@
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/jumps.h"
+#include "ir/loops.h"
 #include "ir/traits.h"
 #include "target/target.h"
 
 namespace tegula::last_wave {
 namespace {
 
-bool is_main_loop(const Stmt& stmt) { return stmt.is<For>() && stmt.as<For>()->stages > 0 && contains<Gemm>(stmt); }
+bool is_main_loop(const Stmt& stmt) { return is_pipelined(stmt) && contains<Gemm>(stmt); }
 
 /// A GEMM of `loop` that adds to `buffer`, if after the first step nothing else happens to that there.
 std::optional<Gemm> only_added_to(const Buffer& buffer, const For& loop) {
