@@ -233,7 +233,21 @@ Interval Facts::bounds(const Expr& expr) const {
   }
 }
 
-int64_t Facts::divisor(const Expr& expr) const { return divisor_of(Normaliser(*this, newest_.get()).form(expr)); }
+int64_t Facts::divisor(const Expr& expr) const {
+  const Form form = Normaliser(*this, newest_.get()).form(expr);
+  int64_t known = divisor_of(form);
+  // A remainder differs from its dividend by a multiple of the modulus, as in `x - x % 8`.
+  for (const Term& term : form.terms) {
+    if (!term.dividend || term.atom->op != Op::FloorModulo || std::abs(term.coefficient) != 1) continue;
+    try {
+      const Form whole = sum(sum(form, {0, {term}}, -1), *term.dividend, term.coefficient);
+      known = joint_divisor(known, std::gcd(divisor_of(whole), term.atom->operands[1]->integer));
+    } catch (const FormOverflow&) {
+      return known;
+    }
+  }
+  return known;
+}
 
 Stmt map_children(const Stmt& stmt, const Facts& facts, const std::function<Stmt(const Stmt&, const Facts&)>& change) {
   Facts inside = facts;

@@ -66,7 +66,8 @@ const std::vector<Stage> kForThreads{
         PASS(split_variables),
         PASS(normalise_loops),
         PASS(find_copies),
-        PASS(bypass_tiles)}},
+        PASS(bypass_tiles),
+        PASS(rotate_rows)}},
     // A unit dictates the placement of its operands, which decides how they can be copied.
     {Phase::Select, {
         PASS(place_in_tensor_memory),

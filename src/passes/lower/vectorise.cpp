@@ -50,6 +50,7 @@ struct Candidate {
   bool stores = false;
   bool adds = false;     ///< The store is an atomic addition.
   bool certain = false;  ///< Some read of it is under no condition.
+  SourceLocation where;  ///< Of its first access.
 };
 
 /// Whether two elements differ, in whichever iterations of a group each is taken.
@@ -60,9 +61,10 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target, c
   if (any_of(body, orders_memory)) return {};
   std::vector<Candidate> found;
   std::map<Element, size_t, ElementOrder> positions;
+  SourceLocation where;
   const auto entry = [&](const Element& element) -> Candidate& {
     const auto [known, is_new] = positions.try_emplace(element, found.size());
-    return is_new ? found.emplace_back(Candidate{element}) : found[known->second];
+    return is_new ? found.emplace_back(Candidate{.element = element, .where = where}) : found[known->second];
   };
   std::vector<Element> left_in_place;
   // A read of a parameter has its own guard, so it is safe to make even where the program might not.
@@ -81,6 +83,7 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target, c
     candidate.certain = candidate.certain || certain;
   };
   for (const Stmt& stmt : statements_of(body)) {
+    where = stmt.where();
     visit_fields(stmt, {.expr = [&](const Expr& expr) { add_loads(expr, true); }});
     const auto* atomic = stmt.as<Atomic>();
     if (const auto* store = stmt.as<Store>(); store && is_memory(store->to.buffer)) {
@@ -307,8 +310,8 @@ class Group {
   }
 
   /// Moves a candidate between memory and `registers`, which hold its elements for the group in order.
-  Stmt transfer(const Candidate& candidate, const WideAccess& wide, const Element& registers, bool stores,
-                const SourceLocation& where) const {
+  Stmt transfer(const Candidate& candidate, const WideAccess& wide, const Element& registers, bool stores) const {
+    const SourceLocation& where = candidate.where;
     return each_instruction(wide, [&](const Expr& start) -> Stmt {
       const auto in_registers = [&](const Expr& position) {
         return Element{
@@ -390,7 +393,7 @@ class Group {
       const Buffer& memory = candidate.element.buffer;
       note(wide->instruction, wide->elements * bytes_of(memory->type));
       if (const auto registers = own_registers(body, candidate, *wide, facts); registers && before.empty()) {
-        return transfer(candidate, *wide, *registers, candidate.stores, where);
+        return transfer(candidate, *wide, *registers, candidate.stores);
       }
       const Buffer registers = make_buffer({.name = memory->name + "_part",
                                             .type = memory->type,
@@ -399,8 +402,8 @@ class Group {
                                             .where = where,
                                             .speculative = !candidate.stores && !candidate.certain});
       before.emplace_back(Allocate{registers}, where);
-      if (candidate.loads) before.push_back(transfer(candidate, *wide, {registers, {0}}, false, where));
-      if (candidate.stores) after.insert(after.begin(), transfer(candidate, *wide, {registers, {0}}, true, where));
+      if (candidate.loads) before.push_back(transfer(candidate, *wide, {registers, {0}}, false));
+      if (candidate.stores) after.insert(after.begin(), transfer(candidate, *wide, {registers, {0}}, true));
 
       const Expr member = loop_.variable % width_;
       const Expr position = member / wide->iterations * wide->elements +

@@ -33,5 +33,6 @@ Pass split_variables;
 Pass normalise_loops;
 Pass find_copies;
 Pass bypass_tiles;
+Pass rotate_rows;
 
 }  // namespace tegula

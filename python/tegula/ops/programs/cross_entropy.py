@@ -24,7 +24,7 @@ def cross_entropy(width, block_rows, block_width, threads, *, reduction, ignored
             T.clear(total)
             for piece in T.serial(tegula.cdiv(width, block_width)):
                 left = piece * block_width
-                for i, j in T.Parallel(block_rows, block_width, coalesced_width=longest_run(width, dtype)):
+                for i, j in T.Parallel(block_rows, block_width):
                     x[i, j] = X[top + i, left + j]
                 for i, j in T.Parallel(block_rows, block_width):
                     x[i, j] = x[i, j] if left + j < width else -math.inf
@@ -71,7 +71,7 @@ def cross_entropy_backward(width, block_rows, block_width, threads, *, reduction
         with T.Kernel(T.ceildiv(width, block_width), T.ceildiv(rows, block_rows), threads=threads) as (piece, block):
             x = T.alloc_fragment((block_rows, block_width), dtype)
             top, left = block * block_rows, piece * block_width
-            T.copy(X[top, left], x, coalesced_width=longest_run(width, dtype))
+            T.copy(X[top, left], x)
             for i, j in T.Parallel(block_rows, block_width):
                 label = Labels[top + i]
                 chance = T.exp(x[i, j] - Sums[top + i, 0] - Sums[top + i, 1])
@@ -82,8 +82,3 @@ def cross_entropy_backward(width, block_rows, block_width, threads, *, reduction
             T.copy(x, dX[top, left])
 
     return loss_gradient
-
-
-def longest_run(width, dtype):
-    """The longest vector that every row is aligned for."""
-    return math.gcd(width, 16 // T.dtype(dtype).bytes) if isinstance(width, int) else None

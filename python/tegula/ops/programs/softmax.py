@@ -1,7 +1,5 @@
 """Softmax over rows, in the eager style: the function takes arrays and returns one."""
 
-import math
-
 import tegula
 import tegula.language as T
 
@@ -18,8 +16,6 @@ def softmax(X, block_rows=1, threads=256, block_width=None, dtype="float16", row
     Y = T.empty((height, width), dtype)
     columns = block_width or width
     pieces = tegula.cdiv(width, columns)
-    # No longer a vector than every row is aligned for.
-    run = None if any_width else math.gcd(width, 16 // T.dtype(dtype).bytes)
 
     with T.Kernel(T.ceildiv(height, block_rows), threads=threads) as block:
         x = T.alloc_fragment((block_rows, columns), "float32")
@@ -30,7 +26,7 @@ def softmax(X, block_rows=1, threads=256, block_width=None, dtype="float16", row
         T.fill(peak, T.min_value("float32"))  # Finite, so that a piece that is all masked adds nothing.
         T.clear(total)
         for piece in T.serial(pieces):
-            T.copy(X[top, piece * columns], x, coalesced_width=run)
+            T.copy(X[top, piece * columns], x)
             for i, j in T.Parallel(block_rows, columns):
                 x[i, j] = x[i, j] if piece * columns + j < width else -T.infinity("float32")
             T.copy(peak, before)
@@ -42,7 +38,7 @@ def softmax(X, block_rows=1, threads=256, block_width=None, dtype="float16", row
             T.reduce_sum(x, total, clear=False)
         for piece in T.serial(pieces):
             if pieces > 1:
-                T.copy(X[top, piece * columns], x, coalesced_width=run)
+                T.copy(X[top, piece * columns], x)
             for i, j in T.Parallel(block_rows, columns):
                 power = x[i, j] if pieces == 1 else T.exp(x[i, j] - peak[i])
                 Y[top + i, piece * columns + j] = power / total[i]

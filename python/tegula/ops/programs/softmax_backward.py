@@ -1,7 +1,5 @@
 """The gradient of a softmax over rows, from its result."""
 
-import math
-
 import tegula
 import tegula.language as T
 
@@ -11,7 +9,6 @@ def softmax_backward(width, block_rows=1, block_width=None, threads=256, dtype="
     matrix = T.Tensor((T.dynamic("rows"), width), dtype)
     shape = (block_rows, block_width or width)
     pieces = tegula.cdiv(width, shape[1])
-    run = math.gcd(width, 16 // T.dtype(dtype).bytes) if isinstance(width, int) else None
 
     @T.prim_func
     def softmax_gradient(Y: matrix, dY: matrix, dX: matrix):
@@ -21,15 +18,15 @@ def softmax_backward(width, block_rows=1, block_width=None, threads=256, dtype="
             top = block * block_rows
             T.clear(mean)
             for piece in T.serial(pieces):
-                T.copy(Y[top, piece * shape[1]], y, coalesced_width=run)
-                T.copy(dY[top, piece * shape[1]], dy, coalesced_width=run)
+                T.copy(Y[top, piece * shape[1]], y)
+                T.copy(dY[top, piece * shape[1]], dy)
                 for i, j in T.Parallel(*shape):
                     terms[i, j] = T.float32(y[i, j]) * dy[i, j]
                 T.reduce_sum(terms, mean, clear=False)
             for piece in T.serial(pieces):
                 if pieces > 1:
-                    T.copy(Y[top, piece * shape[1]], y, coalesced_width=run)
-                    T.copy(dY[top, piece * shape[1]], dy, coalesced_width=run)
+                    T.copy(Y[top, piece * shape[1]], y)
+                    T.copy(dY[top, piece * shape[1]], dy)
                 for i, j in T.Parallel(*shape):
                     dX[top + i, piece * shape[1] + j] = y[i, j] * (dy[i, j] - mean[i])
 
