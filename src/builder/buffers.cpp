@@ -324,7 +324,9 @@ int axis_of(int dim, size_t rank, const Operand& operand, const SourceLocation& 
 
 Buffer whole_buffer(Builder& builder, const Operand& operand, std::string_view operation) {
   const Operand all = Operand::whole(operand.buffer);
-  if (!operand.is_point() && same(operand.starts, all.starts) && same(operand.box(), all.extents)) {
+  // A variable is the one element of its buffer.
+  const bool may_be_all = !operand.is_point() || operand.buffer->scope == Scope::Local;
+  if (may_be_all && same(operand.starts, all.starts) && same(operand.box(), all.extents)) {
     note_use(builder, operand.buffer);
     return operand.buffer;
   }

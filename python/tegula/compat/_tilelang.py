@@ -128,7 +128,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
             "range": lambda name, payload=None: contextlib.nullcontext(),
         },
         ".transform .transform.pass_config": {"PassConfigKey": tegula.PassConfigKey},
-        ".transform .transform.simplify": {"simplify_prim_func": lambda func: func},
+        ".transform .transform.simplify": dict.fromkeys(["apply_simplify", "simplify_prim_func"], lambda func: func),
         ".tvm .tvm.runtime": {"DataType": T.dtype},
         ".tvm.ir": {"PrimExpr": T.PrimExpr},
         ".tvm.te": {"var": T.dynamic, "size_var": T.dynamic},

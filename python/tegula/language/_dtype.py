@@ -106,5 +106,9 @@ class DType(str):
         names = {**_STORED_AS, "ptr": "int64", "int4": "int8", "uint4": "uint8", "float4_e2m1fn": "uint8"}
         return getattr(importlib.import_module("torch"), names.get(self._element, self._element))
 
-    def __call__(self, value: Any, *other_lanes: Any) -> Any:
-        return DType._convert((value, *other_lanes) if other_lanes else value, self)
+    def __call__(self, *lanes: Any) -> Any:
+        if not lanes and self == "ptr":
+            return 0  # A null pointer, which stands for any when a kernel is only compiled.
+        if not lanes:
+            raise error(f"T.{self}() needs a value", "T.dynamic makes a size, and T.alloc_var a variable")
+        return DType._convert(lanes if len(lanes) > 1 else lanes[0], self)

@@ -198,3 +198,29 @@ def test_buffers_with_no_axes_or_no_elements(compile_for):
     np.testing.assert_array_equal(y, np.arange(32) * 3)
     with pytest.raises(tegula.Error, match=r"shape \(0,\)"):
         scaled(True)
+
+
+def test_a_thread_reduces_into_a_variable(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((32, 8), "int32"), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(threads=32):
+            row, highest = T.alloc_local(8, "int32"), T.alloc_var("int32")
+            T.copy(X[T.get_thread_binding(), :], row)
+            T.reduce_max(row, highest, dim=0)
+            Y[T.get_thread_binding()] = highest
+
+    x = rng.integers(-99, 99, (32, 8), dtype="int32")
+    np.testing.assert_array_equal(compile_for(program, out_idx=1)(x), x.max(1))
+
+
+def test_a_null_pointer_stands_for_any_in_a_compile():
+    @tegula.jit(target="cpu")
+    def count(P: T.ptr, n: int):
+        X = T.make_tensor(P, (n,), "int32")
+        with T.Kernel():
+            for i in T.Parallel(n):
+                X[i] = i
+
+    x = np.zeros(5, "int32")
+    count.compile(P=T.ptr(), n=5)(x)
+    np.testing.assert_array_equal(x, np.arange(5))
