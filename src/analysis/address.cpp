@@ -1,12 +1,11 @@
 #include "analysis/address.h"
 
+#include <algorithm>
+
 namespace tegula {
 namespace {
 
-Expr global_offset(const Element& element) {
-  const Buffer& owner = root(element.buffer);
-  const DType type =
-      owner->small && bits_of(element.buffer->type) >= bits_of(owner->type) ? DType::Int32 : DType::Int64;
+Expr global_offset(const Element& element, DType type) {
   const Buffer& buffer = element.buffer;
   Expr offset = integer(0, type);
   Expr dense = integer(1, type);
@@ -69,10 +68,20 @@ TileShape tile_shape(const Buffer& buffer) {
 Expr offset_of(const Element& element) {
   const Buffer& owner = root(element.buffer);
   if (element.placed) return element.indices[0];
-  if (owner->scope == Scope::Global) return global_offset(element);
+  if (owner->scope == Scope::Global) {
+    const bool is_small = owner->small && bits_of(element.buffer->type) >= bits_of(owner->type);
+    return global_offset(element, is_small ? DType::Int32 : DType::Int64);
+  }
   if (owner->order) return ordered_offset(element, *owner->order);
   return owner->placement == Placement{} ? narrow_position(element)
                                          : placed_offset(element, owner->placement.swizzle_bytes != 0);
+}
+
+Expr uncut_offset(const Element& element) {
+  const auto is_wide = [](const Expr& index) { return index->type == DType::Int64; };
+  const bool is_cut =
+      !element.placed && element.buffer->scope == Scope::Global && std::ranges::any_of(element.indices, is_wide);
+  return is_cut ? global_offset(element, DType::Int64) : offset_of(element);
 }
 
 Expr unswizzled_offset(const Element& element) { return placed_offset(element, false); }

@@ -8,6 +8,8 @@ namespace tegula {
 /// The offset of an element from the start of its storage, in elements of its buffer's type; not simplified.
 /// A fragment counts as a row-major array.
 Expr offset_of(const Element& element);
+/// The same, but not cut to 32 bits where an index has 64, so that two offsets can be compared.
+Expr uncut_offset(const Element& element);
 /// The same for a shared element, but without the XOR of its swizzle, which bulk copies and matrix units apply.
 Expr unswizzled_offset(const Element& element);
 

@@ -48,6 +48,16 @@ bool leaves(const Interval& range, DType type) {
   return range.least < room.least || range.most > room.most;
 }
 
+/// Whether a sum can be made of Int32 values in any order, with no step that overflows.
+bool needs_no_width(const Form& form) {
+  Interval steps = hull({0, 0}, {form.constant, form.constant});
+  for (const Term& term : form.terms) {
+    if (term.atom->type != DType::Int32 || wrap(term.coefficient, DType::Int32) != term.coefficient) return false;
+    steps = steps + hull({0, 0}, term.range * Interval{term.coefficient, term.coefficient});
+  }
+  return steps.least >= -INT32_MAX && steps.most <= INT32_MAX;
+}
+
 /// Taking multiples of the divisor out of a dividend moves it. Indices are taken to have room for a short move.
 void check_move(const Form& dividend, const Form& rest, DType type) {
   constexpr int64_t kShortMove = 1 << 16;
@@ -320,7 +330,12 @@ Form Normaliser::linear(const Expr& expr) const {
       if (mask < 0 || mask >= INT32_MAX || !is_power_of_two(mask + 1)) return opaque(expr);
       return remainder(form(operands[0]), mask + 1, type);
     }
-    case Op::Cast: return type == DType::Int64 && operands[0]->type == DType::Int32 ? form(operands[0]) : opaque(expr);
+    case Op::Cast: {
+      if (type == DType::Int64 && operands[0]->type == DType::Int32) return form(operands[0]);
+      if (type != DType::Int32 || operands[0]->type != DType::Int64 || is_tangled(expr)) return opaque(expr);
+      Form wide = form(operands[0]);
+      return needs_no_width(wide) ? wide : opaque(expr);
+    }
     default: return opaque(expr);
   }
 }

@@ -129,7 +129,8 @@ Artifact::Parameter plan_tensor(const Buffer& tensor, const Program& program, co
 
 void require_alignment_of_views(const Program& program, Artifact& artifact) {
   const auto note = [&](const Buffer& view) {
-    if (!view->base || bytes_of(view->type) <= bytes_of(view->base->type)) return;
+    // A view that a pass made relies only on what this variant assumes.
+    if (!view->base || bytes_of(view->type) <= std::max(bytes_of(view->base->type), view->alignment)) return;
     const auto parameter = std::ranges::find(program.parameters, root(view), &Parameter::tensor);
     if (parameter == program.parameters.end()) return;
     int& alignment = artifact.parameters[parameter - program.parameters.begin()].alignment;

@@ -65,6 +65,8 @@ const std::vector<Stage> kForThreads{
         PASS(privatise_fragments),
         PASS(split_variables),
         PASS(normalise_loops),
+        PASS(trace_gathers),
+        PASS(adopt_views),
         PASS(find_copies),
         PASS(bypass_tiles),
         PASS(rotate_rows)}},

@@ -70,7 +70,7 @@ Expr Sampler::typical(const Expr& expr, const Exprs& kept, int64_t multiple) con
 
 Expr Sampler::typical_offset(const Element& element, const Exprs& kept) const {
   // Nothing is known of the sizes of a tensor at an address, but the kernel tests them, and they are mostly round.
-  return typical(offset_of(element), kept, root(element.buffer)->at_address ? kVectorBytes : 1);
+  return typical(uncut_offset(element), kept, root(element.buffer)->at_address ? kVectorBytes : 1);
 }
 
 int64_t sectors_touched(std::span<const int64_t> addresses, int64_t bytes) {

@@ -33,10 +33,14 @@ struct ElementOrder {
   }
 };
 
-bool reads_only_variables(const Expr& expr) {
-  return std::ranges::all_of(effects_of(expr).reads, [](const Buffer& read) {
-    return read->scope == Scope::Local && same(read->shape, Exprs{1});
+/// Whether `expr` reads nothing but variables, and elements that are read in any case.
+bool reads_nothing_new(const Expr& expr, const std::set<Expr, ExprOrder>& read_anyway) {
+  bool is_safe = true;
+  walk_loads(expr, [&](const Expr& node) {
+    const bool is_variable = node->buffer->scope == Scope::Local && same(node->buffer->shape, Exprs{1});
+    is_safe = is_safe && (is_variable || read_anyway.contains(node));
   });
+  return is_safe;
 }
 
 bool has_plain_indices(const Element& element) {
@@ -67,15 +71,18 @@ std::vector<Candidate> find_candidates(const Stmt& body, const Target& target, c
     return is_new ? found.emplace_back(Candidate{.element = element, .where = where}) : found[known->second];
   };
   std::vector<Element> left_in_place;
+  std::set<Expr, ExprOrder> read_anyway;
+  const auto is_safe_index = [&](const Expr& index) { return reads_nothing_new(index, read_anyway); };
   // A read of a parameter has its own guard, so it is safe to make even where the program might not.
   const std::function<void(const Expr&, bool)> add_loads = [&](const Expr& expr, bool certain) {
     for (const Expr& operand : expr->operands) {
       if (operand->reads_memory)
         add_loads(operand, certain && (!is_lazy(expr->op) || &operand == expr->operands.data()));
     }
+    if (expr->op == Op::Load && certain) read_anyway.insert(expr);
     if (expr->op != Op::Load || !is_memory(expr->buffer) || element_of(expr).placed) return;
     if (!certain && (expr->buffer->scope != Scope::Global || root(expr->buffer)->at_address ||
-                     !std::ranges::all_of(expr->operands, reads_only_variables))) {
+                     !std::ranges::all_of(expr->operands, is_safe_index))) {
       return left_in_place.push_back(element_of(expr));
     }
     Candidate& candidate = entry(element_of(expr));

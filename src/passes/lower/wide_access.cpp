@@ -28,7 +28,8 @@ std::optional<WideAccess> try_vector(const Sweep& sweep, int64_t iterations, boo
   };
 
   wide.offset = facts.simplify(offset_of(with_member(0)));
-  wide.position = facts.simplify(offset_of(element) - wide.offset);
+  const Expr start = uncut_offset(with_member(0));
+  wide.position = facts.simplify(uncut_offset(element) - start);
   const Interval range = facts.bounds(wide.position);
   if (!uses_only(wide.position, wide.member) || range.least != 0 || range.most >= iterations) return std::nullopt;
   const bool in_order = facts.prove(equal(wide.position, wide.member));
@@ -37,7 +38,7 @@ std::optional<WideAccess> try_vector(const Sweep& sweep, int64_t iterations, boo
   const int64_t bytes = wide.elements * bytes_of(element.buffer->type);
   if (!is_power_of_two(wide.elements) || wide.elements < std::min<int64_t>(iterations, 2) ||
       bytes > std::min<int64_t>(kVectorBytes, base_alignment(element.buffer)) ||
-      !facts.divisible(wide.offset, wide.elements) || (stores && !in_order)) {
+      !facts.divisible(start, wide.elements) || (stores && !in_order)) {
     return std::nullopt;
   }
 

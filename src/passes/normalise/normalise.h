@@ -31,6 +31,8 @@ Pass expand_reductions;
 Pass privatise_fragments;
 Pass split_variables;
 Pass normalise_loops;
+Pass trace_gathers;
+Pass adopt_views;
 Pass find_copies;
 Pass bypass_tiles;
 Pass rotate_rows;

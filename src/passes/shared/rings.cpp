@@ -85,7 +85,7 @@ int64_t asynchronous_bytes(const Stmt& load, Facts facts) {
   for (const Stmt& binding : body) facts = facts.after(binding);
   const Var& sweep = loop.axes[sweep_axis(loop)];
   const auto starts_words = [&](const Element& element) {
-    return facts.divisible(substitute(offset_of(element), {{sweep, sweep * run}}), run);
+    return facts.divisible(substitute(uncut_offset(element), {{sweep, sweep * run}}), run);
   };
   const bool is_aligned = base_alignment(value->buffer) >= kRegisterBytes && starts_words(element_of(value));
   const bool keeps_rows = uses(body.back().as<Store>()->to.indices.back(), sweep);

@@ -1,0 +1,87 @@
+"""Loads whose indices are 64 bits wide, come from a fragment, or fill a tile that is read through a view."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+
+
+def report_of(program):
+    return str(tegula.lower(program, "cuda:sm_90a").report)
+
+
+def test_indices_of_64_bits_still_give_vectors(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((4, 2048), "float16"), Starts: T.Tensor((2,), "int64"), Y: T.Tensor((4, 2048), "float16")):
+        with T.Kernel(4, 2, threads=128) as (row, part):
+            start = (Starts[part] - Starts[0]) * 1024
+            for i in T.Parallel(1024):
+                Y[row, T.int64(part) * 1024 + i] = X[T.int64(row), start + i]
+
+    assert "load X: 16 bytes" in report_of(program)
+    assert "store Y: 16 bytes" in report_of(program)
+    x = rng.standard_normal((4, 2048)).astype("float16")
+    np.testing.assert_array_equal(compile_for(program, out_idx=2)(x, np.array([2**31 - 1, 2**31])), x)
+
+
+def row_sums(scope, shifts):
+    allocate = T.alloc_fragment if scope == "fragment" else T.alloc_shared
+
+    @T.prim_func
+    def program(X: T.Tensor((50, 64), "float16"), Rows: T.Tensor((90,), "int32"), Y: T.Tensor((32, 64), "float32")):
+        with T.Kernel(threads=64):
+            rows, wanted = allocate((32,), "int32"), allocate((32,), "bool")
+            tile, total = T.alloc_shared((32, 64), "float16"), T.alloc_fragment((32, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(3, num_stages=2):
+                for i in T.Parallel(32):
+                    rows[i] = T.if_then_else(step * 32 + i < 90, Rows[step * 32 + i], -1)
+                    wanted[i] = rows[i] % 3 != 0
+                for _ in T.serial(shifts):
+                    for i in T.Parallel(32):
+                        rows[i] += 1
+                for i, j in T.Parallel(32, 64):
+                    tile[i, j] = T.if_then_else(rows[i] > 0 and wanted[i], X[rows[i], j], 0)
+                for i, j in T.Parallel(32, 64):
+                    total[i, j] += tile[31 - i, j]
+            T.copy(total, Y)
+
+    return program
+
+
+@pytest.mark.parametrize(("scope", "shifts"), [("fragment", 0), ("fragment", 2), ("shared", 0)])
+def test_a_gather_through_a_table_of_rows(scope, shifts, compile_for, rng):
+    report = report_of(row_sums(scope, shifts))
+    assert "load X: 16 bytes" in report
+    assert ("tile: ring of" in report) == (scope == "fragment" and not shifts)
+    x, rows = rng.integers(-9, 9, (50, 64)).astype("float16"), rng.integers(-4, 48, 90, dtype="int32")
+    padded = np.append(rows, [-1] * 6)
+    picked = x[padded + shifts] * ((padded + shifts > 0) & (padded % 3 != 0))[:, None]
+    found = compile_for(row_sums(scope, shifts), out_idx=2)(x, rows)
+    np.testing.assert_array_equal(found, picked.reshape(3, 32, 64).sum(0)[::-1])
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_tile_of_bytes_that_is_read_through_a_view(offset, compile_for, rng):
+    @T.prim_func
+    def program(
+        Pages: T.Tensor((3, 4160), "uint8"), Q: T.Tensor((32, 32), "float16"), Y: T.Tensor((64, 32), "float32")
+    ):
+        with T.Kernel(threads=128):
+            raw, q = T.alloc_shared((4096,), "uint8"), T.alloc_shared((32, 32), "float16")
+            total = T.alloc_fragment((64, 32), "float32")
+            T.copy(Q, q)
+            T.clear(total)
+            for page in T.Pipelined(4, num_stages=2):
+                T.copy(Pages[page, 64:], raw)
+                T.gemm(T.view(raw, (64, 32), "float16"), q, total)
+            T.copy(total, Y)
+
+    assert "wgmma.m64" in report_of(program)
+    assert "ring of" in report_of(program)
+    pages = np.zeros(3 * 4160 + offset, "uint8")[offset:].reshape(3, 4160)
+    pages.view("float16")[:] = rng.integers(-4, 4, (3, 2080))
+    q = rng.integers(-4, 4, (32, 32)).astype("float16")
+    keys = pages.view("float16")[:, 32:].reshape(3, 64, 32)
+    np.testing.assert_array_equal(compile_for(program, out_idx=2)(pages, q), keys.sum(0) @ q)
