@@ -70,7 +70,7 @@ BufferSet handed_over(const Stmt& body) {
 /// The phase barriers that may tell a block that another has written its shared memory.
 BufferSet announcing_sends(const Stmt& body) {
   BufferSet barriers;
-  walk(contains<Send>(body) ? body : Stmt(), [&](const Stmt& stmt) {
+  walk(body, [&](const Stmt& stmt) {
     if (const auto* arrival = stmt.as<Arrive>(); arrival && arrival->block)
       barriers.insert(root(arrival->barrier.buffer));
   });
@@ -100,7 +100,8 @@ void CudaPrinter::print_kernel(const Launch& launch, Artifact::Launch& plan) {
   launch_ = &launch;
   body_ = branch_on_teams(launch.body, launch, target_.warp_size);
   handed_over_ = handed_over(body_);
-  announcing_sends_ = announcing_sends(body_);
+  sends_ = contains<Send>(body_);
+  announcing_sends_ = sends_ ? announcing_sends(body_) : BufferSet();
   saves_registers_ = !launch.trades.empty() && target_.register_group != 0 && contains<AwaitPhase>(body_);
   registers_.assign(ceil_divide(launch.threads, std::max(target_.register_group, 1)),
                     target_.registers_on_entry(round_up(launch.threads, target_.warp_size) *

@@ -97,6 +97,7 @@ class CudaPrinter : public Printer {
   std::vector<std::string> map_names_;
   std::unordered_map<const BulkMove*, size_t> map_of_;
   BufferSet handed_over_;  ///< The tensors through which bulk copies and other accesses pass data to each other.
+  bool sends_ = false;
   BufferSet announcing_sends_;
   BufferSet set_in_some_rounds_;
   std::vector<int> registers_;    ///< What each thread of each register group has at this point.

@@ -202,7 +202,7 @@ void CudaPrinter::print_node(const Fence& fence) {
     return pin(fence.registers);
   }
   pin(fence.registers);
-  if (fence.kind == Fence::Kind::AsyncProxy && contains<Send>(body_)) return invoke("tg::fence_cluster_proxy");
+  if (fence.kind == Fence::Kind::AsyncProxy && sends_) return invoke("tg::fence_cluster_proxy");
   invoke(fence.kind == Fence::Kind::Matrix ? "tg::fence_matrix" : "tg::fence_async_proxy");
 }
 

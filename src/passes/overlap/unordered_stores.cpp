@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "analysis/liveness.h"
+#include "analysis/slices.h"
 #include "ir/traits.h"
 #include "ir/visit.h"
 
@@ -26,17 +26,10 @@ bool is_only_access(const Region& region, const Site& site, const std::vector<Ac
     }
     if (!apart && ++overlapping > 1) return false;
   }
-  const auto moves_on = [&](const Stmt& enclosing) {
-    const auto* loop = enclosing.as<For>();
-    bool moves = runs_apart(enclosing);
-    for (size_t axis = 0; loop && axis < region.starts.size(); ++axis) {
-      const Expr& start = region.starts[axis];
-      const auto step = Facts().simplify(substitute(start, {{loop->variable, loop->variable + 1}}) - start).constant();
-      moves = moves || (step && std::abs(*step) >= region.extents[axis] && !uses_definitions_of(start, loop->body));
-    }
-    return moves;
+  const auto has_own_slices = [&](const Stmt& loop) {
+    return runs_apart(loop) || (loop.is<For>() && moves_on(region, *loop.as<For>()));
   };
-  return overlapping == 1 && !tensor->may_overlap && std::ranges::all_of(site.loops, moves_on);
+  return overlapping == 1 && !tensor->may_overlap && std::ranges::all_of(site.loops, has_own_slices);
 }
 
 bool is_plain_sum(const Stmt& stmt) {

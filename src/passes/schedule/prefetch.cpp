@@ -11,6 +11,7 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "analysis/slices.h"
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/cost/effort.h"
@@ -80,13 +81,6 @@ class Prefetcher {
     const Region& slice = copy->from;
     const auto is_steady = [&](const Expr& start) { return !start->reads_memory && !on_loop_.of(start); };
     if (!std::ranges::all_of(slice.starts, is_steady) || !std::ranges::all_of(copy->to.starts, is_steady)) return false;
-    bool moves_on = false;
-    for (size_t axis = 0; axis < slice.starts.size(); ++axis) {
-      const Expr& start = slice.starts[axis];
-      const Expr step = Facts().simplify(substitute(start, {{loop_.variable, loop_.variable + 1}}) - start);
-      moves_on = moves_on || (std::abs(step.constant().value_or(0)) >= slice.extents[axis] &&
-                              !uses_definitions_of(start, loop_.body));
-    }
     bool is_read = false;
     bool is_spared = true;
     walk(loop_.body, [&](const Stmt& other) {
@@ -97,7 +91,7 @@ class Prefetcher {
                     access.extents == slice.extents;
       }
     });
-    return moves_on && is_spared;
+    return is_spared && moves_on(slice, loop_);
   }
 
   const For& loop_;
