@@ -76,7 +76,7 @@ nb::object allocate(const Argument& wanted, const std::vector<nb::handle>& input
   if (std::ranges::any_of(strides, [](int64_t stride) { return stride < 0; }))
     throw Error({}, "out_idx cannot allocate an output with the strides {}", nb::repr(as_tuple(strides)).c_str());
   if (torch != nullptr && std::ranges::all_of(inputs, [&](nb::handle input) { return torch->is_tensor(input); }))
-    return torch->allocate(torch->blueprint(inputs.front(), as_tuple(wanted.shape), as_tuple(strides), type));
+    return torch->allocate(torch->blueprint(inputs.front(), as_tuple(wanted.shape), as_tuple(strides), type), device);
   static nb::handle in_python;
   if (!in_python) in_python = nb::object(nb::module_::import_("tegula.interop._outputs").attr("allocate")).release();
   return in_python(inputs, to_string(device), wanted.shape, strides, type);

@@ -99,7 +99,7 @@ class Shortcuts {
     const auto& shortcut = nb::cast<const Shortcut&>(found);
     nb::list results;
     for (size_t index = 0; index < results_; ++index) {
-      const nb::object result = Torch::get().allocate(shortcut.results[index]);
+      const nb::object result = Torch::get().allocate(shortcut.results[index], call.arguments().front().device);
       call.supply(arrays.size() + index, result);
       results.append(result);
     }

@@ -52,6 +52,9 @@ Torch::Torch()
       storage_of_(tensor_type_.attr("untyped_storage")),
       offset_of_(tensor_type_.attr("storage_offset")),
       is_meta_(tensor_type_.attr("is_meta")),
+      current_gpu_(helpers_.attr("current_gpu")),
+      empty_on_host_(helpers_.attr("empty_on_host")),
+      empty_on_gpu_(helpers_.attr("empty_on_gpu")),
       empty_strided_(helpers_.attr("empty_strided")),
       empty_keywords_(nb::make_tuple(interned_name("dtype"), interned_name("device"))),
       dtype_named_(helpers_.attr("dtype_named")),
@@ -110,9 +113,13 @@ nb::tuple Torch::blueprint(nb::handle neighbour, nb::handle shape, nb::handle st
                         nb::getattr(neighbour, device_));
 }
 
-nb::object Torch::allocate(const nb::tuple& blueprint) const {
-  return checked(
-      PyObject_Vectorcall(empty_strided_.ptr(), PySequence_Fast_ITEMS(blueprint.ptr()), 2, empty_keywords_.ptr()));
+nb::object Torch::allocate(const nb::tuple& blueprint, Device device) const {
+  PyObject* const* arguments = PySequence_Fast_ITEMS(blueprint.ptr());
+  // Those that compiled graphs use go past the dispatcher, but know only the host and the current GPU.
+  const bool is_near = device.has_streams() ? nb::cast<int>(current_gpu_()) == device.index : device == Device{};
+  if (const nb::object& quick = device.has_streams() ? empty_on_gpu_ : empty_on_host_; is_near && !quick.is_none())
+    return checked(PyObject_Vectorcall(quick.ptr(), arguments, 3, nullptr));
+  return checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments, 2, empty_keywords_.ptr()));
 }
 
 void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) const {

@@ -40,8 +40,8 @@ class Torch {
   /// What `allocate` needs to make a tensor on the device of `neighbour`. Strides count elements.
   nanobind::tuple blueprint(nanobind::handle neighbour, nanobind::handle shape, nanobind::handle strides,
                             std::string_view type) const;
-  /// An uninitialised tensor.
-  nanobind::object allocate(const nanobind::tuple& blueprint) const;
+  /// An uninitialised tensor. `device` is that neighbour's.
+  nanobind::object allocate(const nanobind::tuple& blueprint, Device device) const;
 
   /// Who must see a call of an operation. Tracers, transforms and subclasses see only what passes the dispatcher.
   enum class Watcher : uint8_t { None, Autograd, Dispatcher };
@@ -78,8 +78,8 @@ class Torch {
   nanobind::dict forward_ad_;  ///< That module's globals.
   Question has_function_mode_, dispatch_modes_, is_tracing_, is_transforming_, is_grad_enabled_;
   nanobind::object increment_versions_;
-  Question is_neg_, requires_grad_, storage_of_, offset_of_, is_meta_;
-  nanobind::object empty_strided_, empty_keywords_, dtype_named_;
+  Question is_neg_, requires_grad_, storage_of_, offset_of_, is_meta_, current_gpu_;
+  nanobind::object empty_on_host_, empty_on_gpu_, empty_strided_, empty_keywords_, dtype_named_;
   nanobind::str current_level_, device_;
 };
 

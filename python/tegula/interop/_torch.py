@@ -22,6 +22,9 @@ is_tracing = torch._C._is_tracing
 is_transforming = torch._C._are_functorch_transforms_active
 is_grad_enabled = torch.is_grad_enabled
 empty_strided = torch.empty_strided
+empty_on_host = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)  # Since PyTorch 2.3, like the next.
+empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+current_gpu = getattr(torch._C, "_cuda_getDevice", None)  # A build for the host alone has none.
 dtype_named = functools.cache(functools.partial(torch_dtype, torch))
 
 

@@ -93,8 +93,8 @@ def attention(
         target: As for `tegula.compile`.
     """
     arrays, factor = autocast(q, k, v), _positive("scale", scale)
-    extras = window, offsets, kv_offsets, score_mod, mask_mod
-    if all(extra is None for extra in extras) and not return_lse and not records_gradients(arrays):
+    is_plain = window is None and offsets is None and kv_offsets is None and score_mod is None and mask_mod is None
+    if is_plain and not return_lse and not records_gradients(arrays):
         return run("attention", arrays, (bool(causal), factor, target))
     if offsets is not None and kv_offsets is None and getattr(q, "shape", ())[2:3] != getattr(k, "shape", ())[2:3]:
         raise Error("attention() needs `kv_offsets` too, unless there are as many keys as queries")
