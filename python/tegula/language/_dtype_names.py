@@ -2,7 +2,8 @@
 
 from tegula.language._dtype import DType as _DType
 
-dtype = DataType = _DType
+dtype = _DType
+DataType = _DType
 
 bool = _DType("bool")
 int4 = _DType("int4")
