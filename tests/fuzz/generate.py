@@ -6,6 +6,7 @@ import random
 
 from by_hand import ByHand
 from lockstep import Lockstep
+from long_rows import LongRows
 from program import COUNT, Declaration, Node, Program
 from tiles import Tile, Tiles, narrowed
 
@@ -25,10 +26,10 @@ SIZES = {
 GRIDS = [(1, 1), (1, 2), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (4, 1), (2, 2), (2, 2), (3, 2), (4, 2)]
 USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
 # What some programs have besides.
-FEATURES = ("asynchronous", "teams", "vectors", "returns", "gathers", "sparse", "huge")
+FEATURES = ("asynchronous", "teams", "vectors", "returns", "gathers", "sparse", "huge", "rows")
 
 
-class Generator(ByHand, Tiles):
+class Generator(ByHand, LongRows, Tiles):
     def __init__(self, rng, kind, features):
         extents, threads = SIZES[kind]
         super().__init__(rng, rng.choice([(3, 101), (4, 101)] if kind == "tall" else GRIDS), rng.choice(threads))
@@ -560,6 +561,7 @@ class Generator(ByHand, Tiles):
             "returns": [self.block_returns],
             "gathers": [self.load],
             "sparse": [self.sparse_gemm],
+            "rows": [self.along_rows],
         }
         return [kind for feature in self.features for kind in kinds.get(feature, [])]
 
