@@ -100,7 +100,7 @@ def attention_backward(
 ) -> Any:
     """`options` are those that follow `sight` above."""
     heads, kv_heads, dim = sizes
-    tile = _tiles.backward(device, dtype, dim)
+    tile = _tiles.backward(device, dtype, dim, sight)
     fold = _tiles.fold(device, batch * kv_heads, heads // kv_heads, cdiv(kv_length, tile.block_N), sight)
     return _backward_program, dtype, sizes, sight, *options, tile, fold
 

@@ -80,7 +80,7 @@ def decode(device: Device, dtype: str, dim: int) -> Decode:
     return Decode(max(device.step, min(64, keys // 32 * 32)), block_D, blocks * device.processors)
 
 
-def backward(device: Device, dtype: str, dim: int) -> Attention:
+def backward(device: Device, dtype: str, dim: int, sight: Sight) -> Attention:
     """The largest tile that fits. Its `block_N` keys stay, while `block_M` queries at a time go past."""
     step = 64 if device.unit == "wgmma" and dim > 32 else device.step  # Two groups of warps share the columns of dQ.
     block_D, size = cdiv(dim, step) * step, DType(dtype).bytes
@@ -90,7 +90,12 @@ def backward(device: Device, dtype: str, dim: int) -> Attention:
         fits = 2 * keys * (block_D + queries) <= _ACCUMULATORS_PER_THREAD * tile.threads
         if device.unit == "vectors" or (fits and device.has_room(staged)):
             break
-    return tile._replace(block_D=block_D, stages=tile.stages + (device.unit == "wgmma" and block_D <= 64))
+    if device.unit != "wgmma" or block_D > 64:
+        return tile._replace(block_D=block_D)
+    # Narrow heads leave registers for twice the queries, unless the user's functions or offsets need them.
+    if size == 2 and not (sight.score or sight.mask or sight.offsets):
+        return tile._replace(block_D=block_D, block_M=128)
+    return tile._replace(block_D=block_D, stages=tile.stages + 1)
 
 
 def fold(device: Device, kv_heads: int, group: int, tiles: int, sight: Sight) -> int:

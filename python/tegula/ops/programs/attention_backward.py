@@ -24,6 +24,7 @@ def attention_backward(
     fold = 1 if sight.masks_heads else fold or heads // kv_heads
     rows = T.Tensor(queries[:3], "float32")
     has_whole_rows = block_N >= 16 * (threads // 32)  # Only then can a warp's scores stay in its registers.
+    is_late = block_M > 64 and not sight.score  # So many scores leave no registers for dV until they are spent.
 
     @T.prim_func
     def attention_gradients(
@@ -34,7 +35,8 @@ def attention_backward(
         dQ = T.empty(queries, dtype)
         dK, dV = (T.empty((batch, heads // fold, kv_length, dim), dtype) for _ in range(2))
         tiles = T.ceildiv(length, block_M)
-        Sum = T.alloc_global((batch, heads, length, block_D), "float32")
+        # Each tile of dQ is summed in strips of eight columns, in which what a warp adds at once lies together.
+        Sum = T.alloc_global((batch, heads, tiles, block_D // 8, block_M, 8), "float32")
         Rows = T.alloc_global((batch, heads, 2, tiles * block_M), "float32")  # Whole tiles, so that all are aligned.
         sizes = (length, kv_length), (block_M, block_N)
         walk = Walk(sight, batch, heads, *sizes, (Offsets, KeyOffsets), [A, B, C, D], by_keys=True)
@@ -44,7 +46,7 @@ def attention_backward(
             top = x * block_M
             for i, j in T.Parallel(block_M, block_D):
                 products[i, j] = T.float32(Out[b, h, top + i, j]) * dOut[b, h, top + i, j]
-            T.clear(Sum[b, h, top : top + block_M, :])
+            T.clear(Sum[b, h, x, :, :, :])
             T.reduce_sum(products, means)
             for i in T.Parallel(block_M):
                 log_total = LogTotal[b, h, top + i]
@@ -77,7 +79,8 @@ def attention_backward(
                         exponent = scores[i, j] * (scale * LOG2E) - of_rows[0, j]
                     weight = T.exp2(T.min(exponent, 0))  # A huge score may round up further than it did going forward.
                     seen = walk.sees(b, h, left + i, top + j) if hides else True
-                    weights[i, j] = T.where(seen, weight, 0.0)
+                    if not is_late:
+                        weights[i, j] = T.where(seen, weight, 0.0)
                     scores[i, j] = T.where(seen, weight * slope if sight.score else weight, 0.0)
 
             T.copy(K[b, kv_head, left, 0], k)
@@ -96,21 +99,27 @@ def attention_backward(
                     weigh(h, top, True)
                 else:
                     weigh(h, top, False)
-                T.gemm(weights, dout, dv)
+                if not is_late:
+                    T.gemm(weights, dout, dv)
                 for i, j in T.Parallel(block_N, block_M):
                     dscores[i, j] = scores[i, j] * (dweights[i, j] - of_rows[1, j])
+                    if is_late:
+                        weights[i, j] = scores[i, j]
                 if has_whole_rows:
                     T.copy(dscores, dscores_shared)
+                if is_late:
+                    T.gemm(weights, dout, dv)
                 T.gemm(dscores_shared, k, dq, transpose_A=True, clear_accum=True)
                 T.gemm(dscores, q, dk)
-                T.atomic_add(Sum[b, h, top, 0], dq)
+                for i, j in T.Parallel(block_M, block_D):
+                    T.atomic_add(Sum[b, h, top // block_M, j // 8, i, j % 8], dq[i, j])
             T.copy(dv, dV[b, run, left, 0])
             for i, j in T.Parallel(block_N, block_D):
                 dK[b, run, left + i, j] = dk[i, j] * scale
 
         with T.Kernel(tiles, heads, batch, threads=threads, name="round_sums") as (x, h, b):
             for i, j in T.Parallel(block_M, block_D):
-                dQ[b, h, x * block_M + i, j] = Sum[b, h, x * block_M + i, j] * scale
+                dQ[b, h, x * block_M + i, j] = Sum[b, h, x, j // 8, i, j % 8] * scale
         return dQ, dK, dV
 
     return attention_gradients
