@@ -25,9 +25,11 @@ const std::array<Schedule, 5> kSchedules{
      {"no producer", false, false},
      {"no producer and two stages", false, false, 2},
      {"a producer, a persistent grid and shared loads", true, true, INT32_MAX, true}}};
+const Schedule kAsWritten{.most_stages = 1};
 /// A kernel with products whose loads a producer would make has the first schedule, and any other the third, unless
 /// another saves this part of its time.
 constexpr double kLeastGain = 0.1;
+constexpr double kTie = 0.02;
 /// Threads that copy for themselves also work out addresses and guards, which the model leaves out.
 constexpr double kLeastGainWithoutProducer = 0.15;
 /// Threads that also load for themselves wait for memory, which the model underrates and only more blocks hide.
@@ -64,7 +66,7 @@ class Model {
       : target_(context.target),
         threads_(launch.threads),
         producers_(producer.threads),
-        shared_(total_shared_bytes(launch.body)),
+        whole_(needs_of(launch.body)),
         outer_bytes_(producer.outer_bytes),
         registers_to_issue_(registers_to_issue(launch.body)),
         gathers_(producer.gathers),
@@ -92,11 +94,6 @@ class Model {
       // Loads of whole lines keep up without it, and clusters then only cost their signals.
       if (sharing_ && sharing_->is_shared[index] && cost_of_pitch(load.stmt) > 1) saved_cycles_ += cycles / 2;
     }
-    int64_t bytes = 0;
-    for (const Buffer& buffer : buffers_in(launch.body))
-      bytes += buffer->scope == Scope::Fragment ? storage_bytes(buffer) : 0;
-    registers_ =
-        std::min<int64_t>(bytes / kRegisterBytes / threads_ + RegisterBudget::kConsumerScalars, target_.max_registers);
   }
 
   const std::optional<Sharing>& sharing() const { return sharing_; }
@@ -107,6 +104,12 @@ class Model {
 
   /// Whether a producer would make nearly all the loads of the pipelined loops.
   bool covers_loads() const { return 4 * late_bytes_ / steps_ < static_cast<double>(slot_bytes_); }
+
+  /// Whether the user's threads wait for their own products, and a producer would take most of the blocks that hide
+  /// that.
+  bool wants_many_blocks() const {
+    return !loops_.asynchronous && resident_blocks(kAsWritten) >= 2 * RegisterBudget::kMostBlocks;
+  }
 
   double cycles(const Schedule& schedule, int64_t blocks) const {
     const Target::Rates& rates = target_.rates;
@@ -145,15 +148,9 @@ class Model {
     return (schedule.tile_loop ? start : 0) + static_cast<double>(waves) * wave(resident) + wave(each % resident);
   }
 
+  /// A tile that the pipelined loops leave alone can lie where theirs do, unless the next block is filling those.
   int64_t resident_blocks(const Schedule& schedule) const {
-    const int64_t producers = schedule.teams ? producers_ : 0;
-    const int64_t registers = registers_ * threads_ + RegisterBudget::kComfortable * producers;
-    const int64_t on_entry = registers_to_issue_ * (threads_ + producers);
-    return std::max<int64_t>(
-        1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : int64_t{target_.max_processor_blocks},
-                     blocks_in_shared_memory(bytes_with(slots_of(schedule)), target_),
-                     target_.max_processor_threads / (threads_ + producers),
-                     target_.processor_registers / std::max(registers, on_entry)}));
+    return resident_blocks(schedule, {(schedule.tile_loop ? whole_ : in_loops_).shared, whole_.registers});
   }
 
   /// The slots beyond the user's stages that hide more of the memory's latency. They take only shared memory that no
@@ -161,7 +158,10 @@ class Model {
   int extra_slots(const Schedule& schedule, int64_t blocks) const {
     constexpr int64_t kMostSlots = 8;  // Of a ring, and in flight on a processor.
     constexpr double kLatenciesInFlight = 3;
-    const int64_t resident = std::clamp<int64_t>(ceil_divide(blocks, target_.processors), 1, resident_blocks(schedule));
+    const int64_t resident =
+        std::clamp<int64_t>(ceil_divide(blocks, target_.processors), 1, resident_blocks(schedule, in_loops_));
+    // Threads that load for themselves pay for each slot in addresses, which other blocks' loads make needless.
+    if (!may_deepen_ || (!schedule.teams && resident > 2)) return 0;
     const double step = std::max({loops_.matrix / steps_, loops_.arithmetic / steps_, load_cycles_});
     const int64_t spared = threads_ * kDoubleStagingBytesForEachThread + (schedule.tile_loop ? outer_bytes_ : 0);
     const auto gains_by_another = [&](int64_t slots) {
@@ -174,11 +174,35 @@ class Model {
              blocks_in_shared_memory(bytes, target_) >= resident;
     };
     int extra = 0;
-    while (may_deepen_ && gains_by_another(slots_of(schedule) + extra)) ++extra;
+    while (gains_by_another(slots_of(schedule) + extra)) ++extra;
     return extra;
   }
 
  private:
+  /// Of a block with one slot for each ring, if nothing in it reuses another's room.
+  struct Needs {
+    int64_t shared = 0;
+    int64_t registers = 0;  ///< Of each of the user's threads.
+  };
+
+  Needs needs_of(const Stmt& stmt) const {
+    int64_t bytes = 0;
+    for (const Buffer& buffer : buffers_in(stmt)) bytes += buffer->scope == Scope::Fragment ? storage_bytes(buffer) : 0;
+    const int64_t registers = bytes / kRegisterBytes / threads_ + RegisterBudget::kConsumerScalars;
+    return {total_shared_bytes(stmt), std::min<int64_t>(registers, target_.max_registers)};
+  }
+
+  int64_t resident_blocks(const Schedule& schedule, const Needs& needs) const {
+    const int64_t producers = schedule.teams ? producers_ : 0;
+    const int64_t registers = needs.registers * threads_ + RegisterBudget::kComfortable * producers;
+    const int64_t on_entry = registers_to_issue_ * (threads_ + producers);
+    return std::max<int64_t>(
+        1, std::min({schedule.teams ? RegisterBudget::kMostBlocks : int64_t{target_.max_processor_blocks},
+                     blocks_in_shared_memory(needs.shared + (slots_of(schedule) - 1) * slot_bytes_, target_),
+                     target_.max_processor_threads / (threads_ + producers),
+                     target_.processor_registers / std::max(registers, on_entry)}));
+  }
+
   void add(const Stmt& stmt, double times, bool is_pipelined, const Context& context) {
     (is_pipelined ? loops_ : rest_).add(effort_of(stmt, target_), times);
     if (is_pipelined && stmt.is<Copy, Parallel>() && !early_.contains(stmt.id()))
@@ -188,12 +212,14 @@ class Model {
     if (const auto* loop = stmt.as<For>(); loop && loop->stages > 0) {
       stages_ = std::max(stages_, context.budget.slots(loop->stages));
       steps_ = std::max(steps_, times);
+      const Needs needs = needs_of(stmt);
+      in_loops_ = {std::max(in_loops_.shared, needs.shared), std::max(in_loops_.registers, needs.registers)};
       is_pipelined = true;
     }
     visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, times, is_pipelined, context); }});
   }
 
-  int64_t bytes_with(int64_t slots) const { return shared_ + (slots - 1) * slot_bytes_; }
+  int64_t bytes_with(int64_t slots) const { return whole_.shared + (slots - 1) * slot_bytes_; }
 
   /// As many of the user's stages as fit.
   int64_t slots_of(const Schedule& schedule) const {
@@ -204,12 +230,11 @@ class Model {
 
   const Target& target_;
   int threads_, producers_;
-  int64_t shared_;  ///< With one slot for each ring.
+  Needs whole_, in_loops_;
   int64_t outer_bytes_;
   int64_t registers_to_issue_;
   bool gathers_, may_deepen_;
   int64_t slot_bytes_ = 0;
-  int64_t registers_ = 0;
   bool loads_picked_tiles_ = false;
   int stages_ = 1;
   double steps_ = 1;
@@ -223,26 +248,34 @@ class Model {
 
 }  // namespace
 
-Schedule choose_schedule(const Launch& launch, const Producer& producer, const Context& context) {
+std::optional<Schedule> choose_schedule(const Launch& launch, const Producer& producer, const Context& context) {
   const Model model(launch, producer, context);
   const std::optional<int64_t> blocks = block_count(launch).constant();
   const auto candidates = std::span(kSchedules).first(kSchedules.size() - (model.sharing() ? 0 : 1));
   std::vector<double> cycles(candidates.size());
-  std::ranges::transform(candidates, cycles.begin(), [&](const Schedule& schedule) {
+  const auto predict = [&](const Schedule& schedule) {
     // A dynamic grid is priced as a small one and as a large one.
     constexpr int64_t kManyWaves = 32;
     const int64_t few = context.target.processors;
     return blocks ? model.cycles(schedule, *blocks)
                   : std::sqrt(model.cycles(schedule, few) * model.cycles(schedule, few * kManyWaves));
-  });
+  };
+  std::ranges::transform(candidates, cycles.begin(), predict);
   size_t chosen = std::ranges::min_element(cycles) - cycles.begin();
   const bool suits_producer = contains<Gemm, MatrixMultiply>(launch.body) && model.covers_loads();
   const size_t usual = !suits_producer ? 2 : model.loads_picked_tiles() ? 1 : 0;
-  const double least_gain = kSchedules[chosen].teams ? (model.covers_loads() ? kLeastGain : kLeastGainBesideLoads)
-                            : suits_producer         ? kLeastGainWithoutProducer
-                                                     : kLeastGain;
+  const double least_gain = kSchedules[chosen].teams    ? (model.covers_loads() ? kLeastGain : kLeastGainBesideLoads)
+                            : !suits_producer           ? kLeastGain
+                            : model.wants_many_blocks() ? kTie
+                                                        : kLeastGainWithoutProducer;
   if (cycles[chosen] > (1 - least_gain) * cycles[usual]) chosen = usual;
-  if (const int forced = context.program.options.schedule; forced > 0) chosen = (forced - 1) % candidates.size();
+  const int forced = context.program.options.schedule;
+  if (forced > 0) chosen = (forced - 1) % candidates.size();
+  Schedule schedule = kSchedules[chosen];
+  schedule.extra_slots = model.extra_slots(schedule, blocks.value_or(INT32_MAX));
+  // A tie goes to the rings, since the model takes blocks to hide each other's waits perfectly.
+  const bool loses = forced == 0 && (1 - kTie) * cycles[chosen] > predict(kAsWritten);
+  if (!producer.is_asked && (schedule.extra_slots == 0 || loses)) return std::nullopt;
 
   std::vector<std::string> others;
   for (size_t index = 0; index < candidates.size(); ++index) {
@@ -250,10 +283,8 @@ Schedule choose_schedule(const Launch& launch, const Producer& producer, const C
   }
   context.report.schedule.push_back({launch.where, "schedule", std::string(kSchedules[chosen].name),
                                      text("{:.0f} cycles predicted, against {}", cycles[chosen], join(others))});
-  Schedule schedule = kSchedules[chosen];
   if (schedule.shares) schedule.sharing_axis = model.sharing().value().axis;
   schedule.resident_blocks = model.resident_blocks(schedule);
-  schedule.extra_slots = model.extra_slots(schedule, blocks.value_or(INT32_MAX));
   return schedule;
 }
 

@@ -23,9 +23,11 @@ struct Producer {
   std::vector<EarlyLoad> loads;  ///< In pipelined loops.
   bool gathers = false;          ///< They are not all bulk copies.
   int64_t outer_bytes = 0;       ///< Of the tiles that it would load outside those loops.
+  bool is_asked = true;          ///< The user has given those loops their stages.
 };
 
-/// The schedule with the least predicted time. The report gets the comparison.
-Schedule choose_schedule(const Launch& launch, const Producer& producer, const Context& context);
+/// The schedule with the least predicted time. The report gets the comparison. Empty if the user asked for none, and
+/// none gains.
+std::optional<Schedule> choose_schedule(const Launch& launch, const Producer& producer, const Context& context);
 
 }  // namespace tegula

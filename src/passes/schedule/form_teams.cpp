@@ -254,8 +254,7 @@ Stmt with_loops_pipelined(const Stmt& body) {
   });
 }
 
-/// The launch under its best schedule. Empty if no load can run ahead, or if the user has asked for no stages and there
-/// is no room for any.
+/// The launch under its best schedule. Empty if no load can run ahead, or if none is asked to and none gains by it.
 std::optional<Launch> with_schedule(Launch launch, bool is_asked, const Context& context) {
   const Target& target = context.target;
   const int consumers = launch.threads;
@@ -281,9 +280,10 @@ std::optional<Launch> with_schedule(Launch launch, bool is_asked, const Context&
   auto& schedule = context.report.schedule;
   std::ranges::copy(splitter->obstacles(), std::back_inserter(context.report.skipped));
   if (!splitter->found_pipeline()) return std::nullopt;
-  const Schedule chosen_schedule = choose_schedule(
-      launch, {producers, splitter->pipelined_loads(), gatherers != 0, splitter->outer_bytes()}, context);
-  if (!is_asked && chosen_schedule.extra_slots == 0) return std::nullopt;
+  const std::optional<Schedule> best = choose_schedule(
+      launch, {producers, splitter->pipelined_loads(), gatherers != 0, splitter->outer_bytes(), is_asked}, context);
+  if (!best) return std::nullopt;
+  const Schedule& chosen_schedule = *best;
   launch.body = with_slots(launch, chosen_schedule, context);
   if (!chosen_schedule.teams) {
     launch.order = cache_friendly_order(launch, splitter->pipelined_loads(), target);
