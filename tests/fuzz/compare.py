@@ -122,7 +122,7 @@ class Comparison:
                     break
                 except PassedOver:
                     continue
-                except (tegula.Error, SyntaxError) as error:
+                except (tegula.Error, SyntaxError, MemoryError) as error:
                     return Failure(target, str(error))
         expected = results.pop("cpu", {})
         for target, found in results.items():

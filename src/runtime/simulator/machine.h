@@ -124,7 +124,8 @@ struct Block {
   int running = 0;  ///< Threads that have not finished.
   std::vector<Chunk> memory;
   std::optional<History> history;
-  Marks marks;  ///< Of `memory`; empty until a byte has one.
+  Marks marks;        ///< Of `memory`; empty until a byte has one.
+  Marks blank_marks;  ///< For whichever variable an instruction takes as its operand.
   std::vector<Thread> threads;
   std::vector<Meeting> warps;
   std::vector<Meeting> wide_waves;

@@ -39,6 +39,10 @@ void carry(Thread& thread, std::span<const Mark> marks, int line) {
 
 Mark* marks_at(Block& block, const Place& place) {
   if (place.span.space == Space::Shared) return block.marks.empty() ? nullptr : &block.marks[block.address(place)];
+  if (place.span.space == Space::Unwatched) {  // A variable, which has no marks beside it.
+    block.blank_marks.assign(place.span.bytes, kWritten);
+    return block.blank_marks.data() + place.offset;
+  }
   return reinterpret_cast<Mark*>(place.span.base + place.span.bytes + place.offset);
 }
 

@@ -209,3 +209,28 @@ def test_a_bad_page_number_is_reported_on_request(target):
         assert marked(mark) in report and "outside axis 0 of `cache`" in report
     tegula.compile(main, **options)(cache, np.array([0, 4, 60], "int32"), out)
     assert out.sum() == 16 * 16
+
+
+def test_a_product_whose_operand_is_one_variable_beside_an_unwritten_read(rng):
+    """Each thread holds one float64 of `b`, which is a plain variable. Half of `spare` is moved and never used."""
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 64), "float64"), B: T.Tensor((64, 8), "float64"), C: T.Tensor((32, 8), "float64")):
+        with T.Kernel(1, threads=32):
+            a, b = T.alloc_shared((32, 64), "float64"), T.alloc_shared((64, 8), "float64")
+            spare, moved = T.alloc_fragment((64,), "float64"), T.alloc_shared((64,), "float64")
+            c = T.alloc_fragment((32, 8), "float64")
+            for i in T.Parallel(64):
+                if A[0, 0] + i < 32:
+                    spare[i] = 1
+            T.copy(spare, moved)
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True)
+            for i, j in T.Parallel(32, 8):
+                C[i, j] = c[i, j] + moved[j]
+
+    a, b = (rng.integers(-9, 9, shape).astype("float64") for shape in [(32, 64), (64, 8)])
+    kernel = tegula.compile(main, -1, target="cuda:sm_90a", simulate=True)
+    assert "tg::view<double>(&" in kernel.get_kernel_source()
+    np.testing.assert_array_equal(kernel(a, b), a @ b + 1)
