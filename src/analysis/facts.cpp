@@ -178,13 +178,19 @@ Facts Facts::learning(const Expr& condition, bool is_of_indices) const {
 
   Facts facts = *this;
   const Normaliser normaliser(*this, newest_.get());
+  // What is below the lesser of two values is below both.
+  const bool may_be_below_two = !negated && (test->op == Op::Less || test->op == Op::LessEqual) &&
+                                (sides[1]->op == Op::Min || sides[1]->op == Op::Select);
+  if (const Expr limit = may_be_below_two ? simplify(sides[1]) : Expr(); limit && limit->op == Op::Min) {
+    for (const Expr& part : limit->operands) facts = facts.learning(binary(test->op, sides[0], part), is_of_indices);
+  }
   try {
     const Form gap = sum(normaliser.form(sides[0]), normaliser.form(sides[1]), -1);
     // A bound on a whole sum only serves that sum. One on a single term would be applied to the data itself.
     if (may_wrap && gap.terms.size() == 1) return *this;
     if (test->op == Op::Less || test->op == Op::LessEqual) {
       const int64_t limit = test->op == Op::Less ? -1 : 0;
-      facts.newest_ = learn(newest_, gap, negated ? Interval{limit + 1, INT64_MAX} : Interval{INT64_MIN, limit});
+      facts.newest_ = learn(facts.newest_, gap, negated ? Interval{limit + 1, INT64_MAX} : Interval{INT64_MIN, limit});
     } else if (negated == (test->op == Op::NotEqual)) {
       facts.newest_ = learn(newest_, gap, {0, 0});
       if (sides[0]->op == Op::FloorModulo && sides[0]->operands[1].constant() > 0 && sides[1].is(0)) {

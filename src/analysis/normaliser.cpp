@@ -330,6 +330,17 @@ Form Normaliser::linear(const Expr& expr) const {
       if (mask < 0 || mask >= INT32_MAX || !is_power_of_two(mask + 1)) return opaque(expr);
       return remainder(form(operands[0]), mask + 1, type);
     }
+    case Op::Select: {
+      const Expr& test = operands[0];
+      if ((test->op != Op::Less && test->op != Op::LessEqual) || is_tangled(expr)) return opaque(expr);
+      const Exprs& sides = test->operands;
+      const bool takes_less = same(sides[0], operands[1]) && same(sides[1], operands[2]);
+      const bool takes_more = same(sides[1], operands[1]) && same(sides[0], operands[2]);
+      // A side that is computed may wrap, which the form of an extremum would not notice.
+      const bool are_plain = sides[0]->operands.empty() && sides[1]->operands.empty();
+      if (!are_plain || (!takes_less && !takes_more)) return opaque(expr);
+      return form(binary(takes_less ? Op::Min : Op::Max, sides[0], sides[1]));
+    }
     case Op::Cast: {
       if (type == DType::Int64 && operands[0]->type == DType::Int32) return form(operands[0]);
       if (type != DType::Int32 || operands[0]->type != DType::Int64 || is_tangled(expr)) return opaque(expr);

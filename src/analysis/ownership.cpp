@@ -287,7 +287,11 @@ Held held_by(const Layout& layout, const Expr& thread, const Expr& slot) {
     Held held{.exists = boolean(true), .is_first_copy = equal(coordinate(Digit::kReplica), 0)};
     for (int axis = 0; axis < std::ssize(shape); ++axis) {
       held.coordinates.push_back(coordinate(axis));
-      held.exists = both(held.exists, held.coordinates.back() < shape[axis]);
+      int64_t furthest = 0;
+      for (const Digits* digits : {&layout.thread_digits(), &layout.slot_digits()}) {
+        for (const Digit& digit : *digits) furthest += digit.axis == axis ? (digit.extent - 1) * digit.stride : 0;
+      }
+      if (furthest >= shape[axis]) held.exists = both(held.exists, held.coordinates.back() < shape[axis]);
     }
     return held;
   }

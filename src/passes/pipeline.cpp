@@ -43,6 +43,7 @@ const std::vector<Stage> kForThreads{
     {Phase::Normalise, {
         PASS(drop_product_waits),
         PASS(fit_launch),
+        PASS(count_loops),
         PASS(find_remainders),
         PASS(mark_hashes),
         PASS(widen_gathers),
@@ -64,6 +65,7 @@ const std::vector<Stage> kForThreads{
         PASS(expand_reductions),
         PASS(privatise_fragments),
         PASS(split_variables),
+        PASS(spread_stores),
         PASS(normalise_loops),
         PASS(trace_gathers),
         PASS(adopt_views),

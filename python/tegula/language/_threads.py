@@ -318,8 +318,8 @@ def print(obj: Any = None, msg: str = "", warp_group_id: int = 0, warp_id: int =
         core.print_value(builder(), plain_text(msg), optional_node(obj))
 
 
-def device_assert(condition: Any, msg: str = "") -> None:
-    """Fails the launch unless `condition` holds."""
+def device_assert(condition: Any, msg: str = "", no_stack_info: bool = False) -> None:
+    """Fails the launch unless `condition` holds. `no_stack_info` has no effect."""
     core.require(builder(), node(condition), plain_text(msg or condition))
 
 

@@ -82,6 +82,25 @@ Stmt clear_idle_slots(const Stmt& loop) {
   return loads && !reads.contains(filled) ? clear_registers(filled, loop.where()) : Stmt();
 }
 
+/// Whether threads outside the loop's layout may run it too: it only computes on registers that they do not use.
+bool is_harmless_elsewhere(const Parallel& loop) {
+  const auto is_within = [&](const Buffer& buffer) {
+    return buffer->scope == Scope::Fragment && !buffer->tiles && buffer->layout &&
+           threads_of(*loop.layout).contains(threads_of(*buffer->layout));
+  };
+  bool may_trap = false;
+  walk_exprs(loop.body, [&](const Expr& node) {
+    const bool divides = node->op >= Op::FloorDivide && node->op <= Op::TruncModulo;
+    may_trap = may_trap || node->op == Op::Table || (divides && !node->operands[1].constant());
+  });
+  walk(loop.body, [&](const Stmt& stmt) {
+    for (const Access& access : own_accesses(stmt))
+      may_trap = may_trap || std::ranges::any_of(access.starts, [](const Expr& index) { return index->reads_memory; });
+  });
+  return !may_trap && std::ranges::all_of(buffers_in(loop.body), is_within) &&
+         !any_of(loop.body, [](const Stmt& stmt) { return !stmt.is<Block, Let, Store, Update>(); });
+}
+
 }  // namespace
 
 Expr Lowering::thread_from(int first) const { return launch.warp * context.target.warp_size + launch.lane - first; }
@@ -90,8 +109,6 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
   const Parallel& loop = *stmt.as<Parallel>();
   const Layout& layout = loop.layout.value();
   const Expr thread = lowering.thread_from(layout.first_thread());
-  const Expr takes_part =
-      threads_of(layout) == lowering.site.team ? boolean(true) : both(thread >= 0, thread < layout.threads());
   const Facts facts = lowering.site.facts.assuming(both(thread >= 0, thread < layout.threads()));
   const Var slot("slot");
   const Facts in_slot = facts.within(slot, layout.slots());
@@ -108,6 +125,15 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
                               });
   const Expr exists = in_slot.simplify(held.exists);
   body = when(exists, body);
+  // A branch that parts the lanes of a warp costs more than their idle arithmetic.
+  const int lanes = lowering.context.target.warp_size;
+  const bool fills_warps = layout.first_thread() % lanes == 0 && !uses(body, lowering.launch.thread) &&
+                           !uses(body, lowering.launch.lane) && !uses(body, lowering.launch.warp) &&
+                           is_harmless_elsewhere(loop);
+  const auto threads = static_cast<int>(fills_warps ? ceil_divide(layout.threads(), lanes) * lanes : layout.threads());
+  const Expr takes_part = Threads{layout.first_thread(), threads} == lowering.site.team
+                              ? boolean(true)
+                              : both(thread >= 0, thread < threads);
 
   const auto is_fragment = [](const Buffer& buffer) { return buffer->scope == Scope::Fragment; };
   const bool whole_warps =

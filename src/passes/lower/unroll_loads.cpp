@@ -47,6 +47,19 @@ struct Round {
   }
 };
 
+/// Whole chunks of rounds, each written out, and then the rest of the loop.
+Stmt in_chunks(const For& loop, const Stmt& stmt, int64_t size) {
+  const auto part = [&](const Expr& first, const Expr& extent, int unroll) {
+    const Stmt body = substitute(loop.body, {{loop.variable, first + loop.variable}});
+    return duplicate(stmt.with(&For::body, body).with(&For::extent, extent).with(&For::unroll, unroll));
+  };
+  const Var chunk("chunk", loop.variable->type);
+  const Expr chunks = binary(Op::TruncDivide, maximum(loop.extent, 0), size);
+  const Stmt one = part(chunk * size, integer(size, chunk->type), For::kUnrollFully);
+  return block({{For{.variable = chunk, .extent = chunks, .body = one, .unroll = 1}, stmt.where()},
+                part(chunks * size, loop.extent - chunks * size, kLeastFactor)});
+}
+
 Stmt with_loads_in_flight(const For& loop, const Stmt& stmt, int64_t bytes) {
   if (loop.unroll != 0) return stmt;
   Round round;
@@ -57,8 +70,10 @@ Stmt with_loads_in_flight(const For& loop, const Stmt& stmt, int64_t bytes) {
     return stmt;
   const int64_t factor = std::min(bytes / std::max<int64_t>(round.bytes, 2 * kRegisterBytes),
                                   kMostStatements / std::max<int64_t>(round.statements, 1));
-  // The rounds that are left over run one at a time, so an unknown count takes no more than the least factor.
   if (factor < kLeastFactor) return stmt;
+  // The rounds that are left over run one at a time, so an unknown count takes no more than the least factor at once.
+  if (!extent && factor >= kLeastFactor * kLeastFactor)
+    return in_chunks(loop, stmt, factor < kFewRounds ? kLeastFactor * kLeastFactor : kFewRounds);
   int64_t chosen = extent ? std::min(factor, *extent) : kLeastFactor;
   while (extent && *extent % chosen != 0 && !is_power_of_two(chosen)) --chosen;
   return stmt.with(&For::unroll, static_cast<int>(chosen));

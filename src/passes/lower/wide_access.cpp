@@ -44,18 +44,16 @@ std::optional<WideAccess> try_vector(const Sweep& sweep, int64_t iterations, boo
 
   wide.inside = in_bounds(element, facts);
   if (!uses(wide.inside, wide.member)) return wide;
-  // The guard differs within the vector. If only the last index moves, testing the two ends is enough.
+  // The guard differs within the vector. If only one index moves, testing the two ends is enough.
   const auto moves = [&](const Expr& index) { return uses(index, wide.member); };
+  if (std::ranges::count_if(element.indices, moves) != 1) return std::nullopt;
+  const auto axis = std::ranges::find_if(element.indices, moves) - element.indices.begin();
   const Element first = with_member(0);
-  if (std::any_of(element.indices.begin(), element.indices.end() - 1, moves) ||
-      !facts.prove(equal(element.indices.back() - first.indices.back(), wide.position))) {
-    return std::nullopt;
-  }
-  wide.all_or_none = facts.divisible(first.indices.back(), wide.elements) &&
-                     facts.divisible(element.buffer->shape.back(), wide.elements);
+  const Expr& length = element.buffer->shape[axis];
+  if (!facts.prove(equal(element.indices[axis] - first.indices[axis], wide.position))) return std::nullopt;
+  wide.all_or_none = facts.divisible(first.indices[axis], wide.elements) && facts.divisible(length, wide.elements);
   wide.inside = in_bounds(first, facts);
-  if (!wide.all_or_none)
-    wide.inside = both(wide.inside, facts.simplify(first.indices.back() + range.most < element.buffer->shape.back()));
+  if (!wide.all_or_none) wide.inside = both(wide.inside, facts.simplify(first.indices[axis] + range.most < length));
   return wide;
 }
 

@@ -10,6 +10,7 @@ Program assume_alignment(Program program, const Target& target, const Variant& v
 
 Pass fit_launch;
 Pass drop_product_waits;
+Pass count_loops;
 Pass mark_hashes;
 Pass widen_gathers;
 Pass skip_idle_stores;
@@ -30,6 +31,7 @@ Pass lower_matrix_operations;
 Pass expand_reductions;
 Pass privatise_fragments;
 Pass split_variables;
+Pass spread_stores;
 Pass normalise_loops;
 Pass trace_gathers;
 Pass adopt_views;

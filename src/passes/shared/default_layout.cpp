@@ -17,13 +17,22 @@ struct Sweep {
   bool padded = false;  ///< Whether it runs along the padded rows of a shared buffer.
 };
 
+/// The index whose steps are the shortest in memory: the last, unless a tensor's strides say otherwise.
+const Expr& innermost_index(const Access& access) {
+  const Exprs& strides = access.buffer->strides;
+  const auto unit = std::find_if(strides.rbegin(), strides.rend(), [](const Expr& stride) { return stride.is(1); });
+  const bool is_turned = unit != strides.rend() && access.starts.size() == strides.size() &&
+                         !access.buffer->shape.rbegin()[unit - strides.rbegin()].is(1);
+  return access.starts.rbegin()[is_turned ? unit - strides.rbegin() : 0];
+}
+
 Sweep find_sweep(const Parallel& loop, const Shape& shape) {
   std::vector<std::pair<Access, int>> sweeping;
   walk(loop.body, [&](const Stmt& stmt) {
     for (const Access& access : own_accesses(stmt)) {
       if (access.buffer->scope != Scope::Global && access.buffer->scope != Scope::Shared) continue;
       for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0 && !access.starts.empty(); --axis) {
-        if (shape[axis] == 1 || !uses(access.starts.back(), loop.axes[axis])) continue;
+        if (shape[axis] == 1 || !uses(innermost_index(access), loop.axes[axis])) continue;
         sweeping.emplace_back(access, axis);
         break;
       }
@@ -42,7 +51,7 @@ Sweep find_sweep(const Parallel& loop, const Shape& shape) {
     if (axis != sweep.axis) continue;
     sweep.padded = sweep.padded || root(access.buffer)->placement.padding_bytes != 0;
     // An iteration that steps over several elements is a vector already.
-    const Expr& index = access.starts.back();
+    const Expr& index = innermost_index(access);
     const Expr step = Facts().simplify(substitute(index, {{loop.axes[axis], loop.axes[axis] + 1}}) - index);
     const int64_t elements = std::clamp<int64_t>(step.constant().value_or(1), 1, kVectorBytes);
     const auto bytes =

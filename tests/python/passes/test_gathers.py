@@ -85,3 +85,17 @@ def test_a_tile_of_bytes_that_is_read_through_a_view(offset, compile_for, rng):
     q = rng.integers(-4, 4, (32, 32)).astype("float16")
     keys = pages.view("float16")[:, 32:].reshape(3, 64, 32)
     np.testing.assert_array_equal(compile_for(program, out_idx=2)(pages, q), keys.sum(0) @ q)
+
+
+def test_a_loop_runs_along_the_axis_whose_stride_is_one(compile_for, rng):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(X: T.StridedTensor((n, 32), (1, 64), "float16"), Y: T.Tensor((32, 64), "float16")):
+        with T.Kernel(threads=64):
+            for i, j in T.Parallel(32, 64):
+                Y[i, j] = X[j, i]
+
+    assert "load X: 16 bytes" in report_of(program)
+    x = rng.standard_normal((32, 64)).astype("float16")
+    np.testing.assert_array_equal(compile_for(program, out_idx=1)(x.T[:43]), x * (np.arange(64) < 43))

@@ -223,7 +223,7 @@ def test_a_division_of_sizes_is_made_once(compile_for, divisor):
 
     x = np.arange(8, dtype="int32")
     np.testing.assert_array_equal(compile_for(main, out_idx=-1)(x, divisor), (x > 2) * (x + (divisor and 8 // divisor)))
-    assert re.findall(r"_div\(|for \(", kernel_text(main)) == ["_div(", "for ("]
+    assert re.findall(r"_div\(|for \(", kernel_text(main)) == ["_div(", "for (", "for (", "for ("]
 
 
 def test_registers_that_rounds_fill_in_turn_stay_apart(compile_for, rng):

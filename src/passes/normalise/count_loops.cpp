@@ -1,0 +1,78 @@
+// Makes a counted loop of a `while` that steps a variable up to a bound.
+//
+//   p = t; while p < n: { f(A[p]); p += 128 }   =>   p = t; for k < ceildiv(n - t, 128): { f(A[t + 128 k]); p += 128 }
+//
+// Nothing is known of a variable, so its accesses would need guards. And since its sum may wrap, the device's compiler
+// could not count the rounds, which it must do to unroll. Runs before any pass that asks what an index is made of.
+#include <algorithm>
+
+#include "analysis/effects.h"
+#include "analysis/values.h"
+#include "ir/jumps.h"
+#include "ir/traits.h"
+#include "passes/normalise/normalise.h"
+
+namespace tegula {
+namespace {
+
+/// The constant that this statement adds to `counter`; 0 if it does something else.
+int64_t step_of(const Stmt& stmt, const Expr& counter) {
+  const auto* store = stmt.as<Store>();
+  if (!store || store->to.buffer != counter->buffer || store->value->op != Op::Add) return 0;
+  const Exprs& terms = store->value->operands;
+  return same(terms[0], counter) ? terms[1].constant().value_or(0) : 0;
+}
+
+/// What `counter` holds after `before`, if they tell it without reading memory; else null.
+Expr value_after(const Stmts& before, const Expr& counter) {
+  const auto last = std::find_if(before.rbegin(), before.rend(),
+                                 [&](const Stmt& stmt) { return effects_of(stmt).writes.contains(counter->buffer); });
+  const auto* store = last == before.rend() ? nullptr : last->as<Store>();
+  return store && !store->value->reads_memory ? store->value : Expr();
+}
+
+Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables) {
+  constexpr int64_t kLargestStep = 1 << 16;
+  const While& loop = *stmt.as<While>();
+  if (loop.condition->op != Op::Less || !loop.body) return stmt;
+  const Expr& counter = loop.condition->operands[0];
+  const Expr& bound = loop.condition->operands[1];
+  if (counter->op != Op::Load || counter->type != DType::Int32 || !variables.contains(counter->buffer) ||
+      bound->reads_memory || jumps_out(loop.body) || any_of(loop.body, is_collective)) {
+    return stmt;
+  }
+  const Stmts parts = statements_of(loop.body);
+  const int64_t step = step_of(parts.back(), counter);
+  const Expr start = value_after(before, counter);
+  const Stmt work = block({parts.begin(), parts.end() - 1});
+  if (step < 1 || step > kLargestStep || !start || effects_of(work).writes.contains(counter->buffer)) return stmt;
+
+  const Var round("round");
+  const Expr position = start + round * step;
+  // Other arithmetic stays on the variable, where it may wrap.
+  const Stmt body = rewrite_elements(work, [&](Element element) {
+    for (Expr& index : element.indices) {
+      if (same(index, counter)) index = position;
+    }
+    return element;
+  });
+  return {For{.variable = round,
+              .extent = (maximum(bound, start) - start + (step - 1)) / step,
+              .body = block({{Assume{position < bound}, stmt.where()}, body, parts.back()})},
+          stmt.where()};
+}
+
+}  // namespace
+
+Launch count_loops(Launch launch, const Context& /*context*/) {
+  if (!contains<While>(launch.body)) return launch;
+  const BufferSet variables = plain_variables(launch.body);
+  launch.body = rewrite_each<Block>(launch.body, [&](const Block& sequence, const Stmt& /*stmt*/) {
+    Stmts parts;
+    for (const Stmt& part : sequence.body) parts.push_back(part.is<While>() ? counted(part, parts, variables) : part);
+    return block(parts);
+  });
+  return launch;
+}
+
+}  // namespace tegula

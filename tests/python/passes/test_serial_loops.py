@@ -1,0 +1,117 @@
+"""Loops that are written for one thread at a time stay right, and still get wide or concurrent accesses."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+
+
+def lowered(program):
+    return tegula.lower(program, "cuda:sm_90a")
+
+
+def kernel_text(program):
+    return lowered(program).kernel_source.rpartition("__global__")[2]
+
+
+def test_a_while_that_counts_needs_no_guard(compile_for, rng):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(X: T.Tensor((n,), "int32"), Lengths: T.Tensor((4,), "int32"), Y: T.Tensor((4, 2, 32), "int32")):
+        with T.Kernel(4, threads=32) as row:
+            lane, wanted = T.get_thread_binding(), Lengths[row]
+            length = T.if_then_else(wanted < n, wanted, n)
+            at, total = T.alloc_var("int32", init=lane), T.alloc_var("int32")
+            while at < length:
+                total += X[at] ^ at * 1000000007
+                at += 32
+            Y[row, 0, lane], Y[row, 1, lane] = total, at
+
+    assert "while" not in kernel_text(program)
+    assert "< n ? X[" not in kernel_text(program)
+    x, lengths = rng.integers(0, 99, 2000, dtype="int32"), np.array([-(2**31), 5, 1500, 2**31 - 1], "int32")
+    terms = x ^ np.arange(2000, dtype="int32") * np.int32(1000000007)
+    for found, length in zip(compile_for(program, out_idx=2)(x, lengths), lengths.clip(0, 2000), strict=True):
+        np.testing.assert_array_equal(found[0], [terms[lane:length:32].sum(dtype="int32") for lane in range(32)])
+        np.testing.assert_array_equal(found[1], [lane + 32 * len(range(lane, length, 32)) for lane in range(32)])
+
+
+def test_a_light_loop_of_unknown_length_goes_in_chunks(compile_for, rng):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(X: T.Tensor((n, 32), "int32"), Y: T.Tensor((32,), "int32")):
+        with T.Kernel(threads=32):
+            total = T.alloc_fragment((32,), "int32")
+            T.clear(total)
+            for row in T.serial(n - 2):
+                for j in T.Parallel(32):
+                    total[j] += X[row, j] * row
+            T.copy(total, Y)
+
+    assert "chunk" in kernel_text(program)
+    kernel = compile_for(program, out_idx=1)
+    for rows in (1, 9, 34, 103):
+        x = rng.integers(0, 99, (rows, 32), dtype="int32")
+        np.testing.assert_array_equal(kernel(x), np.arange(rows - 2) @ x[:-2])
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_a_serial_store_is_shared_out_unless_a_round_reads_another(carries, compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((64,), "int32"), Y: T.Tensor((67,), "int32")):
+        with T.Kernel(threads=64):
+            tile = T.alloc_shared((64,), "int32")
+            T.copy(X, tile)
+            for shift in T.serial(3):
+                for i in T.serial(64):
+                    at = shift + i + 1
+                    if i != 7:
+                        Y[at] = tile[63 - i] + (Y[at - 1] if carries else shift)
+
+    assert ("for (int i = 0" in kernel_text(program)) == carries
+    x, y, expected = rng.integers(0, 99, 64, dtype="int32"), np.zeros(67, "int32"), np.zeros(67, "int32")
+    for shift, i in np.ndindex(3, 64):
+        if i != 7:
+            expected[shift + i + 1] = x[63 - i] + (expected[shift + i] if carries else shift)
+    compile_for(program)(x, y)
+    np.testing.assert_array_equal(y, expected)
+
+
+def test_bytes_move_between_a_threads_arrays_in_words(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((32, 8), "uint8"), Y: T.Tensor((32, 8), "uint8"), Z: T.Tensor((32, 8), "float32")):
+        with T.Kernel(threads=32):
+            lane, own = T.get_thread_binding(), T.alloc_local((8,), "uint8")
+            for j in T.vectorized(8):
+                own[j] = X[lane, j]
+                Y[lane, j] = own[j]
+            for j in T.vectorized(8):
+                Z[lane, j] = T.reinterpret(own[j], "float8_e5m2")
+
+    assert "tg::view<tg::u32>(own)" in kernel_text(program)
+    x = rng.integers(0, 120, (32, 8), dtype="uint8")
+    y, z = compile_for(program, out_idx=[1, 2])(x)
+    np.testing.assert_array_equal(y, x)
+    np.testing.assert_array_equal(z, (x.astype("uint16") << 8).view("float16"))
+
+
+def test_a_tile_smaller_than_a_warp_is_worked_on_without_parting_it(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((4, 4), "float32"), Y: T.Tensor((4, 4), "float32")):
+        with T.Kernel(threads=32):
+            tile, sums = T.alloc_fragment((4, 4), "float32"), T.alloc_fragment((4,), "float32")
+            T.copy(X, tile)
+            for axis in [1, 0, 1]:
+                T.reduce_sum(tile, sums, dim=axis)
+                for i, j in T.Parallel(4, 4):
+                    tile[i, j] /= sums[i if axis else j]
+            T.copy(tile, Y)
+
+    assert kernel_text(program).count("if (") <= 4  # Only where it meets memory.
+    expected = x = rng.uniform(1, 2, (4, 4)).astype("float32")
+    for axis in [1, 0, 1]:
+        expected = expected / expected.sum(axis, keepdims=True)
+    np.testing.assert_allclose(compile_for(program, out_idx=1)(x), expected, rtol=1e-5)
