@@ -369,6 +369,16 @@ Expr Normaliser::comparison(const Expr& expr) const {
   if (expr->op == Op::Less || expr->op == Op::LessEqual) {
     const int64_t limit = expr->op == Op::Less ? -1 : 0;
     if (gap.most <= limit || gap.least > limit) return boolean(gap.most <= limit);
+    // What is known of a dividend, such as a block's number in a grid of `4 * n`, bounds its quotient.
+    for (const Term& term : difference.terms) {
+      constexpr int64_t kLargestDivisor = 1 << 16;
+      if (term.coefficient != 1 || !term.dividend || term.atom->op != Op::FloorDivide || difference.terms.size() != 2 ||
+          modulus(term) > kLargestDivisor || facts_.is_data(expr)) {
+        continue;
+      }
+      const Form whole = sum(*term.dividend, sum(difference, {0, {term}}, -1), modulus(term));
+      if (bounds(whole).most < (limit + 1) * modulus(term)) return boolean(true);
+    }
   } else {
     const int64_t step = divisor_of({0, difference.terms});
     const bool never = gap.least > 0 || gap.most < 0 || (step != 0 && difference.constant % step != 0);

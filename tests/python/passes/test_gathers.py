@@ -99,3 +99,18 @@ def test_a_loop_runs_along_the_axis_whose_stride_is_one(compile_for, rng):
     assert "load X: 16 bytes" in report_of(program)
     x = rng.standard_normal((32, 64)).astype("float16")
     np.testing.assert_array_equal(compile_for(program, out_idx=1)(x.T[:43]), x * (np.arange(64) < 43))
+
+
+@pytest.mark.parametrize("extra", [0, 1])
+def test_a_grid_that_is_a_multiple_of_a_size_needs_no_guard(extra, compile_for):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(X: T.Tensor((n, 3), "int32"), Y: T.Tensor((16,), "int32")):
+        with T.Kernel(n * 3 + extra, threads=32) as block:
+            Y[block] = X[block // 3, block % 3]
+
+    assert ("< n ?" in tegula.lower(program, "cuda:sm_90a").kernel_source) == bool(extra)
+    x, y = np.arange(1, 16, dtype="int32").reshape(5, 3), np.full(16, -1, "int32")
+    compile_for(program)(x[:4], y)
+    np.testing.assert_array_equal(y, [*range(1, 13), extra - 1, -1, -1, -1])
