@@ -1,6 +1,9 @@
 #include "ir/foreign_calls.h"
 
+#include <algorithm>
+
 #include "ir/visit.h"
+#include "support/source_text.h"
 
 namespace tegula {
 
@@ -21,6 +24,17 @@ Program drop_foreign_calls(Program program, const std::vector<bool>& dropped) {
         launch.body, [&](const Foreign&, const Stmt& stmt) { return dropped.at(next++) ? Stmt() : stmt; });
   }
   return program;
+}
+
+bool calls_block_wide_source(const Launch& launch, const Program& program) {
+  const auto is_block_wide = [](std::string_view word) {
+    return word == "blockDim" || word == "ntid" || word == "__shared__" || word == "bar" || word == "barrier" ||
+           word.starts_with("__syncthreads");
+  };
+  return contains<Foreign>(launch.body) && std::ranges::any_of(program.sources, [&](const std::string& source) {
+           const std::string code = without_comments(source);
+           return std::ranges::any_of(identifiers_in(code), is_block_wide);
+         });
 }
 
 }  // namespace tegula

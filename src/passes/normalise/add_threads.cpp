@@ -4,6 +4,7 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/foreign_calls.h"
 #include "passes/cost/resources.h"
 #include "passes/normalise/normalise.h"
 
@@ -60,7 +61,9 @@ Launch add_threads(Launch launch, const Context& context) {
     fragments.insert(buffer);
     total += storage_bytes(buffer);
   }
-  if (total <= room(launch.threads) || names_threads(launch) || any_of(launch.body, fixes_threads)) return launch;
+  if (total <= room(launch.threads) || names_threads(launch) || calls_block_wide_source(launch, context.program) ||
+      any_of(launch.body, fixes_threads))
+    return launch;
 
   const int asked = launch.threads;
   const int64_t live = most_live_bytes(launch.body, fragments);

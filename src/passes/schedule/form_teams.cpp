@@ -9,6 +9,7 @@
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
+#include "ir/foreign_calls.h"
 #include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/cost/resources.h"
@@ -245,7 +246,8 @@ Stmt with_slots(const Launch& launch, const Schedule& schedule, const Context& c
 Stmt with_loops_pipelined(const Stmt& body) {
   constexpr int64_t kFewestTrips = 4;
   return rewrite_each<For>(body, [&](const For& loop, const Stmt& stmt) {
-    if (loop.kind != For::Kind::Serial || loop.unroll != 0 || trips(stmt) < kFewestTrips || only_loads(stmt))
+    if (loop.kind != For::Kind::Serial || loop.unroll != 0 || trips(stmt) < kFewestTrips || only_loads(stmt) ||
+        !can_load_ahead(loop))
       return stmt;
     const Stmts parts = statements_of(loop.body);
     const bool loads =
@@ -263,7 +265,8 @@ std::optional<Launch> with_schedule(Launch launch, bool is_asked, const Context&
   if (!target.has(CopyInstruction::Bulk) || !context.program.options.allow_teams || consumers % target.warp_size != 0 ||
       consumers + producers > target.max_threads ||
       target.registers_on_entry(consumers + producers) < registers_to_issue(launch.body) ||
-      any_of(launch.body, is_scheduled_by_hand) || !launch.cluster.empty() || !any_of(launch.body, is_pipelined)) {
+      any_of(launch.body, is_scheduled_by_hand) || calls_block_wide_source(launch, context.program) ||
+      !launch.cluster.empty() || !any_of(launch.body, is_pipelined)) {
     return std::nullopt;
   }
   // The whole team loads only if some load needs it, and there is also a bulk copy, which a producer makes for free.

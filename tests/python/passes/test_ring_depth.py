@@ -57,3 +57,20 @@ def test_a_serial_loop_loads_ahead_unless_it_reads_what_it_wrote(feeds_back, rng
     kernel(a, b)
     np.testing.assert_array_equal(b, expected)
     assert any(entry.choice.startswith("ring of") for entry in kernel.report.schedule) != feeds_back
+
+
+@pytest.mark.parametrize("stages", [0, 2])
+@pytest.mark.parametrize(("result", "threads"), [("1.0f", 256), ("blockDim.x", 128)])
+def test_source_that_counts_the_threads_gets_no_more_of_them(stages, result, threads):
+    @T.prim_func
+    def main(A: T.Tensor((64, 512), "float16"), C: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128, prelude=f"__device__ float start() {{ return {result}; }}"):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(8, num_stages=stages):
+                T.copy(A[0, k * 64], a)
+                T.gemm(a, a, c)
+            for i, j in T.Parallel(64, 64):
+                C[i, j] = c[i, j] + T.call_extern("float32", "start")
+
+    assert tegula.lower(main, "cuda:sm_90a").report.launches[0].threads == threads
