@@ -93,7 +93,7 @@ def backward(device: Device, dtype: str, dim: int, sight: Sight) -> Attention:
     if device.unit != "wgmma" or block_D > 64:
         return tile._replace(block_D=block_D)
     # Narrow heads leave registers for twice the queries, unless the user's functions or offsets need them.
-    if size == 2 and not (sight.score or sight.mask or sight.offsets):
+    if size == 2 and sight.is_simple:
         return tile._replace(block_D=block_D, block_M=128)
     return tile._replace(block_D=block_D, stages=tile.stages + 1)
 

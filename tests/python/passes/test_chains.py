@@ -59,3 +59,13 @@ def test_atomic_sums_leave_as_bulk_reductions_unless_the_launch_watches_them(is_
     kernel = hopper(split_k)
     np.testing.assert_array_equal(kernel(a, b), np.concatenate([a @ b, np.zeros((1, 72))]))
     assert ("cp.reduce.async.bulk" in kernel.kernel_source) != is_read_back
+
+
+def test_attention_gradients_with_a_head_that_strips_do_not_divide(rng):
+    torch = pytest.importorskip("torch")
+    q, k, v, dout = torch.from_numpy(rng.standard_normal((4, 1, 1, 40, 20), "float32"))
+    scores = q.requires_grad_() @ k.mT * 20**-0.5
+    out = scores.softmax(-1) @ v
+    kernel = tegula.compile(attention_backward(1, 1, 20, Sight(), 32, 32, dtype="float32"), target="cpu")
+    dq, _, _ = kernel(q.detach(), k, v, out.detach(), scores.logsumexp(-1).detach(), dout, *[None] * 7)
+    torch.testing.assert_close(dq, torch.autograd.grad(out, q, dout)[0])

@@ -36,7 +36,7 @@ def attention_backward(
         dK, dV = (T.empty((batch, heads // fold, kv_length, dim), dtype) for _ in range(2))
         tiles = T.ceildiv(length, block_M)
         # Each tile of dQ is summed in strips of eight columns, in which what a warp adds at once lies together.
-        Sum = T.alloc_global((batch, heads, tiles, block_D // 8, block_M, 8), "float32")
+        Sum = T.alloc_global((batch, heads, tiles, T.ceildiv(block_D, 8), block_M, 8), "float32")
         Rows = T.alloc_global((batch, heads, 2, tiles * block_M), "float32")  # Whole tiles, so that all are aligned.
         sizes = (length, kv_length), (block_M, block_N)
         walk = Walk(sight, batch, heads, *sizes, (Offsets, KeyOffsets), [A, B, C, D], by_keys=True)
