@@ -1,4 +1,4 @@
-"""Loops along rows of over a thousand elements, which may start anywhere within a vector."""
+"""Loops along rows of thousands of elements, which may start anywhere within a vector."""
 
 from program import Node
 from tiles import Tiles, narrowed
@@ -10,7 +10,7 @@ class LongRows(Tiles):
         rng, (columns, rows) = self.rng, self.grid
         if self.is_tall:
             return []
-        count, piece, pieces = rng.choice([1, 1, 2, 3]), rng.choice([1024, 1024, 1032, 1027]), rng.choice([1, 1, 2])
+        count, piece, pieces = rng.choice([1, 1, 2, 3]), rng.choice([2048, 2048, 4096, 2043]), rng.choice([1, 1, 2])
         start = rng.choice([0, 0, 0, 1, 8])
         shape = [columns * rows * count, start + piece * pieces - rng.choice([0, 1, 2, 3, 5])]
         dtype = rng.choice(["float16", "bfloat16", "int8", "float32"])

@@ -21,49 +21,51 @@ class Rotator {
     for (const Buffer& fragment : family.fragments) pad(fragment);
   }
 
-  /// The loop's loads first get loops of their own, which convert nothing. A thread would otherwise wait for each
-  /// vector inside the branch that loads it, before it asked for the next.
   Stmt rotate(RowLoop row) {
+    const Stmt loads = load_first(row);
+    return block({loads, turned(row.loop, row.head, row.touches_tensors, row.original.where())});
+  }
+
+ private:
+  static constexpr int64_t kMostLoadedBytes = 256;  ///< For each thread.
+
+  /// Gives the loads along the row loops of their own, which convert nothing, and makes `row` read their fragments. A
+  /// thread would otherwise wait for each vector inside the branch that loads it, before it asked for the next.
+  Stmt load_first(RowLoop& row) {
+    const Stmt body = row.loop.body;
+    const bool is_plain_copy = body.is<Store>() && body.as<Store>()->value->op == Op::Load;
+    if (is_plain_copy) return {};
     const SourceLocation& where = row.original.where();
-    const Effects effects = effects_of(row.loop.body);
-    const Definitions in_body(row.loop.body);
+    const Effects effects = effects_of(body);
+    const Definitions in_body(body);
     const Exprs own(row.loop.axes.begin(), row.loop.axes.end());
-    const int64_t elements = volume(constant_extents(row.loop).value());
-    int64_t room = is_plain_copy(row.loop.body) ? 0 : kMostLoadedBytes * threads_;
+    const Shape shape = constant_extents(row.loop).value();
+    const auto can_move = [&](const Expr& node) {
+      const Buffer& tensor = root(node->buffer);
+      return !effects.clobbers(tensor) && !workspaces_.contains(tensor) && !in_body.are_used_by(node);
+    };
+    int64_t room = kMostLoadedBytes * threads_;
     std::map<Expr, Expr, ExprOrder> loaded;
     Stmts loops;
-    bool touches_tensors = false;
-    const Stmt rest = rewrite_exprs(row.loop.body, [&](const Expr& node) {
+    bool is_any_left =
+        std::ranges::any_of(effects.writes, [](const Buffer& one) { return one->scope == Scope::Global; });
+    row.loop.body = rewrite_exprs(body, [&](const Expr& node) {
       if (node->op != Op::Load || node->buffer->scope != Scope::Global || !uses(node, own.back())) return node;
       if (loaded.contains(node)) return loaded.at(node);
-      const int64_t bytes = elements * bytes_of(node->type);
-      if (bytes > room || effects.clobbers(root(node->buffer)) || workspaces_.contains(root(node->buffer)) ||
-          in_body.are_used_by(node)) {
-        touches_tensors = true;
-        return node;
-      }
+      const int64_t bytes = volume(shape) * bytes_of(node->type);
+      is_any_left = is_any_left || bytes > room || !can_move(node);
+      if (bytes > room || !can_move(node)) return node;
       room -= bytes;
-      const Element held{make_buffer(node->buffer->name + "_row", node->type, Scope::Fragment,
-                                     constant_extents(row.loop).value(), where),
-                         own};
+      const Element held{make_buffer(node->buffer->name + "_row", node->type, Scope::Fragment, shape, where), own};
       pad(held.buffer);
       Parallel alone = row.loop;
       alone.body = assign(held, node, where);
       loops.push_back(duplicate(turned(alone, row.head, true, where)));
       return loaded[node] = load(held);
     });
-    const auto is_tensor = [](const Buffer& buffer) { return buffer->scope == Scope::Global; };
-    row.loop.body = rest;
-    touches_tensors =
-        row.touches_tensors && (touches_tensors || loaded.empty() || std::ranges::any_of(effects.writes, is_tensor));
-    loops.push_back(turned(row.loop, row.head, touches_tensors, where));
+    row.touches_tensors = row.touches_tensors && is_any_left;
     return block(loops);
   }
-
- private:
-  static constexpr int64_t kMostLoadedBytes = 256;  ///< For each thread.
-
-  static bool is_plain_copy(const Stmt& body) { return body.is<Store>() && body.as<Store>()->value->op == Op::Load; }
 
   void pad(const Buffer& fragment) {
     padded_[fragment] =

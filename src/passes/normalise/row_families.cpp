@@ -7,12 +7,16 @@
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "ir/loops.h"
+#include "passes/cost/trips.h"
 
 namespace tegula {
 namespace {
 
-/// The warp that holds a row's head and tail runs both ways, so there must be others.
-constexpr int64_t kShortestRow = 1024;
+/// The warp that holds a row's head and tail runs both ways, so there must be several others.
+constexpr int64_t kShortestRowBytes = 4000;
+constexpr int64_t kShortestRow = kShortestRowBytes / 4;  ///< Wider elements need no help.
+/// Of the slots that whole vectors for every thread would make, the part that a row must fill.
+constexpr double kLeastFilled = 0.85;
 
 /// Whether a fragment has the loop's shape and is indexed by its axes, leaving aside those of extent 1.
 bool is_own_element(const Access& access, const Parallel& loop) {
@@ -32,7 +36,10 @@ bool is_own_element(const Access& access, const Parallel& loop) {
 class RowFinder {
  public:
   RowFinder(const Launch& launch, const Context& context)
-      : facts_(context.facts(launch)), in_launch_(launch.body), on_data_(Dependence::on_data(launch.body)) {
+      : threads_(launch.threads),
+        facts_(context.facts(launch)),
+        in_launch_(launch.body),
+        on_data_(Dependence::on_data(launch.body)) {
     visit(launch.body);
   }
 
@@ -66,11 +73,16 @@ class RowFinder {
     const int64_t vector = candidate.family.vector;
     const auto is_fixed = [&](const Buffer& fragment) { return fixed_.contains(fragment); };
     if (!candidate.can_turn || vector <= 2 || std::ranges::any_of(candidate.family.fragments, is_fixed)) return {};
+    const Shape shape = constant_extents(candidate.family.loops.front().loop).value();
+    const int64_t slots = round_up(volume(shape) / shape.back() * round_up(shape.back(), vector), threads_ * vector);
+    if (shape.back() * kVectorBytes / vector < kShortestRowBytes ||
+        static_cast<double>(volume(shape)) < kLeastFilled * static_cast<double>(slots)) {
+      return {};
+    }
     Expr head;
     for (const Expr& start : candidate.starts) {
       const Expr own = facts_.simplify((0 - start) % vector);
-      if (facts_.divisible(start, vector / 2) || own->reads_memory || in_launch_.are_used_by(own) ||
-          (head && !same(head, own))) {
+      if (facts_.divisible(start, vector / 2) || in_launch_.are_used_by(own) || (head && !same(head, own))) {
         return {};
       }
       head = own;
@@ -86,7 +98,10 @@ class RowFinder {
     }
     note_binding(stmt);
     for (const Access& access : own_accesses(stmt)) fixed_.insert(root(access.buffer));
+    const bool outside = among_barriers_;
+    among_barriers_ = outside || (stmt.is<For, While>() && trips(stmt) > 1 && contains<Combine>(stmt));
     visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner); }});
+    among_barriers_ = outside;
   }
 
   void note_binding(const Stmt& stmt) {
@@ -112,7 +127,8 @@ class RowFinder {
     });
     const auto on_column = Dependence::on_variables(loop.body, {loop.axes.back()});
     const auto is_long = [](const Expr& extent) { return !extent.is(1); };
-    Candidate found{.can_turn = !loop.layout && !loop.asynchronous && loop.coalesced_width == 0 &&
+    Candidate found{.can_turn = !among_barriers_ && !any_of(loop.body, orders_memory) && !loop.layout &&
+                                !loop.asynchronous && loop.coalesced_width == 0 &&
                                 std::ranges::count_if(loop.extents, is_long) <= 2};
     walk(loop.body, [&](const Stmt& stmt) {
       for (const Access& access : own_accesses(stmt)) {
@@ -134,7 +150,7 @@ class RowFinder {
     return found;
   }
 
-  /// Null unless the access runs along a row of an aligned tensor.
+  /// Null unless the access runs along a row of an aligned tensor, and its indices read no memory.
   Expr start_of(const Access& access, const Parallel& loop) const {
     if (access.buffer->scope != Scope::Global || access.starts.empty() || base_alignment(access.buffer) < kVectorBytes)
       return {};
@@ -142,6 +158,7 @@ class RowFinder {
     for (size_t axis = 0; axis + 1 < loop.axes.size(); ++axis)
       rows.emplace_back(loop.axes[axis], loop.extents[axis].is(1) ? Expr(0) : Expr(row_));
     const Expr offset = substitute(offset_of({access.buffer, access.starts}), rows);
+    if (offset->reads_memory) return {};
     const Expr start = facts_.simplify(offset - cast(offset->type, loop.axes.back()));
     return uses(start, loop.axes.back()) ? Expr() : start;
   }
@@ -162,7 +179,9 @@ class RowFinder {
     candidates_.push_back(std::move(joined));
   }
 
+  int threads_;
   Facts facts_;
+  bool among_barriers_ = false;  ///< Each round of a loop would wait there for the warp that is late.
   Definitions in_launch_;
   Dependence on_data_;
   Var row_{"row"};
