@@ -125,15 +125,18 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
                               });
   const Expr exists = in_slot.simplify(held.exists);
   body = when(exists, body);
-  // A branch that parts the lanes of a warp costs more than their idle arithmetic.
+  // A branch that parts the lanes of a warp costs more than their idle arithmetic. So does one around a single element,
+  // in a team whose warps all have a scheduler of their own.
+  constexpr int kSchedulers = 4;
   const int lanes = lowering.context.target.warp_size;
-  const bool fills_warps = layout.first_thread() % lanes == 0 && !uses(body, lowering.launch.thread) &&
-                           !uses(body, lowering.launch.lane) && !uses(body, lowering.launch.warp) &&
-                           is_harmless_elsewhere(loop);
-  const auto threads = static_cast<int>(fills_warps ? ceil_divide(layout.threads(), lanes) * lanes : layout.threads());
-  const Expr takes_part = Threads{layout.first_thread(), threads} == lowering.site.team
-                              ? boolean(true)
-                              : both(thread >= 0, thread < threads);
+  const Launch& launch = lowering.launch;
+  const Threads& team = lowering.site.team;
+  const bool all_may_run = layout.first_thread() % lanes == 0 && !uses(body, launch.thread) &&
+                           !uses(body, launch.lane) && !uses(body, launch.warp) && is_harmless_elsewhere(loop);
+  const auto threads = static_cast<int>(all_may_run ? ceil_divide(layout.threads(), lanes) * lanes : layout.threads());
+  const bool all_run = Threads{layout.first_thread(), threads} == team ||
+                       (all_may_run && layout.slots() == 1 && team.count <= kSchedulers * lanes);
+  const Expr takes_part = all_run ? boolean(true) : both(thread >= 0, thread < threads);
 
   const auto is_fragment = [](const Buffer& buffer) { return buffer->scope == Scope::Fragment; };
   const bool whole_warps =

@@ -31,7 +31,8 @@ Expr truncating(const Expr& expr, const Facts& facts) {
 /// Drops from `index < limit` the terms that cannot carry it past a multiple that divides the limit. Neighbouring slots
 /// then share one test.
 Expr coarsened(const Expr& test, const Facts& facts) {
-  if ((test->op != Op::Less && test->op != Op::LessEqual) || test->operands[0]->type != DType::Int32) return test;
+  if (test->op != Op::Less && test->op != Op::LessEqual) return test;
+  if (const DType type = test->operands[0]->type; type != DType::Int32 && type != DType::Int64) return test;
   const bool is_lower_limit = test->op == Op::LessEqual && !test->operands[1].constant();
   const Expr& index = test->operands[is_lower_limit ? 1 : 0];
   const Expr limit = test->op == Op::Less ? test->operands[1]
