@@ -133,6 +133,10 @@ MemoryLayout MemoryLayout::traced(const Shape& shape, const std::vector<Var>& ax
 
 MemoryLayout MemoryLayout::swizzled(const Buffer& buffer, std::optional<int> swizzle_bytes,
                                     const SourceLocation& where) {
+  if (std::ranges::any_of(buffer->shape, [](const Expr& extent) { return extent.is(0); })) {
+    throw Error(where, "`{}` has the shape {}, which is empty, so it cannot take a layout", buffer->name,
+                describe(buffer->shape));
+  }
   if (!std::ranges::all_of(buffer->shape, [](const Expr& extent) { return extent.constant() > 0; })) {
     throw Error(where, "a layout needs a constant shape, but `{}` has {}", buffer->name, describe(buffer->shape));
   }

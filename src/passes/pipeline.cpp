@@ -123,6 +123,7 @@ const std::vector<Stage> kForThreads{
         PASS(cheapen_casts),
         PASS(test_addresses),
         PASS(lower_tiles),
+        PASS(copy_words),
         PASS(pair_conversions),
         PASS(sink_products),
         PASS(order_blocks),

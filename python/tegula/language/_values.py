@@ -112,14 +112,14 @@ def _narrow_type(op: Any, left: Any, right: Any, operands: list[Any]) -> str | N
     """The type of 8 or 16 bits that a result stands for: a literal does not widen the operand of a bitwise operator."""
     sides = zip((left, right), operands, strict=True)
     types = {side._stands_for or operand.type for side, operand in sides if isinstance(side, Expr)}
-    if len(types) != 1 or (narrow := types.pop()) not in _NARROW:
+    if op not in _BITWISE or len(types) != 1 or (narrow := types.pop()) not in _NARROW:
         return None
     literal = right if isinstance(left, Expr) else left
     if isinstance(literal, Expr):
         return narrow
     limits = np.iinfo(narrow)
     highest = limits.bits - 1 if op in _SHIFTS and literal is right else limits.max
-    return narrow if op in _BITWISE and limits.min <= literal <= highest else None
+    return narrow if limits.min <= literal <= highest else None
 
 
 def operated(op: Any, left: Any, right: Any) -> Expr:
@@ -237,7 +237,7 @@ class Expr:
         return self // other, self % other
 
     def __neg__(self) -> Expr:
-        return Expr(core.unary(Op.Negate, self._node()))._standing_for(self._stands_for)
+        return Expr(core.unary(Op.Negate, self._node()))
 
     def __pos__(self) -> Expr:
         return Expr(self._node())

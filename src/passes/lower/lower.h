@@ -8,6 +8,7 @@ namespace tegula {
 Pass cheapen_casts;
 Pass test_addresses;
 Pass lower_tiles;
+Pass copy_words;
 Pass pair_conversions;
 Pass sink_products;
 Pass order_blocks;

@@ -260,47 +260,13 @@ Stmt pair_iterations(const Stmt& stmt, const Facts& facts) {
   return finder.gains ? Stmt(result, stmt.where()) : stmt;
 }
 
-/// Copies a run of bytes between a thread's arrays in words. The device's compiler would take each word apart.
-Stmt copy_words(const Stmt& stmt, const Facts& outside) {
-  const auto* loop = stmt.as<For>();
-  if (!loop || !loop->body || loop->unroll == 0 || loop->extent.constant().value_or(1) % kRegisterBytes != 0)
-    return stmt;
-  const Expr words = loop->extent / kRegisterBytes;
-  const Var byte("byte");
-  const Facts facts = outside.within(loop->variable, words).within(byte, kRegisterBytes);
-  const auto as_word = [&](const Element& element) -> std::optional<Element> {
-    const Buffer& buffer = element.buffer;
-    if (buffer->scope != Scope::Local || root(buffer)->tiles || bits_of(buffer->type) != 8) return std::nullopt;
-    const int64_t count = volume(constant_shape(buffer));
-    const auto offset = [&](const Expr& at) {
-      return substitute(offset_of(element), {{loop->variable, loop->variable * kRegisterBytes + at}});
-    };
-    if (count % kRegisterBytes != 0 || offset(0)->reads_memory || !facts.divisible(offset(0), kRegisterBytes) ||
-        !facts.prove(equal(offset(byte), offset(0) + byte))) {
-      return std::nullopt;
-    }
-    return Element{flat_view(buffer, DType::UInt32, count / kRegisterBytes), {offset(0) / kRegisterBytes}, true};
-  };
-  Stmts copies = statements_of(loop->body);
-  for (Stmt& copy : copies) {
-    const auto* store = copy.as<Store>();
-    const auto to = store && store->value->op == Op::Load ? as_word(store->to) : std::nullopt;
-    const auto from = to ? as_word(element_of(store->value)) : std::nullopt;
-    if (!from) return stmt;
-    copy = assign(*to, load(*from), copy.where());
-  }
-  return stmt.with(&For::extent, words).with(&For::body, block(copies));
-}
-
 }  // namespace
 
 Launch pair_conversions(Launch launch, const Context& context) {
   bool converts = false;
   walk_exprs(launch.body, [&](const Expr& node) { converts = converts || starts_a_pair(node); });
-  if (!converts || !context.target.computes_pairs) return launch;
-  launch.body = rewrite(launch.body, context.facts(launch), [](const Stmt& stmt, const Facts& facts) {
-    return pair_iterations(copy_words(stmt, facts), facts);
-  });
+  if (converts && context.target.computes_pairs)
+    launch.body = rewrite(launch.body, context.facts(launch), pair_iterations);
   return launch;
 }
 

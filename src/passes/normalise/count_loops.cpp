@@ -31,7 +31,7 @@ Expr value_after(const Stmts& before, const Expr& counter) {
   return store && !store->value->reads_memory ? store->value : Expr();
 }
 
-Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables) {
+Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables, const Facts& facts) {
   constexpr int64_t kLargestStep = 1 << 16;
   const While& loop = *stmt.as<While>();
   if (loop.condition->op != Op::Less || !loop.body) return stmt;
@@ -46,7 +46,11 @@ Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables) 
   const Expr start = value_after(before, counter);
   const Stmt work = block({parts.begin(), parts.end() - 1});
   if (step < 1 || step > kLargestStep || !start || effects_of(work).writes.contains(counter->buffer)) return stmt;
+  // From a start that is not negative, the distance to the bound cannot overflow.
+  if (facts.may_have_wrapped(start) || facts.bounds(start).least < 0) return stmt;
 
+  // Nor can rounding it up: a loop that ends has no round whose step leaves the type.
+  const Expr span = maximum(minimum(bound, INT32_MAX - step + 1), start) - start;
   const Var round("round");
   const Expr position = start + round * step;
   // Other arithmetic stays on the variable, where it may wrap.
@@ -57,19 +61,21 @@ Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables) 
     return element;
   });
   return {For{.variable = round,
-              .extent = (maximum(bound, start) - start + (step - 1)) / step,
+              .extent = (span + (step - 1)) / step,
               .body = block({{Assume{position < bound}, stmt.where()}, body, parts.back()})},
           stmt.where()};
 }
 
 }  // namespace
 
-Launch count_loops(Launch launch, const Context& /*context*/) {
+Launch count_loops(Launch launch, const Context& context) {
   if (!contains<While>(launch.body)) return launch;
   const BufferSet variables = plain_variables(launch.body);
-  launch.body = rewrite_each<Block>(launch.body, [&](const Block& sequence, const Stmt& /*stmt*/) {
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    if (!stmt.is<Block>()) return stmt;
     Stmts parts;
-    for (const Stmt& part : sequence.body) parts.push_back(part.is<While>() ? counted(part, parts, variables) : part);
+    for (const Stmt& part : statements_of(stmt))
+      parts.push_back(part.is<While>() ? counted(part, parts, variables, site.facts) : part);
     return block(parts);
   });
   return launch;

@@ -8,6 +8,7 @@
 
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
+#include "analysis/slices.h"
 #include "passes/normalise/normalise.h"
 
 namespace tegula {
@@ -28,14 +29,11 @@ bool only_stores_apart(const For& loop) {
   const auto hinders = [&](const Buffer& read) {
     return read->scope == Scope::Fragment || effects.clobbers_in_place(read);
   };
-  const auto moves_on = [&](const Expr& given) {
-    const Expr index = substitute(given, named);
-    const Expr step = Facts().simplify(substitute(index, {{loop.variable, loop.variable + 1}}) - index);
-    return step.is(1) || step.is(-1);
-  };
+  const Exprs indices = substitute(stored.front().indices, named);
   // The strides of a tensor at an address may give two elements one place.
   return (to->scope == Scope::Shared || (to->scope == Scope::Global && !to->at_address)) && bits_of(to->type) >= 8 &&
-         std::ranges::none_of(effects.reads, hinders) && std::ranges::any_of(stored.front().indices, moves_on);
+         std::ranges::none_of(effects.reads, hinders) &&
+         moves_on({stored.front().buffer, indices, Shape(indices.size(), 1)}, loop);
 }
 
 }  // namespace

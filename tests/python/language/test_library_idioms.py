@@ -144,7 +144,8 @@ def test_a_literal_does_not_widen_what_a_bitwise_operator_names(compile_for):
                 whole = X[i] << 8
                 Y[0, i] = raised >> 4
                 Y[1, i] = (X[i] << 4) >> 4
-                Y[2, i] = low * low
+                square = low * low
+                Y[2, i] = square
                 Y[3, i] = whole
                 Y[4, i] = T.reinterpret(~T.shift_left(X[i], 1), "uint8")
                 Z[i] = T.reinterpret(T.uint16(i % 100 + 64) << 7, "bfloat16")
@@ -189,6 +190,8 @@ def test_buffers_with_no_axes_or_no_elements(compile_for):
                 for i in T.Parallel(32):
                     Y[i] = factor[()] * i
                 T.clear(unused[1])
+                if spare == "layout":
+                    T.annotate_layout({unused[0]: tegula.layout.make_swizzled_layout(unused[0])})
                 if spare:
                     Y[0] = unused[0][T.get_thread_binding()]
 
@@ -198,6 +201,8 @@ def test_buffers_with_no_axes_or_no_elements(compile_for):
     np.testing.assert_array_equal(y, np.arange(32) * 3)
     with pytest.raises(tegula.Error, match=r"shape \(0,\)"):
         scaled(True)
+    with pytest.raises(tegula.Error, match="which is empty, so it cannot take a layout"):
+        scaled("layout")
 
 
 def test_a_thread_reduces_into_a_variable(compile_for, rng):

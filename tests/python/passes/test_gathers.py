@@ -117,18 +117,18 @@ def test_a_grid_that_is_a_multiple_of_a_size_needs_no_guard(extra, compile_for):
 
 
 def test_blocks_find_their_place_in_a_dynamic_grid_and_share_a_wide_guard(compile_for):
-    m, n = T.dynamic("m"), T.dynamic("n", "int64")
+    m, sides, n = T.dynamic("m"), T.dynamic("sides"), T.dynamic("n", "int64")
 
     @T.prim_func
-    def program(Y: T.Tensor((m, 2, n), "int32")):
-        with T.Kernel(m, T.ceildiv(n, 256), 2, threads=32) as (row, part, side):
+    def program(Y: T.Tensor((m, sides, n), "int32")):
+        with T.Kernel(m, 3, sides, threads=32) as (row, part, side):
             T.assume(n % 8 == 0)
             for i in T.Parallel(256, coalesced_width=8):
                 Y[row, side, T.int64(part) * 256 + i] += row * 10000 + side * 1000 + part * 256 + i
 
     guards = [line for line in tegula.lower(program, "cuda:sm_90a").kernel_source.splitlines() if "< n" in line]
     assert guards
-    assert not any("piece" in guard.rpartition("(tg::i64)")[2] for guard in guards)
+    assert not any("(tg::i64)group" in guard for guard in guards)
     y = np.zeros((7, 2, 520), "int32")
     compile_for(program)(y)
     np.testing.assert_array_equal(y, np.tensordot([10000, 1000, 1], np.indices(y.shape), 1))

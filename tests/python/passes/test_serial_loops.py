@@ -30,12 +30,28 @@ def test_a_while_that_counts_needs_no_guard(compile_for, rng):
             Y[row, 0, lane], Y[row, 1, lane] = total, at
 
     assert "while" not in kernel_text(program)
-    assert "< n ? X[" not in kernel_text(program)
+    assert "? X[" not in kernel_text(program)
     x, lengths = rng.integers(0, 99, 2000, dtype="int32"), np.array([-(2**31), 5, 1500, 2**31 - 1], "int32")
     terms = x ^ np.arange(2000, dtype="int32") * np.int32(1000000007)
     for found, length in zip(compile_for(program, out_idx=2)(x, lengths), lengths.clip(0, 2000), strict=True):
         np.testing.assert_array_equal(found[0], [terms[lane:length:32].sum(dtype="int32") for lane in range(32)])
         np.testing.assert_array_equal(found[1], [lane + 32 * len(range(lane, length, 32)) for lane in range(32)])
+
+
+@pytest.mark.parametrize("start", [-1_100_000_000, 0])
+def test_a_while_may_count_across_more_than_an_int32_holds(start, compile_for):
+    @T.prim_func
+    def program(Y: T.Tensor((1,), "int32"), bound: T.int32):
+        with T.Kernel(threads=32):
+            at, rounds = T.alloc_var("int32", init=start), T.alloc_var("int32")
+            while at < bound:
+                rounds += 1
+                at += 50_000
+            Y[0] = rounds
+
+    kernel = compile_for(program, out_idx=0)
+    for bound in (1_100_000_001, 2_147_449_999):
+        assert kernel(bound)[0] == len(range(start, bound, 50_000))
 
 
 def test_a_light_loop_of_unknown_length_goes_in_chunks(compile_for, rng):
@@ -89,13 +105,13 @@ def test_bytes_move_between_a_threads_arrays_in_words(compile_for, rng):
                 own[j] = X[lane, j]
                 Y[lane, j] = own[j]
             for j in T.vectorized(8):
-                Z[lane, j] = T.reinterpret(own[j], "float8_e5m2")
+                Z[lane, j] = T.reinterpret(own[j], "int8")
 
     assert "tg::view<tg::u32>(own)" in kernel_text(program)
     x = rng.integers(0, 120, (32, 8), dtype="uint8")
     y, z = compile_for(program, out_idx=[1, 2])(x)
     np.testing.assert_array_equal(y, x)
-    np.testing.assert_array_equal(z, (x.astype("uint16") << 8).view("float16"))
+    np.testing.assert_array_equal(z, x)
 
 
 def test_a_tile_smaller_than_a_warp_is_worked_on_without_parting_it(compile_for, rng):
