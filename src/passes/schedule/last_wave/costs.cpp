@@ -61,7 +61,8 @@ Waves::Waves(const Expr& tiles, const Expr& launched, const Costs& costs, const 
   const Expr turns = bind("turns", (owners * wanted + idle - 1) / idle);
   // A helper's last part is in memory just as the owner ends its own steps.
   length = bind("part_steps", (costs.steps - turns * costs.exchange - costs.signal) / maximum(wanted + turns, 1));
-  const Expr saved = wanted * (length - costs.exchange);
+  // Starting all blocks at once, as a split needs, takes about as long as a signal.
+  const Expr saved = wanted * (length - costs.exchange) - costs.signal;
   // Where there are more blocks than that, one that is idle leaves its time to the others.
   const Expr pays = both(launched <= costs.busy_blocks, saved > (whole + 1) * costs.steps / kLeastGainInverse);
   parts = bind("parts", select(both(owners > 0, both(length >= kShortestPart, pays)), wanted, 0));
