@@ -57,9 +57,9 @@ def doubled_rows(width):
     @T.prim_func
     def main(X: T.Tensor((8, width), "float16"), Y: T.Tensor((8, width), "float16")):
         with T.Kernel(8) as row:
-            for step in T.serial(T.ceildiv(width, 2048)):
-                for j in T.Parallel(2048):
-                    Y[row, step * 2048 + j] = X[row, step * 2048 + j] * 2
+            for step in T.serial(T.ceildiv(width, 1024)):  # Longer pieces would be rotated.
+                for j in T.Parallel(1024):
+                    Y[row, step * 1024 + j] = X[row, step * 1024 + j] * 2
 
     return tegula.lower(main, "cuda:sm_80").report
 

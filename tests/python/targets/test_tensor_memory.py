@@ -8,7 +8,7 @@ import pytest
 
 import tegula
 import tegula.language as T
-from support.devices import PERSISTENT
+from support.devices import PERSISTENT, ring_of
 from support.reports import report_of
 from tegula import _debug
 from tegula.ops.programs.attention import attention
@@ -215,7 +215,7 @@ def test_a_product_that_is_awaited_at_once_is_a_plain_gemm(target, unit, rng):
     kernel = simulated(waiting_at_once(), target)
     np.testing.assert_array_equal(kernel(a, b), exact(a, b))
     assert kernel.report.gemms[0].choice.startswith(unit)
-    assert "ring of 2" in choices(kernel.report.schedule)
+    assert ring_of(kernel, 2) in choices(kernel.report.schedule)
 
 
 def three_roles(frees_sums=True):
