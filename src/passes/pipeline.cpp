@@ -133,7 +133,8 @@ const std::vector<Stage> kForThreads{
         PASS(report_accesses),
         PASS(widen_indices),
         PASS(wrap_integers),
-        PASS(hoist_divisions)}},
+        PASS(hoist_divisions),
+        PASS(cheapen_divisions)}},
 };
 
 /// One thread runs a whole block, so there is nothing to lay out or synchronise.

@@ -19,5 +19,6 @@ Pass report_accesses;
 Pass widen_indices;
 Pass wrap_integers;
 Pass hoist_divisions;
+Pass cheapen_divisions;
 
 }  // namespace tegula

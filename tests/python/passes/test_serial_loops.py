@@ -131,3 +131,22 @@ def test_a_tile_smaller_than_a_warp_is_worked_on_without_parting_it(compile_for,
     for axis in [1, 0, 1]:
         expected = expected / expected.sum(axis, keepdims=True)
     np.testing.assert_allclose(compile_for(program, out_idx=1)(x), expected, rtol=1e-5)
+
+
+def test_a_division_of_data_that_guards_repeat_is_made_once(compile_for):
+    @T.prim_func
+    def program(Sizes: T.Tensor((2,), "int32"), Y: T.Tensor((6, 5, 4), "int32"), by: T.int32):
+        with T.Kernel(4, threads=32) as block:
+            task, width = Sizes[0], Sizes[1]
+            for i in T.unroll(3):
+                if T.get_thread_binding() == i:
+                    Y[task // width + i, task % width, block] = 1 + block // T.max(by, 0) + block % T.max(by, 0) * 10
+
+    assert kernel_text(program).count("floor_div(") == 1
+    kernel = compile_for(program)
+    for task, width, by in [(13, 5, 3), (-3, 4, 0), (7, 0, 1)]:
+        y, expected = np.zeros((6, 5, 4), "int32"), np.zeros((6, 5, 4), "int32")
+        kernel(np.array([task, width], "int32"), y, by)
+        row, column = divmod(task, width) if width else (0, 0)
+        expected[max(row, 0) : row + 3, column] = [1 + (by and block // by + block % by * 10) for block in range(4)]
+        np.testing.assert_array_equal(y, expected)
