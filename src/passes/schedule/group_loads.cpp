@@ -12,6 +12,26 @@
 namespace tegula {
 namespace {
 
+/// A loop that loads several tiles at once, as one loop for each.
+Stmt parted_by_tile(const Stmt& stmt) {
+  const Effects effects = effects_of(stmt);
+  Stmts bindings, loops;
+  for (const Stmt& part : statements_of(stmt.as<Parallel>()->body)) {
+    if (part.is<Let>()) {
+      bindings.push_back(part);
+    } else {
+      loops.push_back(stmt.with(&Parallel::body, block({block(bindings), part})));
+    }
+  }
+  const auto is_written = [&](const Buffer& read) { return effects.writes.contains(read); };
+  if (loops.size() < 2 || loops.size() != effects.writes.size() || !std::ranges::all_of(loops, is_plain_load) ||
+      std::ranges::any_of(effects.reads, is_written)) {
+    return stmt;
+  }
+  for (Stmt& loop : loops) loop = duplicate(loop);
+  return block(loops);
+}
+
 /// The run with its bindings first, and then a statement for each tile. Null unless each of those fills its tile.
 Stmt regrouped(const Stmts& run) {
   const Effects effects = effects_of(block(run));
@@ -68,7 +88,8 @@ Launch group_loads(Launch launch, const Context& context) {
   if (!context.target.has(CopyInstruction::Asynchronous)) return launch;
   const Dependence on_thread = Dependence::on_thread(launch);
   const std::function<Stmt(const Stmt&, bool)> visit = [&](const Stmt& stmt, bool is_pipelined) {
-    if (stmt.is<Parallel>() || on_thread.steers(stmt)) return stmt;
+    if (on_thread.steers(stmt)) return stmt;
+    if (stmt.is<Parallel>()) return is_pipelined ? parted_by_tile(stmt) : stmt;
     is_pipelined = is_pipelined || (stmt.is<For>() && stmt.as<For>()->stages > 0);
     const Stmt rebuilt = map_fields(stmt, {.stmt = [&](const Stmt& inner) { return visit(inner, is_pipelined); }});
     const bool is_whole_body = is_pipelined && rebuilt.is<Block>() && !only_loads(rebuilt);

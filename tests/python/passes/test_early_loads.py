@@ -161,3 +161,33 @@ def test_a_convolutions_tile_is_a_few_boxes_if_it_holds_whole_rows_of_the_image(
     columns = np.concatenate([padded[:, i : i + 16, j : j + width] for i in range(3) for j in range(3)], axis=3)
     np.testing.assert_array_equal(kernel(x, w), columns.reshape(-1, 576) @ w)
     assert ("X -> x", method) in [(entry.subject, entry.choice) for entry in kernel.report.copies]
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90a", "cuda:sm_80"])
+def test_two_tiles_that_one_loop_fills_become_rings(target, rng):
+    @T.prim_func
+    def main(A: T.Tensor((256, 64), "float16"), B: T.Tensor((256, 64), "float16"), end: T.int32, C: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(T.ceildiv(end, 64), num_stages=2):
+                if k * 64 + 64 <= end:
+                    T.copy(A[k * 64, 0], a)
+                    T.copy(B[k * 64, 0], b)
+                else:
+                    for i, j in T.Parallel(64, 64):
+                        row = k * 64 + i
+                        if row < end:
+                            a[i, j] = A[row, j]
+                            b[i, j] = B[row, j]
+                        else:
+                            a[i, j] = 0
+                            b[i, j] = 0
+                T.gemm(a, b, c, transpose_A=True)
+            T.copy(c, C)
+
+    a, b = rng.integers(-2, 3, (2, 256, 64)).astype("float16")
+    kernel = tegula.compile(main, -1, target=target, simulate=True)
+    np.testing.assert_array_equal(kernel(a, b, 150), a[:150].T.astype("float32") @ b[:150])
+    assert [entry.subject for entry in kernel.report.schedule if entry.choice.startswith("ring of")] == ["a, b"]
