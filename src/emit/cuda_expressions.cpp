@@ -63,6 +63,9 @@ Printer::Code CudaPrinter::spell(const Expr& expr) {
   }
   // NVRTC would branch around the second test, and then share none of its arithmetic with the next element's.
   if (expr->op == Op::And && expr->operands[1]->size >= kLongTest && is_harmless(expr->operands[1])) {
+    // Earlier tests tend to be those of outer loops, and joined first they are shared as well.
+    if (const Expr& rest = expr->operands[1]; rest->op == Op::And)
+      return code(both(both(expr->operands[0], rest->operands[0]), rest->operands[1]));
     const std::string first = print(expr->operands[0], Level::Prefix);
     return {text("bool({} & {})", first, print(expr->operands[1], Level::Prefix))};
   }
