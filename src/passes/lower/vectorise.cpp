@@ -19,7 +19,7 @@ constexpr int64_t kSmallestAsynchronousBytes = 4;
 /// A longer loop that need not be unrolled is unrolled by `kUnrollFactor`, for a few accesses in flight.
 constexpr int64_t kMostUnrolled = 16;
 constexpr int kUnrollFactor = 4;
-/// A loop of one statement mostly waits for memory, and is unrolled this many times further.
+/// A loop that only names values and stores one mostly waits for memory, and is unrolled this many times further.
 constexpr int kFurtherIfShort = 4;
 
 bool is_memory(const Buffer& buffer) { return buffer->scope == Scope::Global || buffer->scope == Scope::Shared; }
@@ -455,8 +455,11 @@ int64_t group_width(const ThreadLoop& loop, const Facts& facts, const Target& ta
 
 Stmt vectorise(const ThreadLoop& loop, const Facts& facts, const Target& target, std::vector<std::string>& methods) {
   if (!loop.body) return {};
+  const Stmts parts = statements_of(loop.body);
+  const bool only_stores = parts.back().is<Store>() &&
+                           std::all_of(parts.begin(), parts.end() - 1, [](const Stmt& part) { return part.is<Let>(); });
   const auto unroll = [&](int64_t extent) {
-    const int further = loop.body.is<Store>() && target.shaders.unrolls ? kFurtherIfShort : 1;
+    const int further = only_stores && target.shaders.unrolls ? kFurtherIfShort : 1;
     const bool is_short = extent <= std::max<int64_t>(kMostUnrolled, 2 * kUnrollFactor * further);
     return loop.must_unroll || is_short ? For::kUnrollFully : kUnrollFactor * further;
   };
