@@ -71,6 +71,7 @@ const std::vector<Stage> kForThreads{
         PASS(adopt_views),
         PASS(find_copies),
         PASS(bypass_tiles),
+        PASS(drop_threads),
         PASS(rotate_rows)}},
     // A unit dictates the placement of its operands, which decides how they can be copied.
     {Phase::Select, {

@@ -25,6 +25,7 @@ Pass split_pairs;
 Pass find_remainders;
 Pass use_fast_math;
 Pass add_threads;
+Pass drop_threads;
 Pass fit_instructions;
 Pass fit_warps;
 Pass lower_matrix_operations;

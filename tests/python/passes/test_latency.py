@@ -273,3 +273,32 @@ def test_blocks_that_all_run_at_once_are_not_paired():
 def test_sums_that_outgrow_the_registers_are_right(rng):
     a, b = (rng.integers(-1, 2, shape).astype("float16") for shape in [(128, 64), (64, 256)])
     np.testing.assert_array_equal(hopper(matmul(128, 256, 64, 128, 256, 32, 2, 128))(a, b), a.astype("float32") @ b)
+
+
+@pytest.mark.parametrize(("names_threads", "threads"), [(False, 32), (True, 128)])
+def test_warps_that_would_only_repeat_the_first_are_dropped(compile_for, names_threads, threads, rng):
+    @T.prim_func
+    def main(X: T.Tensor((9, 4, 4), "int32"), Y: T.Tensor((9, 4, 4), "int32")):
+        with T.Kernel(9, threads=128) as block:
+            x, sums = T.alloc_fragment((4, 4), "int32"), T.alloc_fragment((4,), "int32")
+            T.copy(X[block, :, :], x)
+            T.reduce_sum(x, sums)
+            for i, j in T.Parallel(4, 4):
+                Y[block, i, j] = x[i, j] - sums[i] + (T.get_thread_binding() // 128 if names_threads else 0)
+
+    x = rng.integers(-99, 99, (9, 4, 4)).astype("int32")
+    np.testing.assert_array_equal(compile_for(main, -1)(x), x - x.sum(2, keepdims=True))
+    assert tegula.lower(main, "cuda:sm_90a").report.launches[0].threads == threads
+
+
+def test_a_gather_that_names_its_values_has_all_its_loads_in_flight():
+    @T.prim_func
+    def main(X: T.Tensor((9999,), "float16"), Y: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            for i, j in T.Parallel(64, 64, coalesced_width=1):
+                at = i // 9 * 700 + i % 9 * 50 + j * 2
+                tile[i, j] = X[at]
+            T.copy(tile, Y)
+
+    assert re.search(r"#pragma unroll\s+for \(int slot = 0; slot < 32;", tegula.lower(main, "cuda:sm_80").kernel_source)

@@ -1,10 +1,11 @@
-// Doubles a block's threads where its fragments would not fit in their registers, and the processor has more to give.
-// A kernel that does not name its threads cannot tell, and spilling would cost it several times its speed.
+// Changes the number of a block's threads, which a kernel that does not name them cannot tell. It is doubled where the
+// fragments would spill, and halved where half the warps would only repeat the others' work.
 #include <algorithm>
 
 #include "analysis/effects.h"
 #include "analysis/liveness.h"
 #include "ir/foreign_calls.h"
+#include "ir/loops.h"
 #include "passes/cost/resources.h"
 #include "passes/normalise/normalise.h"
 
@@ -17,6 +18,12 @@ constexpr int64_t kNegligible = 16;
 bool fixes_threads(const Stmt& stmt) {
   return stmt.is<Print>() || (stmt.is<Parallel>() && stmt.as<Parallel>()->layout) ||
          (stmt.is<Copy>() && stmt.as<Copy>()->layout);
+}
+
+bool can_resize(const Launch& launch, const Context& context) {
+  const auto has_layout = [](const Buffer& buffer) { return buffer->layout.has_value(); };
+  return std::ranges::none_of(buffers_in(launch.body), has_layout) && !any_of(launch.body, fixes_threads) &&
+         !calls_block_wide_source(launch, context.program) && !names_threads(launch);
 }
 
 /// The most bytes of `fragments` that hold something still needed, just after one of them is written.
@@ -56,14 +63,11 @@ Launch add_threads(Launch launch, const Context& context) {
   BufferSet fragments;
   int64_t total = 0;
   for (const Buffer& buffer : buffers_in(launch.body)) {
-    if (buffer->layout) return launch;
     if (buffer->scope != Scope::Fragment || storage_bytes(buffer) < room(launch.threads) / kNegligible) continue;
     fragments.insert(buffer);
     total += storage_bytes(buffer);
   }
-  if (total <= room(launch.threads) || names_threads(launch) || calls_block_wide_source(launch, context.program) ||
-      any_of(launch.body, fixes_threads))
-    return launch;
+  if (total <= room(launch.threads) || !can_resize(launch, context)) return launch;
 
   const int asked = launch.threads;
   const int64_t live = most_live_bytes(launch.body, fragments);
@@ -73,6 +77,23 @@ Launch add_threads(Launch launch, const Context& context) {
         {launch.where, "threads", text("{} instead of {}", launch.threads, asked),
          text("each would need {} registers for its fragments", live / kRegisterBytes / asked)});
   }
+  return launch;
+}
+
+Launch drop_threads(Launch launch, const Context& context) {
+  int64_t most = 0;
+  walk(launch.body, [&](const Stmt& stmt) {
+    if (stmt.is<Gemm>()) most = INT64_MAX;
+    if (!stmt.is<Parallel, Copy, Fill>()) return;
+    const Stmt loop = stmt.is<Parallel>() ? stmt : as_parallel(stmt);
+    most = std::max(most, volume(constant_extents(*loop.as<Parallel>()).value()));
+  });
+  int threads = launch.threads;
+  while (threads / 2 >= most && threads % (2 * context.target.warp_size) == 0) threads /= 2;
+  if (most == 0 || threads == launch.threads || !can_resize(launch, context)) return launch;
+  context.report.schedule.push_back({launch.where, "threads", text("{} instead of {}", threads, launch.threads),
+                                     text("no loop has more than {} iterations", most)});
+  launch.threads = threads;
   return launch;
 }
 
