@@ -12,8 +12,8 @@
 namespace tegula {
 namespace {
 
-/// A loop that loads several tiles at once, as one loop for each.
-Stmt parted_by_tile(const Stmt& stmt) {
+/// A loop that loads several tiles at once, as one loop for each, if none of those would wait for its loads.
+Stmt parted_by_tile(const Stmt& stmt, const Facts& facts) {
   const Effects effects = effects_of(stmt);
   Stmts bindings, loops;
   for (const Stmt& part : statements_of(stmt.as<Parallel>()->body)) {
@@ -24,7 +24,8 @@ Stmt parted_by_tile(const Stmt& stmt) {
     }
   }
   const auto is_written = [&](const Buffer& read) { return effects.writes.contains(read); };
-  if (loops.size() < 2 || loops.size() != effects.writes.size() || !std::ranges::all_of(loops, is_plain_load) ||
+  const auto runs_ahead = [&](const Stmt& loop) { return is_plain_load(loop) && asynchronous_bytes(loop, facts) > 0; };
+  if (loops.size() < 2 || loops.size() != effects.writes.size() || !std::ranges::all_of(loops, runs_ahead) ||
       std::ranges::any_of(effects.reads, is_written)) {
     return stmt;
   }
@@ -86,10 +87,15 @@ Stmt group_runs(const Block& sequence) {
 
 Launch group_loads(Launch launch, const Context& context) {
   if (!context.target.has(CopyInstruction::Asynchronous)) return launch;
+  launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    const auto has_rings = [&](const Stmt& loop) {
+      return loop.is<For>() && context.budget.slots(loop.as<For>()->stages) > 1;
+    };
+    return stmt.is<Parallel>() && std::ranges::any_of(site.loops, has_rings) ? parted_by_tile(stmt, site.facts) : stmt;
+  });
   const Dependence on_thread = Dependence::on_thread(launch);
   const std::function<Stmt(const Stmt&, bool)> visit = [&](const Stmt& stmt, bool is_pipelined) {
-    if (on_thread.steers(stmt)) return stmt;
-    if (stmt.is<Parallel>()) return is_pipelined ? parted_by_tile(stmt) : stmt;
+    if (stmt.is<Parallel>() || on_thread.steers(stmt)) return stmt;
     is_pipelined = is_pipelined || (stmt.is<For>() && stmt.as<For>()->stages > 0);
     const Stmt rebuilt = map_fields(stmt, {.stmt = [&](const Stmt& inner) { return visit(inner, is_pipelined); }});
     const bool is_whole_body = is_pipelined && rebuilt.is<Block>() && !only_loads(rebuilt);
