@@ -36,6 +36,8 @@ bool CudaPrinter::print_any(const Stmt& stmt) {
 
 void CudaPrinter::statement(const Stmt& stmt) {
   if (stmt.where()) location_ = stmt.where();
+  // To unroll one, ptxas 13.0 subtracts the counter from its bound, and miscounts the rounds if that overflows.
+  if (stmt.is<While>()) line("#pragma unroll 1");
   if (!print_any<Allocate, Atomic, Shuffle, Print, Assert, Team, Barrier, Arrive, AwaitPhase, Commit, Wait, Fence, Move,
                  BulkMove, MatrixFill, MatrixLoad, MatrixStore, MatrixMultiply, GridDependency, ClusterStep, Send,
                  TensorMove, TensorSpread, FreeTensors>(stmt)) {

@@ -47,7 +47,8 @@ Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables, 
   const Stmt work = block({parts.begin(), parts.end() - 1});
   if (step < 1 || step > kLargestStep || !start || effects_of(work).writes.contains(counter->buffer)) return stmt;
   // From a start that is not negative, the distance to the bound cannot overflow.
-  if (facts.may_have_wrapped(start) || facts.bounds(start).least < 0) return stmt;
+  if (facts.may_have_wrapped(start)) return stmt;
+  const Expr is_countable = facts.simplify(start >= 0);
 
   // Nor can rounding it up: a loop that ends has no round whose step leaves the type.
   const Expr span = maximum(minimum(bound, INT32_MAX - step + 1), start) - start;
@@ -60,10 +61,10 @@ Stmt counted(const Stmt& stmt, const Stmts& before, const BufferSet& variables, 
     }
     return element;
   });
-  return {For{.variable = round,
-              .extent = (span + (step - 1)) / step,
-              .body = block({{Assume{position < bound}, stmt.where()}, body, parts.back()})},
-          stmt.where()};
+  const For rounds{.variable = round,
+                   .extent = (span + (step - 1)) / step,
+                   .body = block({{Assume{position < bound}, stmt.where()}, body, parts.back()})};
+  return when(is_countable, {rounds, stmt.where()}, duplicate(stmt));
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 """Loops that are written for one thread at a time stay right, and still get wide or concurrent accesses."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -150,3 +152,20 @@ def test_a_division_of_data_that_guards_repeat_is_made_once(compile_for):
         row, column = divmod(task, width) if width else (0, 0)
         expected[max(row, 0) : row + 3, column] = [1 + (by and block // by + block % by * 10) for block in range(4)]
         np.testing.assert_array_equal(y, expected)
+
+
+def test_a_while_is_unrolled_only_where_its_rounds_can_be_counted(compile_for):
+    @T.prim_func
+    def program(Y: T.Tensor((1,), "int32"), start: T.int32, bound: T.int32):
+        with T.Kernel(threads=32):
+            at, rounds = T.alloc_var("int32", init=start), T.alloc_var("int32")
+            while at < bound:
+                rounds += 1
+                at += 50_000
+            Y[0] = rounds
+
+    kernel = compile_for(program, out_idx=0)
+    for start, bound in [(-1_100_000_000, 1_100_000_001), (7, 2_000_000_000), (9, -2_147_483_648)]:
+        assert kernel(start, bound)[0] == len(range(start, bound, 50_000))
+    source = tegula.lower(program, "cuda:sm_90a").kernel_source
+    assert re.search(r"for \(int round .*#pragma unroll 1\s+(//[^\n]*\s+)?while", source, re.DOTALL)
