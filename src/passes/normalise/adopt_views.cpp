@@ -62,18 +62,21 @@ Launch adopt_views(Launch launch, const Context& context) {
     }
   });
   if (view_of.empty()) return launch;
-  context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+  walk(launch.body, [&](const Stmt& stmt) {
     for (const Access& access : own_accesses(stmt)) {
       const auto found = view_of.find(root(access.buffer));
       if (found == view_of.end()) continue;
       const auto& [tile, view] = *found;
-      const auto* copy = stmt.as<Copy>();
-      const bool loads = copy && access.buffer == tile && access.kind == Access::Kind::Write &&
-                         can_load_as(*copy, view->type, site.facts);
+      const bool loads = stmt.is<Copy>() && access.buffer == tile && access.kind == Access::Kind::Write;
       const bool reads = access.buffer == view && access.kind == Access::Kind::Read && !stmt.is<Foreign, BulkCopy>();
       if (tile->order || tile->narrowed || storage_bytes(view) != storage_bytes(tile) || !(loads || reads))
         view_of.erase(found);
     }
+  });
+  context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
+    const auto* copy = stmt.as<Copy>();
+    const auto found = copy ? view_of.find(copy->to.buffer) : view_of.end();
+    if (found != view_of.end() && !can_load_as(*copy, found->second->type, site.facts)) view_of.erase(found);
     return stmt;
   });
   BufferMap adopted;

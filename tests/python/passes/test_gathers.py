@@ -132,3 +132,26 @@ def test_blocks_find_their_place_in_a_dynamic_grid_and_share_a_wide_guard(compil
     y = np.zeros((7, 2, 520), "int32")
     compile_for(program)(y)
     np.testing.assert_array_equal(y, np.tensordot([10000, 1000, 1], np.indices(y.shape), 1))
+
+
+@pytest.mark.parametrize("use", ["read", "write", "other view"])
+def test_a_tile_that_a_parallel_loop_uses_beside_its_view_stays_one_tile(use, compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((32, 16), "int32"), Y: T.Tensor((16, 32), "int32"), Z: T.Tensor((32, 16), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((32, 16), "int32")
+            T.copy(X, tile)
+            for i, j in T.Parallel(32, 16):
+                if use == "read":
+                    Z[i, j] = tile[i, j]
+                elif use == "write":
+                    tile[i, j] = -X[i, j]
+                else:
+                    Z[i, j] = T.reshape(tile, (512,))[i * 16 + j]
+            T.copy(T.reshape(tile, (16, 32)), Y)
+
+    x = rng.integers(1, 99, (32, 16), "int32")
+    y, z = np.zeros((16, 32), "int32"), np.zeros_like(x)
+    compile_for(program)(x, y, z)
+    np.testing.assert_array_equal(y, x.reshape(16, 32) * (-1 if use == "write" else 1))
+    np.testing.assert_array_equal(z, x * (use != "write"))
