@@ -36,9 +36,9 @@ SourceLocation Listing::where(int line) const {
 
 std::string Listing::name(const Span& buffer) const {
   if (buffer.origin < 0) return tensors_.at(-1 - buffer.origin);
-  // A declaration ends in `name;` or `name = ...;`.
+  // A declaration ends in `name;`, `name = ...;` or `name TG_DEFINED;`.
   const std::string& content = lines_.at(buffer.origin - 1);
-  const size_t end = std::min(content.find(" = "), content.find(';'));
+  const size_t end = std::min({content.find(" = "), content.find(" TG_DEFINED"), content.find(';')});
   if (end == std::string::npos) return "a view";
   const size_t start = content.rfind(' ', end - 1) + 1;
   // The emitter adds an underscore to a name that C++ might have taken.

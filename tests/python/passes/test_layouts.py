@@ -369,3 +369,21 @@ def test_an_annotated_copy_is_never_a_bulk_or_matrix_copy():
 
     assert methods(annotated=False) >= {"tma", "stmatrix"}
     assert methods(annotated=True) <= {"vector", "cp.async", "scalar"}
+
+
+def test_lanes_that_hold_no_row_fold_nothing(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((8, 8), "float32"), Y: T.Tensor((8,), "float32"), rounds: T.int32):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((8, 8), "float32")
+            most = T.alloc_fragment((8,), "float32")
+            T.annotate_layout({tile: T.Fragment((8, 8), forward_fn=lambda i, j: (i, j))})
+            T.copy(X, tile)
+            T.clear(most)
+            for _ in T.serial(rounds):
+                T.reduce_max(tile, most, dim=1, clear=False)
+            T.copy(most, Y)
+
+    x, y = rng.standard_normal((8, 8), "float32"), np.zeros(8, "float32")
+    compile_for(program)(x, y, 2)
+    np.testing.assert_array_equal(y, x.max(1, initial=0))
