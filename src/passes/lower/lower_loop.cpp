@@ -97,10 +97,7 @@ bool is_harmless_elsewhere(const Parallel& loop) {
     for (const Access& access : own_accesses(stmt))
       may_trap = may_trap || std::ranges::any_of(access.starts, [](const Expr& index) { return index->reads_memory; });
   });
-  // Such a thread would fold slots that it never set into one variable, which the simulator reports as their use.
-  const auto is_fold = [&](const Buffer& buffer) { return buffer->layout->slots() == 1 && loop.layout->slots() > 1; };
   return !may_trap && std::ranges::all_of(buffers_in(loop.body), is_within) &&
-         std::ranges::none_of(effects_of(loop.body).writes, is_fold) &&
          !any_of(loop.body, [](const Stmt& stmt) { return !stmt.is<Block, Let, Store, Update>(); });
 }
 

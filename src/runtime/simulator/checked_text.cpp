@@ -58,7 +58,8 @@ class Variables {
     const std::string name = line.substr(space + 1, end - space - 1);
     const std::string rest = line.substr(end);
     // A constant that is made from no array can hold nothing unwritten.
-    const bool declares = is_constant ? rest.starts_with(" = ") && rest.find('[') != kAbsent : rest == ";";
+    const bool declares =
+        is_constant ? rest.starts_with(" = ") && rest.find('[') != kAbsent : rest == ";" || rest == " TG_DEFINED;";
     const bool is_number = std::ranges::count(kBuiltIn, type) != 0 ||
                            (type.starts_with("tg::") && std::all_of(type.begin() + 4, type.end(), is_letter));
     if (!declares || !is_number) return;
