@@ -2,6 +2,7 @@
 #include "ir/traits.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "analysis/effects.h"
 #include "builder/control.h"
@@ -32,6 +33,20 @@ Expr ceiling_quotient(const Expr& a, const Expr& b) {
   return a / b + minimum(a % b, 1);  // The normal form of either of the others adds the step to `a`.
 }
 
+bool are_far_apart(const Expr& a, const Expr& b) {
+  const auto is_small_constant = [](const Expr& value) { return value.constant() && value->type == DType::Int32; };
+  return is_small_constant(a) && is_small_constant(b) && std::abs(a->integer - b->integer) > INT32_MAX;
+}
+
+/// `values` without the thread index; none, if one of them needs it.
+Exprs all_agreed(Builder& builder, Exprs values) {
+  for (Expr& value : values) {
+    value = if_agreed(builder, value);
+    if (!value) return {};
+  }
+  return values;
+}
+
 void enter(Frame& frame, const Var& variable, const Expr& extent) {
   frame.reachable = frame.reachable && !frame.facts.prove(extent <= 0);
   frame.facts = frame.facts.within(variable, extent);
@@ -56,7 +71,9 @@ Expr open_counted(Builder& builder, const std::string& name, const Bounds& bound
   const Expr step = bound_of(builder, bounds.step);
   if (step.is(0)) throw Error(builder.where, "a loop's step cannot be 0");
   const Expr upward = builder.facts().simplify(step > 0);
-  Expr extent = select(upward, ceiling_quotient(stop - start, step), ceiling_quotient(start - stop, 0 - step));
+  // Constants are folded at once, in their type.
+  const Expr end = are_far_apart(start, stop) ? cast(DType::Int64, stop) : stop;
+  Expr extent = select(upward, ceiling_quotient(end - start, step), ceiling_quotient(start - end, 0 - step));
   extent = builder.facts().simplify(extent);
   const Var variable(name, extent->type);
   Frame& frame = builder.open(Frame::Kind::Loop, [=, &builder](const Frame& finished) {
@@ -67,11 +84,16 @@ Expr open_counted(Builder& builder, const std::string& name, const Bounds& bound
       if (!may_differ)
         loop.extent = agreed(builder, extent, "the length of a loop round a tile operation or a wait", finished.where);
     }
+    if (!loop.extent.constant() && !(start.is(0) && step.is(1))) {
+      loop.span = {start, stop, step};
+      if (!same(loop.extent, extent)) loop.span = all_agreed(builder, loop.span);
+    }
     finish(loop, finished);
     return loop.body ? Stmt(loop, finished.where) : Stmt();
   });
   enter(frame, variable, extent);
-  return start + variable * step;
+  const Expr value = start + variable * step;
+  return same(end, stop) || step->type == DType::Int64 ? value : cast(DType::Int32, value);
 }
 
 /// The statements that the entries of a schedule stand for.

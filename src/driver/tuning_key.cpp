@@ -25,6 +25,7 @@ auto omitted(const Struct&) {
 auto omitted(const Program& x) { return std::tie(x.may_place_huge); }
 // These change no value that a correct program computes.
 auto omitted(const BufferNode& x) { return std::tie(x.narrowed, x.loops_around); }
+auto omitted(const For& x) { return std::tie(x.span); }
 auto omitted(const Barrier& x) { return std::tie(x.key); }
 auto omitted(const Launch& x) { return std::tie(x.requirements, x.trades); }
 

@@ -140,7 +140,9 @@ struct For {
   int unroll = 0;             ///< A hint: a factor or kUnrollFully; 0 leaves it to the device's compiler.
   int stages = 0;             ///< A hint: how many copies of each loaded tile to keep in flight.
   bool asynchronous = false;  ///< Vectorized only: its copies from global to shared memory may join Queue::Loads.
-  TEGULA_FIELDS(For, variable, extent, body, kind, unroll, stages, asynchronous)
+  /// The user's start, stop and step, if working `extent` out of them may overflow. `count_spans` takes them away.
+  Exprs span;
+  TEGULA_FIELDS(For, variable, extent, body, kind, unroll, stages, asynchronous, span)
 };
 
 struct While {

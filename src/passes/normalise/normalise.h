@@ -11,6 +11,7 @@ Program assume_alignment(Program program, const Target& target, const Variant& v
 Pass fit_launch;
 Pass drop_product_waits;
 Pass count_loops;
+Pass count_spans;
 Pass mark_hashes;
 Pass widen_gathers;
 Pass skip_idle_stores;
