@@ -56,8 +56,8 @@ class KernelOutput(torch.autograd.Function):  # type: ignore[misc]
     """Stands for a kernel in the graph of one of its results."""
 
     @staticmethod
-    def forward(ctx: Any, result: Any, kernel: str, *_sources: Any) -> Any:
-        ctx.kernel = kernel
+    def forward(ctx: Any, result: Any, kernel: str, origins: set[Any], *_sources: Any) -> Any:
+        ctx.kernel, ctx.origins = kernel, origins
         ctx.mark_dirty(result)
         return result
 
@@ -69,14 +69,32 @@ class KernelOutput(torch.autograd.Function):  # type: ignore[misc]
         )
 
 
+def _whole(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _has_node(result: Any, origins: set[Any]) -> bool:
+    """Whether a call with these origins has written it before, so that a loop need not lengthen its graph."""
+    known = getattr(result.grad_fn, "origins", None)
+    return known is not None and all(each in known or getattr(each, "origins", None) is known for each in origins)
+
+
 def block_gradients(kernel: str, arguments: Sequence[Any], written: Sequence[Any], allocated: Any) -> None:
     """Gives each result a backward that raises, since its gradient would otherwise be dropped."""
     sources = [one for one in arguments if isinstance(one, Tensor) and one.requires_grad]
-    for result in [*written, *(allocated if isinstance(allocated, list) else [allocated])]:
-        if not isinstance(result, Tensor) or not result.is_floating_point() or result.is_inference():
-            continue
-        whole = result if result._base is None else result._base
-        # A parameter that is updated stays a leaf, and a buffer that is used again needs no second node.
-        if whole.requires_grad and (whole.is_leaf or type(whole.grad_fn).__name__ == "KernelOutputBackward"):
-            continue
-        KernelOutput.apply(whole, kernel, *sources)
+    origins = {one.grad_fn or one for one in map(_whole, sources)}
+    updated = {one for one in map(_whole, written) if one.requires_grad and one.is_leaf}
+    results = [
+        _whole(result)
+        for result in [*written, *(allocated if isinstance(allocated, list) else [allocated])]
+        if isinstance(result, Tensor) and result.is_floating_point() and not result.is_inference()
+    ]
+    for result in results:
+        if result in updated:
+            # What an optimiser updates stays a leaf. Any other is an output that was made to require a gradient.
+            if isinstance(result, Parameter) or origins <= updated:
+                continue
+            if result.is_leaf:
+                result.requires_grad_(False)
+        if not _has_node(result, origins):
+            KernelOutput.apply(result, kernel, origins, *sources)
