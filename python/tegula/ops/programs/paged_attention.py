@@ -27,13 +27,13 @@ def paged_attention(
     operand = "float16" if converts else dtype  # 8-bit floats become this in the fewest instructions.
 
     @T.macro
-    def load(Cache, tile, Table, b, h, start, first):
+    def load(Cache, tile, Table, b, h, start, first, oldest):
         if page % block_N == 0:
             top = first % page + start - first
             T.copy(Cache[Table[b, first // page], top : top + block_N, h, 0 : tile.shape[1]], tile)
         else:
             for i, j in T.Parallel(*tile.shape):
-                at = T.max(start + i, first)
+                at = T.max(start + i, T.max(first, oldest) if window else first)
                 tile[i, j] = Cache[Table[b, at // page], at % page, h, j]
 
     @T.prim_func
@@ -50,9 +50,14 @@ def paged_attention(
         Peaks, Totals = (T.alloc_global((workers + batch, kv_heads, runs * block_M), "float32") for _ in range(2))
         Owners = T.alloc_global((batch, 2), "int32")
 
-        def tiles_of(b):
+        def keys_of(b):
+            """The span that some query sees. The pages outside it may be another sequence's."""
             end = T.clamp(T.int32(Lengths[b]), 0, most_pages * page)
-            return T.max(end - length + 1 - window, 0) // block_N if window else 0, T.ceildiv(end, block_N)
+            return T.max(end - length + 1 - window, 0) if window else 0, end
+
+        def tiles_of(b):
+            oldest, end = keys_of(b)
+            return oldest // block_N, T.ceildiv(end, block_N)
 
         def count_of(b):
             low, high = tiles_of(b)
@@ -81,7 +86,7 @@ def paged_attention(
                 lowest += T.int32(before <= worker * share)
                 passed = T.where(before <= worker * share, before, passed)
             for b in T.serial(lowest, highest):
-                low, high = tiles_of(b)
+                (low, high), oldest = tiles_of(b), keys_of(b)[0]
                 end, ahead = T.int32(Lengths[b]), passed - worker * share
                 passed += high - low
                 begin, stop = low + T.max(-ahead, 0), T.min(low + share - ahead, high)
@@ -107,9 +112,9 @@ def paged_attention(
                         # The last tile moves back to end with the sequence, since the rest of its page may hold NaN.
                         first = t * block_N
                         start = T.min(first, end - block_N)
-                        load(K, k, Table, b, h, start, first)
+                        load(K, k, Table, b, h, start, first, oldest)
                         if not value_dim:
-                            load(V, v, Table, b, h, start, first)
+                            load(V, v, Table, b, h, start, first, oldest)
                         if converts:
                             T.copy(k, keys)
                             T.copy(v[:, :block_V], values)
@@ -137,6 +142,10 @@ def paged_attention(
 
         with T.Kernel(heads, length, batch, threads=128, name="merge_parts") as (head, position, b):
             assert 0 <= Lengths[b] <= most_pages * page, "a length is negative, or more than its pages hold"
+            oldest, end = keys_of(b)
+            checked = oldest // page + head  # The heads take turns.
+            for i in T.Parallel(T.max(T.ceildiv(T.ceildiv(end, page) - checked, heads), 0)):
+                assert 0 <= Table[b, checked + i * heads] < pages, "the page table names a page that the cache lacks"
             h, row = head // group, position * group + head % group
             begin, stop = (T.where(count_of(b) > 0, Owners[b, side] + b, 0) for side in range(2))
             for j in T.Parallel(out_dim):
