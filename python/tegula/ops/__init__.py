@@ -100,7 +100,8 @@ def attention(
         raise Error("attention() needs `kv_offsets` too, unless there are as many keys as queries")
     score, mask, tables = _formulas.trace(score_mod, mask_mod)
     arrays = *arrays, offsets, offsets if kv_offsets is None else kv_offsets, *tables
-    out, lse = run("masked_attention", arrays, (bool(causal), factor, _count("window", window), score, mask, target))
+    options = bool(causal), factor, _count("window", window), score, mask, target
+    out, lse, _ = run("masked_attention", arrays, options)
     return (out, lse) if return_lse else out
 
 

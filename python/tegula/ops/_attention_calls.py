@@ -67,11 +67,11 @@ def masked_attention(q: Any, k: Any, v: Any, *rest: Any) -> Call:
     sight, operands = _sight(tuple(arrays), causal, window, score, mask)
     dtype, sizes = _check(q, k, v, causal and not sight.offsets)
     kernel = _kernels.masked_attention(place_of(q, target), dtype, sizes, q.shape[0], q.shape[2], sight, scale)
-    return Call(kernel, (*map(with_dense_rows, (q, k, v)), *operands), [q.shape, q.shape[:3]])
+    return Call(kernel, (*map(with_dense_rows, (q, k, v)), *operands), [q.shape, q.shape[:3], (*q.shape[:3], 2)])
 
 
 @planned
-def attention_parts(q: Any, k: Any, v: Any, out: Any, lse: Any, dout: Any, dlse: Any, *rest: Any) -> Call:
+def attention_parts(q: Any, k: Any, v: Any, out: Any, weighing: Any, dout: Any, dlse: Any, *rest: Any) -> Call:
     """The gradients, of which those of `k` and `v` may have several heads for each of theirs."""
     *arrays, causal, scale, window, score, mask, target = rest
     sight, operands = _sight(tuple(arrays), causal, window, score, mask)
@@ -83,7 +83,7 @@ def attention_parts(q: Any, k: Any, v: Any, out: Any, lse: Any, dout: Any, dlse:
     )
     parts = batch, kernel.params[-1].shape[1], kv_length, dim
     q, k, v, out, dout = map(dense if is_dense else with_dense_rows, (q, k, v, out, dout))
-    return Call(kernel, (q, k, v, out, dense(lse), dout, dense(dlse), *operands), [q.shape, parts, parts])
+    return Call(kernel, (q, k, v, out, dense(weighing), dout, dense(dlse), *operands), [q.shape, parts, parts])
 
 
 @planned

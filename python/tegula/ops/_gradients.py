@@ -56,15 +56,16 @@ def _grouped_matmul(saved: Any, gradients: Any, options: Any, needed: Any) -> An
 
 
 def _masked_attention(saved: Any, gradients: Any, options: Any, _needed: Any) -> Any:
-    (out, lse, q, k, v, *rest), (dout, dlse) = saved, gradients
-    arrays = q, k, v, out, lse, out.new_zeros(out.shape) if dout is None else dout, dlse, *rest
+    (out, weighing, q, k, v, *rest), (dout, dlse, _) = saved, gradients
+    arrays = q, k, v, out, weighing, out.new_zeros(out.shape) if dout is None else dout, dlse, *rest
     return run("attention_backward", arrays, options)
 
 
 def _attention(saved: Any, gradients: Any, options: Any, needed: Any) -> Any:
-    """Only a graph that was recorded without gradients comes here, and it has not kept the log-sum-exp."""
+    """Only a graph that was recorded without gradients comes here, and it has not kept the rows' weighings."""
     arrays, general = (*saved, *[None] * (2 + MOST_TABLES)), (*options[:2], None, "", "", options[2])
-    return _masked_attention((*run("masked_attention", arrays, general), *arrays), (*gradients, None), general, needed)
+    out, _, weighing = run("masked_attention", arrays, general)
+    return _masked_attention((out, weighing, *arrays), (*gradients, None, None), general, needed)
 
 
 def _rms_norm(saved: Any, gradients: Any, options: Any, _needed: Any) -> Any:
@@ -96,7 +97,7 @@ RULES = {
     "matmul": Rule(_arrays, _matmul),
     "grouped_matmul": Rule(_arrays, _grouped_matmul),
     "attention": Rule(_arrays, _attention),
-    "masked_attention": Rule(lambda arrays, results: (*results, *arrays), _masked_attention),
+    "masked_attention": Rule(lambda arrays, results: (results[0], results[2], *arrays), _masked_attention),
     "rms_norm": Rule(_arrays, _rms_norm),
     "add_rms_norm": Rule(lambda arrays, results: (results[1], arrays[1]), _rms_norm),
     "softmax": Rule(lambda _, result: (result,), _softmax),

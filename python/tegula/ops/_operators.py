@@ -84,6 +84,14 @@ def _attended(q: Any, dim: int) -> Any:
     return q.new_empty((*q.shape[:3], dim)), _floats(q, q.shape[:3])
 
 
+def _weighed(q: Any, *_: Any) -> Any:
+    return *_attended(q, q.shape[3]), _floats(q, (*q.shape[:3], 2))
+
+
+def _like_three(*arrays: Any) -> Any:
+    return tuple(map(_like, arrays[:3]))
+
+
 def _scaled(a: Any, b: Any, *rest: Any) -> Any:
     return a.new_empty((a.shape[0], b.shape[1]), dtype=getattr(torch, rest[2]))
 
@@ -104,8 +112,8 @@ _TABLES = " ".join(["offsets? kv_offsets?", *(f"table_{number}?" for number in r
 _SIGHT = "bool causal, float? scale, int? window, str score, str mask"
 _PAGED = "float? scale, float k_scale, float v_scale, int? window, int? value_dim"
 _register("attention", "q k v", "bool causal, float? scale", _like)
-_register("masked_attention", f"q k v {_TABLES}", _SIGHT, lambda q, *_: _attended(q, q.shape[3]), 2)
-_register("attention_backward", f"q k v out lse dout dlse? {_TABLES}", _SIGHT, lambda *x: tuple(map(_like, x[:3])), 3)
+_register("masked_attention", f"q k v {_TABLES}", _SIGHT, _weighed, 3)
+_register("attention_backward", f"q k v out weighing dout dlse? {_TABLES}", _SIGHT, _like_three, 3)
 _register("paged_attention", "q k v? table lengths", _PAGED, lambda q, *x: _attended(q, x[-2] or q.shape[3]), 2)
 
 _register("rms_norm", "x weight", "float eps", _like)

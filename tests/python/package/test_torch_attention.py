@@ -1,5 +1,6 @@
 """The kinds of attention in tegula.ops, and their gradients, against PyTorch's arithmetic in float64."""
 
+import numpy as np
 import pytest
 
 import tegula
@@ -60,6 +61,27 @@ def test_packed_sequences_see_only_themselves(everywhere):
     )
 
 
+@on("cpu", "sm_90a")
+def test_what_is_not_finite_stays_in_its_packed_sequence(everywhere):
+    """Each of the two key heads has its poison in other arrays, in the padding and in the second sequence."""
+    offsets = torch.tensor([2, 40, 60, 60, 140], dtype=torch.int32)
+    is_clean, is_poisoned = torch.ones(2, 150, dtype=torch.bool)
+    is_clean[40:60] = is_poisoned[2:59] = is_poisoned[60:140] = False
+
+    def results(q, k, v, dout):
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = ops.attention(*leaves, causal=True, offsets=offsets)
+        return [x[:, :, is_clean] for x in (out, *torch.autograd.grad(out, leaves, dout))]
+
+    arrays = *heads(1, 2, 2, 150, 150, 32), normal(1, 2, 150, 32)
+    expected = results(*arrays)
+    for pair in [(0, 1), (2, 3)]:
+        poisoned = [x.clone() for x in arrays]
+        for head, which in enumerate(pair):
+            poisoned[which][0, head, is_poisoned, 5] = torch.inf if head else torch.nan
+        torch.testing.assert_close(results(*poisoned), expected, rtol=2e-3, atol=2e-3)
+
+
 @on("sm_90a")
 def test_score_and_mask_functions_are_traced_with_what_they_capture(everywhere):
     slopes, documents = torch.tensor([0.5, 0.03]), (torch.arange(150) >= torch.tensor([[128], [30]])).int()
@@ -97,6 +119,50 @@ def test_every_function_of_a_score_has_its_derivative():
     )
 
 
+def through_an_alias(s, q, k):
+    other = s
+    other += k - q
+    return s
+
+
+SCALAR, BYTES = torch.tensor(0.25), torch.arange(9, dtype=torch.uint8)
+TIMES = torch.arange(9, dtype=torch.float64) / 3 + 1.7e9
+SPELLINGS = [
+    lambda s, q, k: s.where(q >= k, -2.0) + SCALAR.where(q > 3, s),
+    lambda s, q, k: s.clamp(max=0.3) + torch.clip(s, min=SCALAR) + torch.max(s, SCALAR) + s.min(-s),
+    lambda s, q, k: torch.maximum(s, s * 1) + torch.minimum(s * 1, 2 * s - s) + torch.maximum(0 * s + s.floor(), s - s),
+    lambda s, q, k: s * ((q > 2) + (k > 2)) + ~((q > 2) * (k > 2)) + ((q > 2) + 1 + (k > 4)),
+    lambda s, q, k: s + ((q - k) * 99999) ** 2 % 7 + q * k * 2**28 % 5 + (1 << k + 30) % 3 + (k + (2**31 - 4)) % 3,
+    lambda s, q, k: s + 3 ** (k + 20) % 5 + (-1) ** (k - q) + 2 ** (q - k) % 3 + (k.floor() & 1),
+    lambda s, q, k: (s / 4) ** 5 + (s.floor() - 0.5) ** -2 + s**2.0 / 4 + s**0 + (s / 4 - 2) ** (k % 3),
+    lambda s, q, k: 1e6 * torch.tanh(s / 1e6) + torch.where(q > k, 1.0, 0.0).sqrt(),
+    lambda s, q, k: s + (TIMES[q] - TIMES[k]) + (BYTES[k] - 3) / 99 + ((k.double() + 2**40) - 2**40),
+    lambda s, q, k: s * (s.new_ones(()) + q.new_ones(()) + q.new_ones((), dtype=torch.int32)),
+    through_an_alias,
+]
+
+
+def test_spellings_mean_what_they_do_on_tensors():
+    """Each has a head of its own."""
+
+    def score_mod(s, b, h, q, k):
+        return sum(torch.where(h == head, change(s * 1, q, k), 0) for head, change in enumerate(SPELLINGS))
+
+    place = torch.meshgrid(*map(torch.arange, (1, len(SPELLINGS), 9, 9)), indexing="ij")
+    check(
+        lambda *x: ops.attention(*x, score_mod=score_mod),
+        lambda *x: reference(*x, change=lambda scores: score_mod(scores, *place))[0],
+        heads(1, len(SPELLINGS), 1, 9, 9, 8, torch.float32),
+    )
+
+
+def test_numpy_clips_by_its_keywords_and_keeps_nan():
+    q, k, v = heads(1, 1, 1, 9, 9, 8, torch.float32)
+    q[0, 0, 3, 0] = torch.nan
+    found = ops.attention(q, k, v, score_mod=lambda s, *_: np.clip(s, a_min=-0.1, a_max=0.2).relu())
+    torch.testing.assert_close(found, reference(q, k, v, change=lambda s: s.clamp(0, 0.2))[0], equal_nan=True)
+
+
 def test_a_bias_of_the_lowest_float_hides_whole_tiles():
     bias = torch.zeros(140).masked_fill(torch.arange(140) < 130, torch.finfo(torch.float32).min)
     seen = (torch.arange(140) >= 130) & (torch.arange(140) % 4 > 0)
@@ -105,6 +171,20 @@ def test_a_bias_of_the_lowest_float_hides_whole_tiles():
         "mask_mod": lambda b, h, q, k: torch.logical_and(k % 4, q.to("cpu") + 1),  # Not by their bits.
     }
     check(lambda *x: ops.attention(*x, **options), lambda *x: reference(*x, seen)[0], heads(1, 1, 1, 5, 140, 8))
+
+
+@on("cpu", "sm_90a")
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_rows_of_huge_scores_have_the_right_weights_going_back(everywhere, has_bias):
+    """Their scores are equal in threes, or, under the bias, all equal."""
+    q, k, v = heads(1, 1, 1, 8, 9, 32)
+    bias = torch.tensor([0, -1e9, torch.finfo(torch.float32).min, -1e20] * 2)
+    if not has_bias:
+        q, k = q * 10 ** (torch.arange(8) / 2)[:, None].half(), k[:, :, :3].repeat(1, 1, 3, 1) * 3000
+    out = ops.attention(q, k, v.requires_grad_(), score_mod=(lambda s, b, h, i, j: s + bias[i]) if has_bias else None)
+    weights = (q.float() @ k.float().mT / 32**0.5 + bias[:, None] * has_bias).softmax(-1)
+    found = torch.autograd.grad(out, v, torch.eye(8, 32).half().expand(out.shape))[0]
+    torch.testing.assert_close(found[..., :8].mT.float(), weights, rtol=2e-3, atol=2e-3)
 
 
 def test_the_gradient_is_refused_where_it_must_repeat_exactly():
@@ -154,6 +234,9 @@ def paged(lengths, page, kv_heads, dim, dtype):
 def test_a_paged_cache_is_decoded(everywhere, page, length, window, dtype):
     lengths = [333, 0, 2, 64]
     pages, table, own = paged(lengths, page, 2, 32, dtype)
+    for row, end in zip(table, lengths, strict=True):  # Pages that no query sees may have been given back.
+        row[: max(end - length + 1 - (window or end), 0) // page] = table[1, 0]
+    table[1:, -1] = -1
     q = normal(4, 6, length, 32, dtype=torch.bfloat16) * 2.0**20  # Beyond float16.
     options = {"window": window, "k_scale": 2.0**-20, "v_scale": 3, "return_lse": True}
     found = ops.paged_attention(q, *pages, table, torch.tensor(lengths), **options)
@@ -234,6 +317,19 @@ TABLES = [torch.ones(4) for _ in range(5)]
         ({"mask_mod": lambda b, h, q, k: Q.numpy()[q]}, "only PyTorch's tensors"),
         ({"score_mod": lambda s, *_: s.to(torch.int8)}, "cannot convert to torch.int8"),
         ({"score_mod": lambda s, *_: torch.erfinv(s)}, "cannot use `erfinv`"),
+        ({"score_mod": lambda s, *_: s.add_(1)}, "cannot use `add_`"),
+        ({"score_mod": lambda s, *_: torch.relu_(s)}, "change nothing in place"),
+        ({"score_mod": lambda s, *_: torch.clamp(s, 0, out=s)}, "the keyword `out`"),
+        ({"score_mod": lambda s, *_: torch.add(s, s, alpha=2)}, "the keyword `alpha`"),
+        ({"score_mod": lambda s, *_: torch.exp(input=s)}, "the keyword `input`"),
+        ({"score_mod": lambda s, *_: torch.max(s, 0)}, "`max` along an axis"),
+        ({"score_mod": lambda s, *_: s.max()}, "`max` with 1 operands"),
+        ({"score_mod": lambda s, *_: np.add.outer(s, s)}, "cannot use `add.outer`"),
+        ({"score_mod": lambda s, *_: s if s.is_cuda else -s}, "cannot use `is_cuda`"),
+        ({"score_mod": lambda s, *_: s.to("float16")}, "cannot convert to float16"),
+        ({"mask_mod": lambda b, h, q, k: h in {0, 1}}, "a set or a dict"),
+        ({"mask_mod": lambda b, h, q, k: Q[q] != Q[k]}, "1 indices to a tensor of 4 axes"),
+        ({"mask_mod": lambda b, h, q, k: TABLES[0][q > k]}, "a bool as an index"),
         ({"score_mod": lambda s, b, *_: torch.ones(1, requires_grad=True)[b]}, "gets no gradient"),
     ],
 )
@@ -249,6 +345,8 @@ def test_what_attention_cannot_take_is_named(options, message):
         (lambda: ops.paged_attention(Q, PAGES[0], PAGES[0], ONE[None], ONE), "pages of shape"),
         (lambda: ops.paged_attention(Q, PAGES, PAGES, ONE, ONE), "a row of the page table"),
         (lambda: ops.paged_attention(Q, PAGES, PAGES, ONE[None], ONE * 5), "more than its pages hold"),
+        (lambda: ops.paged_attention(Q, PAGES, PAGES, torch.tensor([[0, 3]]).int(), ONE * 5), "the cache lacks"),
+        (lambda: ops.latent_attention(Q, PAGES, -ONE[None], ONE, 4), "the cache lacks"),
         (
             lambda: ops.paged_attention(Q.clone().requires_grad_(), PAGES, PAGES, ONE[None], ONE).sum().backward(),
             "no derivative",

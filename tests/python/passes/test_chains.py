@@ -67,5 +67,6 @@ def test_attention_gradients_with_a_head_that_strips_do_not_divide(rng):
     scores = q.requires_grad_() @ k.mT * 20**-0.5
     out = scores.softmax(-1) @ v
     kernel = tegula.compile(attention_backward(1, 1, 20, Sight(), 32, 32, dtype="float32"), target="cpu")
-    dq, _, _ = kernel(q.detach(), k, v, out.detach(), scores.logsumexp(-1).detach(), dout, *[None] * 7)
+    weighing = torch.stack([scores.logsumexp(-1).detach() / 0.69314718, torch.zeros(1, 1, 40)], -1)
+    dq, _, _ = kernel(q.detach(), k, v, out.detach(), weighing, dout, *[None] * 7)
     torch.testing.assert_close(dq, torch.autograd.grad(out, q, dout)[0])

@@ -3,7 +3,7 @@
 import math
 
 import tegula.language as T
-from tegula.ops.programs.masks import Walk
+from tegula.ops.programs.masks import Sequence, Walk, count_spoilt, load, walk_apart, within
 
 LOG2E = math.log2(math.e)
 
@@ -29,15 +29,16 @@ def attention_backward(
     @T.prim_func
     def attention_gradients(
         Q: tensor(queries, dtype), K: tensor(keys, dtype), V: tensor(keys, dtype), Out: tensor(queries, dtype),
-        LogTotal: rows, dOut: tensor(queries, dtype), dLogTotal: rows, Offsets: offsets, KeyOffsets: offsets,
-        A: tables[0], B: tables[1], C: tables[2], D: tables[3],
+        Weighing: T.Tensor((*queries[:3], 2), "float32"), dOut: tensor(queries, dtype), dLogTotal: rows,
+        Offsets: offsets, KeyOffsets: offsets, A: tables[0], B: tables[1], C: tables[2], D: tables[3],
     ):  # fmt: skip
         dQ = T.empty(queries, dtype)
         dK, dV = (T.empty((batch, heads // fold, kv_length, dim), dtype) for _ in range(2))
         tiles = T.ceildiv(length, block_M)
         # Each tile of dQ is summed in strips of eight columns, in which what a warp adds at once lies together.
         Sum = T.alloc_global((batch, heads, tiles, T.ceildiv(block_D, 8), block_M, 8), "float32")
-        Rows = T.alloc_global((batch, heads, 2, tiles * block_M), "float32")  # Whole tiles, so that all are aligned.
+        # The weighings and means of each two rows, which a thread gets in two loads. Whole tiles keep all aligned.
+        Rows = T.alloc_global((batch, heads, tiles, block_M * 4), "float32")
         sizes = (length, kv_length), (block_M, block_N)
         walk = Walk(sight, batch, heads, *sizes, (Offsets, KeyOffsets), [A, B, C, D], by_keys=True)
 
@@ -49,16 +50,15 @@ def attention_backward(
             T.clear(Sum[b, h, x, :, :, :])
             T.reduce_sum(products, means)
             for i in T.Parallel(block_M):
-                log_total = LogTotal[b, h, top + i]
-                Rows[b, h, 0, top + i] = (
-                    math.inf if log_total == -math.inf else log_total * (1 if sight.score else LOG2E)
-                )
-                Rows[b, h, 1, top + i] = means[i] - dLogTotal[b, h, top + i] if through_log_total else means[i]
+                mean = means[i] - dLogTotal[b, h, top + i] if through_log_total else means[i]
+                for part, value in enumerate((Weighing[b, h, top + i, 0], Weighing[b, h, top + i, 1], mean, 0)):
+                    Rows[b, h, x, place_of(i, part)] = value
 
-        with T.Kernel(T.ceildiv(kv_length, block_N), heads // fold, batch, threads=threads) as (x, run, b):
+        @T.macro
+        def sum_tile(x, run, b, sequence):
             k, v = T.alloc_shared((block_N, block_D), dtype), T.alloc_shared((block_N, block_D), dtype)
             q, dout = T.alloc_shared((block_M, block_D), dtype), T.alloc_shared((block_M, block_D), dtype)
-            of_rows = T.alloc_shared((2, block_M), "float32")
+            of_rows = T.alloc_shared((block_M * 4,), "float32")
             scores = T.alloc_fragment((block_N, block_M), "float32")
             dweights = T.alloc_fragment((block_N, block_M), "float32")
             alloc_operand = T.alloc_fragment if has_whole_rows else T.alloc_shared
@@ -72,27 +72,28 @@ def attention_backward(
             def weigh(h, top, hides):
                 """Finds the softmax's weights again, and leaves in `scores` their derivatives by the products."""
                 for i, j in T.Parallel(block_N, block_M):
+                    shift, cap = of_rows[place_of(j, 0)], of_rows[place_of(j, 1)]
                     if sight.score:
                         score, slope = sight.score(walk.tables, scores[i, j] * scale, b, h, top + j, left + i)
-                        exponent = (score - of_rows[0, j]) * LOG2E
+                        exponent = T.fma(score - shift, LOG2E, cap)
                     else:
-                        exponent = scores[i, j] * (scale * LOG2E) - of_rows[0, j]
-                    weight = T.exp2(T.min(exponent, 0))  # A huge score may round up further than it did going forward.
+                        exponent = T.fma(scores[i, j], scale * LOG2E, -shift)
+                    weight = T.exp2(T.min(exponent, cap))
                     seen = walk.sees(b, h, left + i, top + j) if hides else True
                     if not is_late:
                         weights[i, j] = T.where(seen, weight, 0.0)
                     scores[i, j] = T.where(seen, weight * slope if sight.score else weight, 0.0)
 
-            T.copy(K[b, kv_head, left, 0], k)
+            load(K, b, kv_head, left, k, sequence.own)
             T.copy(V[b, kv_head, left, 0], v)
             T.clear(dk)
             T.clear(dv)
-            first, stop = walk.steps(b, run, x)
+            first, stop = sequence.steps(*walk.steps(b, run, x))
             for step in T.Pipelined(first * fold, stop * fold, num_stages=stages):
                 h, (top, is_cut) = run * fold + step % fold, walk.visit(b, run, x, step // fold)
-                T.copy(Q[b, h, top, 0], q)
-                T.copy(dOut[b, h, top, 0], dout)
-                T.copy(Rows[b, h, 0, top], of_rows)
+                load(Q, b, h, top, q, sequence.other)
+                load(dOut, b, h, top, dout, sequence.other)
+                T.copy(Rows[b, h, top // block_M, 0], of_rows)
                 T.gemm(k, q, scores, transpose_B=True, clear_accum=True)
                 T.gemm(v, dout, dweights, transpose_B=True, clear_accum=True)
                 if is_cut:
@@ -102,7 +103,8 @@ def attention_backward(
                 if not is_late:
                     T.gemm(weights, dout, dv)
                 for i, j in T.Parallel(block_N, block_M):
-                    dscores[i, j] = scores[i, j] * (dweights[i, j] - of_rows[1, j])
+                    dscore = scores[i, j] * (dweights[i, j] - of_rows[place_of(j, 2)])
+                    dscores[i, j] = dscore if within(sequence.own, left + i) & within(sequence.other, top + j) else 0
                     if is_late:
                         weights[i, j] = scores[i, j]
                 if has_whole_rows:
@@ -112,10 +114,31 @@ def attention_backward(
                 T.gemm(dscores_shared, k, dq, transpose_A=True, clear_accum=True)
                 T.gemm(dscores, q, dk)
                 for i, j in T.Parallel(block_M, block_D):
-                    T.atomic_add(Sum[b, h, top // block_M, j // 8, i, j % 8], dq[i, j])
-            T.copy(dv, dV[b, run, left, 0])
+                    if within(sequence.other, top + i):
+                        T.atomic_add(Sum[b, h, top // block_M, j // 8, i, j % 8], dq[i, j])
             for i, j in T.Parallel(block_N, block_D):
-                dK[b, run, left + i, j] = dk[i, j] * scale
+                if within(sequence.own, left + i):
+                    dV[b, run, left + i, j] = dv[i, j]
+            for i, j in T.Parallel(block_N, block_D):
+                if within(sequence.own, left + i):
+                    dK[b, run, left + i, j] = dk[i, j] * scale
+
+        with T.Kernel(T.ceildiv(kv_length, block_N), heads // fold, batch, threads=threads) as (x, run, b):
+            sum_tile(x, run, b, Sequence())
+
+        if sight.offsets:
+            Spoilt = T.alloc_global((batch, heads // fold), "int32")
+            with T.Kernel(heads // fold, batch, threads=256, name="find_spoilt") as (run, b):
+                count = T.alloc_var("int32")
+                count_spoilt(count, dK, b, run, block_N)
+                count_spoilt(count, dV, b, run, block_N)
+                for h, x, j in T.Parallel(fold, tiles, block_D):
+                    count += T.int32(not T.isfinite(Sum[b, run * fold + h, x, j // 8, 0, j % 8]))
+                Spoilt[b, run] = count
+                if count > 0:
+                    for h, x in T.grid(fold, tiles):
+                        T.clear(Sum[b, run * fold + h, x, :, :, :])
+            walk_apart(walk, Spoilt, threads, sum_tile)
 
         with T.Kernel(tiles, heads, batch, threads=threads, name="round_sums") as (x, h, b):
             for i, j in T.Parallel(block_M, block_D):
@@ -123,3 +146,8 @@ def attention_backward(
         return dQ, dK, dV
 
     return attention_gradients
+
+
+def place_of(row, part):
+    """Where a tile of `Rows` has a row's shift, cap, mean or padding."""
+    return row // 2 * 8 + part * 2 + row % 2

@@ -2,6 +2,10 @@
 
 A block owns a run of positions, queries in the forward pass and keys in the backward, and walks over tiles of the
 other kind. A `Sight` describes the attention. A `Walk` tells a block where to go, and what to hide there.
+
+A hidden pair has the weight 0, but 0 times NaN is NaN. So where a tile holds several packed sequences, one that is not
+finite spoils the others. Guarding each load would slow every call. Instead a small launch looks at the results, and a
+head that has such values is done again by `walk_apart`, one sequence at a time.
 """
 
 from collections.abc import Callable
@@ -10,6 +14,7 @@ from typing import NamedTuple
 import tegula.language as T
 
 MOST_TABLES = 4
+_BLOCKS_APART = 256  # Few, since they seldom have work.
 
 
 class Sight(NamedTuple):
@@ -44,6 +49,31 @@ class Sight(NamedTuple):
         return offsets, tables + [unused] * (MOST_TABLES - len(tables))
 
 
+class Sequence(NamedTuple):
+    """The positions that a block attends to. By default, all."""
+
+    own: tuple | None = None  # The first, and the last plus 1.
+    other: tuple | None = None
+
+    def steps(self, first, stop):
+        """Padding, and a sequence with nothing to meet, take none."""
+        return first, T.where(self.other[0] < self.other[1], stop, first) if self.other else stop
+
+
+def within(span, position):
+    return True if span is None else (span[0] <= position) & (position < span[1])
+
+
+@T.macro
+def load(Source, b, h, start, tile, span):
+    """Rows outside the span become zero."""
+    if span is None:
+        T.copy(Source[b, h, start, 0], tile)
+    else:
+        for i, j in T.Parallel(*tile.shape):
+            tile[i, j] = Source[b, h, start + i, j] if within(span, start + i) else 0
+
+
 class Walk:
     """Each pair of arguments has the queries' first. Making one launches the kernels that plan it, if any."""
 
@@ -51,7 +81,8 @@ class Walk:
         self.sight, self.tables, self.by_keys = sight, tables, by_keys
         self.own_length, self.other_length = self.turned(*lengths)
         self.own_tile, self.other_tile = self.turned(*tile)
-        self.spans = find_spans(self, *self.turned(*offsets)) if sight.offsets else None
+        self.offsets = self.turned(*offsets)
+        self.spans = find_spans(self, *self.offsets) if sight.offsets else None
         self.lists = list_tiles(self, *self.mask_place(batch, heads, 1)) if sight.mask else None
 
     def turned(self, first, second):
@@ -103,8 +134,8 @@ class Walk:
 
 @T.macro
 def find_spans(walk, Own, Other):
-    """The span of each position of packed sequences. One that belongs to no sequence meets nothing."""
-    Spans = T.alloc_global((2, walk.own_length), "int32")
+    """For each position of packed sequences, its span and the count of offsets up to it. Padding meets nothing."""
+    Spans = T.alloc_global((3, walk.own_length), "int32")
     count = Own.shape[0] - 1
     with T.Kernel(T.ceildiv(T.max(walk.own_length, count), 128), threads=128, name="find_spans") as x:
         for i in T.Parallel(128):
@@ -123,7 +154,34 @@ def find_spans(walk, Own, Other):
             low, high = walk.reach(own, T.int32(Own[T.min(passed, count)]), first, end)
             Spans[0, own] = T.min(low, end)
             Spans[1, own] = T.max(high, first)
+            Spans[2, own] = passed
     return Spans
+
+
+@T.macro
+def count_spoilt(count: T.Ref, Result, b, h, tile):
+    """Adds the elements that are not finite in the first row of each tile. What spoils another's row spoils all."""
+    for x, j in T.Parallel(T.ceildiv(Result.shape[2], tile), Result.shape[3]):
+        count += T.int32(not T.isfinite(Result[b, h, x * tile, j]))
+
+
+@T.macro
+def walk_apart(walk, Spoilt, threads, work):
+    """In each spoilt head, calls `work(x, h, b, sequence)` for each block and each sequence that it has a part of."""
+    (batch, heads), blocks = Spoilt.shape, T.ceildiv(walk.own_length, walk.own_tile)
+    count = walk.offsets[0].shape[0] - 1
+    with T.Kernel(T.min(batch * heads * blocks, _BLOCKS_APART), threads=threads, name="walk_apart") as first:
+        for job in T.serial(first, batch * heads * blocks, _BLOCKS_APART):
+            x, h, b = job % blocks, job // blocks % heads, job // blocks // heads
+            if Spoilt[b, h] > 0:
+                last = T.min((x + 1) * walk.own_tile, walk.own_length) - 1
+                for passed in T.serial(walk.spans[2, x * walk.own_tile], walk.spans[2, last] + 1):
+                    (start, end), other = (
+                        (T.int32(Offsets[T.max(passed - 1, 0)]), T.int32(Offsets[T.min(passed, count)]))
+                        for Offsets in walk.offsets
+                    )
+                    own = T.where(passed > 0, start, 0), T.where(passed <= count, end, walk.own_length)
+                    work(x, h, b, Sequence(own, other))
 
 
 @T.macro
