@@ -9,7 +9,10 @@ import tegula.language as T
 
 
 def attention_backward(heads, length, dim, causal, block_M=128, block_N=64, stages=2, threads=256):
-    """Each block owns `block_M` keys and walks over the queries. `LogTotal` is the forward pass's log-sum-exp."""
+    """Each block owns `block_M` keys and walks over the queries. `LogTotal` is the forward pass's log-sum-exp.
+
+    Its rounding is in every weight, so scores beyond some thousands need tegula.ops, which saves more for each row.
+    """
     scale = 1 / math.sqrt(dim)
     log2e = math.log2(math.e)
     matrices = T.Tensor((heads, length, dim), "float16")
