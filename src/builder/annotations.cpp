@@ -31,12 +31,17 @@ Error two_layouts(const Builder& builder, const Buffer& buffer) {
   return {builder.where, "`{}` already has a different layout", buffer->name};
 }
 
+/// Whether its elements are not those that a layout of its storage would place.
+bool is_regrouped(const Buffer& buffer) {
+  const bool on_chip = buffer->scope != Scope::Global;
+  return bits_of(buffer->type) < 8 || (on_chip && bits_of(buffer->type) != bits_of(root(buffer)->type));
+}
+
 /// The buffer whose layout an annotation of `operand` sets.
 Buffer annotated_buffer(Builder& builder, const Operand& operand) {
   builder.launch("T.annotate_layout");
   Buffer buffer = whole_buffer(builder, operand, "T.annotate_layout");
-  const bool on_chip = buffer->scope != Scope::Global;
-  if (bits_of(buffer->type) < 8 || (on_chip && bits_of(buffer->type) != bits_of(root(buffer)->type))) {
+  if (buffer->scope != Scope::Shared && is_regrouped(buffer)) {
     throw UnsupportedError(builder.where, "`{}` is packed or a view of another width, so it cannot take a layout",
                            buffer->name);
   }
@@ -94,6 +99,7 @@ void annotate_memory(Builder& builder, const Operand& operand, const MemoryLayou
         .hint("a fragment takes a T.Fragment");
   }
   check_cover(layout.shape, constant_shape(buffer), text("the layout of `{}`", buffer->name), builder.where);
+  if (is_regrouped(buffer)) return;  // Where a shared element lies changes no result.
   IndexMap map = layout.flattened();
   if (map.size > INT32_MAX / 64) {
     throw Error(builder.where, "the layout spreads `{}` over {} places, more than any device has", buffer->name,
@@ -118,7 +124,9 @@ void annotate_safe_value(Builder& builder, const Operand& operand, const Expr& v
                            operand.name());
   }
   const Expr constant = convert(value, tensor->type);
-  if (constant->op != Op::Integer && constant->op != Op::Real) {
+  bool is_constant = !constant->reads_memory;
+  walk(constant, [&](const Expr& part) { is_constant &= part->op != Op::Variable; });
+  if (!is_constant) {
     throw UnsupportedError(builder.where, "the safe value of `{}` must be a constant, not `{}`", operand.name(),
                            to_string(value));
   }

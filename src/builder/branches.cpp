@@ -148,6 +148,7 @@ void open_groups(Builder& builder, const Shape& groups) {
   builder.require_team("T.ws");
   const Launch& launch = builder.launch("T.ws");
   if (groups.empty()) throw Error(builder.where, "T.ws needs at least one group");
+  if (std::ranges::count(groups, -1) > 0) return open_if(builder, boolean(true));
   for (const int64_t group : groups) {
     if (group >= 0 && group < launch.threads / kGroupThreads) continue;
     throw Error(builder.where, "T.ws names group {} of {} threads, but the block has {} threads", group, kGroupThreads,

@@ -139,7 +139,6 @@ Buffer place_tensor(Builder& builder, const Buffer& tensor, const Expr& address)
 }
 
 Buffer allocate(Builder& builder, const std::string& name, DType type, Scope scope, const Exprs& extents) {
-  builder.launch(text("the {} `{}`", noun_for(scope), name));
   const Shape shape = tile_shape(builder, name, scope, extents);
   if (volume(shape) > kLargestAllocation / bytes_of(carrier(type))) {
     throw Error(builder.where, "the {} `{}` of shape {} and type {} is larger than the limit of {} MiB",

@@ -272,8 +272,7 @@ void Builder::append(const Stmt& stmt) {
 void Builder::emit(const Stmt& stmt) {
   if (!stmt) return;
   // What comes before the launches without doing any work is repeated at the start of each.
-  const auto* allocation = stmt.as<Allocate>();
-  if (!stmt.is<Assume, Assert>() && !(allocation && allocation->address)) launch("this statement");
+  if (!stmt.is<Assume, Assert, Allocate>()) launch("this statement");
   std::set<int64_t> defined;
   walk(stmt, [&](const Stmt& inner) {
     if (const auto* allocate = inner.as<Allocate>()) top().buffers.insert(allocate->buffer);

@@ -411,6 +411,25 @@ void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, c
   builder.emit({node, builder.where});
 }
 
+void start_bulk_copies(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
+                       Eviction eviction, int group_threads) {
+  if (group_threads < 1 || group_threads % kLanes != 0) {
+    throw Error(builder.where, "leader_scope_threads must be a positive multiple of {}, not {}", kLanes, group_threads);
+  }
+  const Launch& launch = builder.launch("T.tma_copy");
+  const auto is_agreed = [&](const Expr& start) { return static_cast<bool>(if_agreed(builder, start)); };
+  if (std::ranges::all_of(from.starts, is_agreed) && std::ranges::all_of(to.starts, is_agreed)) {
+    return start_bulk_copy(builder, from, to, barrier, eviction);
+  }
+  std::set<int> groups;
+  for (const int thread : builder.top().threads) groups.insert(thread / group_threads);
+  for (const int group : groups) {
+    open_if(builder, equal(launch.thread / group_threads, group));
+    start_bulk_copy(builder, from, to, barrier, eviction);
+    builder.close();
+  }
+}
+
 void fill(Builder& builder, const Operand& to, const Expr& value) {
   if (builder.notes.reducers.contains(to.buffer)) return start_reducer(builder, to, value);
   if (to.is_point()) return store(builder, to, value);

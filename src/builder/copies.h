@@ -17,6 +17,9 @@ void copy(Builder& builder, const Operand& from, const Operand& to, const CopyOp
 /// A copy between global and shared memory that nothing waits for. A load needs a barrier.
 void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
                      Eviction eviction);
+/// The same, once for each `group_threads` consecutive threads if those groups name different boxes.
+void start_bulk_copies(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
+                       Eviction eviction, int group_threads);
 void fill(Builder& builder, const Operand& to, const Expr& value);
 void transpose(Builder& builder, const Operand& from, const Operand& to);
 

@@ -60,6 +60,28 @@ void check_pattern(const Builder& builder, const Gemm& gemm) {
       .hint(text("each four bits of it describe {} elements of a row", gemm.sparse_group()));
 }
 
+void check_product(const Builder& builder, const Gemm& gemm) {
+  check_types(gemm, builder.where);
+  check_shapes(gemm, builder.where);
+  if (gemm.pattern) check_pattern(builder, gemm);
+  for (const Region* operand : {&gemm.a, &gemm.b}) {
+    if (operand->buffer != gemm.c.buffer || !same(operand->starts, gemm.c.starts)) continue;
+    throw Error(builder.where, "`{}` is both an operand and the result of T.gemm", gemm.c.buffer->name)
+        .hint("copy it first");
+  }
+}
+
+/// A matrix in any scope.
+Region any_matrix_of(Builder& builder, const Operand& operand, std::string_view operation) {
+  Region region = region_of(builder, operand, operation);
+  const Shape& extents = region.extents;
+  if (extents.size() < 2 || volume({extents.begin(), extents.end() - 2}) != 1) {
+    throw Error(builder.where, "{} takes matrices in the last two axes, but was given {} of `{}`", operation,
+                describe(extents), operand.name());
+  }
+  return region;
+}
+
 void check_result(Builder& builder, const Buffer& result) {
   const DType type = declared_type(result);
   if (bits_of(type) >= 8) return;
@@ -83,6 +105,32 @@ Stmt reduce_in_thread(const Reduce& reduce, const SourceLocation& where) {
     return block({reduce.clear ? assign(result, identity(reduce.combiner, reduce.to->type), where) : Stmt(), fold});
   };
   return serial_nest({kept.begin(), kept.end()}, each_result, where);
+}
+
+/// A product into a Local buffer, as loops in each thread. The innermost runs along a row of the result.
+void gemm_in_thread(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm product) {
+  const SourceLocation& where = builder.where;
+  builder.launch("T.gemm");
+  product.a = any_matrix_of(builder, a, "T.gemm");
+  product.b = any_matrix_of(builder, b, "T.gemm");
+  product.c = any_matrix_of(builder, c, "T.gemm");
+  check_product(builder, product);
+  const Expr clear = builder.snapshot("clear", truth(product.clear));
+  const DType type = c.buffer->type;
+  const auto factor = [&](const Region& matrix, bool transposed, const Expr& row, const Expr& column) {
+    return convert(read(transposed ? matrix.at(column, row) : matrix.at(row, column), where), type);
+  };
+  const auto start = [&](const Exprs& point) {
+    return write(builder, product.c.at(point[0], point[1]), number(0, type));
+  };
+  const auto add = [&](const Exprs& point) {
+    const Element total = product.c.at(point[0], point[2]);
+    const Expr left = factor(product.a, product.transpose_a, point[0], point[1]);
+    return write(builder, total,
+                 read(total, where) + left * factor(product.b, product.transpose_b, point[1], point[2]));
+  };
+  builder.emit(when(clear, serial_nest({product.m(), product.n()}, start, where)));
+  builder.emit(serial_nest({product.m(), product.k(), product.n()}, add, where));
 }
 
 /// Scans a region of run-time extents in a tile of the largest size that it can have, padded with the identity.
@@ -116,12 +164,7 @@ void scan_padded(Builder& builder, const Operand& source, const Operand& target,
 }  // namespace
 
 Region matrix_of(Builder& builder, const Operand& operand, std::string_view operation) {
-  Region region = region_of(builder, operand, operation);
-  const Shape& extents = region.extents;
-  if (extents.size() < 2 || volume({extents.begin(), extents.end() - 2}) != 1) {
-    throw Error(builder.where, "{} takes matrices in the last two axes, but was given {} of `{}`", operation,
-                describe(extents), operand.name());
-  }
+  Region region = any_matrix_of(builder, operand, operation);
   if (region.buffer->scope == Scope::Local) {
     throw Error(builder.where, "{} cannot take the local buffer `{}`", operation, operand.name())
         .hint("use T.alloc_fragment");
@@ -157,16 +200,10 @@ Gemm with_matrices(Builder& builder, const Operand& a, const Operand& b, const O
 
 void gemm(Builder& builder, const Operand& a, const Operand& b, const Operand& c, Gemm options,
           const std::optional<Operand>& pattern) {
+  if (c.buffer->scope == Scope::Local && !pattern) return gemm_in_thread(builder, a, b, c, std::move(options));
   options = with_matrices(builder, a, b, c, std::move(options), "T.gemm");
   if (pattern) options.pattern = matrix_of(builder, *pattern, "T.gemm");
-  check_types(options, builder.where);
-  check_shapes(options, builder.where);
-  if (pattern) check_pattern(builder, options);
-  for (const Region* operand : {&options.a, &options.b}) {
-    if (operand->buffer == c.buffer && same(operand->starts, options.c.starts)) {
-      throw Error(builder.where, "`{}` is both an operand and the result of T.gemm", c.name()).hint("copy it first");
-    }
-  }
+  check_product(builder, options);
   builder.emit({options, builder.where});
 }
 

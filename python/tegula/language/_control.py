@@ -51,7 +51,10 @@ class Kernel(_Body):
         prelude: str | None = None,
         cluster_dims: Any = None,
         name: str | None = None,
+        cpu_num_threads: int | None = None,
     ) -> None:
+        if cpu_num_threads is not None:
+            whole(cpu_num_threads, "cpu_num_threads", 1)
         self._prelude = prelude
         current().signature.reach_launch()
         self._grid = nodes(grid)
@@ -73,7 +76,7 @@ class Kernel(_Body):
 
 
 class ws(_Body):
-    """`with T.ws(*groups)`: the body runs on those groups of 128 threads only."""
+    """`with T.ws(*groups)`: the body runs on those groups of 128 threads only, or with -1 on all threads."""
 
     def __init__(self, *groups: int) -> None:
         self._groups = wholes(groups, "a group of T.ws")

@@ -115,7 +115,7 @@ def _is_python_integer(value: object) -> bool:
 
 
 def _binary(op: Any, on_integers: Callable[[Any, Any], Any], doc: str = "") -> Callable[[Any, Any], Any]:
-    def function(a: Any, b: Any) -> Any:
+    def function(a: Any, b: Any, *, dtype: object = None) -> Any:
         if is_vector(a) or is_vector(b):
             return on_lanes(function, a, b, packed={Op.Min: "min", Op.Max: "max"}.get(op, ""))
         if _is_python_integer(a) and _is_python_integer(b):

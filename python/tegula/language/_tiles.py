@@ -60,7 +60,10 @@ def tma_copy(
     """T.copy without the wait. A load holds `barrier`'s phase open until it lands; T.tma_store_wait awaits a store."""
     counter = None if barrier is None else operand(barrier, "barrier=")
     sides = operand(src, "T.tma_copy"), operand(dst, "T.tma_copy")
-    if cluster_mask is None:
+    if cluster_mask is None and leader_scope_threads is not None:
+        threads = whole(leader_scope_threads, "leader_scope_threads")
+        core.start_bulk_copies(builder(), *sides, counter, _eviction(eviction_policy), threads)
+    elif cluster_mask is None:
         core.start_bulk_copy(builder(), *sides, counter, _eviction(eviction_policy))
     elif counter is None:
         raise error("T.tma_copy with cluster_mask is a load, and needs barrier=")
