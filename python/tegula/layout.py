@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tegula.language._errors import core, whole
-from tegula.language._layouts import Fragment, Layout, holding
+from tegula.language._layouts import Fragment, Layout, PartialFragment, holding
 from tegula.language._values import Buffer, operand
 
 __all__ = [
     "Fragment",
     "Layout",
+    "PartialFragment",
     "make_full_bank_swizzled_layout",
     "make_fully_replicated_layout_fragment",
     "make_gemm_fragment_8x8",
@@ -19,6 +20,7 @@ __all__ = [
     "make_linear_layout",
     "make_quarter_bank_swizzled_layout",
     "make_swizzled_layout",
+    "make_tcgen05mma_swizzled_layout",
     "make_wgmma_swizzled_layout",
 ]
 
@@ -35,6 +37,9 @@ def make_swizzled_layout(buffer: Buffer, k_major: bool = True, allow_pad: bool =
 def make_wgmma_swizzled_layout(buffer: Buffer, continuity: int | None = None, k_major: bool = True) -> Layout:
     """The same as `make_swizzled_layout`, which wgmma can read."""
     return _swizzled(buffer, None)
+
+
+make_tcgen05mma_swizzled_layout = make_wgmma_swizzled_layout
 
 
 def make_linear_layout(buffer: Buffer) -> Layout:

@@ -112,6 +112,9 @@ void bind_operands(nb::module_& module) {
       .def_prop_ro("scope", [](const Operand& operand) { return static_cast<int>(operand.buffer->scope); })
       .def_prop_ro("is_point", &Operand::is_point)
       .def_prop_ro("shape", &Operand::shape)
+      .def_prop_ro("whole", [](const Operand& operand) { return Operand::whole(operand.buffer); })
+      .def_ro("starts", &Operand::starts)
+      .def_prop_ro("box", &Operand::box)
       .def_prop_ro("strides", [](const Operand& operand) { return strides_of(operand.buffer); })
       .def(
           "subscript",
@@ -149,6 +152,8 @@ void bind_layouts(nb::module_& module) {
            [](const ThreadLayout& layout, const Shape& counts, bool on_threads, bool last_axis_fastest) {
              return layout.repeated(counts, on_threads, last_axis_fastest, user_line());
            })
+      .def("reshaped",
+           [](const ThreadLayout& layout, const Shape& extents) { return layout.reshaped(extents, user_line()); })
       .def("thread_at",
            [](const ThreadLayout& layout, const Exprs& index) { return layout.thread_at(index, user_line()); });
   module.def("thread_layout",

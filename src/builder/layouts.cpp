@@ -265,6 +265,14 @@ ThreadLayout ThreadLayout::repeated(const Shape& counts, bool on_threads, bool l
   return result;
 }
 
+ThreadLayout ThreadLayout::reshaped(const Shape& extents, const SourceLocation& where) const {
+  check_shape(extents, where);
+  if (volume(extents) != volume(shape)) {
+    throw Error(where, "a layout of shape {} cannot be reshaped to {}", describe(shape), describe(extents));
+  }
+  return {extents, replicas, thread, slot};
+}
+
 Expr ThreadLayout::thread_at(const Exprs& index, const SourceLocation& where) const {
   const Expr element = row_major(checked_index(index, shape, where), shape);
   const auto constant = element.constant();

@@ -40,6 +40,8 @@ struct ThreadLayout {
   ThreadLayout replicated(int64_t copies, const SourceLocation& where) const;
   ThreadLayout repeated(const Shape& counts, bool on_threads, bool last_axis_fastest,
                         const SourceLocation& where) const;
+  /// Each element keeps its row-major position.
+  ThreadLayout reshaped(const Shape& extents, const SourceLocation& where) const;
   /// The thread of replica 0.
   Expr thread_at(const Exprs& index, const SourceLocation& where) const;
   /// The layout of the corner that has these extents. Refuses one that does not cover them, or that needs more than

@@ -23,6 +23,7 @@ from tegula.language._memory import *  # noqa: F403
 from tegula.language._ordering import *  # noqa: F403
 from tegula.language._queries import *  # noqa: F403
 from tegula.language._refused import refused as _refused_name
+from tegula.language._roles import *  # noqa: F403
 from tegula.language._schedulers import *  # noqa: F403
 from tegula.language._statements import *  # noqa: F403
 from tegula.language._tensor_memory import *  # noqa: F403

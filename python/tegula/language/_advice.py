@@ -22,12 +22,8 @@ INSTEAD = {
         "TensorCoreIntrinEmitter* mma_fill mma_store mma_store_index_map get_ldmatrix_offset get_mma_micro_size"
     ),
     "tegula.layout.make_swizzled_layout": "get_swizzle_layout",
-    "T.alloc_reducer, or T.Fragment with `replicate`": "PartialFragment",
     # Schedules by hand.
-    "T.ws, T.alloc_barrier and T.Pipelined": (
-        "WSID WSInstr WSOpRef WSPipeline WSRole WSSchedule WSScope WSSync WSSyncKind WarpSpecializeFrame ws_op "
-        "annotate_ws_schedule annotate_ws_pipeline_depth"
-    ),
+    "T.ws, T.alloc_barrier and T.Pipelined": "WarpSpecializeFrame",
     "T.alloc_barrier and T.barrier_wait": "create_barriers ptx_init_barrier_thread_count ptx_wait_barrier",
     "T.tma_copy": "ptx_cp_async_bulk tma_load_2sm",
     "host arrays as ordinary arguments, which a call copies to the GPU and back": "annotate_host_mapped_buffers",

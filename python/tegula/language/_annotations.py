@@ -6,7 +6,7 @@ from collections.abc import ItemsView, Mapping
 from typing import Any
 
 from tegula.language._errors import core, error, flag, plain_text, shown, whole
-from tegula.language._layouts import Fragment, Layout
+from tegula.language._layouts import Fragment, Layout, PartialFragment
 from tegula.language._trace import builder, current
 from tegula.language._values import node, operand
 
@@ -33,6 +33,8 @@ def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
     """Gives fragments a T.Fragment, and shared buffers or global tensors a T.Layout or a bare function."""
     for buffer, layout in _items(layout_map, "T.annotate_layout"):
         target = operand(buffer, "T.annotate_layout")
+        if isinstance(layout, PartialFragment):
+            continue
         if isinstance(layout, Fragment):
             core.annotate_threads(builder(), target, layout._layout)
         else:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from tegula import _core
 from tegula.language._dtype import DType
 from tegula.language._errors import core, error, flag, shown, unsupported, whole, wholes
+from tegula.language._math import index_to_coordinates
 from tegula.language._trace import aside
 from tegula.language._values import Expr, folded, nodes
 
-__all__ = ["Fragment", "Layout"]
+__all__ = ["Fragment", "Layout", "PartialFragment"]
 
 _Kind = TypeVar("_Kind", "Layout", "Fragment")
 
@@ -40,6 +43,15 @@ def _index(index: tuple[Any, ...]) -> list[Any]:
     return nodes(index[0] if len(index) == 1 else index)
 
 
+def _row_major(index: Sequence[Any], shape: Sequence[int]) -> Any:
+    return sum(value * math.prod(shape[axis + 1 :]) for axis, value in enumerate(index))
+
+
+def _places(layout: Layout | Fragment) -> tuple[Sequence[int], ...]:
+    table = _core.layout_table(layout._layout)
+    return table.shape, table.offsets, table.threads, table.slots
+
+
 class Layout:
     """A one-to-one function from an index to an offset or to a list of coordinates."""
 
@@ -62,6 +74,45 @@ class Layout:
     def get_output_shape(self) -> list[int]:
         """One more than the largest value of each coordinate."""
         return list(self._layout.extents)
+
+    def map_linearized_forward_index(self, index: Any) -> Any:
+        """The row-major position of an index's coordinates."""
+        return _row_major(self(index), self.get_output_shape())
+
+    def expand(self, leading_shape: Any) -> Layout:
+        """Adds axes in front, each of which is also a coordinate."""
+        added = wholes(leading_shape, "leading_shape", 1)
+        count = len(added)
+        return Layout([*added, *self.get_input_shape()], lambda *index: [*index[:count], *self(index[count:])])
+
+    def repeat(self, dim: int, factor: int) -> Layout:
+        """Tiles the layout along one axis. The number of the copy becomes the first coordinate."""
+        shape = self.get_input_shape()
+        if not -len(shape) <= whole(dim, "dim") < len(shape):
+            raise error(f"dim is {dim}, but the layout has the shape {shape}")
+        if whole(factor, "factor", 1) == 1:
+            return self
+        length = shape[dim]
+        shape[dim] *= factor
+
+        def place(*index: Any) -> list[Any]:
+            within = list(index)
+            copy, within[dim] = divmod(index[dim], length)
+            return [copy, *self(within)]
+
+        return Layout(shape, place)
+
+    def reshape(self, shape: Any) -> Layout:
+        """The same places for indices of another shape, paired in row-major order."""
+        old, new = self.get_input_shape(), _constant_shape(shape)
+        if math.prod(old) != math.prod(new):
+            raise error(f"a layout of shape {tuple(old)} cannot be reshaped to {tuple(new)}")
+        return Layout(new, lambda *index: self(index_to_coordinates(_row_major(index, new), old)))
+
+    def is_equal(self, other: Layout) -> bool:
+        """Whether both give the same coordinates for the same indices."""
+        is_alike = isinstance(other, Layout) and self.get_output_shape() == other.get_output_shape()
+        return is_alike and _places(self) == _places(other)
 
     def __repr__(self) -> str:
         return f"Layout({self.get_input_shape()} -> {self.get_output_shape()})"
@@ -109,6 +160,14 @@ class Fragment:
         """The extents of the indices that it takes."""
         return list(self._layout.shape)
 
+    def reshape(self, shape: Any) -> Fragment:
+        """The same threads and slots for indices of another shape, paired in row-major order."""
+        return holding(Fragment, self._layout.reshaped(_constant_shape(shape)))
+
+    def is_equal(self, other: Fragment) -> bool:
+        """Whether both have one shape, and give each element the same threads and slots."""
+        return isinstance(other, Fragment) and _places(self) == _places(other)
+
     def get_thread_size(self) -> int:
         """The number of threads that it spans."""
         return int(self._layout.threads())
@@ -121,6 +180,23 @@ class Fragment:
         return (
             f"Fragment({self.get_input_shape()}, threads={self.get_thread_size()}, replicate={self._layout.replicas})"
         )
+
+
+class PartialFragment(Fragment):
+    """A hint on which threads hold shares of each element of a T.alloc_reducer. It is checked, and has no effect."""
+
+    def __init__(
+        self,
+        shape: Any,
+        forward_fn: Callable[..., Any] | None = None,
+        forward_thread_fn: Callable[..., Any] | None = None,
+        replicate: int = 1,
+        forward_index_fn: Callable[..., Any] | None = None,
+        combine: int | None = None,
+    ) -> None:
+        super().__init__(shape, forward_fn, forward_thread_fn, replicate, forward_index_fn)
+        if combine is not None and replicate % whole(combine, "combine", 1):
+            raise error(f"combine is {combine}, which does not divide replicate, {replicate}")
 
 
 def holding(kind: type[_Kind], layout: Any) -> _Kind:

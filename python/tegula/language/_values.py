@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -292,6 +292,13 @@ class Expr:
         return f"`{self}`"
 
 
+class Range(NamedTuple):
+    """The indices from `min` on, of which there are `extent`."""
+
+    min: Any
+    extent: Any
+
+
 class _Place:
     """A buffer or a part of one."""
 
@@ -309,6 +316,21 @@ class _Place:
     def dtype(self) -> DType:
         """The type of its elements."""
         return self._dtype
+
+    @property
+    def buffer(self) -> Buffer:
+        """The whole buffer that it lies in."""
+        return self if isinstance(self, Buffer) and self._written.is_whole else Buffer(self._written.whole, self._dtype)
+
+    @property
+    def indices(self) -> list[Any]:
+        """Those of its first element, on each axis of `buffer`."""
+        return [folded(start) for start in self._operand.starts[: len(self.buffer.shape)]]
+
+    @property
+    def region(self) -> list[Range]:
+        """Its part of each axis of `buffer`."""
+        return [Range(*axis) for axis in zip(self.indices, map(folded, self._operand.box), strict=False)]
 
 
 class Point(_Place, Expr):

@@ -229,3 +229,175 @@ def test_a_null_pointer_stands_for_any_in_a_compile():
     x = np.zeros(5, "int32")
     count.compile(P=T.ptr(), n=5)(x)
     np.testing.assert_array_equal(x, np.arange(5))
+
+
+def test_buffers_made_before_the_launches_serve_each_of_them(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((16, 32), "int32"), Y: T.Tensor((16, 32), "int32"), Z: T.Tensor((16,), "int32")):
+        tile, held = T.alloc_shared((16, 32), "int32"), T.alloc_fragment((16, 32), "int32")
+        sums, own = T.alloc_fragment((16,), "int32"), T.alloc_local((1,), "int32")
+        with T.Kernel(1, threads=64):
+            own[0] = 3
+            T.copy(X, tile)
+            for i, j in T.Parallel(16, 32):
+                held[i, j] = tile[15 - i, j] * own[0]
+            T.copy(held, Y)
+        with T.Kernel(1, threads=32):
+            T.copy(Y, held)
+            T.reduce_sum(held, sums)
+            T.copy(sums, Z)
+
+    x = rng.integers(-9, 9, (16, 32), dtype="int32")
+    y, z = compile_for(program, out_idx=[1, 2])(x)
+    np.testing.assert_array_equal(y, 3 * x[::-1])
+    np.testing.assert_array_equal(z, y.sum(axis=1))
+
+
+def test_each_thread_multiplies_into_its_own_array(compile_for, rng):
+    @T.prim_func
+    def program(A: T.Tensor((32, 6, 3), "float16"), B: T.Tensor((5, 6), "float16"), C: T.Tensor((32, 3, 5))):
+        with T.Kernel(1, threads=32):
+            thread = T.get_thread_binding()
+            a, b, c = (
+                T.alloc_local((6, 3), "float16"),
+                T.alloc_shared((5, 6), "float16"),
+                T.alloc_local((3, 5), "float"),
+            )
+            T.copy(A[thread, :, :], a)
+            T.copy(B, b)
+            T.fill(c, 7)
+            for k in range(2):
+                left, right = a[k * 3 : k * 3 + 3, :], b[:, k * 3 : k * 3 + 3]
+                T.gemm(left, right, c, transpose_A=True, transpose_B=True, clear_accum=k == 0)
+            T.copy(c, C[thread, :, :])
+
+    a, b = (rng.integers(-4, 5, shape).astype("float16") for shape in [(32, 6, 3), (5, 6)])
+    np.testing.assert_array_equal(compile_for(program, out_idx=2)(a, b), np.einsum("tki,jk->tij", a, b))
+
+
+def test_a_product_in_the_style_of_tilelangs_cpu_kernels(rng):
+    @T.prim_func
+    def program(A: T.Tensor((20, 24)), B: T.Tensor((24, 8)), C: T.Tensor((20, 8))):
+        with T.Kernel(3, cpu_num_threads=2) as block:
+            a, b, c = (T.alloc_local((8, 8), "float32") for _ in range(3))
+            T.clear(c)
+            for k in T.serial(3):
+                T.copy(A[block * 8, k * 8], a)
+                T.copy(B[k * 8, 0], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[block * 8, 0])
+
+    a, b = (rng.integers(-4, 5, shape).astype("float32") for shape in [(20, 24), (24, 8)])
+    np.testing.assert_array_equal(tegula.compile(program, out_idx=2, target="c")(a, b), a @ b)
+
+
+@pytest.mark.parametrize("dtype, value", [("float16", 0.5), ("float16", -0.0), ("float32", -np.inf)])
+def test_a_safe_value_may_be_a_converted_constant(compile_for, dtype, value):
+    @T.prim_func
+    def program(X: T.Tensor((3, 8), dtype), Y: T.Tensor((4, 8), dtype)):
+        with T.Kernel(1, threads=32):
+            T.annotate_safe_value({X: T.cast(value, dtype) if np.isfinite(value) else -T.infinity("float16")})
+            tile = T.alloc_shared((4, 8), dtype)
+            T.copy(X[0, 0], tile)
+            T.copy(tile, Y)
+
+    x = np.arange(24).reshape(3, 8).astype(dtype)
+    assert compile_for(program, out_idx=1)(x).tobytes() == np.vstack([x, np.full(8, value, dtype)]).tobytes()
+
+
+def test_each_warp_moves_its_own_row_in_bulk(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((8, 64)), Y: T.Tensor((8, 64))):
+        with T.Kernel(2, threads=128) as block:
+            warp, lane = T.get_warp_idx(), T.get_lane_idx()
+            rows, landed = T.alloc_shared((4, 64), "float32"), T.alloc_barrier([32] * 4)
+            T.tma_copy(X[block * 4 + warp, :], rows[warp, :], barrier=landed[warp], leader_scope_threads=32)
+            T.barrier_arrive(landed[warp])
+            T.barrier_wait(landed[warp], 0)
+            for half in range(2):
+                rows[warp, half * 32 + lane] += warp
+            T.sync_threads()
+            T.tma_copy(rows[warp, :], Y[block * 4 + warp, :], leader_scope_threads=32)
+            T.tma_store_wait()
+
+    x = rng.integers(0, 99, (8, 64)).astype("float32")
+    np.testing.assert_array_equal(compile_for(program, out_idx=1)(x), x + np.arange(8)[:, None] % 4)
+
+
+def test_group_minus_one_is_every_thread(compile_for):
+    @T.prim_func
+    def program(X: T.Tensor((160,), "int32")):
+        with T.Kernel(1, threads=160), T.ws(-1):
+            X[T.get_thread_binding()] = T.shift_left(T.get_thread_binding(), 1, dtype="int32")
+
+    np.testing.assert_array_equal(on_host(compile_for(program, out_idx=0)()), np.arange(160) * 2)
+
+
+def test_hints_for_tilelangs_scheduler_leave_the_code_alone():
+    def source(hinted):
+        @T.prim_func
+        def program(X: T.Tensor((64, 32), "float16"), Y: T.Tensor((32,))):
+            with T.Kernel(1):
+                tile, total = T.alloc_shared((32, 32), "float16"), T.alloc_reducer((32,), "float32")
+                pairs = T.view(tile, (32, 16), "int32")
+                if hinted:
+                    steps = [T.WSSync.producer_acquire("tiles"), "load", T.WSSync.producer_commit("tiles", stage=1)]
+                    roles = [T.WSRole("loader", warps_lo=4, warps_hi=5, max_nreg=24)]
+                    scopes = [T.WSScope(T.WSScope.ROOT, {"loader": steps})]
+                    T.annotate_ws_schedule(T.WSSchedule(8, roles, [T.WSPipeline("tiles", [tile], depth=2)], scopes))
+                    T.annotate_ws_pipeline_depth({tile: 2})
+                    shares = T.PartialFragment((32,), forward_thread_fn=lambda i, share: i * 4 + share, replicate=4)
+                    T.annotate_layout({total: shares, pairs: tegula.layout.make_swizzled_layout(pairs)})
+                T.reducer_init(total)
+                for k in T.serial(2, annotations={T.WSID: "loop"}):
+                    with T.ws_op("load"):
+                        T.copy(X[k * 32, 0], tile)
+                    for i, j in T.Parallel(32, 32):
+                        T.reducer_update(total[i], tile[i, j])
+                T.finalize_reducer(total, Y)
+
+        return tegula.lower(program, "cuda:sm_90a").kernel_source
+
+    assert source(True) == source(False)
+
+
+def test_layouts_are_built_from_others():
+    padded = T.Layout((4, 6), lambda i, j: i * 7 + j)
+    assert padded.expand([2, 3])(1, 2, 3, 4) == [1, 2, 25] and padded.expand(2).get_output_shape() == [2, 27]
+    assert padded.repeat(-1, 3)(1, 14) == [2, 9] and padded.repeat(0, 2).get_input_shape() == [8, 6]
+    assert padded.repeat(0, 2).map_linearized_forward_index([5, 2]) == 27 + 9
+    assert padded.reshape([24]).is_equal(T.Layout((24,), lambda i: i + i // 6))
+    assert not padded.is_equal(T.Layout((4, 6), lambda i, j: (3 - i) * 7 + j))
+
+    flat = make_gemm_fragment_8x8().reshape([64])
+    assert flat.is_equal(T.Fragment((64,), forward_fn=lambda i: (i // 2, i % 2)))
+    assert not flat.is_equal(make_gemm_fragment_8x8_transposed().reshape([64]))
+    for layout in (padded, flat):
+        with pytest.raises(tegula.Error, match=r"cannot be reshaped to \(5, 5\)"):
+            layout.reshape([5, 5])
+
+
+def test_a_macro_can_take_a_region_apart(compile_for):
+    @T.macro
+    def number(part):
+        top, left = part.region
+        for i, j in T.Parallel(top.extent, left.extent):
+            part.buffer[top.min + i, left.min + j] = part.indices[0] * 10 + j
+
+    @T.prim_func
+    def program(X: T.Tensor((4, 6), "int32")):
+        with T.Kernel(2, threads=32) as block:
+            number(X[block + 1, 2:5])
+
+    compile_for(program)(x := np.zeros((4, 6), "int32"))
+    np.testing.assert_array_equal(x, np.pad([[10, 11, 12], [20, 21, 22]], [(1, 1), (2, 1)]))
+
+
+def test_jit_over_a_program_compiles_it():
+    @tegula.jit(out_idx=-1, target="cpu")
+    @T.prim_func
+    def double(X: T.Tensor(4), Y: T.Tensor(4)):
+        with T.Kernel(4, threads=1) as i:
+            Y[i] = 2 * X[i]
+
+    assert double(np.arange(4, dtype="float32")).tolist() == [0, 2, 4, 6]
