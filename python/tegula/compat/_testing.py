@@ -19,7 +19,7 @@ import tegula
 from tegula.compat._hardware import capability, has_cuda, has_metal
 from tegula.interop import _arrays
 from tegula.interop._outputs import torch_family
-from tegula.language._errors import error
+from tegula.language._errors import error, one_of
 from tegula.language._parameters import KernelParam
 
 
@@ -61,8 +61,21 @@ def _skip_unless(holds: bool, need: str) -> Any:
     return importlib.import_module("pytest").mark.skipif(not holds, reason=f"needs {need}")
 
 
-def _requires(is_present: Callable[[], bool], need: str) -> Callable[[Any], Any]:
-    return lambda test: _skip_unless(is_present(), need)(test)
+class _Requirement:
+    """Decorates a test, bare or with the `support_required` that says how much of a device the test needs."""
+
+    def __init__(self, is_present: Callable[[], bool], need: str) -> None:
+        self._is_present = is_present
+        self._need = need
+
+    def marks(self, support_required: str = "compile-and-run") -> list[Any]:
+        levels = "compile-and-run", "compile-only", "optional"
+        is_optional = one_of(support_required, "support_required", levels) == "optional"
+        return [_skip_unless(is_optional or self._is_present(), self._need)]
+
+    def __call__(self, func: Any = None, *, support_required: str = "compile-and-run") -> Any:
+        (mark,) = self.marks(support_required)
+        return mark if func is None else mark(func)
 
 
 def _requires_capability(major_version: int, minor_version: int = 0, mode: str = "ge") -> Any:
@@ -115,14 +128,14 @@ def helpers() -> dict[str, dict[str, Any]]:
             "process_func": _print_latency,
             "regression": _run_regressions,
             "requires_cuda_compute_version": _requires_capability,
-            "requires_llvm": lambda test: test,
-            "requires_metal": _requires(has_metal, "an Apple GPU"),
+            "requires_llvm": _Requirement(lambda: True, "a CPU"),
+            "requires_metal": _Requirement(has_metal, "an Apple GPU"),
             "requires_package": lambda *names: _skip_unless(all(map(importlib.util.find_spec, names)), str(names)),
             "torch_assert_close": _assert_close,
             "without_kernel_cache": _without_cache,
-            **{f"requires_{name}": _requires(has_cuda, "a CUDA GPU") for name in ("cuda", "cuda_or_cdna", "gpu")},
+            **{f"requires_{name}": _Requirement(has_cuda, "a CUDA GPU") for name in ("cuda", "cuda_or_cdna", "gpu")},
             **{
-                f"requires_{name}": _requires(lambda: False, f"{name}, which is no target of Tegula's")
+                f"requires_{name}": _Requirement(lambda: False, f"{name}, which is no target of Tegula's")
                 for name in ("ascend", "cdna", "cutedsl", "gfx950", "rocm")
             },
             **{

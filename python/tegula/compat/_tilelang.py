@@ -11,10 +11,11 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import tegula
 import tegula.language as T
@@ -22,8 +23,8 @@ from tegula import sparse
 from tegula.compat import _analyzer, _hardware, _testing, _visitors
 from tegula.compat._modules import StandIn, add_module
 from tegula.compat._startup.sitecustomize import TILELANG_VERSION
-from tegula.interop import _arrays
-from tegula.jit import JITFunction, _callbacks
+from tegula.interop import _arrays, _outputs
+from tegula.jit import JITFunction, _callbacks, kernel
 from tegula.language import _emitters, _values
 from tegula.language._errors import unsupported
 from tegula.language._parameters import KernelParam
@@ -92,6 +93,43 @@ def _no_event(*_arguments: Any, **_keywords: Any) -> None:
     """A marker for the IKET profiler. Its session is refused, so nothing could record the event."""
 
 
+class _PassContext:
+    """TVM's `with` block, whose `config` is the `pass_configs` of each `lower` in it. A compile has its own."""
+
+    _entered: ClassVar[ContextVar[_PassContext | None]] = ContextVar("pass_context", default=None)
+
+    def __init__(
+        self,
+        opt_level: int = 2,
+        required_pass: object = None,
+        disabled_pass: object = None,
+        instruments: object = None,
+        config: Mapping[Any, object] | None = None,
+    ) -> None:
+        if instruments:
+            raise unsupported("a PassContext cannot have instruments", "use `tegula show --ir` to watch the passes")
+        self.opt_level, self.config = opt_level, dict(config or {})
+
+    @classmethod
+    def current(cls) -> _PassContext:
+        return cls._entered.get() or cls()
+
+    def __enter__(self) -> _PassContext:
+        self._outer = self._entered.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._entered.reset(self._outer)
+
+
+def _lower(func: T.PrimFunc, target: Any = None, target_host: Any = None, **options: Any) -> kernel.LoweredKernel:
+    return kernel.lower(func, target, **{"pass_configs": _PassContext.current().config, **options})
+
+
+def _in_scope(scope: str) -> Callable[..., bool]:
+    return lambda buffer, allow_dynamic=True: bool(buffer.buffer.scope() == scope)
+
+
 def _helpers() -> dict[str, dict[str, Any]]:
     """For each list of modules, the names that work in them."""
     return {
@@ -103,7 +141,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
         ".cache": {"cached": tegula.compile},
         ".dtypes .language.dtypes": {name: value for name, value in vars(T).items() if isinstance(value, T.dtype)},
         ".engine .engine.param": {"KernelParam": KernelParam},
-        ".engine .engine.lower": {"lower": tegula.lower},
+        " .engine .engine.lower": {"lower": _lower},
         ".env": {
             "CUDA_HOME": os.environ.get("CUDA_HOME", ""),
             "ROCM_HOME": "",
@@ -129,6 +167,13 @@ def _helpers() -> dict[str, dict[str, Any]]:
         },
         ".transform .transform.pass_config": {"PassConfigKey": tegula.PassConfigKey},
         ".transform .transform.simplify": dict.fromkeys(["apply_simplify", "simplify_prim_func"], lambda func: func),
+        ".transform .tvm.transform .tvm.ir.transform": {"PassContext": _PassContext},
+        ".utils .utils.language": {
+            "is_fragment": _in_scope("local.fragment"),
+            **{f"is_{scope}": _in_scope(scope) for scope in ("global", "local", "shared")},
+            "retrieve_shape": lambda obj: [axis.extent for axis in obj.region],
+            "retrieve_stride": lambda obj: list(obj.buffer.strides),
+        },
         ".tvm .tvm.runtime": {"DataType": T.dtype},
         ".tvm.ir": {"PrimExpr": T.PrimExpr},
         ".tvm.te": {"var": T.dynamic, "size_var": T.dynamic},
@@ -176,6 +221,7 @@ def find(name: str) -> ModuleSpec | None:
 with contextlib.suppress(ImportError):
     importlib.import_module("torch")
 _arrays.normal_mean = -1
+_outputs.host_prefers_torch = True
 
 if "TILELANG_DEFAULT_TARGET" in os.environ:
     os.environ.setdefault("TEGULA_TARGET", os.environ["TILELANG_DEFAULT_TARGET"])

@@ -13,6 +13,9 @@ import numpy as np
 from tegula._core import UnsupportedError
 from tegula.interop.device_array import DeviceArray
 
+host_prefers_torch = False
+"""Whether a kernel with no input gives PyTorch's tensors on the host too, as a script for TileLang expects."""
+
 
 def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int], dtype: str) -> object:
     """An uninitialised tensor: in an input's library, or else NumPy's. Strides count elements.
@@ -27,7 +30,7 @@ def allocate(inputs: list[Any], device: str, shape: list[int], strides: list[int
         for tensor in inputs:
             if isinstance(tensor, torch.Tensor):
                 return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=tensor.device)
-        if not inputs and device != "cpu" and (place := torch_device(torch, device)):
+        if not inputs and (device != "cpu" or host_prefers_torch) and (place := torch_device(torch, device)):
             return torch.empty_strided(shape, strides, dtype=torch_dtype(torch, dtype), device=place)
     if inputs and device != "cpu":
         return _beside_others(inputs, shape, strides, numpy_dtype(dtype))

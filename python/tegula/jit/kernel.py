@@ -119,7 +119,7 @@ class JITKernel(LoweredKernel):
         """The kernel itself, which takes PyTorch's tensors."""
         return self
 
-    adapter = func = torch_function
+    adapter = artifact = func = torch_function
 
     @property
     def n_regs(self) -> int | None:
@@ -199,8 +199,14 @@ def lower(
     *,
     pass_configs: Mapping[Any, object] | None = None,
     compile_flags: str | Sequence[str] | None = None,
+    target_host: str | None = None,
+    enable_host_codegen: bool = False,
+    enable_device_compile: bool = False,
 ) -> LoweredKernel:
-    """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a"."""
+    """Generates a program's source, with no device and no other compiler. "auto" and "cuda" mean "cuda:sm_90a".
+
+    The last three keywords are TileLang's, and have no effect.
+    """
     origin = request(func, target, pass_configs)
     flags = compiler_flags(func, pass_configs, compile_flags)
     return _lower(origin._replace(program=_core.inline_headers(origin.program, flags)), flags)

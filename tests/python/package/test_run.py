@@ -243,3 +243,48 @@ def test_tilelangs_tests_run_with_pytorchs_tensors(run):
             tilelang.testing.main()
     """
     assert "1 passed, 1 skipped" in printed(run(["test_it.py"], {"test_it.py": script}, torch=True))[-1]
+
+
+def test_a_pass_context_configures_the_lowerings_in_it(run):
+    script = """
+        import tilelang
+        import tilelang.language as T
+        from tilelang import tvm
+        from tilelang.utils.language import is_fragment, is_shared, retrieve_shape
+
+        @T.prim_func
+        def square(A: T.Tensor((64, 64), "float16"), C: T.Tensor((64, 64))):
+            with T.Kernel(1):
+                a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+                print(is_shared(a[0, 0]), is_shared(c), is_fragment(c), retrieve_shape(a[3, 8:24]))
+                T.copy(A, a)
+                T.gemm(a, a, c, clear_accum=True)
+                T.copy(c, C)
+
+        def uses_wgmma():
+            return "wgmma" in tilelang.lower(square, target="cuda", enable_device_compile=False).kernel_source
+
+        with tvm.transform.PassContext(opt_level=3, config={"tl.disable_wgmma": True}):
+            print(uses_wgmma())
+        print(uses_wgmma())
+    """
+    assert printed(run(["main.py"], {"main.py": script})) == ["True False True [1, 16]", "False", "True"]
+
+
+def test_marks_take_a_level_and_a_kernel_with_no_input_gives_a_tensor(run):
+    pytest.importorskip("torch")
+    script = """
+        import pytest, tilelang, tilelang.testing, torch
+        import tilelang.language as T
+
+        @T.prim_func
+        def ones(A: T.Tensor(4)):
+            with T.Kernel(1):
+                T.fill(A, 1)
+
+        @tilelang.testing.requires_rocm(support_required="optional")
+        @pytest.mark.parametrize("size", [4, pytest.param(5, marks=tilelang.testing.requires_ascend.marks())])
+        def test_ones(size):
+            assert torch.equal(tilelang.compile(ones, 0)(), torch.ones(size))
+    """
+    assert "1 passed, 1 skipped" in printed(run(["-m", "pytest", "test_it.py"], {"test_it.py": script}, torch=True))[-1]
