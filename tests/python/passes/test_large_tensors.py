@@ -217,3 +217,20 @@ def test_an_offset_from_a_page_table_is_exact_however_it_reaches_the_index(optio
     cache[32_900 * page :][:4] = [1, 2, 3, 4]
     out = tegula.compile(main, out_idx=-1, **options)(cache, cache, np.array([32_900], "int32"))
     assert out.tolist() == [[1, 2, 3, 4]] * 6
+
+
+@pytest.mark.parametrize("options", [{"target": "cpu"}, {"target": "cuda:sm_80", "simulate": True}], ids=["cpu", "gpu"])
+def test_a_while_counts_on_past_the_end_of_an_int32(options):
+    @T.prim_func
+    def main(A: T.Tensor((ROWS * COLUMNS,), "int8"), first: T.int32, Sums: T.Tensor((4, 32), "int32")):
+        with T.Kernel(4, threads=32) as block:
+            lane, row = T.get_thread_binding(), first + block
+            at, total = T.alloc_var("int32", init=row * COLUMNS + lane), T.alloc_var("int32")
+            while at < (row + 1) * COLUMNS:
+                total += A[at]
+                at += 32
+            Sums[block, lane] = total
+
+    a = np.zeros(ROWS * COLUMNS, "int8")
+    a[-4 * COLUMNS :] = 1  # The second of these rows has element 2^31.
+    assert tegula.compile(main, out_idx=-1, **options)(a, ROWS - 4).sum(1).tolist() == [COLUMNS] * 4

@@ -56,6 +56,23 @@ def test_a_while_may_count_across_more_than_an_int32_holds(start, compile_for):
         assert kernel(bound)[0] == len(range(start, bound, 50_000))
 
 
+def test_threads_stay_in_lockstep_where_some_count_from_below_zero(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((150,), "int32"), Y: T.Tensor((256,), "int32"), bound: T.int32):
+        with T.Kernel(threads=64):
+            tile, at = T.alloc_shared((256,), "int32"), T.alloc_var("int32", init=T.get_thread_binding() - 5)
+            T.clear(tile)
+            while at < bound:
+                tile[at + 5] = tile[(at + 33) % 256] + X[at]
+                at += 64
+            T.copy(tile, Y)
+
+    x, expected = rng.integers(1, 99, 150, dtype="int32"), np.zeros(256, "int32")
+    for at in np.split(np.arange(-5, 150), [64, 128]):
+        expected[at + 5] = expected[at + 33] + np.where(at < 0, 0, x[at])
+    np.testing.assert_array_equal(compile_for(program, out_idx=1)(x, 150), expected)
+
+
 def test_a_light_loop_of_unknown_length_goes_in_chunks(compile_for, rng):
     n = T.dynamic("n")
 
