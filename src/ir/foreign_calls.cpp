@@ -6,6 +6,16 @@
 #include "support/source_text.h"
 
 namespace tegula {
+namespace {
+
+bool source_has_word(const Program& program, bool (*is_wanted)(std::string_view)) {
+  return std::ranges::any_of(program.sources, [&](const std::string& source) {
+    const std::string code = without_comments(source);
+    return std::ranges::any_of(identifiers_in(code), is_wanted);
+  });
+}
+
+}  // namespace
 
 Stmts foreign_calls(const Program& program) {
   Stmts calls;
@@ -31,10 +41,14 @@ bool calls_block_wide_source(const Launch& launch, const Program& program) {
     return word == "blockDim" || word == "ntid" || word == "__shared__" || word == "bar" || word == "barrier" ||
            word.starts_with("__syncthreads");
   };
-  return contains<Foreign>(launch.body) && std::ranges::any_of(program.sources, [&](const std::string& source) {
-           const std::string code = without_comments(source);
-           return std::ranges::any_of(identifiers_in(code), is_block_wide);
-         });
+  return contains<Foreign>(launch.body) && source_has_word(program, is_block_wide);
+}
+
+bool source_names_threads(const Program& program) {
+  return source_has_word(program, [](std::string_view word) {
+    return word == "threadIdx" || word == "tid" || word == "warpid" || word == "this_thread_block" ||
+           word.starts_with("hipThreadIdx") || word.starts_with("__builtin_amdgcn_workitem_id");
+  });
 }
 
 }  // namespace tegula

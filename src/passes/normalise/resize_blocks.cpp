@@ -20,10 +20,19 @@ bool fixes_threads(const Stmt& stmt) {
          (stmt.is<Copy>() && stmt.as<Copy>()->layout);
 }
 
+/// Whether a foreign call stands outside every Parallel, where each thread makes it.
+bool calls_in_each_thread(const Stmt& stmt) {
+  bool found = stmt.is<Foreign>();
+  if (!stmt.is<Parallel>())
+    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found |= calls_in_each_thread(inner); }});
+  return found;
+}
+
 bool can_resize(const Launch& launch, const Context& context) {
   const auto has_layout = [](const Buffer& buffer) { return buffer->layout.has_value(); };
   return std::ranges::none_of(buffers_in(launch.body), has_layout) && !any_of(launch.body, fixes_threads) &&
-         !calls_block_wide_source(launch, context.program) && !names_threads(launch);
+         !calls_block_wide_source(launch, context.program) && !names_threads(launch) &&
+         !(calls_in_each_thread(launch.body) && source_names_threads(context.program));
 }
 
 /// The most bytes of `fragments` that hold something still needed, just after one of them is written.

@@ -40,6 +40,20 @@ def test_fragments_that_would_spill_get_more_threads(compile_for, rng):
     assert tegula.lower(two_products(names_threads=True), "cuda:sm_90a").report.launches[0].threads == 128
 
 
+def test_source_that_asks_for_its_thread_keeps_them_all():
+    @T.prim_func
+    def main(X: T.Tensor((8,), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(threads=128, prelude="__device__ int own_thread() { return threadIdx.x; }"):
+            tile = T.alloc_shared((8,), "int32")
+            T.copy(X, tile)
+            thread = T.call_extern("int32", "own_thread")
+            Y[thread] = tile[thread % 8]
+
+    x, y = np.arange(1, 9, dtype="int32"), np.zeros(128, "int32")
+    tegula.compile(main, target="cuda:sm_80", simulate=True)(x, y)
+    np.testing.assert_array_equal(y, np.tile(x, 16))
+
+
 def test_fragments_that_take_turns_keep_their_threads():
     @T.prim_func
     def main(A: T.Tensor((2, 128, 128)), B: T.Tensor((2, 128, 128))):
