@@ -9,6 +9,7 @@
 #include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/in_place_calls.h"
 
 namespace tegula {
 namespace {
@@ -18,12 +19,13 @@ bool loads_tile(const Stmt& stmt) {
   return copy && copy->from.buffer->scope == Scope::Global && copy->to.buffer->scope == Scope::Shared;
 }
 
-Stmt read_tables_in_place(const Stmt& body) {
+Stmt read_tables_in_place(const Stmt& body, const Context& context) {
   std::map<Buffer, int, BufferOrder> writers;
   walk(body, [&](const Stmt& stmt) {
     for (const Access& access : own_accesses(stmt)) writers[root(access.buffer)] += access.kind != Access::Kind::Read;
   });
-  const Effects effects = effects_of(body);
+  Effects effects = effects_of(body);
+  effects.writes.merge(overwritten_inputs(effects, context));
   std::map<Buffer, Region, BufferOrder> sources;
   const auto from_tensor = [&](const Expr& node) {
     const auto source = sources.find(node->buffer);
@@ -54,11 +56,11 @@ Stmt read_tables_in_place(const Stmt& body) {
 
 }  // namespace
 
-Launch bypass_tiles(Launch launch, const Context& /*context*/) {
+Launch bypass_tiles(Launch launch, const Context& context) {
   // Liveness follows program order, which teams that run side by side do not keep.
   if (!any_of(launch.body, is_pipelined) || names_threads(launch) || any_of(launch.body, waits_for_others))
     return launch;
-  launch.body = read_tables_in_place(launch.body);
+  launch.body = read_tables_in_place(launch.body, context);
   const Liveness liveness(launch.body);
   const std::function<Stmt(const Stmt&)> drop_dead = [&](const Stmt& stmt) {
     if (loads_tile(stmt)) return liveness.is_live_after(stmt, root(stmt.as<Copy>()->to.buffer)) ? stmt : Stmt();

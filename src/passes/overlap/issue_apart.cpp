@@ -231,7 +231,7 @@ Launch issue_apart(Launch launch, const Context& context) {
     return launch;
   const Stmt consumer = team_with(launch.body, Team::Role::Consumer);
   const Team& consumers = *consumer.as<Team>();
-  const Dependence on_consumers = on_consumers_own(launch, consumers.body);
+  const Dependence on_consumers = on_consumers_own(launch, consumers.body, context);
 
   Handover handover;
   for (const Buffer& sums : tensor_residents(consumer)) {

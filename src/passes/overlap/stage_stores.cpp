@@ -19,6 +19,7 @@
 #include "passes/overlap/overlap.h"
 #include "passes/overlap/unordered_stores.h"
 #include "passes/shared/bulk_copies.h"
+#include "passes/shared/in_place_calls.h"
 #include "passes/shared/teams.h"
 
 namespace tegula {
@@ -65,6 +66,22 @@ bool may_come_last(Stmts body, size_t position) {
   const Effects rest = effects_of(block(body));
   const auto is_stored = [&](const Buffer& buffer) { return store.clobbers(buffer); };
   return std::ranges::none_of(rest.reads, is_stored) && std::ranges::none_of(rest.writes, is_stored);
+}
+
+/// Whether each iteration of `reader` runs only in the warp that runs the same one of `writer`.
+bool have_same_warps(const Layout& reader, const Layout& writer, int warp_size) {
+  if (reader.shape() != writer.shape()) return false;
+  const auto warp_at = [&](const Layout& layout, int64_t place) {
+    return (layout.first_thread() + place / layout.slots()) / warp_size;
+  };
+  std::vector<int64_t> warps(volume(writer.shape()));
+  for (int64_t place = 0; place < std::ssize(writer.table()); ++place) {
+    if (writer.table()[place] != kHole) warps[writer.table()[place]] = warp_at(writer, place);
+  }
+  for (int64_t place = 0; place < std::ssize(reader.table()); ++place) {
+    if (reader.table()[place] != kHole && warps[reader.table()[place]] != warp_at(reader, place)) return false;
+  }
+  return true;
 }
 
 /// One store of a loop, cut into boxes that pass through `staging`.
@@ -186,11 +203,40 @@ class Stager {
       const bool is_safe = body[index].is<Store>() ? is_only_access(*region, site, accesses_.at(tensor))
                                                    : is_only_added_to(tensor, launch_.body);
       const Buffer staging = is_safe ? staging_for(region->buffer, *boxes, site.team, true, stmt.where()) : nullptr;
-      if (staging)
-        return when(site.facts.simplify(is_due), in_bulk({stmt, index, *region, *boxes, staging, site.team}),
-                    otherwise);
+      if (!staging) continue;
+      const Stmt staged = in_bulk({stmt, index, *region, *boxes, staging, site.team});
+      return block({overtakes_other_warps(otherwise, tensor, site.team) ? Stmt(Barrier{}, stmt.where()) : Stmt(),
+                    when(site.facts.simplify(is_due), staged, otherwise)});
     }
     return otherwise;
+  }
+
+  /// Whether, in a call that works in place, a warp may store to `output` what another has yet to read. Once the store
+  /// is a bulk one, no later pass can tell which warp has which element.
+  bool overtakes_other_warps(const Stmt& store, const Buffer& output, const Threads& team) const {
+    const BufferSet inputs = overwritten_inputs({.writes = {output}}, context_);
+    const Parallel& writer = *store.as<Parallel>();
+    std::vector<BufferSet> unordered;  // What each loop of such reads fills.
+    bool is_reached = inputs.empty();
+    walk(launch_.body, [&](const Stmt& stmt) {
+      if (is_reached || !stmt.is<Parallel, Gemm>()) return;
+      const Effects effects = effects_of(stmt);
+      // A barrier stands between the load of a shared tile and its use.
+      const auto is_used = [&](const Buffer& tile) {
+        return tile->scope == Scope::Shared && effects.reads.contains(tile);
+      };
+      std::erase_if(unordered, [&](const BufferSet& filled) { return std::ranges::any_of(filled, is_used); });
+      is_reached = stmt.id() == store.id();
+      const auto* reader = stmt.as<Parallel>();
+      if (is_reached || !reader || !team.contains(threads_of(reader->layout.value()))) return;
+      const auto is_read_elsewhere = [&](const Buffer& input) {
+        return effects.reads.contains(input) && !effects.writes.contains(input) &&
+               !(have_same_warps(reader->layout.value(), writer.layout.value(), context_.target.warp_size) &&
+                 take_same_steps(*reader, input, writer, output));
+      };
+      if (std::ranges::any_of(inputs, is_read_elsewhere)) unordered.push_back(effects.writes);
+    });
+    return !unordered.empty();
   }
 
   /// New slots while there is room, and then those of an earlier store like this one, which it waits for. Else null.

@@ -19,6 +19,7 @@
 #include "passes/schedule/tile_loop.h"
 #include "passes/shared/block_order.h"
 #include "passes/shared/bulk_copies.h"
+#include "passes/shared/in_place_calls.h"
 #include "passes/shared/rings.h"
 
 namespace tegula {
@@ -61,7 +62,7 @@ class Splitter {
         gatherers_(gatherers),
         effects_(effects_of(launch.body)),
         liveness_(launch.body),
-        on_consumers_(on_consumers_own(launch, launch.body)) {}
+        on_consumers_(on_consumers_own(launch, launch.body, context)) {}
 
   Slices slice(const Stmt& stmt, const Facts& facts, int stages) {
     Stmts consumer = statements_of(stmt);
@@ -78,7 +79,8 @@ class Splitter {
                                 : Stmt();
       if (produced) {
         producer[index] = produced;
-        const TileLoad& load = loads.at(index);
+        TileLoad load = loads.at(index);
+        load.first_use = first_to_need(load, original);
         const auto ring = std::ranges::find_if(rings, [&](const Ring& other) {
           return other.first_use == load.first_use && other.last_use == load.last_use;
         });
@@ -111,6 +113,18 @@ class Splitter {
   const std::vector<Report::Entry>& obstacles() const { return obstacles_; }
 
  private:
+  /// The first statement before which the load must have landed: one that uses its tile, or may overwrite its source.
+  size_t first_to_need(const TileLoad& load, const Stmts& sequence) const {
+    const BufferSet sources = effects_of(sequence[load.position]).reads;
+    const auto overwrites = [&](const Effects& effects) {
+      return std::ranges::any_of(overwritten_inputs(effects, context_),
+                                 [&](const Buffer& input) { return sources.contains(input); });
+    };
+    size_t index = overwrites(effects_) ? load.position + 1 : load.first_use;
+    while (index < load.first_use && !overwrites(effects_of(sequence[index]))) ++index;
+    return index;
+  }
+
   /// The load as the producer makes it, with its copies not yet bulk ones. Null if it cannot; if that is so in a
   /// pipelined loop, it notes the reason.
   Stmt as_produced(const Stmt& stmt, bool has_own_slot, const Facts& facts, int stages) {

@@ -9,6 +9,7 @@
 #include "analysis/effects.h"
 #include "ir/traits.h"
 #include "passes/schedule/schedule.h"
+#include "passes/shared/in_place_calls.h"
 #include "passes/shared/rings.h"
 
 namespace tegula {
@@ -16,24 +17,39 @@ namespace {
 
 class Starter {
  public:
-  explicit Starter(const Launch& launch) : whole_(effects_of(launch.body)), on_thread_(Dependence::on_thread(launch)) {}
+  Starter(const Launch& launch, const Context& context)
+      : context_(context),
+        whole_(effects_of(launch.body)),
+        overwritten_(overwritten_inputs(whole_, context)),
+        on_thread_(Dependence::on_thread(launch)) {}
 
   Stmt visit(const Stmt& stmt, Facts facts, int threads) const {
     Stmts result;
     BufferSet in_flight;
+    BufferSet sources;  // Those that the launch may overwrite.
     const auto wait = [&](const SourceLocation& where) {
       if (in_flight.empty()) return;
-      const Wait all{.queue = Queue::Loads, .writes = {in_flight.begin(), in_flight.end()}};
+      const Wait all{.queue = Queue::Loads,
+                     .reads = {sources.begin(), sources.end()},
+                     .writes = {in_flight.begin(), in_flight.end()}};
       result.insert(result.end(), {{Commit{Queue::Loads}, where}, {all, where}});
       in_flight.clear();
+      sources.clear();
     };
     for (const Stmt& current : statements_of(stmt)) {
       const bool starts = gains(current, facts, threads);
       const auto is_needed = [&](const Buffer& buffer) { return in_flight.contains(buffer); };
       const bool is_plain = starts || current.is<Let, Assume, Allocate, Store, Fill, Copy, Parallel>();
-      if (!is_plain || any_of(current, orders_memory) || std::ranges::any_of(buffers_in(current), is_needed))
+      if (!is_plain || any_of(current, orders_memory) || std::ranges::any_of(buffers_in(current), is_needed) ||
+          overwrites(current, sources)) {
         wait(current.where());
-      if (starts) in_flight.merge(effects_of(current).writes);
+      }
+      if (starts) {
+        Effects load = effects_of(current);
+        std::erase_if(load.reads, [&](const Buffer& read) { return !overwritten_.contains(read); });
+        in_flight.merge(load.writes);
+        sources.merge(load.reads);
+      }
       result.push_back(starts ? as_asynchronous(current) : inside(current, facts, threads));
       facts = facts.after(current);
     }
@@ -42,6 +58,11 @@ class Starter {
   }
 
  private:
+  bool overwrites(const Stmt& stmt, const BufferSet& sources) const {
+    return !sources.empty() && std::ranges::any_of(overwritten_inputs(effects_of(stmt), context_),
+                                                   [&](const Buffer& input) { return sources.contains(input); });
+  }
+
   bool gains(const Stmt& stmt, const Facts& facts, int threads) const {
     // A thread's few loads are all in flight at once anyway.
     constexpr int64_t kFewestCopies = 4;
@@ -60,7 +81,9 @@ class Starter {
     });
   }
 
+  const Context& context_;
   Effects whole_;
+  BufferSet overwritten_;
   Dependence on_thread_;
 };
 
@@ -70,7 +93,7 @@ Launch load_together(Launch launch, const Context& context) {
   // One asynchronous copy anywhere makes ptxas pad every fence and phase barrier of the user's teams.
   if (any_of(launch.body, waits_for_team)) return launch;
   if (context.target.has(CopyInstruction::Asynchronous) && any_of(launch.body, is_plain_load))
-    launch.body = Starter(launch).visit(launch.body, context.facts(launch), launch.threads);
+    launch.body = Starter(launch, context).visit(launch.body, context.facts(launch), launch.threads);
   return launch;
 }
 

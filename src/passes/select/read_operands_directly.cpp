@@ -9,6 +9,7 @@
 #include "analysis/effects.h"
 #include "passes/select/select.h"
 #include "passes/shared/gemm_layouts.h"
+#include "passes/shared/in_place_calls.h"
 
 namespace tegula {
 namespace {
@@ -35,8 +36,8 @@ Region as_matrix(const Region& box) {
 
 class Bypass {
  public:
-  Bypass(const BufferSet& tiles, const Effects& effects, bool needs_room)
-      : tiles_(tiles), effects_(effects), needs_room_(needs_room) {}
+  Bypass(const BufferSet& tiles, const Effects& effects, const Context& context)
+      : tiles_(tiles), effects_(effects), context_(context), needs_room_(context.budget.is_short()) {}
 
   /// `stmt` without the copies to the tiles that could be bypassed.
   Stmt apply(const Stmt& stmt) {
@@ -48,7 +49,11 @@ class Bypass {
         filled.insert(copy->to.buffer);
         continue;
       }
-      for (const Buffer& written : effects_of(current).writes) sources_.erase(written);
+      const Effects own = effects_of(current);
+      const BufferSet overwritten = overwritten_inputs(own, context_);
+      std::erase_if(sources_, [&](const auto& entry) {
+        return own.writes.contains(entry.first) || overwritten.contains(root(entry.second.buffer));
+      });
       kept.push_back(current.is<Gemm>()
                          ? redirect(current)
                          : map_fields(current, {.stmt = [&](const Stmt& inner) { return apply(inner); }}));
@@ -81,6 +86,7 @@ class Bypass {
 
   const BufferSet& tiles_;
   const Effects& effects_;
+  const Context& context_;
   bool needs_room_;
   std::map<Buffer, Region, BufferOrder> sources_;  ///< What tiles are known to hold.
 };
@@ -96,8 +102,8 @@ Launch read_operands_directly(Launch launch, const Context& context) {
     return tile->scope != Scope::Shared || tile->shape.size() != 2 || !effects.writes.contains(tile);
   });
   // A tile that is still needed after a trial keeps all its copies.
-  for (const Buffer& needed : buffers_in(Bypass(tiles, effects, needs_room).apply(launch.body))) tiles.erase(needed);
-  launch.body = Bypass(tiles, effects, needs_room).apply(launch.body);
+  for (const Buffer& needed : buffers_in(Bypass(tiles, effects, context).apply(launch.body))) tiles.erase(needed);
+  launch.body = Bypass(tiles, effects, context).apply(launch.body);
   for (const Buffer& tile : tiles) {
     context.report.copies.push_back({tile->where, tile->name, "dropped",
                                      needs_room ? "shared memory is short, so the matrix unit reads global memory"

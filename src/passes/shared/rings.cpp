@@ -9,6 +9,7 @@
 #include "ir/loops.h"
 #include "ir/traits.h"
 #include "passes/shared/default_layout.h"
+#include "passes/shared/in_place_calls.h"
 
 namespace tegula {
 namespace {
@@ -17,6 +18,15 @@ bool own_access_writes(const Stmt& stmt, const Buffer& buffer) {
   return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) {
     return access.kind != Access::Kind::Read && root(access.buffer) == buffer;
   });
+}
+
+/// Whether an expression outside every Parallel reads `tensor`.
+bool is_read_as_scalar(const Stmt& stmt, const Buffer& tensor) {
+  if (stmt.is<Parallel>()) return false;
+  bool found = false;
+  visit_fields(stmt, {.stmt = [&](const Stmt& inner) { found = found || is_read_as_scalar(inner, tensor); },
+                      .expr = [&](const Expr& expr) { found = found || effects_of(expr).reads.contains(tensor); }});
+  return found;
 }
 
 std::optional<TileLoad> tile_load_at(const Stmts& sequence, size_t position, const Liveness& liveness) {
@@ -140,8 +150,13 @@ Buffer make_cursor(const std::string& name, int slots, Stmts& set_up, const Sour
   return cursor;
 }
 
-Dependence on_consumers_own(const Launch& launch, const Stmt& body) {
-  return {body, [thread = launch.thread, warp = launch.warp, effects = effects_of(body)](const Expr& node) {
+Dependence on_consumers_own(const Launch& launch, const Stmt& body, const Context& context) {
+  Effects effects = effects_of(body);
+  // The consumers wait for the loads of tiles, but not for another team to read a scalar that they may overwrite.
+  for (const Buffer& input : overwritten_inputs(effects, context)) {
+    if (is_read_as_scalar(body, input)) effects.writes.insert(input);
+  }
+  return {body, [thread = launch.thread, warp = launch.warp, effects = std::move(effects)](const Expr& node) {
             if (node->op == Op::Variable) return node.get() == thread.get() || node.get() == warp.get();
             const Scope scope = node->buffer->scope;
             return scope == Scope::Global ? effects.clobbers(node->buffer) : scope != Scope::Local;

@@ -66,7 +66,7 @@ Buffer make_cursor(const std::string& name, int slots, Stmts& set_up, const Sour
 Stmt in_slot(const Stmt& stmt, const BufferMap& rings, const Expr& slot);
 
 /// What only the consumers can know of `body`, which is theirs to run.
-Dependence on_consumers_own(const Launch& launch, const Stmt& body);
+Dependence on_consumers_own(const Launch& launch, const Stmt& body, const Context& context);
 /// Whether another team can repeat this statement, to follow the consumers' control flow.
 bool is_common_scalar_work(const Stmt& stmt, const Dependence& on_consumers);
 

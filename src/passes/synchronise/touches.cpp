@@ -6,6 +6,7 @@
 
 #include "analysis/definitions.h"
 #include "analysis/form.h"
+#include "passes/shared/in_place_calls.h"
 #include "passes/shared/tensor_tiles.h"
 
 namespace tegula {
@@ -33,11 +34,17 @@ bool may_share_memory(const Touch& a, const Touch& b) {
   return !first->self_ordered;
 }
 
+/// Whether one thread makes both accesses to each element, if the two cover the same part of a tensor.
+bool have_same_owners(const Touch& a, const Touch& b) {
+  const auto* one = a.owning_loop.as<Parallel>();
+  const auto* other = b.owning_loop.as<Parallel>();
+  return one && other && one->layout == other->layout && take_same_steps(*one, a.buffer, *other, b.buffer);
+}
+
 /// Whether `later` overwrites what other threads may not have read yet, if a call passes one tensor for the two.
 bool overtakes_in_place(const Touch& earlier, const Touch& later) {
   return earlier.kind == Access::Kind::Read && !earlier.is_bulk_load && earlier.team == later.team &&
-         later.passed_alike.contains(root(earlier.buffer)) &&
-         !(earlier.owners && later.owners && *earlier.owners == *later.owners);
+         later.passed_alike.contains(root(earlier.buffer)) && !have_same_owners(earlier, later);
 }
 
 }  // namespace
@@ -94,7 +101,7 @@ Touches coarsened(const Touches& touches) {
     hull.scatters = nullptr;
     hull.spans.clear();
     hull.passed_alike.insert(touch.passed_alike.begin(), touch.passed_alike.end());
-    if (!hull.owners || !touch.owners || *hull.owners != *touch.owners) hull.owners = nullptr;
+    if (touch.buffer->scope != Scope::Global || !have_same_owners(hull, touch)) hull.owning_loop = {};
     hull.is_bulk_load = hull.is_bulk_load && touch.is_bulk_load;
     if (hull.threads != touch.threads) hull.threads = hull.team;
     hull.footprint = std::make_shared<const Footprint>(covering(*hull.footprint, *touch.footprint));
@@ -196,8 +203,7 @@ Touches TouchFinder::all(const Stmt& stmt, const Scene& scene, bool by_tile_oper
     }
   }
   if (const auto* loop = stmt.as<Parallel>(); loop && loop->layout && !loop->layout->is_replicated()) {
-    const auto owners = std::make_shared<const Layout>(*loop->layout);
-    for (Touch& touch : touches) touch.owners = owners;
+    for (Touch& touch : touches) touch.owning_loop = stmt;
   }
   if (starts_loads(stmt) && context_.target.has(CopyInstruction::Asynchronous)) {
     for (Touch& touch : touches) {

@@ -35,8 +35,7 @@ struct Touch {
   std::vector<Span> spans;    ///< One for each axis, or none.
   bool is_bulk_load = false;  ///< No barrier of a team can order two of these.
   BufferSet passed_alike;     ///< Set in a store: the inputs whose memory it writes in a call that works in place.
-  /// Set in a Parallel whose every iteration has one thread: its layout.
-  std::shared_ptr<const Layout> owners;
+  Stmt owning_loop;           ///< The Parallel around it, if each iteration of that has one thread.
 };
 
 using Touches = std::vector<Touch>;
