@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import gc
+import marshal
 import math
+import os
+import threading
 import weakref
 import zlib
 from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
+from itertools import islice
 from types import CellType, MappingProxyType, MemberDescriptorType
 from typing import Any
 
@@ -17,6 +22,9 @@ import numpy as np
 MISSING = object()
 CONTAINERS = (dict, list, UserDict, ChainMap, MappingProxyType)
 Reader = Callable[[], object]
+MOST_ITEMS = 4096
+"""Of a tensor whose elements are compared, and of all the containers that a function only passes on."""
+_UNSET = object()
 
 
 def weakly(value: object) -> Reader:
@@ -34,10 +42,14 @@ def cell_contents(cell: CellType) -> object:
         return MISSING
 
 
+def _plain_look_up(value: object) -> Any:
+    return threading.local.__getattribute__ if issubclass(type(value), threading.local) else object.__getattribute__
+
+
 def attributes(value: object) -> Mapping[str, object]:
-    """Its own."""
+    """Its own, which for a `threading.local` are this thread's."""
     try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
+        return _plain_look_up(value)(value, "__dict__")  # type: ignore[no-any-return]
     except AttributeError:
         return {}
 
@@ -58,13 +70,26 @@ def slot(owner: Reader, name: str) -> object:
         return MISSING
 
 
-def attribute(owner: Reader, name: str) -> object:
-    return attributes(owner()).get(name, MISSING)
+def attribute(owner: object, name: str, has_default: bool = False) -> Reader:
+    """Reads one of its own. To delete one that has a default is a change."""
+    held, look_up, absent = weakly(owner), _plain_look_up(owner), _UNSET if has_default else MISSING
+
+    def read() -> object:
+        try:
+            return look_up(held(), "__dict__").get(name, absent)
+        except (AttributeError, TypeError):  # It has been freed.
+            return MISSING
+
+    return read
 
 
-def entry(owner: Reader, holder: str, key: str) -> object:
-    """An item of the dict that is the attribute `holder`."""
-    return item(attribute(owner, holder), key)
+def environment() -> int:
+    variables: Any = attributes(os.environ).get("_data", os.environ)  # To decode them would take far longer.
+    return hash((*variables, *variables.values()))
+
+
+def entry(holder: Reader, key: str) -> object:
+    return item(holder(), key)
 
 
 def item(owner: Any, key: Any) -> object:
@@ -96,30 +121,51 @@ def layers(owner: object) -> list[object]:
 def _items(owner: Any) -> tuple[object, ...]:
     if isinstance(owner, dict):
         return *dict.keys(owner), *dict.values(owner)
+    if isinstance(owner, ContextVar):
+        try:
+            return (owner.get(),)
+        except LookupError:
+            return ()
     for kind in (list, set, deque):
         if isinstance(owner, kind):
             return tuple(kind.__iter__(owner))  # type: ignore[arg-type]
     return tuple(layers(owner))
 
 
+def first_entries(owner: dict[Any, Any], count: int) -> tuple[object, ...]:
+    """What a cache held at one time. Later entries are for other keys."""
+    return *islice(dict.keys(owner), count), *islice(dict.values(owner), count)
+
+
+def memory_of(cached: object) -> tuple[dict[Any, Any], list[object]]:
+    """The entries of a function under `functools.lru_cache`, and objects among which are its results."""
+    held = [each for each in gc.get_referents(cached) if not callable(each) and each is not attributes(cached)]
+    entries = next(each for each in reversed(held) if type(each) is dict)
+    return entries, [*entries.values(), *(each for each in held if each is not entries)]
+
+
 def _checksum(array: Reader) -> object:
-    found = array()
+    found: Any = array()
     if isinstance(found, np.ndarray):
         return found.shape, found.tobytes() if found.nbytes <= 256 else zlib.crc32(found.tobytes())
     try:
-        return found._version  # type: ignore[attr-defined]
-    except (AttributeError, RuntimeError):  # PyTorch counts a tensor's changes, except in inference mode.
+        if found.is_cpu and found.numel() <= MOST_ITEMS:
+            return marshal.dumps(found.tolist(), 2)
+        # To read a GPU's memory would wait for it. PyTorch counts changes, but not in inference mode or through .data.
+        return found.data_ptr(), found.is_inference() or found._version
+    except (AttributeError, RuntimeError):
         return MISSING
 
 
 def contents(value: Any) -> tuple[Reader, float] | None:
     """For a container or an array that can change: a reader of all that it holds, and how many items that is."""
     kind = type(value)
-    if issubclass(kind, (*CONTAINERS, set, deque)):
+    if issubclass(kind, (*CONTAINERS, set, deque, ContextVar)):
         return partial(_items, value), len(_items(value))
     if hasattr(kind, "__dlpack__"):
-        # A tensor that is only passed on is most likely a weight, which changes at every step.
-        return partial(_checksum, weakly(value)), value.size if isinstance(value, np.ndarray) else math.inf
+        # A tensor of several elements that is only passed on is most likely a weight, which changes at every step.
+        size = math.prod(getattr(value, "shape", ()))
+        return partial(_checksum, weakly(value)), size if isinstance(value, np.ndarray) or size == 1 else math.inf
     return None
 
 

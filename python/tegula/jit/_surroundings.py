@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
+import importlib.util
 import inspect
+import itertools
 import os
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 from tegula.jit import _readers
 from tegula.jit._readers import MISSING, Reader, attributes, weakly
@@ -24,12 +29,19 @@ _METADATA = ("shape", "dtype", "ndim", "device")
 _GROWING = ("append", "extend", "add", "setdefault")
 _MEASURES = (*_METADATA, "size", "stride", "strides", "numel", "dim", "element_size", "is_contiguous")
 _CONSUMING = {"float", "int", "bool", "sum", "min", "max", "any", "all", "list", "tuple", "sorted", "zip", "enumerate"}
-_MOST_ITEMS = 4096
-"""Of the containers that a function does not itself index or look into, since each call compares them."""
+_ENVIRONMENT = ("environ", "environb", "getenv", "getenvb")
+_CACHED = type(lru_cache(len))
+_MAKING = ("__new__", "__init__", "__post_init__")
+_UNTRACED = ("__init_subclass__", "__del__", "__eq__", "__hash__", "__repr__", "__getstate__", "__setstate__")
 
 _Values = Mapping[str, object]
 _Lookup = ast.Name | ast.Attribute | ast.Subscript
 _ANY_LOOKUP = ast.Attribute(ast.Name("owner", ast.Load()), "name", ast.Load())
+
+
+@lru_cache(maxsize=256)
+def _looked_up(definition: Any, owner: str) -> list[tuple[ast.AST, Names]]:
+    return [pair for pair in lookups(definition, owner) if not isinstance(pair[0], (ast.expr_context, ast.operator))]
 
 
 def _key(node: ast.expr) -> object:
@@ -50,19 +62,23 @@ def _defaults(function: FunctionType) -> _Values:
     return dict(pairs) | (function.__kwdefaults__ or {})
 
 
+def _is_from_library(named: Any) -> bool:
+    """Whether a class or a function is."""
+    file = attributes(sys.modules.get(named.__module__)).get("__file__") or ""
+    return named.__module__ == "builtins" or is_installed(str(file))
+
+
 def _classes(value: object) -> list[type]:
     """The user's classes in which its attributes are looked for."""
     kinds = value.__mro__ if issubclass(type(value), type) else type(value).__mro__  # type: ignore[attr-defined]
-    files = (attributes(sys.modules.get(kind.__module__)).get("__file__") or "" for kind in kinds)
-    own = (kind for kind, file in zip(kinds, files, strict=True) if not is_installed(str(file)))
-    return [kind for kind in own if kind.__module__ != "builtins"]
+    return [kind for kind in kinds if not _is_from_library(kind)]
 
 
 def _is_record(value: object) -> bool:
     """Whether its attributes are the user's to set."""
     if isinstance(value, ModuleType):
         return not is_installed(vars(value).get("__file__") or STANDARD_LIBRARY)
-    is_namespace = isinstance(value, SimpleNamespace) or type(value).__module__ == "argparse"
+    is_namespace = isinstance(value, (SimpleNamespace, threading.local)) or type(value).__module__ == "argparse"
     return is_namespace or is_dataclass(value) or bool(_classes(value))
 
 
@@ -70,19 +86,37 @@ def _name_of(node: ast.AST) -> str | None:
     return getattr(node, "attr", getattr(node, "id", None))
 
 
-def _strings(lists: Iterable[Sequence[ast.AST]]) -> Iterator[str]:
-    nodes = (node for nodes in lists for node in nodes)
-    return (node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+def _text(node: ast.AST | None) -> str | None:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
 
-def _environment_names(nodes: Iterable[ast.AST]) -> Iterator[str]:
-    """Those written out in `os.environ["NAME"]`, `os.environ.get("NAME")` or `os.getenv("NAME")`."""
+def _keys_asked(nodes: Iterable[ast.AST]) -> dict[ast.AST, ast.expr]:
+    """The key, by its owner, in each `owner[key]`, `key in owner`, `owner.get(key)` and `owner(key)`."""
+    keys: dict[ast.AST, ast.expr] = {}
     for node in nodes:
-        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and _name_of(node.value) == "environ":
-            yield from _strings([[node.slice]])
-        elif isinstance(node, ast.Call):
-            owner, name = _name_of(getattr(node.func, "value", node)), _name_of(node.func)
-            yield from _strings([node.args[:1]] if name == "getenv" or (owner, name) == ("environ", "get") else [])
+        if isinstance(node, ast.Subscript):
+            keys[node.value] = node.slice
+        elif isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            keys[node.comparators[0]] = node.left
+        elif isinstance(node, ast.Call) and node.args:
+            is_look_up = getattr(node.func, "attr", None) in ("get", "setdefault")
+            keys[node.func.value if is_look_up else node.func] = node.args[0]  # type: ignore[attr-defined]
+    return keys
+
+
+def _is_environment(node: ast.AST, value: object) -> bool:
+    name = node.name if isinstance(node, ast.alias) and node.asname else _name_of(node)
+    return name in _ENVIRONMENT or value is os.environ or value is os.getenv
+
+
+def _modules(node: ast.AST, package: str | None) -> list[str]:
+    """The names of those that it may import, as `importlib.import_module` does with a string."""
+    if isinstance(node, ast.Import):
+        return [name for alias in node.names for name in (alias.name, alias.name.partition(".")[0])]
+    if isinstance(node, ast.ImportFrom):
+        with contextlib.suppress(ImportError):
+            return [importlib.util.resolve_name("." * node.level + (node.module or ""), package)]
+    return [text] if (text := _text(node)) else []
 
 
 def _reflects(node: ast.AST) -> bool:
@@ -97,7 +131,7 @@ def _reflects(node: ast.AST) -> bool:
 def _kept(value: object) -> Reader:
     """A value to compare with later. One that is compared by identity is not kept alive."""
     if value is None or isinstance(value, (int, float, str, tuple)):
-        return lambda: value
+        return itertools.repeat(value).__next__  # Quicker to call than a lambda.
     held = weakly(value)
     return lambda: MISSING if (found := held()) is None else found
 
@@ -106,22 +140,29 @@ class Surroundings:
     """The globals and closure values that a function names, with those of the user's macros and functions among them.
 
     It follows `name.attribute`, `name["key"]` and `name[0]`. A value that is used in any other way escapes: all the
-    items of such a container are watched, and those attributes of such an object that any of the functions name. What
-    those functions assign themselves, such as a count of traces, is left out: each trace would outdate itself.
+    items of such a container are watched, and those attributes of such an object that any of the functions name.
+
+    It is taken again after each trace, which may have imported a module or made a value on first use. A place that the
+    functions both read and assign may change during any trace, or two that share a cache would outdate each other.
     """
+
+    _assigning: ClassVar[set[weakref.ref[Surroundings]]] = set()
+    """Those that watch such a place."""
 
     def __init__(
         self, func: Callable[..., Any], arguments: _Values | None = None, known: Surroundings | None = None
     ) -> None:
-        """`func` may be under decorators. What is `known` already is not watched again."""
+        """`func` may be under decorators. What is `known` already is not watched again, and gains `attributes`."""
         self._func = func
         self._function: FunctionType = inspect.unwrap(func)
         self._watched: dict[tuple[int, object], Reader] = {}
-        self._assigned: set[tuple[int, object]] = {*known._watched} if known else set()
+        self._assigned: set[tuple[int, object]] = {*known._assigned} if known else set()
         self._escaped: list[tuple[object, bool]] = []
         """Each with whether a function looks into it on the spot."""
         self._mentioned: set[str] = set()
         """The strings in the functions, and the attributes that they read of what cannot be followed."""
+        self.attributes: set[str] = set()
+        """The names of all that the functions may read, of any object."""
         self._optional: set[str] = set()
         """The attributes that the functions ask about, which may be made later."""
         self._reflects = False
@@ -138,9 +179,14 @@ class Surroundings:
         for value in arguments.values():
             self._enter(value)
         self._watch_escaped()
+        self.attributes |= self._mentioned
         if known:  # Arguments must be free to go. Other objects stay, so that their ids mean them to `of_arguments`.
             self._visited.clear()
-        self._readings = [(read, _kept(read())) for place, read in self._watched.items() if place not in self._assigned]
+            known.attributes |= self.attributes
+        self._places = [place for place in self._watched if not known or place not in known._watched]
+        self._readings = [(read, _kept(read())) for read in map(self._watched.__getitem__, self._places)]
+        if not self._assigned.isdisjoint(self._places):
+            self._assigning.add(weakref.ref(self, self._assigning.discard))
 
     def of_arguments(self, arguments: _Values) -> Surroundings | None:
         """What compile-time arguments add, if anything: their attributes, and what their functions name."""
@@ -157,9 +203,25 @@ class Surroundings:
                 return True
         return False
 
-    def settle(self) -> None:
-        """Comes after a trace, so that what the trace itself changed does not outdate it."""
-        self._readings = [(read, _kept(read())) for read, _ in self._readings]
+    def again(self) -> Surroundings:
+        """Those of the function as they are now."""
+        renewed = Surroundings(self._func)
+        renewed.attributes |= self.attributes
+        return renewed
+
+    @classmethod
+    @contextlib.contextmanager
+    def tracing(cls) -> Iterator[None]:
+        """What changes inside it outdates no function that assigns that place itself."""
+        intact = [each for held in cls._assigning.copy() if (each := held()) and not each.have_changed()]
+        try:
+            yield
+        finally:
+            for each in intact:
+                pairs = zip(each._places, each._readings, strict=True)
+                each._readings = [
+                    (read, _kept(read()) if place in each._assigned else kept) for place, (read, kept) in pairs
+                ]
 
     def _enter(self, value: Any, instance: object = MISSING) -> None:
         """Visits the functions that may run when `value` is used, as an attribute of `instance` if there is one."""
@@ -180,11 +242,16 @@ class Surroundings:
         elif kind in (tuple, list, dict):
             for item in filter(callable, list(value.values() if kind is dict else value)):
                 self._enter(item)
+        elif kind is _CACHED and not _is_from_library(value):
+            entries, results = _readers.memory_of(value)
+            self._watch_cache(entries, [each for each in results if _is_record(each) or _readers.contents(each)])
         else:
-            for owner in _classes(value):
-                self._enter(vars(owner).get("__call__", MISSING), value)
-                if issubclass(kind, type):
-                    self._enter(vars(owner).get("__init__", MISSING))
+            for owner in _classes(value):  # Operators and calls run the special methods, and name none.
+                for name, member in list(vars(owner).items()):
+                    if name in _MAKING:
+                        self._enter(member if issubclass(kind, type) else MISSING)
+                    elif type(member) is FunctionType and name.endswith("__") and name not in _UNTRACED:
+                        self._enter(member, value)
         self._enter(attributes(value).get("__wrapped__", MISSING), instance)  # Macros, jit functions and decorators.
 
     def _visit(self, function: FunctionType, arguments: _Values) -> None:
@@ -195,35 +262,57 @@ class Surroundings:
         found: Sequence[Any] = find_lambdas(function) if is_lambda else [find_definition(function)]
         arguments = {**_defaults(function), **arguments}
         for definition in filter(None, found):
-            nodes = list(lookups(definition, class_of(function)))
+            nodes = _looked_up(definition, class_of(function))
             members = (node for node, _ in nodes if isinstance(node, ast.Attribute))
             self._described |= {node.value: node.attr for node in members if node.attr in _METADATA}
             values = {node: self._follow(node, names, function, arguments) for node, names in nodes}
             for value in values.values():
                 self._enter(value)
             self._note_escapes(values, Names(class_of(function)))
+            for node in values:
+                found_modules = map(sys.modules.get, _modules(node, function.__globals__.get("__package__")))
+                self._escaped += [(module, False) for module in found_modules if module]
+
+    def _watch_cache(self, entries: dict[Any, Any], results: Sequence[object]) -> None:
+        if results:
+            self._watched[id(entries), _readers.first_entries] = partial(_readers.first_entries, entries, len(entries))
+            self._assigned.add((id(entries), _readers.first_entries))
+            self._escaped += [(result, False) for result in results]
 
     def _note_escapes(self, values: Mapping[ast.AST, object], names: Names) -> None:
         """`values` has what each node of one function stands for."""
         parents = {node.value: node for node in values if isinstance(node, (ast.Attribute, ast.Subscript))}
         calls = [node for node in values if isinstance(node, ast.Call)]
         consumed = {each for call in calls if _name_of(call.func) in _CONSUMING for each in call.args}
-        self._optional.update(
-            _strings(call.args[1:2] for call in calls if _name_of(call.func) in ("getattr", "hasattr"))
-        )
-        for name in _environment_names(values):
-            self._watched[id(os.environ), name] = partial(os.environ.get, name)
+        asked = (call.args[1] for call in calls if _name_of(call.func) in ("getattr", "hasattr") and call.args[1:])
+        self._optional.update(filter(None, map(_text, asked)))
+        keys = _keys_asked(values)
+        stores = {
+            node
+            for node, parent in parents.items()
+            if getattr(parent, "attr", None) in _GROWING or not isinstance(parent.ctx, ast.Load)
+        }
+        self._assigned.update((id(values.get(node)), _readers.contents) for node in stores)
+        filled = {(id(values.get(node)), ast.dump(keys[node])) for node in stores if node in keys}
         for node, value in values.items():
             self._reflects |= _reflects(node)
-            if isinstance(node, ast.Attribute) and value is MISSING:
-                self._mentioned.add(names.mangled(node.attr))
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                self._mentioned.add(node.value)
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                (self._mentioned if value is MISSING else self.attributes).add(names.mangled(node.attr))
+            elif isinstance(node, ast.alias):
+                self._mentioned.add(node.name)
+            elif text := _text(node):
+                self._mentioned.add(text)
             parent = parents.get(node)  # type: ignore[call-overload]
             member = getattr(parent, "attr", None)
-            if parent is not None and (member in _GROWING or not isinstance(parent.ctx, ast.Load)):
-                self._assigned.add((id(value), _readers.contents))
-            elif value is not MISSING and values.get(parent, MISSING) is MISSING and member not in _MEASURES:
+            if _is_environment(node, value):
+                variable = _text(keys.get(node))
+                read = partial(os.environ.get, variable) if variable else _readers.environment
+                self._watched[id(os.environ), variable] = read
+            elif (node in stores and member != "setdefault") or values.get(parent, MISSING) is not MISSING:
+                continue
+            elif isinstance(value, dict) and node in keys and (id(value), ast.dump(keys[node])) in filled:
+                self._watch_cache(value, list(dict.values(value)))
+            elif value is not MISSING and member not in _MEASURES:
                 self._escaped.append((value, parent is not None or node in consumed))
 
     def _watch_escaped(self) -> None:
@@ -231,7 +320,7 @@ class Surroundings:
         seen: dict[tuple[int, bool], object] = {}
         done: set[tuple[int, str]] = set()
         records: list[object] = []
-        room: float = _MOST_ITEMS
+        room: float = _readers.MOST_ITEMS
         while self._escaped:
             while self._escaped:
                 value, is_read = self._escaped.pop()
@@ -250,6 +339,7 @@ class Surroundings:
                 reflects = self._reflects and not isinstance(record, ModuleType)
                 for name in self._mentioned.union(attributes(record) if reflects else ()):
                     if (id(record), name) not in done and not name.startswith("__"):
+                        self.attributes.add(name)
                         done.add((id(record), name))
                         self._enter(value := self._attribute(_ANY_LOOKUP, record, name))
                         self._escaped.append((value, False))
@@ -297,21 +387,25 @@ class Surroundings:
         if place is None and hasattr(type(owner), "__getattr__"):  # It may keep them in dicts, as PyTorch's modules do.
             for member, entries in attributes(owner).items():
                 if isinstance(entries, dict) and dict.__contains__(entries, name):
-                    return self._watch(node, owner, name, partial(_readers.entry, weakly(owner), member, name))
+                    return self._watch(
+                        node, owner, name, partial(_readers.entry, _readers.attribute(owner, member), name)
+                    )
         if place is None and name in self._optional:
-            return self._watch(node, owner, name, partial(_readers.attribute, weakly(owner), name))
+            self._watch(node, owner, name, _readers.attribute(owner, name, has_default=True))
         if place is None or type(attributes(holders[place])[name]) is cached_property:
             return MISSING
+        has_default = name in self._optional or any(name in attributes(holder) for holder in holders[place + 1 :])
         for holder in holders[: place + 1]:
-            value = self._watch(node, holder, name, partial(_readers.attribute, weakly(holder), name))
+            value = self._watch(node, holder, name, _readers.attribute(holder, name, has_default))
         for holder in holders[1:]:  # Its bases' too, for super().
             self._enter(vars(holder).get(name, MISSING), owner)
         return value
 
     def _watch(self, node: _Lookup, owner: object, key: object, read: Reader) -> object:
-        if not isinstance(node.ctx, ast.Load):
-            self._assigned.add((id(owner), key))
         value = read()
+        if not isinstance(node.ctx, ast.Load):  # A count of traces is watched only if something else reads it.
+            self._assigned.add((id(owner), key))
+            return value
         if (name := self._described.get(node)) and hasattr(type(value), "__dlpack__"):
             key, read = (key, name), partial(_readers.description, read, name)
         self._watched.setdefault((id(owner), key), read)

@@ -151,16 +151,20 @@ class JITFunction(Immutable):
         given = self._bind(arguments, keywords)
         # A tensor given as None is a compile-time value, so that a program can have optional inputs.
         fixed = {name: value for name, value in given.items() if value is None or name not in self._run_time}
-        key: Hashable = frozenset([(name, key_of(name, value)) for name, value in fixed.items()])
+        made = self._current()
+        read = made.surroundings.attributes
+        key: Hashable = frozenset([(name, key_of(name, value, read)) for name, value in fixed.items()])
         if self._is_decorated:  # A wrapper can tell a keyword from a position, and either from a default.
             key = key, len(arguments), frozenset(keywords)
-        made = self._current()
         family = made.families.get(key)
         if family is not None and family.surroundings and family.surroundings.have_changed():
             made.families.pop(key, None)
             family = None
         if family is None:
-            family = made.families.put(key, _Family(made.surroundings.of_arguments(fixed)))
+            known, family = len(read), _Family(made.surroundings.of_arguments(fixed))
+            if len(read) > known:  # The arguments lead to functions that read more, which the key must cover.
+                return self._variant(arguments, keywords, named)
+            family = made.families.put(key, family)
         while True:
             sizes = {
                 name: _read_size(name, source, given[source.parameter])
@@ -172,11 +176,12 @@ class JITFunction(Immutable):
             if variant is not None:
                 return variant, given
             try:
-                variant = (
-                    self._trace_lazy(arguments, keywords)
-                    if self._program is None
-                    else self._trace_eager(self._program, fixed, sizes, arguments, keywords)
-                )
+                with Surroundings.tracing():
+                    variant = (
+                        self._trace_lazy(arguments, keywords)
+                        if self._program is None
+                        else self._trace_eager(self._program, fixed, sizes, arguments, keywords)
+                    )
             except SizesLocated as located:
                 for name, source in located.sources.items():
                     if source.parameter not in given:
@@ -185,8 +190,8 @@ class JITFunction(Immutable):
                         ) from None
                 family.sources.update(located.sources)
             else:
-                for surroundings in filter(None, (made.surroundings, family.surroundings)):
-                    surroundings.settle()
+                made.surroundings = made.surroundings.again()
+                family.surroundings = made.surroundings.of_arguments(fixed)
                 return family.variants.setdefault(frozenset(sizes.items()), variant), given
 
     def _trace_lazy(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Variant:
@@ -304,6 +309,13 @@ def jit(
     simulate: bool | None = None,
     debug_root_path: object = None,
 ) -> Any:
-    """Decorates a function, bare or with the keywords of `tegula.compile`. See `JITFunction`."""
+    """Decorates a function, bare or with the keywords of `tegula.compile`. See `JITFunction`.
+
+    Over a T.prim_func it is `tegula.compile`.
+    """
     options = {name: value for name, value in locals().items() if name not in ("func", "debug_root_path")}
-    return functools.partial(JITFunction, options=options) if func is None else JITFunction(func, options)
+
+    def decorate(function: Callable[..., Any]) -> JITKernel | JITFunction:
+        return compile(function, **options) if isinstance(function, PrimFunc) else JITFunction(function, options)
+
+    return decorate if func is None else decorate(func)

@@ -136,17 +136,22 @@ class TunedFunction(Immutable):
     ) -> tuple[JITKernel, list[str]]:
         """The kernel for a call, and the names of its run-time arguments."""
         run_time = self._function._run_time
-        forms = [
-            (name, _form(value) if name in run_time and _is_value(value) else (key_of(name, value),))
-            for name, value in given.items()
-        ]
         if (made := self._function._current()) is not self._made:
             self._made, self._kernels, self._winners, self._buckets = made, Table(), Table(), {}
+        read = made.surroundings.attributes
+        forms = [
+            (name, _form(value) if name in run_time and _is_value(value) else (key_of(name, value, read),))
+            for name, value in given.items()
+        ]
         key = frozenset(forms), tuple(map(_form, _inputs.get() or ()))
         if known := self._kernels.get(key):
             if not (known[1] and known[1].have_changed()):
                 return known[0]
             self._kernels.pop(key, None)
+        count = len(read)
+        made.surroundings.of_arguments({name: value for name, value in given.items() if name not in run_time})
+        if len(read) > count:  # As in a jit function, the key must cover what the arguments' own methods read.
+            return self._kernel(arguments, keywords, given)
         family = frozenset(form for form in forms if form[0] not in self._unspecialised)
         found = self._choose(arguments, keywords, given, self._winners.get(family))
         if self._unspecialised:

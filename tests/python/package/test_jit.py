@@ -1,6 +1,7 @@
 """`tegula.jit`, in its lazy and eager styles."""
 
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
@@ -10,6 +11,7 @@ import os
 import pickle
 import runpy
 import sys
+import threading
 import types
 import weakref
 
@@ -355,6 +357,110 @@ def test_the_environment_optional_attributes_and_forwarded_ones_are_watched(monk
     check_that_it_follows(lambda: int(os.getenv("TILE")), set_variable)
     check_that_it_follows(lambda: getattr(settings, "late", 2), set_late)
     check_that_it_follows(lambda: module.inner.size, functools.partial(setattr, module.inner, "size"))
+
+
+def test_settings_that_are_made_on_first_use_are_watched():
+    class Settings:
+        size = 2
+        parts = functools.cached_property(lambda self: [2])
+
+        def __getitem__(self, _):
+            return self.size
+
+    def current():
+        nonlocal shared
+        if shared is None:
+            shared = {"size": 2}
+        return shared
+
+    def replace(value):
+        nonlocal shared
+        shared = {"size": value}
+
+    def follows(read, edit):
+        """The first trace makes the settings."""
+        check_that_it_follows(read, lambda value: value == 2 or edit(value))
+
+    shared, entries, settings = None, {}, Settings()
+    follows(lambda: current()["size"], replace)
+    shared = None
+    follows(lambda: current()["size"], lambda value: current().update(size=value))
+    follows(lambda: entries.setdefault("size", 2), lambda value: entries.update(size=value))
+    follows(lambda: settings.parts[0], lambda value: settings.parts.insert(0, value))
+    follows(lambda: settings[0], functools.partial(setattr, settings, "size"))
+    for most in (None, 4):
+        cached = functools.lru_cache(most)(lambda: Settings())
+        follows(lambda: cached().size, lambda value: setattr(cached(), "size", value))  # noqa: B023
+
+
+def test_threads_contexts_inner_imports_and_any_use_of_the_environment_are_watched(monkeypatch, tmp_path):
+    def imported():
+        import tile_settings
+
+        return tile_settings.SIZE
+
+    def imported_from():
+        from tile_settings import SIZE as size
+
+        return size
+
+    def variable(name):
+        return int(os.environ[name]) if name in os.environ else 2
+
+    local, context, settings = threading.local(), contextvars.ContextVar("size"), types.SimpleNamespace(size=2)
+    check_that_it_follows(lambda: local.size, functools.partial(setattr, local, "size"))
+    check_that_it_follows(lambda: context.get(), context.set)
+    check_that_it_follows(lambda: getattr(settings, "size", 3), lambda value: value == 2 or delattr(settings, "size"))
+    check_that_it_follows(lambda: variable("TI" + "LE"), lambda value: value == 2 or monkeypatch.setenv("TILE", "3"))
+    (tmp_path / "tile_settings.py").write_text("SIZE = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+    for read in (imported, imported_from):
+        check_that_it_follows(read, lambda value: value == 2 or setattr(sys.modules["tile_settings"], "SIZE", value))
+        del sys.modules["tile_settings"]
+
+
+def test_functions_that_fill_one_cache_are_outdated_only_by_an_edit_of_it():
+    known, traces = {}, []
+
+    def squared(size):
+        if size not in known:
+            known[size] = size * size
+        return known[size]
+
+    first, second = (tegula.jit(lambda size: traces.append(size) or filler(squared(size))) for _ in range(2))
+    for function, size in [(first, 2), (second, 3)] * 2:
+        function.get_tir(size)
+        squared(10 + len(known))
+    assert traces == [2, 3]
+    known[2] = 5
+    assert str(first.get_tir(2)) == str(filler(5))
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_arguments_that_are_equal_differ_by_the_attributes_that_are_read(tuned):
+    @dataclasses.dataclass(slots=True)
+    class Uncompared:
+        size: int = dataclasses.field(compare=False)
+        calls: int = dataclasses.field(compare=False, default=0)
+
+    @dataclasses.dataclass
+    class Derived:
+        given: dataclasses.InitVar[int]
+
+        def __post_init__(self, given):
+            self.hidden = given
+
+        size = property(lambda self: self.hidden)
+
+    class Entries(dict):
+        def __init__(self, size):
+            self.size = size
+
+    function = tegula.jit(lambda settings, unused=0: filler(settings.size), out_idx=0, target="cpu")
+    function = tegula.autotune(configs=[{"unused": 1}], warmup=0, rep=0)(function) if tuned else function
+    for kind in (Uncompared, Derived, Entries):
+        assert [function(kind(size))()[0] for size in (2, 3, 2)] == [2, 3, 2]
+    assert function(Uncompared(2, calls=1)) is function(Uncompared(2, calls=2))
 
 
 def test_functions_that_add_to_one_log_do_not_outdate_each_other():

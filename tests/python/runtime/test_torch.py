@@ -87,6 +87,40 @@ def test_a_backward_pass_through_a_kernel_raises(add, add_into, device):
     assert x.is_leaf and x.tolist() == [2] * 8
 
 
+def test_a_gradient_is_not_dropped_at_a_buffer_that_is_used_again_or_requires_one(add_into, device):
+    x, y, leaf = (torch.ones(8, device=device, requires_grad=True) for _ in range(3))
+    buffer, weight = torch.zeros(16, device=device), torch.nn.Parameter(torch.ones(8, device=device))
+    add_into(x, x, buffer[:8])
+    add_into(y, y, buffer[8:])
+    add_into(x, x, leaf)
+    for source, result in [(x, buffer), (y, buffer), (x, leaf)]:
+        with pytest.raises(tegula.Error, match="the backward pass reached"):
+            torch.autograd.grad(source.sum() + result.sum(), source)
+    add_into(weight, x, weight)
+    assert weight.is_leaf and weight.requires_grad
+
+
+def test_a_jit_function_sees_a_change_to_a_tensor_that_pytorch_does_not_count():
+    def value_of(tensor):
+        return tensor.item()
+
+    @tegula.jit(target="cpu")
+    def constants():
+        Y = T.empty(2)
+        with T.Kernel(1):
+            Y[0], Y[1] = value_of(scale), shifts.tolist()[1]
+        return Y
+
+    for mode in (torch.enable_grad, torch.inference_mode):
+        with mode():
+            scale, shifts = torch.tensor(1.0), torch.ones(2)
+            assert constants().tolist() == [1, 1]
+            scale.data.fill_(5)
+            assert constants().tolist() == [5, 1]
+            shifts.data.fill_(7)
+            assert constants().tolist() == [5, 7]
+
+
 def test_autograd_notices_that_a_saved_tensor_was_overwritten(add_into, device):
     weight, (x, y) = torch.ones(8, device=device, requires_grad=True), [torch.ones(8, device=device) for _ in "xy"]
     loss = (weight * x).sum()
