@@ -124,6 +124,24 @@ def scramble(array: Any) -> Any:
     return _assign(copy(array), _values(TensorSupplyType.Integer, array.shape, dtype_name(array), stream=1 << 20))
 
 
+def is_data(value: Any) -> bool:
+    """Whether it is an array that can take any values. Wider integers may be indices, lengths or addresses."""
+    return is_array(value) and ("float" in dtype_name(value) or dtype_name(value) in ("int8", "uint8"))
+
+
+def is_constant(value: Any) -> bool:
+    """Whether all its elements are equal. A single one must be zero, and NaN says no more than a constant does."""
+    values = _widened(value, value, "float32" if is_array(value) and "float" in dtype_name(value) else "float64")
+    values = values.reshape(-1)
+    first = values[:1] if len(values) > 1 else 0
+    return bool(((values == first) | (values != values)).all())
+
+
+def randomised(array: Any, stream: int) -> Any:
+    """A copy with the values that the tuner would make."""
+    return _assign(copy(array), _values(TensorSupplyType.Auto, array.shape, dtype_name(array), stream))
+
+
 def _widened(value: Any, beside: Any, dtype: str) -> Any:
     """`value` in a type that both libraries compute in, in the library and on the device of `beside`."""
     if not is_torch(value):

@@ -1,16 +1,16 @@
 """Finds the result of a search that has been run before, and otherwise runs it and keeps the result.
 
 Calls share a result if their dynamic sizes round up to the same powers of two, which is a bucket. A configuration may
-be right only for multiples of its tile. So the candidates are checked again, though not timed, for a size that is no
-multiple of the greatest common divisor of those that they have been checked on.
+be right only for multiples of its tile, or only up to some size. So the winner is checked, though not timed, on each
+new size, and the other candidates are if it fails.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import json
-import math
 import os
 from collections.abc import Hashable, Sequence
 from types import CodeType
@@ -28,8 +28,10 @@ from tegula.tuning._search import Candidate, Search, Settings
 from tegula.tuning._trial import gpu_of
 from tegula.tuning._tuning_file import Record
 
-Buckets = dict[Hashable, tuple[Record, JITKernel]]
-"""The results that one tuned function has in memory."""
+Buckets = dict[Hashable, tuple[Record, dict[int, JITKernel]]]
+"""The results that one tuned function has in memory, each with the kernels of its `_witnesses`."""
+_MOST_CHECKED = 256
+"""Of the sizes that a result remembers."""
 
 
 def _describe(value: Any, dynamic_axes: Sequence[int] = ()) -> str:
@@ -98,9 +100,18 @@ def _stored(name: str, key: str, settings: Settings, count: int) -> Record | Non
     return record
 
 
-def _covers(record: Record, sizes: Sequence[int]) -> bool:
-    """Whether its candidates have been checked on sizes that are at least as ragged."""
-    return all(math.gcd(size, divisor) == divisor for size, divisor in zip(sizes, record.divisors, strict=False))
+def _witnesses(record: Record, settings: Settings) -> set[int]:
+    """The winner. With no reference it must agree with the slowest, which is the least likely to skip work."""
+    ranking = record.ranking()
+    return {ranking[0]} if settings.ref_prog or settings.skip_check else {ranking[0], ranking[-1]}
+
+
+def _loads(candidates: list[Candidate], index: int, record: Record, kernels: dict[int, JITKernel]) -> bool:
+    """Gives a candidate the kernel that the record is for, and says whether it compiles."""
+    candidate, schedule = candidates[index], record.schedule if index == record.ranking()[0] else 0
+    with candidate.attempt("does not compile"):
+        candidate.kernel = kernels.get(index) or candidate.compile(schedule)
+    return candidate.failure is None
 
 
 def best_kernel(
@@ -117,10 +128,9 @@ def best_kernel(
     described = list(map(_describe, arrays, axes))
     programs = ((key_of("configs", each.config), each.failure or each.program) for each in candidates)
     bucket = device, *described, *programs
-    record, kernel = buckets.get(bucket, (None, None))
-    if record and kernel and _covers(record, sizes):
-        return kernel
-    schedule = record.schedule if record else 0
+    record, kernels = buckets.get(bucket, (None, {}))
+    if record and (settings.skip_check or sizes in record.checked):
+        return kernels[record.ranking()[0]]
 
     about: dict[str, object] = {"device": device, "arguments": described}
     digests = [_digest(each) for each in candidates]
@@ -129,25 +139,38 @@ def best_kernel(
     if record is None and sizes:  # A file may be for exactly these sizes.
         exact = _key({**about, "arguments": list(map(_describe, arrays))}, settings, digests)
         record = _stored(name, exact, settings, len(candidates))
-        record = record and record._replace(divisors=sizes)
-    if record is None or not _covers(record, sizes) or not _compiles(candidates[record.ranking()[0]], record.schedule):
-        divisors = list(map(math.gcd, sizes, record.divisors)) if record and sizes else sizes
+        record = record and record._replace(checked=[sizes])
+    if record and not _loads(candidates, record.ranking()[0], record, kernels):
+        record = None
+    if record is None or (sizes and not settings.skip_check and sizes not in record.checked):
         search = Search(name, candidates, settings, inputs)
-        record = search.run(record if record and not _covers(record, sizes) else None)._replace(divisors=divisors)
+        if record is None or not _is_still_right(name, candidates, settings, inputs, record, kernels):
+            earlier, record = record, search.run(record)
+            if earlier and (earlier.ranking()[0], earlier.schedule) == (record.ranking()[0], record.schedule):
+                record = record._replace(checked=earlier.checked)
+        record = record._replace(checked=[*record.checked, sizes][-_MOST_CHECKED:] if sizes else ())
         if (path := _tuning_file.path_for(key)) and not search.was_disturbed:
             _tuning_file.write(path, key, record, {"function": name, **about})
-    if kernel is not None and schedule == record.schedule and kernel.config == candidates[record.ranking()[0]].config:
-        candidates[record.ranking()[0]].kernel = kernel  # It is loaded already.
-    kernel = _chosen(candidates, record)
     if sizes:
-        buckets[bucket] = record, kernel
-    return kernel
+        loaded = (index for index in _witnesses(record, settings) if hasattr(candidates[index], "kernel"))
+        buckets[bucket] = record, {index: candidates[index].kernel for index in loaded}
+    return _chosen(candidates, record)
 
 
-def _compiles(candidate: Candidate, schedule: int) -> bool:
-    with candidate.attempt("does not compile"):
-        candidate.kernel = candidate.compile(schedule)
-    return candidate.failure is None
+def _is_still_right(
+    name: str,
+    candidates: list[Candidate],
+    settings: Settings,
+    inputs: Sequence[Any] | None,
+    record: Record,
+    kernels: dict[int, JITKernel],
+) -> bool:
+    """Whether the winner passes on these inputs, which costs far less than to check every candidate."""
+    others = _witnesses(record, settings) - {record.ranking()[0]}
+    if not all(_loads(candidates, index, record, kernels) for index in others):
+        return False
+    witnesses = [copy.copy(candidates[index]) for index in _witnesses(record, settings)]
+    return Search(name, witnesses, settings, inputs).confirms()
 
 
 def _chosen(candidates: list[Candidate], record: Record) -> JITKernel:

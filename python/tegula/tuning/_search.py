@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import os
@@ -166,13 +167,8 @@ class Search:
                 logger.debug("%s %s: %s", self._name, candidate.config, candidate.failure or "compiled")
         with _Timing.lock:
             self._supply()
-            if not self._settings.skip_check:
-                self._find_answers()
-            for candidate in self._left():
-                self._check(candidate)
-            self._most_excess = max(_NOISE, _FAR_WORSE * min((each.excess for each in self._left()), default=0))
-            for candidate in self._left():
-                self._check_accuracy(candidate)
+            self._check_all()
+            self._check_on_other_values()
             untimed = [] if earlier else self._left()
             for candidate in _progress(untimed, len(untimed), f"Timing {self._name}"):
                 with candidate.attempt("fails to run"):
@@ -184,10 +180,69 @@ class Search:
             reference, ref_latency = self._settings.ref_prog, earlier.ref_latency if earlier else None
             if reference and not earlier:
                 ref_latency = best.runner.time_function(reference, best.inputs, self._settings.plan)
-        if failures := self._failures():
+        if (failures := self._failures()) and not (earlier and len(earlier.ranking()) == len(self._left())):
             logger.warning("Tuning `%s` left out some configurations:\n%s", self._name, failures)
         trials = [Trial(each.config, each.latency, each.failure) for each in self._candidates]
         return Record(trials, ref_latency, self._settings.defaults, schedule=schedule)
+
+    def confirms(self) -> bool:
+        """Whether all the candidates, which have been compiled, are right beyond doubt."""
+        for candidate in self._candidates:
+            candidate.runner = Runner(candidate.kernel._kernel)
+        with _Timing.lock, suppress(Error):
+            self._supply()
+            self._check_all()
+            is_sound = self._check_on_other_values()
+            return is_sound and all(each.failure is None and each.excess <= _NOISE for each in self._candidates)
+        return False
+
+    def _check_all(self) -> None:
+        if not self._settings.skip_check:
+            self._find_answers()
+        for candidate in self._left():
+            self._check(candidate)
+        self._most_excess = max(_NOISE, _FAR_WORSE * min((each.excess for each in self._left()), default=0))
+        for candidate in self._left():
+            self._check_accuracy(candidate)
+
+    def _check_on_other_values(self) -> bool:
+        """Constant inputs, such as a warm-up's zeros, hide what a candidate leaves out. False if it cannot tell."""
+        inputs: dict[int, list[Any]] = {}
+        twins: dict[Candidate, Candidate] = {}
+        for candidate in () if self._settings.skip_check else self._left():
+            if id(candidate.inputs) not in inputs:
+                inputs[id(candidate.inputs)] = self._varied(candidate)
+            if inputs[id(candidate.inputs)]:
+                twins[candidate] = copy.copy(candidate)
+                twins[candidate].inputs = inputs[id(candidate.inputs)]
+        search = Search(self._name, list(twins.values()), self._settings, None)
+        try:
+            search._check_all()
+        except Exception:
+            if self._settings.ref_prog is None:
+                raise
+            return False  # The reference refuses such values.
+        self.was_disturbed |= search.was_disturbed
+        if twins and not search._left():  # More likely the program is not meant for them.
+            return False
+        for candidate, twin in twins.items():
+            if twin.failure is not None:
+                candidate.failure, candidate.latency = f"{twin.failure}, on random inputs", None
+        return True
+
+    def _varied(self, candidate: Candidate) -> list[Any]:
+        """Its inputs, with random values in the constant ones, or in all if a result is constant. Empty if none."""
+        inputs = dict(zip(candidate.runner.passed, candidate.inputs, strict=True))
+        data = {index for index, value in inputs.items() if _arrays.is_data(value)}
+        read = data - candidate.runner.written(candidate.inputs).keys()  # A sum may need its output to start at zero.
+        if any(map(_arrays.is_constant, candidate.expected.values())):
+            varied = read or data
+        else:
+            varied = {
+                index for index in read if math.prod(inputs[index].shape) > 1 and _arrays.is_constant(inputs[index])
+            }
+        pairs = inputs.items() if varied else ()
+        return [_arrays.randomised(value, index) if index in varied else value for index, value in pairs]
 
     def _reschedule(self, best: Candidate, earlier: Record | None) -> int:
         """Gives `best` the kernel of another schedule if that is right and faster, and returns its number or 0."""

@@ -35,8 +35,8 @@ class Record(NamedTuple):
     ref_latency: float | None
     defaults: object = None
     """The tolerances that were left to the tuner, which the key does not tell. None in a file that does not say."""
-    divisors: Sequence[int] = ()
-    """For each dynamic extent, the greatest common divisor of the values that the candidates were checked on."""
+    checked: Sequence[list[int]] = ()
+    """The lists of dynamic extents on which the fastest trial has been checked."""
     schedule: int = 0
     """The fastest trial's value of the option `tegula.schedule`, or 0 for the compiler's own choice."""
 
@@ -76,9 +76,9 @@ def read(path: Path, key: str) -> Record | None:
             return None
         trials = [_trial(entry) for entry in document["candidates"]]
         reference = _milliseconds(document.get("reference_milliseconds"))
-        divisors = [*map(operator.index, document.get("divisors", ()))]
+        checked = [[*map(operator.index, sizes)] for sizes in document.get("checked", ())]
         record = Record(
-            trials, reference, document.get("defaults"), divisors, operator.index(document.get("schedule", 0))
+            trials, reference, document.get("defaults"), checked, operator.index(document.get("schedule", 0))
         )
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
@@ -98,8 +98,8 @@ def write(path: Path, key: str, record: Record, about: dict[str, object]) -> Non
     ]
     document = {"format": _FORMAT, "version": _VERSION, "key": key, **about}
     document |= {"reference_milliseconds": record.ref_latency, "defaults": record.defaults, "candidates": candidates}
-    if record.divisors:
-        document["divisors"] = list(record.divisors)
+    if record.checked:
+        document["checked"] = list(record.checked)
     if record.schedule:
         document["schedule"] = record.schedule
     part = None

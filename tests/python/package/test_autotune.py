@@ -243,12 +243,17 @@ def test_dynamic_sizes_are_tuned_for_the_inputs_that_are_set(timings):
         assert len(timings) == count
 
 
+def test_a_tuned_function_shows_the_jit_function_under_it():
+    function = tuned([FAST]).jit_impl
+    assert function.is_lazy_mode() and function.func_source.startswith("def doubling(")
+
+
 def test_the_tuner_object():
     configs = [SLOW, WRONG, SLOWER | {"pass_configs": {"tl.enable_fast_math": False}}]
     tuner = AutoTuner.from_kernel(lambda **config: doubling(**config), configs)
     result = tuner.set_compile_args(out_idx=[-1], target="cpu").set_profile_args(ref_prog=twice).run(0, 2)
     assert (result.config, result.latency) == (SLOW, result.kernel.latency)
-    assert result.trials[2].latency > result.latency
+    assert result.trials[2].latency > result.latency and result.libcode == result.kernel.kernel_source
     np.testing.assert_array_equal(result.kernel(np.ones(64, "float32")), 2)
 
 
@@ -417,6 +422,43 @@ def test_dynamic_sizes_share_a_result_in_buckets(timings, cache_folder):
     assert block_for(function, 1001) == block_for(tuned_for_any_length(), 777) == 1
     assert not timings and len(list(cache_folder.glob("tuning/*.json"))) == 1
     assert block_for(function, 1088) == 64 and timings
+
+
+def tuned_sums(reference):
+    """The fastest configuration leaves out every column after the 768th."""
+
+    @tegula.autotune(configs=[{"most": 768}, {"most": 1 << 20}, {"most": 1 << 21}], ref_prog=reference, **QUICK)
+    @tegula.jit(target="cpu")
+    def sums(A, most=1):
+        n = T.dynamic("n")
+        A: T.Tensor((4, n))
+        B = T.empty(4)
+        with T.Kernel(4) as row:
+            total, wander = T.alloc_var("float32"), T.alloc_var("float32", init=1)
+            for _ in T.serial(0 if most == 768 else 20_000):
+                wander = T.sin(wander)
+            for column in T.serial(T.min(n, most)):
+                total += A[row, column]
+            B[row] = total + T.if_then_else(wander > 100, 1.0, 0.0)
+        return B
+
+    return sums
+
+
+@pytest.mark.parametrize("reference", [lambda a: a.sum(1), None], ids=["reference", "vote"])
+def test_a_warm_up_on_zeros_hides_no_mistake(reference):
+    tuned_sums(reference)(np.zeros((4, 1000), "float32"))
+    assert tuned_sums(reference)(np.ones((4, 1000), "float32")).tolist() == [1000] * 4
+
+
+@pytest.mark.parametrize("reference", [lambda a: a.sum(1), None], ids=["reference", "vote"])
+def test_the_winner_is_checked_on_each_new_size(reference, rng, timings):
+    function = tuned_sums(reference)
+    for size, is_short in [(600, True), (601, True), (1000, False), (602, False)]:
+        a = rng.integers(1, 4, (4, size)).astype("float32")
+        np.testing.assert_array_equal(function(a), a.sum(1))
+        assert (function.compile(a).config["most"] == 768) == is_short and bool(timings) == (size == 600)
+        timings.clear()
 
 
 def test_a_file_for_exact_dynamic_sizes_still_matches(timings, monkeypatch):
