@@ -181,8 +181,9 @@ def test_an_emitter_multiplies_fragments(annotated, rng):
             T.copy(A, a)
             T.copy(B, b)
             T.fill(c, 1)
-            for step in T.serial(2):
-                emitter.mma(a, b, c, step)
+            emitter.mma(a, b, c, 0)
+            for row, column in T.grid(emitter.warp_rows, emitter.warp_cols):
+                emitter.mma_atom(a, b, c, row, column, 1)
             emitter.stmatrix(c, C)
 
     a, b = (rng.integers(-3, 4, shape).astype("float16") for shape in [(64, 32), (32, 32)])

@@ -189,6 +189,22 @@ def test_flags_for_nvcc_suit_the_hosts_compiler():
         kernel.show_ptx()
 
 
+def test_a_kernel_and_a_program_have_tilelangs_members(tmp_path, capsys):
+    kernel = tegula.JITKernel.from_tilelang_function(shift, out_idx=1, target="cpu")
+    assert (kernel.out_idx, kernel.n_spills, kernel.get_host_source()) == ([1], None, kernel.host_source)
+    kernel.print_source_code()
+    kernel.print_source_code(file=tmp_path / "shift.cpp")
+    assert capsys.readouterr().out[:-1] == (tmp_path / "shift.cpp").read_text() == kernel.kernel_source
+    with pytest.raises(tegula.Error, match="has not been tuned"):
+        kernel.get_tuner_result()
+    result = {"latency": 1.5, "config": {"block": 8}, "ref_latency": 2.5}
+    assert kernel.update_tuner_result(**result).get_tuner_result() == result
+    assert [(each.tilelang_dtype(), each.is_boolean()) for each in kernel.params] == [(T.float32, False)] * 3
+    assert [shift.buffer_map[each].name for each in shift.params if each in shift.buffer_map] == ["A", "B"]
+    assert shift.with_body(shift.body).script() == shift.script()
+    assert [int(each) for each in T.Layout((4, 8), lambda i, j: [j, i]).map_forward_index([1, 5])] == [5, 1]
+
+
 def test_ptx_and_sass_need_no_gpu(tmp_path, capsys):
     try:
         _core.nvrtc_name()
