@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
@@ -19,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from tegula._core import Error, UnsupportedError
 from tegula.language import _containers, _mistakes
 from tegula.language._containers import (
     CONTAINERS,
@@ -30,7 +32,7 @@ from tegula.language._containers import (
     note_write,
     read_whole,
 )
-from tegula.language._errors import core, error
+from tegula.language._errors import WrongName, core, error
 from tegula.language._math import Select, if_then_else, where
 from tegula.language._plain import observed
 from tegula.language._state import ABSENT
@@ -46,6 +48,10 @@ class _Index:
 def home(read: Any) -> object:
     """The cell or the globals where `read`, which is `lambda: name`, finds it."""
     return read.__closure__[0] if read.__closure__ else read.__globals__
+
+
+def _is_run_time_bool(value: object) -> bool:
+    return isinstance(value, Expr) and value.dtype == "bool"
 
 
 def _is_record(kind: object) -> bool:
@@ -96,7 +102,7 @@ class Access:
         note_write(self._state, home(read), name, old, value, updates)
         return value
 
-    def store(self, value: Any, owner: Any, index: Any, updates: bool) -> None:
+    def store(self, value: Any, owner: Any, index: Any, updates: bool, is_literal: bool) -> None:
         if isinstance(owner, (Buffer, Expr)):
             owner[index] = value
             return
@@ -115,8 +121,10 @@ class Access:
             owner[index] = value = self.snapshot("value", value)
             if (key := entry_key(owner, index)) is not None:
                 note_write(self._state, owner, key, old, value, updates)
+                if is_literal:
+                    self._state.flag(owner, key)
 
-    def store_attribute(self, value: Any, owner: Any, name: str, updates: bool) -> None:
+    def store_attribute(self, value: Any, owner: Any, name: str, updates: bool, is_literal: bool = False) -> None:
         old = inspect.getattr_static(owner, name, ABSENT)
         if isinstance(old, property) and old.fset:
             self.callee(old.fset)(owner, self.snapshot("value", value))
@@ -128,6 +136,8 @@ class Access:
         value = self.snapshot("value", value)
         setattr(owner, name, value)
         note_write(self._state, owner, name, old, value, updates)
+        if is_literal:
+            self._state.flag(owner, name)
 
     def delete(self, owner: Any, index: Any) -> None:
         if isinstance(owner, CONTAINERS):
@@ -142,6 +152,10 @@ class Access:
         if isinstance(old, np.ndarray):
             self._state.read(old, POSITION, updates=True)
             self._state.write(old, POSITION, object(), object(), updates=True)
+        if operation in ("iand", "isub", "ixor"):
+            old, value = _containers.compared(old), _containers.compared(value)
+        if isinstance(old, CONTAINERS) and (type(old) not in (list, dict) or operation == "imul"):
+            return _containers.call(self._state, getattr(operator, operation), old, value)
         return getattr(operator, operation)(old, self._added(name, old, value))
 
     def _added(self, name: str, owner: Any, value: Any) -> Any:
@@ -207,7 +221,7 @@ class Access:
         _containers.check_key(index, owner)
         key = entry_key(owner, index)
         if key is not None:
-            self._state.read(owner, key, updates)
+            self._state.read(owner, key, updates, may_be_absent=hasattr(type(owner), "__missing__"))
             # Which entry an index means depends on the length, unless it counts back to one that this round added.
             if isinstance(owner, list) and (index < 0) != self._state.is_new_in_round(owner, key):
                 self._state.read(owner, len)
@@ -225,7 +239,7 @@ class Access:
     def attribute(self, owner: Any, name: str, updates: bool) -> Any:
         if isinstance(owner, (Buffer, Expr)):
             return getattr(owner, name)
-        if type(owner) in CONTAINERS:
+        if type(owner) in CONTAINERS or _containers.inherits(owner, name):
             return _containers.method(self._state, owner, name)
         if isinstance(owner, ModuleType):
             self._state.date(owner, self._state)
@@ -244,6 +258,25 @@ class Access:
         """The same, with the containers in it."""
         _containers.read_deeply(self._state, value)
         return value
+
+    def compared(self, value: Any) -> Any:
+        """An operand, whose members are compared with the other's if it is a set."""
+        return _containers.compared(value)
+
+    def identical(self, left: Any, right: Any) -> Any:
+        """`left is right`. Python has only one True and one False, so a run-time bool is one of them."""
+        for value, other in ((left, right), (right, left)):
+            if _is_run_time_bool(value) and type(other) is bool:
+                return truth(value) if other else self.negate(value)
+        return left is right
+
+    def matched(self, subject: Any) -> Any:
+        """That of a `match` with `True` or `False` among its patterns."""
+        if _is_run_time_bool(subject):
+            raise error(f"`match` cannot choose by {subject!r}, which is known only at run time", "use `if`")
+        for part in subject if isinstance(subject, (tuple, list)) else ():
+            self.matched(part)
+        return subject
 
     def contains(self, item: Any, owner: Any, is_set_display: bool = False) -> Any:
         return _containers.contains(self._state, item, owner, is_set_display)
@@ -300,7 +333,7 @@ class Access:
         module = function.__module__ if type(function) in (FunctionType, type) else type(function).__module__
         if str(module).startswith("tegula."):
             return function
-        return lambda *arguments, **keywords: function(*map(self.entire, arguments), **self.entire(keywords))
+        return lambda *arguments, **keywords: _containers.call(self._state, function, *arguments, **keywords)
 
     def callee(self, function: Any) -> Any:
         """What to call in place of `function`."""
@@ -332,8 +365,6 @@ class Access:
             stand_ins = {next: self._next, getattr: self._getattr, hasattr: self._hasattr, setattr: self._setattr}
             if function in stand_ins:
                 return stand_ins[function]
-            if function.__module__ in ("_heapq", "_bisect", "math"):
-                return functools.partial(self._call_built_in, _mistakes.checked(function))
         if kind is MethodWrapperType and function.__name__ == "__next__":
             return functools.partial(self._next, function.__self__)
         return self._special(function, "__call__") or self._unobserved(_mistakes.checked(function))
@@ -350,14 +381,20 @@ class Access:
         self.callee(kind.__init__)(instance, *arguments, **keywords)
         return instance
 
-    def _call_built_in(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        """It may go through a list that it is given, and change its length, as heapq's functions do."""
-        lengths = [(self.whole(each), len(each)) for each in arguments if type(each) is list]
-        result = function(*arguments, **keywords)
-        for items, length in lengths:
-            if len(items) != length:
-                self._state.write(items, len, length, len(items))
-        return result
+    def convert(self, function: Any, /, *arguments: Any) -> Any:
+        """`int(x)` or the like, with which a `try` may ask whether `x` is known."""
+        try:
+            return function(*arguments)
+        except Error as failure:
+            self._trace.answer = failure
+            raise
+
+    def catch(self) -> None:
+        """Starts an `except`. To go on after a refusal would give a kernel that does what Python never would."""
+        failure = sys.exc_info()[1]
+        is_answer = isinstance(failure, (WrongName, UnsupportedError, AssertionError)) or failure is self._trace.answer
+        if isinstance(failure, Error) and not is_answer and self._trace.builder.in_launch:
+            raise failure
 
     def _next(self, iterator: Iterator[Any], *default: Any) -> Any:
         _containers.advance(self._state, iterator)

@@ -15,14 +15,14 @@ import gc
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
-from types import GeneratorType
+from types import GeneratorType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
 
 from tegula.language._errors import error
 from tegula.language._math import if_then_else
-from tegula.language._state import ABSENT, State
+from tegula.language._state import ABSENT, State, same
 from tegula.language._trace import current
 from tegula.language._values import Expr, Variable, truth
 
@@ -35,6 +35,7 @@ _CHANGING_METHODS = {
 }
 # fmt: on
 _READING_METHODS = {"copy", "count", "index", "items", "keys", "values"}
+_JOINING = ("copy", "union")
 POSITION = object()
 """The key under which an iterator's progress is noted, or a change to a whole array."""
 
@@ -176,6 +177,16 @@ def _look_up(state: State, owner: Any, key: Any) -> None:
         state.read_keys(owner)
 
 
+def compared(value: Any) -> Any:
+    """Refuses a set that is about to compare its members, if a hash cannot do that."""
+    for member in filter(_is_run_time, value) if isinstance(value, (set, frozenset)) else ():
+        raise error(
+            f"a set cannot compare its member {member!r}, which is known only at run time",
+            "test each value by itself, as in `x in {1, 2}`",
+        )
+    return value
+
+
 def check_key(key: Any, owner: Any) -> None:
     if _hidden_matches(key, owner):
         raise error(f"a dict cannot be indexed by the run-time value {key!r}", "use .get(key, default)")
@@ -187,7 +198,8 @@ def contains(state: State, item: Any, owner: Any, is_set_display: bool = False) 
         _look_up(state, owner, item)
     else:
         read_whole(state, owner)
-    if type(owner) in (tuple, list) and _is_run_time((item, *owner)):
+    is_by_value = type(owner) in (tuple, list) or (type(owner) in (set, frozenset) and isinstance(item, (int, float)))
+    if is_by_value and _is_run_time((item, *owner)):
         matches = _matches(item, owner)
     elif not (matches := _hidden_matches(item, owner)):
         return item in (set(owner) if is_set_display else owner)
@@ -272,6 +284,39 @@ def change(state: State, owner: Any, name: str, /, *arguments: Any, **keywords: 
     for key in before.keys() - after.keys():
         state.write(owner, key, before[key], ABSENT)
     return result
+
+
+def _all_entries(owner: Any) -> dict[Any, Any]:
+    if isinstance(owner, (list, deque)):
+        return {**dict(enumerate(owner)), len: len(owner)}
+    return dict.fromkeys(owner, True) if isinstance(owner, set) else dict(dict.items(owner))
+
+
+def call(state: State, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls what cannot be looked into. It is taken to read all that it is given, and what it changes is noted."""
+    given = [*arguments, *keywords.values()]
+    if isinstance(owner := getattr(function, "__self__", None), (set, frozenset)) and function.__name__ not in _JOINING:
+        given = [compared(value) for value in (owner, *given)]
+    held = {id(value): (value, _all_entries(value)) for value in given if isinstance(value, CONTAINERS)}
+    for value in given:
+        if id(value) not in held:
+            read_deeply(state, value)
+    result = function(*arguments, **keywords)
+    for owner, before in held.values():
+        after = _all_entries(owner)
+        changed = [key for key in before | after if not same(before.get(key, ABSENT), after.get(key, ABSENT))]
+        if not changed or not (result is None or result is owner):  # Else its entries went only into their new values.
+            read_deeply(state, owner)
+        for key in changed:
+            state.read(owner, key, updates=True)
+            state.write(owner, key, before.get(key, ABSENT), after.get(key, ABSENT), updates=True, may_be_cached=False)
+    return result
+
+
+def inherits(owner: Any, name: str) -> bool:
+    """Whether `owner.name` is a method of one of the `CONTAINERS`, which a subclass has left as it is."""
+    member = getattr(type(owner), name, None) if isinstance(owner, CONTAINERS) else None
+    return type(member) is MethodDescriptorType
 
 
 def method(state: State, owner: Any, name: str) -> Any:

@@ -10,10 +10,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from tegula.language._dtype import DType
 from tegula.language._errors import core, error
 from tegula.language._state import CARRY_HINT, same
 from tegula.language._trace import Block, Trace
-from tegula.language._values import Buffer, Expr, Variable
+from tegula.language._values import Buffer, Expr, Op, Variable
 
 
 @dataclass(eq=False)
@@ -27,6 +28,27 @@ class _Binding:
     """The last read that did more than update the name."""
     source: _Binding | None = None
     """The binding of which it is an update."""
+
+
+def _is_variable(expression: Any) -> bool:
+    return str(expression).isidentifier() and expression.constant is None and expression.real is None
+
+
+def _is_final(side: Block, blocks: list[Block]) -> bool:
+    """Whether a loop that has taken this `else` takes it in all later rounds. `blocks` run from that loop inwards."""
+    if side.condition is None or side.condition.reads_memory:
+        return False
+    around = blocks[: blocks.index(side)]
+    counters = [value for block in around for value in block.counters]
+    if not all(map(_is_variable, counters)):
+        return False
+    later = side.condition
+    if around[0].counters:
+        counter = counters.pop(0)
+        later = core.substitute(later, counter, (Expr(counter) + 1)._node())
+    for value in (*counters, *(value for block in around for value in block.loaded if _is_variable(value))):
+        later = core.substitute(later, value, core.variable("later", DType(value.type)._code))
+    return bool(core.binary(Op.Or, core.unary(Op.Not, later), side.condition).simplified().constant)
 
 
 class Names:
@@ -92,7 +114,8 @@ class Names:
             return True
         reads = self._trace.reads
         places = (place for place in range(blocks[0].start, len(reads)) if reads[place] is old)
-        return all(any(place in block.other_side for block in blocks) for place in places)
+        final = [block for block in blocks if block.other_side and _is_final(block, blocks)]
+        return all(any(place in block.other_side for block in final) for place in places)
 
     def expire(self, name: str) -> bool:
         """Forgets a name if its block has ended."""

@@ -45,10 +45,10 @@ class _Rewriter(Observer):
     def _bind(self, target: ast.expr, value: ast.expr, updates: bool = False) -> list[ast.stmt]:
         if isinstance(target, ast.Subscript):
             owner, index = self.visit(target.value), index_value(self.visit(target.slice))
-            return [ast.Expr(invoke("store", value, owner, index, updates))]
+            return [self._store("store", target, value, owner, index, updates)]
         if isinstance(target, ast.Attribute):
             owner, name = self.visit(target.value), self._mangled(target.attr)
-            return [ast.Expr(invoke("store_attribute", value, owner, name, updates))]
+            return [self._store("store_attribute", target, value, owner, name, updates)]
         if isinstance(target, ast.Name):
             if target.id in self._outer:
                 value = invoke("assign_outer", target.id, value, delayed(load(target.id)), updates)

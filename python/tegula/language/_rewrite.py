@@ -140,10 +140,10 @@ class _Rewriter(Observer):
         if isinstance(target, ast.Subscript):
             owner, index = self.visit(target.value), index_value(self.visit(target.slice))
             index = invoke("release", index, 1) if holds else index
-            return [ast.Expr(invoke("store", value, owner, index, updates))]
+            return [self._store("store", target, value, owner, index, updates)]
         assert isinstance(target, ast.Attribute)
         owner = invoke("release", self.visit(target.value), 1) if holds else self.visit(target.value)
-        return [ast.Expr(invoke("store_attribute", value, owner, self._mangled(target.attr), updates))]
+        return [self._store("store_attribute", target, value, owner, self._mangled(target.attr), updates)]
 
     # ---- Assignments.
 
@@ -320,7 +320,7 @@ class _Rewriter(Observer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         if len(node.ops) == 1 and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
-            return self.generic_visit(node)
+            return comparison(self.visit(node.left), node.ops[0], self.visit(node.comparators[0]))
         if len(node.ops) == 1:
             left, right = self._in_order([node.left, *node.comparators])
             return comparison(left, node.ops[0], right)

@@ -37,8 +37,9 @@ class _Branch:
             raise error(
                 f"`if` tests {self._condition!r} before its T.const sizes are known", "annotate the tensors first"
             )
-        core.open_if(builder(), self._condition._node())
+        core.open_if(builder(), condition := self._condition._node())
         self._trace.open("branch", None, self._tested)
+        self._trace.blocks[-1].condition = condition
         return True
 
     def otherwise(self) -> bool:
@@ -92,6 +93,7 @@ class _Iteration:
             values = source.open(builder(), list(self._names))
             self._open(source.depth, source.constant)
             self._trace.blocks[-1].is_parallel = source.is_parallel
+            self._trace.blocks[-source.depth].counters = [value._node() for value in values]
             return iter([values[0] if len(values) == 1 else tuple(values)])
         if isinstance(source, ThreadIndex):
             return iter([source])
@@ -172,7 +174,10 @@ class Scope(Access):
             value._named = True
             return value
         if isinstance(value, Expr):
-            return value._bound(name)
+            bound = value._bound(name)
+            if bound is not value and type(bound) is Expr:
+                self._trace.blocks[-1].loaded.append(bound._node())
+            return bound
         if isinstance(value, Buffer) and not value._written.is_whole:
             return Buffer(core.pinned(builder(), value._operand), value.dtype)
         return self._snapshot_items(name, value, copies)

@@ -7,6 +7,7 @@ single value after it, nor in the loop's next round. Only reading it then is an 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -27,7 +28,7 @@ def same(first: Any, second: Any) -> bool:
     if first is second or type(first) is not type(second):
         return first is second
     if type(first) is tuple:
-        return len(first) == len(second) and all(map(same, first, second))
+        return len(first) == len(second) and (all(map(operator.is_, first, second)) or all(map(same, first, second)))
     if isinstance(first, (float, np.floating)):
         return float(first).hex() == float(second).hex()
     return isinstance(first, (int, str, bytes, np.integer, np.bool_)) and bool(first == second)
@@ -87,7 +88,7 @@ class State:
         self._unknown: dict[int, dict[Any, _Unknown]] = {}
         self._defaults: dict[_Place, Any] = {}
         self._flags: set[_Place] = set()
-        """The places that have been set to True, and of which nothing has asked more since than whether they exist."""
+        """The places set to True or a literal, of which nothing has asked more since than whether they exist."""
         self._cached: dict[_Place, _Write] = {}
         """The places that a body which may be skipped has filled, as a cache does."""
 
@@ -157,10 +158,16 @@ class State:
         self._bodies[-1].before.setdefault((id(owner), key), _SEVERAL if key in unknown else old)
         self._latest[id(owner), key] = _Write(new, core.user_line(), may_be_cached)
         self._cached.pop((id(owner), key), None)
-        # A set from before the trace is more likely to list the warnings that have been given.
-        (self._flags.add if new is True and self._made[id(owner)][0] >= 0 else self._flags.discard)((id(owner), key))
+        self._flags.discard((id(owner), key))
+        if new is True:
+            self.flag(owner, key)
         if not updates:
             unknown.pop(key, None)
+
+    def flag(self, owner: object, key: Any) -> None:
+        """Comes after a write that may only say "not the first time". A cache's value would be used."""
+        if self._made[id(owner)][0] >= 0:  # An object from before the trace more likely lists the warnings given.
+            self._flags.add((id(owner), key))
 
     def open(self) -> None:
         self._bodies.append(_Body(next(self._clock)))
@@ -196,5 +203,6 @@ class State:
                 raise error(
                     "a run-time loop cannot carry this Python value to its next round", CARRY_HINT, where=new.where
                 )
-            if body.skippable or (body.repeats and place in body.updated):
-                self._unknown.setdefault(owner, {})[key] = _Unknown(new.where, old is ABSENT)
+            accumulates = body.repeats and place in body.updated
+            if body.skippable or accumulates:
+                self._unknown.setdefault(owner, {})[key] = _Unknown(new.where, old is ABSENT and not accumulates)

@@ -56,9 +56,11 @@ def _gone_through(operand: ast.expr, method: str) -> ast.expr:
 
 def comparison(left: ast.expr, op: ast.cmpop, right: ast.expr) -> ast.expr:
     if isinstance(op, (ast.Is, ast.IsNot)):
-        return ast.Compare(left, [op], [right])
+        found = invoke("identical", left, right)
+        return found if isinstance(op, ast.Is) else invoke("negate", found)
     if not isinstance(op, (ast.In, ast.NotIn)):
-        return ast.Compare(_gone_through(left, "entire"), [op], [_gone_through(right, "entire")])
+        left, right = (_gone_through(_gone_through(side, "compared"), "entire") for side in (left, right))
+        return ast.Compare(left, [op], [right])
     members = ast.Tuple(right.elts, ast.Load()) if isinstance(right, ast.Set) else right
     found = invoke("contains", left, members, members is not right)
     return found if isinstance(op, ast.In) else invoke("negate", found)
@@ -98,13 +100,17 @@ def is_counter(target: ast.expr, value: ast.BinOp) -> bool:
     return is_place and not has_call(value) and ast.unparse(value.left) == ast.unparse(target)
 
 
+def _name_of(node: ast.AST) -> str:
+    return getattr(node, "attr", getattr(node, "id", ""))
+
+
 def _may_choose(call: ast.Call) -> bool:
     """Whether it may be of T.if_then_else or T.Select, also under a name of the user's, and must then be lazy."""
     operands = [*call.args, *(keyword.value for keyword in call.keywords)]
     is_spread = any(isinstance(value, ast.Starred) for value in call.args) or not all(k.arg for k in call.keywords)
     if len(operands) != 3 or is_spread:
         return False
-    name, sides = getattr(call.func, "attr", getattr(call.func, "id", "")), operands[1:] if call.args else operands
+    name, sides = _name_of(call.func), operands[1:] if call.args else operands
     if name == "if_then_else" and not call.keywords:
         return True
     may_be_alias = isinstance(call.func, ast.Name) and name not in vars(builtins) and not any(map(has_binding, sides))
@@ -146,6 +152,14 @@ def _dead_targets(function: Function) -> set[ast.AST]:
     return {target for target in targets if not any(may_follow(use, target) for use in uses_of[target.id])}
 
 
+def _marker_tests(function: Function) -> set[ast.AST]:
+    """Each `parameter is ...` where the parameter has other uses: `mask is True` then asks whether a mask was given."""
+    tests = [node for node in ast.walk(function) if isinstance(node, ast.Compare) and len(node.ops) == 1]
+    asked = {test.left: test for test in tests if isinstance(test.ops[0], (ast.Is, ast.IsNot))}
+    used = {name.id for name in names_in(function, ast.Load) if name not in asked} & {*parameter_names(function)}
+    return {test for left, test in asked.items() if getattr(left, "id", None) in used}
+
+
 class Observer(ast.NodeTransformer):
     """Passes a function's reads, calls and stores to entries and attributes through an `Access`."""
 
@@ -154,7 +168,10 @@ class Observer(ast.NodeTransformer):
         self._owner = owner.lstrip("_")
         self._parameters = parameter_names(function)
         self._dead = _dead_targets(function)
+        self._marker_tests = _marker_tests(function)
         nodes = list(ast.walk(function))
+        single = (node for node in nodes if isinstance(node, ast.Assign) and len(node.targets) == 1)
+        self._given_literals = {node.targets[0] for node in single if isinstance(node.value, ast.Constant)}
         self._shared = {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
         own = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
         own |= {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -164,7 +181,7 @@ class Observer(ast.NodeTransformer):
         self._outer: set[str] = set()  # names declared global or nonlocal
 
     def visit(self, node: ast.AST) -> Any:
-        result = super().visit(node)
+        result = self.generic_visit(node) if node in self._marker_tests else super().visit(node)
         if hasattr(node, "lineno"):
             _at_line(result if isinstance(result, list) else [result], node)
         return result
@@ -182,6 +199,9 @@ class Observer(ast.NodeTransformer):
 
     def _in_order(self, operands: Sequence[ast.expr]) -> list[ast.expr]:
         return [self.visit(operand) for operand in operands]
+
+    def _store(self, method: str, target: ast.expr, *arguments: ast.expr | str | int) -> ast.stmt:
+        return ast.Expr(invoke(method, *arguments, target in self._given_literals))
 
     def _lazily(self, value: ast.expr) -> ast.expr:
         if has_binding(value):
@@ -232,7 +252,9 @@ class Observer(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         node.left, node.right = self._in_order([node.left, node.right])
-        if isinstance(node.op, (ast.Add, ast.Mult, ast.BitOr, ast.BitAnd, ast.Sub)):
+        if isinstance(node.op, (ast.BitAnd, ast.BitXor, ast.Sub)):
+            node.left, node.right = _gone_through(node.left, "compared"), _gone_through(node.right, "compared")
+        if isinstance(node.op, (ast.Add, ast.Mult, ast.BitOr, ast.BitAnd, ast.BitXor, ast.Sub)):
             node.left, node.right = _gone_through(node.left, "whole"), _gone_through(node.right, "whole")
         return node
 
@@ -245,6 +267,22 @@ class Observer(ast.NodeTransformer):
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
         self.generic_visit(node)
         node.iter = invoke("whole", node.iter)
+        return node
+
+    def visit_Match(self, node: ast.Match) -> ast.AST:
+        patterns = (part for case in node.cases for part in ast.walk(case.pattern))
+        has_bool = any(isinstance(part, ast.MatchSingleton) and part.value is not None for part in patterns)
+        self.generic_visit(node)
+        node.subject = invoke("matched", node.subject) if has_bool else node.subject
+        _at_line([node.subject], node)
+        return node
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        is_meant = node.type is not None and any(_name_of(part) == "Error" for part in ast.walk(node.type))
+        self.generic_visit(node)
+        if not is_meant:
+            node.body.insert(0, ast.Expr(invoke("catch")))
+            _at_line(node.body, node)
         return node
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
@@ -263,6 +301,8 @@ class Observer(ast.NodeTransformer):
             keywords = [ast.keyword(keyword.arg, self._lazily(keyword.value)) for keyword in node.keywords]
             return ast.Call(ast.Attribute(load(SCOPE), "call_lazily", ast.Load()), arguments, keywords)
         name = getattr(node.func, "id", None)
+        is_index = _name_of(node.func) == "index" and ast.unparse(node.func) == "operator.index"
+        converts = (is_index or name in ("int", "float", "bool")) and not node.keywords
         iterates = name in _ITERATING and not any(isinstance(v, ast.Starred) for v in node.args)
         node.func = self.visit(node.func)
         if name not in _UNOBSERVED or name in self._own:
@@ -271,4 +311,6 @@ class Observer(ast.NodeTransformer):
         for keyword in reversed(node.keywords):
             keyword.value = values.pop() if keyword.arg else invoke("whole", values.pop())
         node.args = [invoke("whole", value, name in ("len", "bool")) for value in values] if iterates else values
-        return node
+        if name == "len" and iterates:
+            node.args = [invoke("compared", value) for value in node.args]
+        return invoke("convert", node.func, *node.args) if converts else node

@@ -21,6 +21,12 @@ class Block:
     """How many reads of names came before it."""
     tested: Sequence[object] = ()
     """The reads in its condition."""
+    condition: Any = None
+    """Of a branch, as the builder's expression."""
+    counters: Sequence[Any] = ()
+    """The values of a loop's variables, likewise."""
+    loaded: list[Any] = field(default_factory=list)
+    """The builder's variables for the values that have been named in it."""
     other_side: range = range(0)
     """For an `else`, the numbers of the reads in the side before it."""
     repeats: bool = False
@@ -69,6 +75,8 @@ class Trace:
     """The T.If blocks that are open."""
     unstored: tuple[object, Exception] | None = None
     """The value that a function last gave to a parameter in place of a store, and the error if that is dropped."""
+    answer: Exception | None = None
+    """The error that `int(x)` or the like last gave, which a program may catch."""
 
     def open(self, kind: str, rounds: range | None = range(1), tested: Sequence[object] = ()) -> None:
         """`rounds` has one value for each time that the block runs, if that is known."""
@@ -79,6 +87,7 @@ class Trace:
     def open_else(self, first: Block) -> None:
         """Comes after `first`, the other side of the branch, has ended."""
         self.open("branch", None, first.tested)
+        self.blocks[-1].condition = first.condition
         self.blocks[-1].other_side = range(first.start, len(self.reads))
 
     def describe(self, rounds: range | None) -> None:

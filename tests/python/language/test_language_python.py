@@ -49,6 +49,7 @@ CURSOR = """class Cursor:
     return self
 cursor = Cursor()
 """
+COUNTER = "import collections\nc = collections.Counter()\n"
 CHANGED, CARRIED = "a run-time loop or branch changes at", "cannot carry"
 REBINDS, LOST = "and then rebinds it", "the name `v`, and does not store"
 # The body of a kernel, the line of it that is refused, and words of the message.
@@ -118,12 +119,39 @@ MISTAKES = [
     ("last = X[0]\nfor i in range(3):\n  Y[i] = last\n  if X[i]:\n    last = X[i]\n    Y[9] = last", 5, REBINDS),
     ("at = X[0]\nfor i in range(3):\n  Y[i] = at\n  for j in range(2):\n    at = X[j]\n    Y[at] = 1", 5, REBINDS),
     ("source = X\nfor i in range(3):\n  Y[i] = source[0]\n  if X[i]:\n    source = Y\n    source[0] = 1", 5, REBINDS),
+    *(
+        (
+            f"v = X[0]\nfor i in {loop}:\n  x = X[i]\n  if {test}:\n    Y[i] = v\n  else:\n    v = x\n    Y[i] = v",
+            7,
+            REBINDS,
+        )
+        for loop, test in [
+            ("range(3)", "i > 0"),
+            ("range(3)", "x"),
+            ("range(3)", "X[i]"),
+            ("range(2, -1, -1)", "i < 2"),
+        ]
+    ),
     ("seen = set()\nfor i in range(3):\n  if 1 not in seen:\n    seen.add(1)\n    Y[0] = 0", 4, CARRIED),
     ("for i in range(3):\n  if not table.get('b'):\n    table['b'] = True\n    Y[0] = 0", 3, CARRIED),
     ("for i in range(3):\n  if not hasattr(own, 'b'):\n    own.b = True\n    Y[0] = 0", 3, CARRIED),
+    ("own.b = None\nfor i in range(3):\n  Y[i] = 0 if own.b is None else 1\n  own.b = 1", 4, CARRIED),
+    ("for i in range(3):\n  if 'b' not in table:\n    Y[0] = 0\n    table['b'] = 'seen'", 4, CARRIED),
     ("if X[0]:\n  table.setdefault('b', 5)\nY[0] = table.get('b', 0)", 3, CHANGED),
     ("if X[0]:\n  table.setdefault('b', 5)\nY[0] = table.setdefault('b', 7)", 3, CHANGED),
     ("v = T.alloc_var('int32')\nheld = {v}\nv = 1\nY[0] = sum(held)", 4, "a set cannot keep"),
+    (COUNTER + "for i in range(3):\n  Y[c[0]] = 1\n  c.update([0])", 5, CARRIED),
+    (COUNTER + "for i in range(3):\n  c.subtract([0])\nY[0] = c[0]", 5, CHANGED),
+    ("class Own(list): pass\nc = Own([1, 2])\nfor i in range(2):\n  Y[i] = c.pop()", 4, CARRIED),
+    ("import operator\nif X[0]:\n  operator.setitem(pair, 0, 5)\nY[0] = pair[0]", 4, CHANGED),
+    ("seen = own.a = {1}\nif X[0]:\n  own.a -= {1}\nY[0] = 1 in seen", 4, CHANGED),
+    (COUNTER + "if X[0]:\n  c.update([0])\nY[0] = c[0]", 5, CHANGED),
+    *(
+        (f"x = X[0]\nY[0] = 1 if {test} else 0", 2, "a set cannot compare")
+        for test in ["{x} & {1, 2}", "{x} <= {1, 2}", "{1, 2}.isdisjoint({x})", "len({x, 1}) == 1"]
+    ),
+    ("match 1, X[0] > 1:\n  case 1, True:\n    Y[0] = 1", 1, "`match` cannot choose"),
+    ("try:\n  Y[0] = pair[X[0]]\nexcept Exception:\n  Y[0] = 0", 2, "Python needs a number"),
     ("if X == 1:\n  Y[0] = 1", 1, "`X` cannot be compared with a number"),
 ]
 
@@ -200,7 +228,8 @@ out += [record.a, table["a"]]"""
 def test_membership_and_logic_give_what_python_would(tmp_path):
     expressions = """[
       x in {2, 3}, x not in frozenset([0, "a"]), x in (None, 2), 3 in [x, 7], (x, 1) in {(3, 1): 0, (2, 2): 0},
-      {0: 5, 2: 6}.get(x, 9), x > 2 and x < 9 or x == 0]"""
+      {0: 5, 2: 6}.get(x, 9), x > 2 and x < 9 or x == 0, (x > 2) is True, (x > 2) is not False, x is True,
+      3 in frozenset([x])]"""
     body = f"""
 for x in [X[0], X[1], X[2]]:
   out += {expressions}
@@ -208,6 +237,22 @@ assert n in {{n: 1}} and {{n: 1}}[n] == 1 and mode not in {{n: 1}} and X != None
 out += [scale, block, n in {{3, 4}}]"""
     expected = [value for x in (0, 3, 2) for value in eval(expressions, {"x": x})]
     assert results(tmp_path, body) == [*expected, 5, 4, 1]
+
+
+def test_a_program_may_ask_whether_a_value_is_known_or_a_name_exists(tmp_path):
+    body = """
+def known(x):
+  try:
+    return int(x)
+  except Exception:
+    return -1
+def masked(x, mask=True):
+  return x if mask is True else T.if_then_else(mask, x, 9)
+try:
+  T.no_such_thing()
+except AttributeError:
+  out += [known(X[0]), known(5), masked(X[1]), masked(X[1], X[0] > 0)]"""
+    assert results(tmp_path, body) == [-1, 5, 3, 9]
 
 
 def test_and_and_or_give_one_of_their_operands(tmp_path):
@@ -226,10 +271,11 @@ for i in range(n):
   scale = old
   unused += 1
   total += spare + sum([base for base in [1000]]) + source[0] + size
-  if X[i] != 2:
+  step = i * 64
+  if step + 64 <= 128 * mode:
     total += base
   else:
-    base = X[i] * 50  # Only the other side reads the outer one.
+    base = X[i] * 50  # Only the other side reads the outer one, and no later round takes that.
     source = X[i] * 5  # That was a buffer.
     total += base + source
   for j in T.Parallel(1):
