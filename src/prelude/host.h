@@ -188,6 +188,7 @@ TG_EXACT(add, +) TG_EXACT(subtract, -) TG_EXACT(multiply, *) TG_EXACT(divide, /)
 template <class T>
 // clang-format on
 TG_FUNCTION T exact_fma(T a, T b, T c, int mode) {
+  if (mode == 0) return fused(a, b, c);  // Nothing can fuse with it, and a loop with volatile values stays scalar.
   return rounded(mode, a, b, c, [](T x, T y, T z) { return fused(x, y, z); });
 }
 template <class T>
