@@ -89,8 +89,9 @@ def _backward_program(
     is_dense: bool,
     tile: _tiles.Attention,
     fold: int,
+    lanes: int = 2,
 ) -> Any:
-    keywords = {"scale": scale, "through_log_total": through_lse, "dtype": dtype, **tile._asdict()}
+    keywords = {"scale": scale, "through_log_total": through_lse, "lanes": lanes, "dtype": dtype, **tile._asdict()}
     return backward_program(*sizes, sight=sight, fold=fold, tensor=T.Tensor if is_dense else _strided(), **keywords)
 
 
@@ -102,7 +103,7 @@ def attention_backward(
     heads, kv_heads, dim = sizes
     tile = _tiles.backward(device, dtype, dim, sight)
     fold = _tiles.fold(device, batch * kv_heads, heads // kv_heads, cdiv(kv_length, tile.block_N), sight)
-    return _backward_program, dtype, sizes, sight, *options, tile, fold
+    return _backward_program, dtype, sizes, sight, *options, tile, fold, tile.block_M if device.unit == "vectors" else 2
 
 
 def _paged_program(

@@ -10,12 +10,12 @@ LOG2E = math.log2(math.e)
 
 def attention_backward(
     heads, kv_heads, dim, sight, block_M=64, block_N=128, stages=2, threads=256, block_D=None, *, fold=None,
-    scale=None, through_log_total=False, dtype="float16", tensor=T.Tensor,
+    scale=None, through_log_total=False, lanes=2, dtype="float16", tensor=T.Tensor,
 ):  # fmt: skip
     """A block takes `block_N` keys and `fold` query heads, so dK and dV have a head for each such run of those.
 
     By default that is all that share a key head, and 1 if their masks differ. Fewer make more blocks, and leave a
-    sum to the caller.
+    sum to the caller. A thread works on `lanes` neighbouring queries at once.
     """
     batch, length, kv_length = T.dynamic("batch, length, kv_length")
     queries, keys = (batch, heads, length, dim), (batch, kv_heads, kv_length, dim)
@@ -25,6 +25,10 @@ def attention_backward(
     rows = T.Tensor(queries[:3], "float32")
     has_whole_rows = block_N >= 16 * (threads // 32)  # Only then can a warp's scores stay in its registers.
     is_late = block_M > 64 and not sight.score  # So many scores leave no registers for dV until they are spent.
+
+    def place_of(row, part):
+        """Where a tile of `Rows` has a row's shift, cap, mean or padding."""
+        return (row // lanes * 4 + part) * lanes + row % lanes
 
     @T.prim_func
     def attention_gradients(
@@ -37,7 +41,7 @@ def attention_backward(
         tiles = T.ceildiv(length, block_M)
         # Each tile of dQ is summed in strips of eight columns, in which what a warp adds at once lies together.
         Sum = T.alloc_global((batch, heads, tiles, T.ceildiv(block_D, 8), block_M, 8), "float32")
-        # The weighings and means of each two rows, which a thread gets in two loads. Whole tiles keep all aligned.
+        # The weighings and means, with those of a thread's lanes side by side. Whole tiles keep all aligned.
         Rows = T.alloc_global((batch, heads, tiles, block_M * 4), "float32")
         sizes = (length, kv_length), (block_M, block_N)
         walk = Walk(sight, batch, heads, *sizes, (Offsets, KeyOffsets), [A, B, C, D], by_keys=True)
@@ -146,8 +150,3 @@ def attention_backward(
         return dQ, dK, dV
 
     return attention_gradients
-
-
-def place_of(row, part):
-    """Where a tile of `Rows` has a row's shift, cap, mean or padding."""
-    return row // 2 * 8 + part * 2 + row % 2
