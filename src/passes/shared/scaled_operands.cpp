@@ -30,9 +30,12 @@ static Expr codes_from(const Gemm::Scales& scales, const Expr& line, const Expr&
   return binary(Op::ShiftRight, cast(DType::UInt32, bits), cast(DType::UInt32, index % in_element * 8));
 }
 
+Expr scale_code(const Gemm::Scales& scales, const Expr& line, const Expr& k) {
+  return binary(Op::BitAnd, codes_from(scales, line, k), code_mask(scales, 1));
+}
+
 Expr scale_at(const Gemm::Scales& scales, const Expr& line, const Expr& k) {
-  const Expr code = binary(Op::BitAnd, codes_from(scales, line, k), code_mask(scales, 1));
-  return cast(DType::Float32, reinterpret(scales.type, cast(DType::UInt8, code)));
+  return cast(DType::Float32, reinterpret(scales.type, cast(DType::UInt8, scale_code(scales, line, k))));
 }
 
 /// The factors of a line for the instruction that starts at `k`.
@@ -46,7 +49,7 @@ static Expr scale_word(const Gemm::Scales& scales, const MatrixUnit& unit, const
   }
   Expr word = unsigned_word(0);
   for (int64_t index = 0; index < count; ++index) {
-    const Expr code = binary(Op::BitAnd, codes_from(scales, line, k + index * run), code_mask(scales, 1));
+    const Expr code = scale_code(scales, line, k + index * run);
     word = binary(Op::BitOr, word, binary(Op::ShiftLeft, code, unsigned_word(8 * index)));
   }
   return word;

@@ -7,6 +7,8 @@ namespace tegula {
 
 /// The Float32 by which element `k` of an operand's `line` is multiplied.
 Expr scale_at(const Gemm::Scales& scales, const Expr& line, const Expr& k);
+/// Its byte, as a UInt32.
+Expr scale_code(const Gemm::Scales& scales, const Expr& line, const Expr& k);
 
 /// Loops that put the factors in the registers from which `gemm`'s unit takes them. `gemm` then names those.
 Stmt fetch_scales(Gemm& gemm, const Site& site, const SourceLocation& where);

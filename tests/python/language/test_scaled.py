@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import tegula
@@ -36,6 +38,33 @@ def test_other_gpus_multiply_them_in_and_keep_their_unit(target, form, rng):
     kernel = tegula.compile(form.program(), out_idx=-1, target=target, simulate=True)
     assert "multiplied by their scales" in str(kernel.report) and kernel.report.gemms[0].choice != "fma"
     form.check(kernel, rng)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80", "cuda:sm_120"])
+@pytest.mark.parametrize("start", [0, 24])
+def test_scales_at_opposite_ends_of_their_range_cancel(target, start, rng):
+    @T.prim_func
+    def main(
+        A: T.Tensor((32, 64), "float8_e5m2"), SA: T.Tensor((32, 4), "uint8"), SB: T.Tensor((32, 4), "uint8"),
+        C: T.Tensor((32, 32), "float32"),
+    ):  # fmt: skip
+        with T.Kernel(1, threads=32):
+            a, c = T.alloc_shared((32, 64), "float8_e5m2"), T.alloc_fragment((32, 32), "float32")
+            sa, sb = T.alloc_shared((32, 4), "uint8"), T.alloc_shared((32, 4), "uint8")
+            for source, tile in [(A, a), (SA, sa), (SB, sb)]:
+                T.copy(source, tile)
+            T.fill(c, 1)
+            T.gemm_blockscaled(
+                a, a, c, sa, sb, transpose_B=True, k_start=start, sf_a_granularity_k=32, sf_b_granularity_k=32
+            )
+            T.copy(c, C)
+
+    a = rng.choice([-256.0, 0.0, 2.0**-3, 512.0], (32, 64))
+    exponents = np.array([[125], [-125]])[..., None] * [1, -1, 1, 0] + rng.integers(-2, 3, (2, 32, 4))
+    left, right = a * 2.0 ** exponents[..., (start + np.arange(64)) // 32]
+    kernel = tegula.compile(main, out_idx=-1, target=target, simulate=target != "cpu")
+    found = kernel(a.astype(ml_dtypes.float8_e5m2), *(exponents + 127).astype("uint8"))
+    np.testing.assert_allclose(found, left @ right.T + 1, rtol=1e-6, atol=8)
 
 
 def test_float4_tiles_arrive_packed_by_tma():
