@@ -163,7 +163,7 @@ void bind_layouts(nb::module_& module) {
 }
 
 void bind_program(nb::module_& module) {
-  const nb::class_<Moment> moment(module, "Moment");
+  nb::class_<Moment>(module, "Moment").def_ro("changes", &Moment::changes);
   nb::class_<Builder>(module, "Builder")
       .def("__init__", [](Builder* builder, const std::string& name, const nb::str& file,
                           int line) { new (builder) Builder(name, line_of(file, line)); })

@@ -35,7 +35,7 @@ from tegula.language._containers import (
 from tegula.language._errors import WrongName, core, error
 from tegula.language._math import Select, if_then_else, where
 from tegula.language._plain import observed
-from tegula.language._state import ABSENT
+from tegula.language._state import ABSENT, Choice
 from tegula.language._trace import Trace, builder
 from tegula.language._values import Buffer, Expr, Op, Point, Variable, folded, node, store, truth
 
@@ -414,6 +414,9 @@ class Access:
 
     def _setattr(self, owner: Any, name: str, value: Any) -> None:
         self.store_attribute(value, owner, name, False)
+
+    def choice(self) -> Choice:
+        return Choice(self._state, lambda: self._trace.builder.now().changes)
 
     def _perhaps(self, make: Callable[[], Any]) -> Any:
         """An operand that the kernel may skip. To Python's state, it is a run-time branch."""

@@ -90,6 +90,12 @@ class _Rewriter(Observer):
         update = in_place(node.op, "value", self._read(old, True), self.visit(node.value))
         return [*setup, *self._bind(target, update, True)]
 
+    def visit_If(self, node: ast.If) -> list[ast.stmt]:
+        choice = self._temporary()
+        self.generic_visit(node)
+        node.test = ast.copy_location(invoke("test", node.test, on=choice), node.test)
+        return [assignment(choice, invoke("choice")), node, ast.Expr(invoke("end", on=choice))]
+
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         node.iter = invoke("whole", node.iter)

@@ -237,14 +237,18 @@ class _Rewriter(Observer):
     # ---- Control flow.
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
-        branch, since = self._temporary(), len(self._bound)
-        result = [assignment(branch, invoke("branch", invoke("count_reads"), self.visit(node.test)))]
+        branch, choice, since = self._temporary(), self._temporary(), len(self._bound)
+        test = invoke("test", self.visit(node.test), on=choice)
+        result = [
+            assignment(choice, invoke("choice")),
+            assignment(branch, invoke("branch", invoke("count_reads"), test)),
+        ]
         result.append(ast.If(invoke("then", on=branch), self.statements(node.body), []))
         if node.orelse:
             result.append(
                 ast.If(invoke("otherwise", on=branch), self._expire(since) + self.statements(node.orelse), [])
             )
-        return [*result, ast.Expr(invoke("close", on=branch)), *self._expire(since)]
+        return [*result, ast.Expr(invoke("close", on=branch)), ast.Expr(invoke("end", on=choice)), *self._expire(since)]
 
     def _loop_body(self, loop: str, node: ast.For | ast.While) -> tuple[list[ast.stmt], list[ast.stmt]]:
         self._loops.append(loop)

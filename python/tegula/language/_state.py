@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,6 +91,8 @@ class State:
         """The places set to True or a literal, of which nothing has asked more since than whether they exist."""
         self._cached: dict[_Place, _Write] = {}
         """The places that a body which may be skipped has filled, as a cache does."""
+        self._log: list[_Place] = []
+        """Every read, in order."""
 
     def date(self, value: object, owner: object = None) -> None:
         """An object is taken to be as old as the `owner` that it is first found in, and new if it has none."""
@@ -112,6 +114,7 @@ class State:
     def read(self, owner: object, key: Any, updates: bool = False, may_be_absent: bool = False) -> None:
         self.date(owner)
         body, place = self._bodies[-1], (id(owner), key)
+        self._log.append(place)
         if not updates:
             unknown = self._unknown.get(id(owner), {}).get(key)
             if unknown and (may_be_absent or not unknown.only_presence):
@@ -206,3 +209,23 @@ class State:
             accumulates = body.repeats and place in body.updated
             if body.skippable or accumulates:
                 self._unknown.setdefault(owner, {})[key] = _Unknown(new.where, old is ABSENT and not accumulates)
+
+
+class Choice:
+    """One `if`. A place that it tests and then fills is no cache if it also does something in the kernel."""
+
+    def __init__(self, state: State, count_effects: Callable[[], int]) -> None:
+        self._state = state
+        self._count_effects = count_effects
+        self._start = len(state._log)
+
+    def test(self, condition: Any) -> Any:
+        self._effects = self._count_effects()
+        self._tested = {place: self._state._latest.get(place) for place in self._state._log[self._start :]}
+        return condition
+
+    def end(self) -> None:
+        latest = self._state._latest
+        filled = [place for place, earlier in self._tested.items() if latest.get(place) is not earlier]
+        for place in filled if filled and self._count_effects() != self._effects else ():
+            latest[place] = latest[place]._replace(may_be_cached=False)

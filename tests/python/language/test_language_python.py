@@ -49,6 +49,12 @@ CURSOR = """class Cursor:
     return self
 cursor = Cursor()
 """
+LAZY = """def sums():
+  if "b" not in table:
+    table["b"] = T.alloc_shared(1, "int32")
+    T.clear(table["b"])
+  return table["b"]
+"""
 COUNTER = "import collections\nc = collections.Counter()\n"
 CHANGED, CARRIED = "a run-time loop or branch changes at", "cannot carry"
 REBINDS, LOST = "and then rebinds it", "the name `v`, and does not store"
@@ -137,6 +143,8 @@ MISTAKES = [
     ("for i in range(3):\n  if not hasattr(own, 'b'):\n    own.b = True\n    Y[0] = 0", 3, CARRIED),
     ("own.b = None\nfor i in range(3):\n  Y[i] = 0 if own.b is None else 1\n  own.b = 1", 4, CARRIED),
     ("for i in range(3):\n  if 'b' not in table:\n    Y[0] = 0\n    table['b'] = 'seen'", 4, CARRIED),
+    ("own.b = None\nfor i in range(3):\n  if own.b is None:\n    own.b = 1\n    Y[0] = 0\n  Y[0] += own.b", 4, CARRIED),
+    (LAZY + "for i in range(3):\n  sums()[0] += X[i]", 3, CARRIED),
     ("if X[0]:\n  table.setdefault('b', 5)\nY[0] = table.get('b', 0)", 3, CHANGED),
     ("if X[0]:\n  table.setdefault('b', 5)\nY[0] = table.setdefault('b', 7)", 3, CHANGED),
     ("v = T.alloc_var('int32')\nheld = {v}\nv = 1\nY[0] = sum(held)", 4, "a set cannot keep"),
