@@ -41,6 +41,7 @@ struct Stage {
 const std::vector<Stage> kForThreads{
     // First, so that no later phase needs a case for each way to write a loop or a reduction.
     {Phase::Normalise, {
+        PASS(widen_quotients),
         PASS(count_spans),
         PASS(drop_product_waits),
         PASS(fit_launch),
@@ -142,6 +143,7 @@ const std::vector<Stage> kForThreads{
 /// One thread runs a whole block, so there is nothing to lay out or synchronise.
 const std::vector<Stage> kForTasks{
     {Phase::Tasks, {
+        PASS(widen_quotients),
         PASS(count_spans),
         PASS(fit_launch),
         PASS(find_remainders),

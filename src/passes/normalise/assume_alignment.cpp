@@ -6,6 +6,7 @@
 #include "analysis/spans.h"
 #include "ir/print.h"
 #include "passes/normalise/normalise.h"
+#include "passes/normalise/widen_quotients.h"
 #include "passes/shared/row_loops.h"
 #include "support/artifact.h"
 
@@ -39,10 +40,11 @@ constexpr int64_t kWordBytes = 4;
 
 /// One assumption of the usual variant. With no `range.value`, it is that the tensor's address is aligned.
 struct Premise {
-  Buffer tensor;
+  Buffer tensor;  ///< Null if it is about a `dividend`.
   Assumption range;
-  std::string otherwise;  ///< What is true of the tensor in a call that breaks it.
+  std::string otherwise;  ///< What is true of that in a call that breaks it.
   bool is_of_span = false;
+  Expr dividend;
 };
 
 void add_shape_premises(const Buffer& tensor, std::vector<Premise>& premises) {
@@ -86,6 +88,12 @@ std::vector<Premise> premises_of(const Program& program, const Target& target) {
     if (const Expr span = span_of(tensor); !span.constant())
       premises.push_back({tensor, {span, INT64_MIN, kSmallSpan}, "spans over 2^30 elements", true});
   }
+  for (const Launch& launch : program.launches) {
+    for (const auto& [step, reach] : large_quotients(program, launch)) {
+      if (!reach || reach.constant()) continue;
+      premises.push_back({{}, {reach, 0, INT32_MAX}, "may need 64 bits in an index", true, step->operands[0]});
+    }
+  }
   // Tensors that share a size share the premises about it, and each call checks those once.
   std::vector<Premise> distinct;
   for (const Premise& premise : premises) {
@@ -105,8 +113,9 @@ Program assume_alignment(Program program, const Target& target, const Variant& v
   int number = 0;
   for (const Premise& premise : premises_of(program, target)) {
     const bool is_waived = std::ranges::binary_search(variant.waived, number++);
-    if (is_waived && std::ranges::count(report.call, premise.tensor->name, &Report::Entry::subject) == 0)
-      report.call.push_back({{}, premise.tensor->name, premise.otherwise});
+    const std::string subject = premise.tensor ? premise.tensor->name : to_string(premise.dividend);
+    if (is_waived && std::ranges::count(report.call, subject, &Report::Entry::subject) == 0)
+      report.call.push_back({{}, subject, premise.otherwise});
     if (is_waived || variant.trust > (premise.is_of_span ? Variant::Trust::Small : Variant::Trust::Usual)) continue;
     if (premise.range.value) {
       program.assumptions.push_back(premise.range);

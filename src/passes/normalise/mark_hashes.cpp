@@ -13,24 +13,15 @@
 #include <unordered_map>
 #include <utility>
 
+#include "analysis/effects.h"
 #include "analysis/form.h"
 #include "analysis/spans.h"
 #include "ir/visit.h"
 #include "passes/normalise/normalise.h"
+#include "passes/normalise/wide_offsets.h"
 
 namespace tegula {
 namespace {
-
-/// Whether a step has a constant that offsets seldom have: no power of two or multiple of 16, and in a sum a large one.
-bool mixes(const Expr& step) {
-  constexpr int64_t kTile = 16;
-  constexpr int64_t kLargestShift = 1 << 16;
-  return std::ranges::any_of(step->operands, [&](const Expr& side) {
-    const int64_t value = side.constant().value_or(0);
-    const bool is_large = value > kLargestShift || value < -kLargestShift;
-    return value % kTile != 0 && kTile % value != 0 && (is_large || step->op == Op::Multiply);
-  });
-}
 
 /// The sums and products at the top of `expr`, done in an unsigned type of the same width.
 Expr unsigned_steps(const Expr& expr, DType type) {
@@ -41,9 +32,35 @@ Expr unsigned_steps(const Expr& expr, DType type) {
   return with_operands(expr, std::move(operands));
 }
 
+/// The sums and products of a narrow signed type at the top of `expr`, done in `type`.
+Expr widened_steps(const Expr& expr, DType type) {
+  if (!can_overflow(expr->op) || !is_signed(expr->type) || !is_integer(expr->type)) return cast(type, expr);
+  Exprs operands;
+  for (const Expr& operand : expr->operands) operands.push_back(widened_steps(operand, type));
+  return with_operands(expr, std::move(operands));
+}
+
+/// The names, variables and arrays whose values are among the sums and products at the top of a tensor's index.
+std::set<const void*> names_at_tops(const Stmt& body) {
+  const Offsets offsets(body);
+  std::set<const void*> names;
+  const std::function<void(const Expr&)> follow = [&](const Expr& expr) {
+    if (can_overflow(expr->op) || expr->op == Op::Cast) std::ranges::for_each(expr->operands, follow);
+    if (names.insert(expr->op == Op::Load ? static_cast<const void*>(expr->buffer.get()) : expr.get()).second)
+      std::ranges::for_each(offsets.sources_of(expr), follow);
+  };
+  walk(body, [&](const Stmt& stmt) {
+    for (const Access& access : own_accesses(stmt)) {
+      if (access.buffer->scope == Scope::Global) std::ranges::for_each(access.starts, follow);
+    }
+  });
+  return names;
+}
+
 class HashMarker {
  public:
-  explicit HashMarker(const Program& program) : is_widened_(may_be_huge(program)) {
+  HashMarker(const Program& program, const Stmt& body) : is_widened_(may_be_huge(program)) {
+    if (is_widened_) tops_ = names_at_tops(body);
     for (const Parameter& parameter : program.parameters) {
       if (parameter.scalar) variables_[parameter.scalar.get()] = {.expr = parameter.scalar, .is_given = true};
     }
@@ -70,13 +87,13 @@ class HashMarker {
 
   Stmt mark_fields(const Stmt& stmt, const Facts& facts) {
     if (const auto* let = stmt.as<Let>()) {
-      Marked& known = variables_[let->variable.get()] = mark(let->value, facts, false);
+      Marked& known = variables_[let->variable.get()] = mark(let->value, facts, tops_.contains(let->variable.get()));
       return stmt.with(&Let::value, std::exchange(known.expr, let->variable));
     }
     if (const auto* store = stmt.as<Store>()) {
       Element to = store->to;
       for (Expr& index : to.indices) index = mark(index, facts, true).expr;
-      return {Store{to, mark(store->value, facts, false).expr}, stmt.where()};
+      return {Store{to, mark(store->value, facts, tops_.contains(to.buffer.get())).expr}, stmt.where()};
     }
     const bool has_indices = !stmt.is<If, For, Parallel, While, Assume, Assert>();
     return map_fields(stmt, {.expr = [&](const Expr& expr) { return mark(expr, facts, has_indices).expr; }});
@@ -101,6 +118,10 @@ class HashMarker {
   /// `at_top` of an index.
   Marked mark(const Expr& expr, const Facts& facts, bool at_top) const {
     if (expr->operands.empty()) return mark_leaf(expr, facts);
+    if (at_top && expr->op == Op::Cast && is_linear(expr->type) && bits_of(expr->operands[0]->type) < 32) {
+      if (const Expr wide = widened_steps(expr->operands[0], expr->type); wide->op != Op::Cast)
+        return mark(wide, facts, true);
+    }
     const bool is_step = can_overflow(expr->op) && is_linear(expr->type);
     const bool stays_at_top =
         at_top && (is_step || (bits_of(expr->type) == 64 && (expr->op == Op::Cast || can_overflow(expr->op))));
@@ -123,13 +144,14 @@ class HashMarker {
   }
 
   bool is_widened_;
+  std::set<const void*> tops_;
   std::unordered_map<const ExprNode*, Marked> variables_;
 };
 
 }  // namespace
 
 Launch mark_hashes(Launch launch, const Context& context) {
-  if (launch.body) launch.body = HashMarker(context.program).visit(launch.body, context.facts(launch));
+  if (launch.body) launch.body = HashMarker(context.program, launch.body).visit(launch.body, context.facts(launch));
   return launch;
 }
 

@@ -12,6 +12,7 @@ Pass fit_launch;
 Pass drop_product_waits;
 Pass count_loops;
 Pass count_spans;
+Pass widen_quotients;
 Pass mark_hashes;
 Pass widen_gathers;
 Pass skip_idle_stores;
