@@ -145,7 +145,6 @@ void bind_tiles(nb::module_& module) {
   nb::class_<CopyOptions>(module, "CopyOptions").def(nb::init<std::optional<ThreadLayout>, int, bool, Eviction>());
   nb::class_<Convolution>(module, "Convolution").def(nb::init<Expr, Expr, Expr, Expr>());
   module.def("copy", &copy);
-  module.def("start_bulk_copy", &start_bulk_copy);
   module.def("start_bulk_copies", &start_bulk_copies);
   module.def("fill", &fill);
   module.def("transpose", &transpose);

@@ -412,20 +412,23 @@ void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, c
 }
 
 void start_bulk_copies(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
-                       Eviction eviction, int group_threads) {
-  if (group_threads < 1 || group_threads % kLanes != 0) {
-    throw Error(builder.where, "leader_scope_threads must be a positive multiple of {}, not {}", kLanes, group_threads);
+                       Eviction eviction, std::optional<int> group_threads, bool arrives) {
+  if (group_threads && (*group_threads < 1 || *group_threads % kLanes != 0)) {
+    throw Error(builder.where, "leader_scope_threads must be a positive multiple of {}, not {}", kLanes,
+                *group_threads);
   }
   const Launch& launch = builder.launch("T.tma_copy");
   const auto is_agreed = [&](const Expr& start) { return static_cast<bool>(if_agreed(builder, start)); };
-  if (std::ranges::all_of(from.starts, is_agreed) && std::ranges::all_of(to.starts, is_agreed)) {
-    return start_bulk_copy(builder, from, to, barrier, eviction);
-  }
-  std::set<int> groups;
-  for (const int thread : builder.top().threads) groups.insert(thread / group_threads);
-  for (const int group : groups) {
-    open_if(builder, equal(launch.thread / group_threads, group));
+  const bool is_one_box = std::ranges::all_of(from.starts, is_agreed) && std::ranges::all_of(to.starts, is_agreed);
+  if (!arrives && (!group_threads || is_one_box)) return start_bulk_copy(builder, from, to, barrier, eviction);
+
+  const int size = group_threads.value_or(launch.threads);
+  std::map<int, int> leaders;
+  for (const int thread : builder.top().threads) leaders.try_emplace(thread / size, thread);
+  for (const auto& [group, leader] : leaders) {
+    open_if(builder, arrives ? equal(launch.thread, leader) : equal(launch.thread / size, group));
     start_bulk_copy(builder, from, to, barrier, eviction);
+    if (arrives && barrier) arrive(builder, *barrier);
     builder.close();
   }
 }

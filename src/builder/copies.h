@@ -17,9 +17,10 @@ void copy(Builder& builder, const Operand& from, const Operand& to, const CopyOp
 /// A copy between global and shared memory that nothing waits for. A load needs a barrier.
 void start_bulk_copy(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
                      Eviction eviction);
-/// The same, once for each `group_threads` consecutive threads if those groups name different boxes.
+/// The same, once for each `group_threads` consecutive threads if those groups name different boxes. Without that
+/// number, all threads are one group. If `arrives`, the first of each group starts its load, and then arrives.
 void start_bulk_copies(Builder& builder, const Operand& from, const Operand& to, const std::optional<Operand>& barrier,
-                       Eviction eviction, int group_threads);
+                       Eviction eviction, std::optional<int> group_threads, bool arrives);
 void fill(Builder& builder, const Operand& to, const Expr& value);
 void transpose(Builder& builder, const Operand& from, const Operand& to);
 

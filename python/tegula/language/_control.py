@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tegula.language._errors import core, error, flag, one_of, shown, whole, wholes
+from tegula.language._errors import annotated, core, error, flag, one_of, shown, whole, wholes
 from tegula.language._foreign import import_source
 from tegula.language._layouts import Fragment
 from tegula.language._trace import builder, current
@@ -180,9 +180,9 @@ def Pipelined(
 
 def loop_hints(loop_layout: Any, coalesced_width: Any, annotations: Any) -> tuple[Any, int]:
     """The builder's layout and width for a parallel loop or a copy."""
-    if isinstance(annotations, dict):
-        loop_layout = annotations.get("parallel_loop_layout", loop_layout)
-        coalesced_width = annotations.get("coalesced_width", coalesced_width)
+    loop_layout, coalesced_width = annotated(
+        annotations, parallel_loop_layout=loop_layout, coalesced_width=coalesced_width
+    )
     if loop_layout is not None and not isinstance(loop_layout, Fragment):
         raise error(f"loop_layout must be a T.Fragment, not a {type(loop_layout).__name__}")
     width = 0 if coalesced_width is None else whole(coalesced_width, "coalesced_width", 1)
@@ -199,8 +199,8 @@ def Parallel(
     """A loop whose iterations each run once, on some thread, in no order."""
     hints = loop_hints(loop_layout, coalesced_width, annotations)
     bounds = _as_now(extents)
-    options = annotations if isinstance(annotations, dict) else {}
-    user_waits = bool(options.get("parallel_async_without_async_commit_wait")) and prefer_async is not False
+    (is_unawaited,) = annotated(annotations, parallel_async_without_async_commit_wait=False)
+    user_waits = bool(is_unawaited) and prefer_async is not False
 
     def begin(active: Any, names: list[str]) -> Any:
         if user_waits:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tegula import _core
@@ -72,6 +72,12 @@ def one_of(value: object, role: str, choices: Any) -> str:
     if not isinstance(value, str) or value not in choices:
         raise error(f"{role} must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
     return value
+
+
+def annotated(annotations: object, **defaults: Any) -> list[Any]:
+    """For each keyword, the entry of that name in an operation's `annotations`, or else the keyword's value."""
+    entries = annotations if isinstance(annotations, Mapping) else {}
+    return [entries.get(name, default) for name, default in defaults.items()]
 
 
 def plain_text(value: object) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tegula.language._dtype import DType
-from tegula.language._errors import core, error, one_of, unsupported
+from tegula.language._errors import annotated, core, error, one_of, unsupported
 from tegula.language._values import Expr, Op, converted, is_vector, node, nodes, operated
 from tegula.language._vectors import on_lanes, with_same_bits
 
@@ -266,8 +266,8 @@ def cast(value: Any, dtype: Any, round: str = "", sat: bool = True, rbits: Any =
 
 
 def Cast(dtype: Any, value: Any, annotations: object = None) -> Expr:
-    """T.cast, with the type first."""
-    return converted(value, dtype)
+    """T.cast, with the type first. `annotations` may hold its keywords."""
+    return cast(value, dtype, *annotated(annotations, round="", sat=True, rbits=None))
 
 
 def reinterpret(value: Any, dtype: Any) -> Expr:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tegula.language._control import loop_hints
-from tegula.language._errors import core, error, flag, one_of, shown, unsupported, whole
+from tegula.language._errors import annotated, core, error, flag, one_of, shown, unsupported, whole
 from tegula.language._trace import builder
 from tegula.language._values import Buffer, Expr, node, nodes, operand, optional_node
 from tegula.language._vectors import Vector
@@ -40,6 +40,9 @@ def copy(
     loop_layout: Any = None,
 ) -> None:
     """Copies a tile between any two scopes, and casts it. A point such as `A[i, j]` is a tile's corner."""
+    for key in ("barrier", "cluster_mask", "dst_block", "gather4_rows"):
+        if annotated(annotations, **{key: None})[0] is not None:
+            raise unsupported(f"T.copy has no annotation {key!r}", "use the keywords of T.tma_copy or T.copy_cluster")
     one_of(prefer_instruction or "tma", "prefer_instruction", ("tma", "cp_async", "sync"))
     allow_bulk = not flag(disable_tma, "disable_tma") and prefer_instruction in (None, "tma")
     hints = loop_hints(loop_layout, coalesced_width, annotations)
@@ -58,19 +61,25 @@ def tma_copy(
     annotations: object = None,
 ) -> None:
     """T.copy without the wait. A load holds `barrier`'s phase open until it lands; T.tma_store_wait awaits a store."""
+    barrier, group, mask, emit_arrive = annotated(
+        annotations,
+        barrier=barrier,
+        leader_scope_threads=leader_scope_threads,
+        cluster_mask=cluster_mask,
+        emit_arrive=0,
+    )
     counter = None if barrier is None else operand(barrier, "barrier=")
     sides = operand(src, "T.tma_copy"), operand(dst, "T.tma_copy")
-    if cluster_mask is None and leader_scope_threads is not None:
-        threads = whole(leader_scope_threads, "leader_scope_threads")
-        core.start_bulk_copies(builder(), *sides, counter, _eviction(eviction_policy), threads)
-    elif cluster_mask is None:
-        core.start_bulk_copy(builder(), *sides, counter, _eviction(eviction_policy))
+    arrives = flag(emit_arrive, "emit_arrive") and src.buffer.scope() == "global"
+    if mask is None:
+        threads = None if group is None else whole(group, "leader_scope_threads")
+        core.start_bulk_copies(builder(), *sides, counter, _eviction(eviction_policy), threads, arrives)
     elif counter is None:
         raise error("T.tma_copy with cluster_mask is a load, and needs barrier=")
+    elif arrives:
+        raise unsupported("T.tma_copy with cluster_mask has no emit_arrive", "call T.barrier_arrive in one thread")
     else:
-        core.start_multicast(
-            builder(), *sides, counter, whole(cluster_mask, "cluster_mask"), _eviction(eviction_policy)
-        )
+        core.start_multicast(builder(), *sides, counter, whole(mask, "cluster_mask"), _eviction(eviction_policy))
 
 
 def tma_store_wait(count: int = 0, read: bool = True) -> None:
@@ -241,6 +250,7 @@ def _reduction(name: str) -> Callable[..., None]:
     ) -> None:
         """Folds axis `dim` of `buffer` into `out`. Unless `clear`, the old value of `out` takes part once."""
         whole(batch, "batch", 1)
+        (nan_propagate,) = annotated(annotations, nan_propagate=nan_propagate)
         keeps_nan = flag(nan_propagate, "nan_propagate") and op in ("max", "min")
         sides = operand(buffer, f"T.reduce_{name}"), operand(out, f"T.reduce_{name}")
         combiner = core.Combiner[f"{op}_nan" if keeps_nan else op]
@@ -260,7 +270,7 @@ def reduce(
 ) -> None:
     """The T.reduce_* that `reduce_type` names."""
     kinds = "sum", "max", "min", "abssum", "absmax", "bitand", "bitor", "bitxor"
-    _reduction(one_of(reduce_type, "reduce_type", kinds))(buffer, out, dim, clear, batch)
+    _reduction(one_of(reduce_type, "reduce_type", kinds))(buffer, out, dim, clear, batch, annotations=annotations)
 
 
 def _scan(op: str, src: Any, dst: Any, dim: int, reverse: bool) -> None:
@@ -310,6 +320,13 @@ def _order(memory_order: str | None) -> Any:
     return core.MemoryOrder[one_of(memory_order or "relaxed", "memory_order", core.MemoryOrder.__members__)]
 
 
+def _annotated_order(memory_order: str | None, annotations: object) -> Any:
+    """An annotation numbers the orders as C++ does."""
+    (number,) = annotated(annotations, memory_order=None)
+    names = dict(enumerate(["relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst"]))
+    return _order(memory_order or names.get(number, number))
+
+
 def _atomic(name: str, kind: Any) -> Callable[..., Any]:
     def atomic(
         dst: Any,
@@ -323,7 +340,7 @@ def _atomic(name: str, kind: Any) -> Callable[..., Any]:
         loop_layout: Any = None,
     ) -> Expr | None:
         """One atomic on an element; with a buffer or a region on either side, one on each element of a tile."""
-        target, order = operand(dst, f"T.{name}"), _order(memory_order)
+        target, order = operand(dst, f"T.{name}"), _annotated_order(memory_order, annotations)
         hints = loop_hints(loop_layout, coalesced_width, annotations)
         if not isinstance(dst, Buffer) and not isinstance(value, Buffer):
             if loop_layout is not None:

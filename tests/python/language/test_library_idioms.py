@@ -401,3 +401,41 @@ def test_jit_over_a_program_compiles_it():
             Y[i] = 2 * X[i]
 
     assert double(np.arange(4, dtype="float32")).tolist() == [0, 2, 4, 6]
+
+
+def test_a_bulk_load_can_arrive_on_its_own_barrier(compile_for, rng):
+    @T.prim_func
+    def program(X: T.Tensor((5, 64)), Y: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            thread, total = T.get_thread_binding(), T.alloc_var("float32")
+            rows, landed = T.alloc_shared((2, 64), "float32"), T.alloc_barrier([1, 1])
+            for k in range(5):
+                T.tma_copy(X[k, :], rows[k % 2, :], annotations={"barrier": landed[k % 2], "emit_arrive": 1})
+                T.barrier_wait(landed[k % 2], k // 2 % 2)
+                total += rows[k % 2, 63 - thread]
+                T.sync_threads()
+            Y[thread] = total
+
+    x = rng.integers(0, 99, (5, 64)).astype("float32")
+    np.testing.assert_array_equal(compile_for(program, out_idx=1)(x), x.sum(axis=0)[::-1])
+
+
+def test_annotations_that_carry_a_meaning_act_as_keywords_or_are_refused():
+    def traced(maximum, order, rounding, copy=None):
+        @T.prim_func
+        def program(X: T.Tensor((4, 8)), Y: T.Tensor((4,)), Z: T.Tensor((1,), "float16")):
+            with T.Kernel(1):
+                tile, peaks = T.alloc_fragment((4, 8), "float32"), T.alloc_fragment((4,), "float32")
+                T.copy(X, tile, annotations=copy)
+                T.reduce_max(tile, peaks, **maximum)
+                T.atomic_add(Y, peaks, **order)
+                Z[0] = rounding(X[0, 0])
+
+        return program.script()
+
+    keywords = {"nan_propagate": True}, {"memory_order": "release"}, lambda x: T.cast(x, "float16", "rs", rbits=5)
+    annotations = [{"annotations": {"nan_propagate": True}}, {"annotations": {"memory_order": 3}}]
+    annotations.append(lambda x: T.Cast("float16", x, {"round": "rs", "rbits": 5}))
+    assert traced(*annotations) == traced(*keywords) != traced({}, {}, T.float16)
+    with pytest.raises(tegula.UnsupportedError, match="no annotation 'dst_block'"):
+        traced(*keywords, copy={"dst_block": 1})
