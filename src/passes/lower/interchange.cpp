@@ -36,7 +36,9 @@ bool ties_slots(const Stmt& stmt) {
 class Interchange {
  public:
   Interchange(ThreadLoop loop, const Target& target, std::vector<std::string>& methods)
-      : loop_(std::move(loop)), effects_(effects_of(loop_.body)), target_(target), methods_(methods) {}
+      : loop_(std::move(loop)), effects_(effects_of(loop_.body)), target_(target), methods_(methods) {
+    effects_.writes.insert(loop_.overwritten.begin(), loop_.overwritten.end());
+  }
 
   /// Whether `stmt` is a serial loop that should go outside, or a branch or sequence that holds one.
   bool opens(const Stmt& stmt) const {

@@ -6,6 +6,7 @@
 #include "passes/lower/interchange.h"
 #include "passes/lower/lowering.h"
 #include "passes/shared/fragment_uses.h"
+#include "passes/shared/in_place_calls.h"
 
 namespace tegula {
 namespace {
@@ -82,6 +83,18 @@ Stmt clear_idle_slots(const Stmt& loop) {
   return loads && !reads.contains(filled) ? clear_registers(filled, loop.where()) : Stmt();
 }
 
+/// `body` without the store that ends it, if one does. Nothing is read after that.
+Stmt without_last_store(const Stmt& body) {
+  if (const auto* branch = body.as<If>()) {
+    const auto side = branch->otherwise ? &If::otherwise : &If::then;
+    return body.with(side, without_last_store(branch->*side));
+  }
+  if (!body.is<Block>()) return body.is<Store>() ? Stmt() : body;
+  Stmts parts = statements_of(body);
+  parts.back() = without_last_store(parts.back());
+  return block(parts);
+}
+
 /// Whether threads outside the loop's layout may run it too: it only computes on registers that they do not use.
 bool is_harmless_elsewhere(const Parallel& loop) {
   const auto is_within = [&](const Buffer& buffer) {
@@ -148,7 +161,8 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
       .run = run_length(layout),
       .must_unroll = std::ranges::any_of(buffers_in(body), is_fragment),
       .asynchronous = loop.asynchronous && lowering.context.target.has(CopyInstruction::Asynchronous),
-      .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var()};
+      .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var(),
+      .overwritten = overwritten_inputs(effects_of(without_last_store(body)), lowering.context)};
   const Stmt reads = lowering.early_reads.take_from(thread_loop, slot_extents(layout), facts);
   const BufferSet scratch = scratch_of(stmt, lowering.liveness);
   const Stmt slots = block({reads, over_slots(thread_loop, scratch, facts, lowering.context.target, methods)});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "analysis/facts.h"
+#include "ir/visit.h"
 #include "target/target.h"
 
 namespace tegula {
@@ -15,6 +16,8 @@ struct ThreadLoop {
   bool asynchronous = false;  ///< Copies from global to shared memory may join Queue::Loads.
   /// Set if whole warps run the loop together, and differ in its indices only through this variable.
   Var lane;
+  /// The inputs that an iteration may overwrite before it ends, in a call that works in place.
+  BufferSet overwritten;
 };
 
 /// The loop, with the accesses of several iterations made by one instruction wherever that is proved to be the same.

@@ -9,6 +9,7 @@
 #include "ir/jumps.h"
 #include "ir/loops.h"
 #include "passes/normalise/normalise.h"
+#include "passes/shared/in_place_calls.h"
 #include "passes/shared/lift_barriers.h"
 #include "passes/shared/load_queue.h"
 #include "passes/shared/teams.h"
@@ -53,21 +54,28 @@ Stmt with_constant_extents(const Stmt& stmt, const Site& site) {
 
 /// Turns a branch whose sides store to the same elements into stores of a choice. A guarded load of a tile is then a
 /// copy like any other, which can use vectors and run ahead.
-Stmt choose_values(const If& branch, const Stmt& stmt) {
+Stmt choose_values(const If& branch, const Stmt& stmt, const Context& context) {
   Stmts stores = statements_of(branch.then);
   const Stmts others = statements_of(branch.otherwise);
-  if (stores.size() != others.size() || effects_of(branch.condition).conflicts(effects_of(stmt))) return stmt;
+  const Effects test = effects_of(branch.condition);
+  if (stores.size() != others.size() || test.conflicts(effects_of(stmt))) return stmt;
+  if (stores.empty()) return {};
+  // In a call that works in place, one store may change what the test of the next would read.
+  const Effects earlier = effects_of(block({stores.begin(), stores.end() - 1}));
+  const bool is_named = test.conflicts({.writes = overwritten_inputs(earlier, context)});
+  const Var holds("holds", DType::Bool);
+  const Expr condition = is_named ? Expr(holds) : branch.condition;
   for (size_t index = 0; index < stores.size(); ++index) {
     const auto* one = stores[index].as<Store>();
     const auto* other = others[index].as<Store>();
     if (!one || !other || one->to.buffer != other->to.buffer || !same(one->to.indices, other->to.indices)) return stmt;
     // The side that loads comes first, where copies look for it.
     const bool swaps = other->value->reads_memory && !one->value->reads_memory;
-    const Expr value = swaps ? select(negation(branch.condition), other->value, one->value)
-                             : select(branch.condition, one->value, other->value);
+    const Expr value =
+        swaps ? select(negation(condition), other->value, one->value) : select(condition, one->value, other->value);
     stores[index] = stores[index].with(&Store::value, value);
   }
-  return block(stores);
+  return block({is_named ? Stmt(Let{holds, branch.condition}, stmt.where()) : Stmt(), block(stores)});
 }
 
 bool reads_fragment(const Expr& expr) {
@@ -161,7 +169,8 @@ Launch normalise_loops(Launch launch, const Context& context) {
   launch.body = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
     if (const auto copy = copy_of(stmt); copy && volume(copy->to.extents) == 0) return Stmt();
     if (const auto* fill = stmt.as<Fill>(); fill && volume(fill->to.extents) == 0) return Stmt();
-    return stmt.is<Parallel>() ? with_constant_extents(rewrite_each<If>(stmt, choose_values), site)
+    const auto choose = [&](const If& branch, const Stmt& whole) { return choose_values(branch, whole, context); };
+    return stmt.is<Parallel>() ? with_constant_extents(rewrite_each<If>(stmt, choose), site)
                                : read_before_storing(bind_condition(stmt), on_thread);
   });
   launch.body = name_awaited_buffers(launch.body);

@@ -15,6 +15,42 @@ def small(rng, *shape):
     return rng.integers(-3, 4, shape).astype("float16")
 
 
+def test_a_branch_overwrites_what_it_tested(compile_for, rng):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "float16"), Y: T.Tensor((128,), "float16"), Kept: T.Tensor((128,), "int8")):
+        with T.Kernel(1):
+            for i in T.Parallel(128):
+                if X[i] < 0:
+                    Y[i] = 0
+                    Kept[i] = 0
+                else:
+                    Y[i] = X[i]
+                    Kept[i] = 1
+
+    both = small(rng, 128)
+    x = both.copy()
+    np.testing.assert_array_equal(compile_for(main, 2)(both, both), x >= 0)
+    np.testing.assert_array_equal(both, np.maximum(x, 0))
+
+
+def test_a_serial_loop_uses_a_value_that_was_replaced_before_it(compile_for, rng):
+    Row = T.Tensor((1024,), "int32")
+
+    @T.prim_func
+    def main(X: Row, Y: Row, W: T.Tensor((40, 1024), "int16"), Totals: T.Tensor((1024,), "int64")):
+        with T.Kernel(1):
+            for i in T.Parallel(1024):
+                old, total = X[i], T.alloc_var("int32")
+                Y[i] = old + 1
+                for k in T.serial(40):
+                    total += W[k, i] * old
+                Totals[i] = total
+
+    both, w = rng.integers(1, 9, 1024, dtype="int32"), rng.integers(1, 9, (40, 1024), dtype="int16")
+    expected = w.sum(0) * both
+    np.testing.assert_array_equal(compile_for(main, 3)(both, both, w), expected)
+
+
 def test_a_row_is_read_in_one_order_and_written_in_another(compile_for, rng):
     @T.prim_func
     def main(X: T.Tensor((2, 256), "float16"), Y: T.Tensor((2, 256), "float16")):
