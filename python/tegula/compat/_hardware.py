@@ -110,7 +110,7 @@ def _synchronize(device: Any = None) -> None:
         _torch().mps.synchronize()
 
 
-def _fp8_type(fp8_format: str = "e4m3") -> Any:
+def _fp8_type(fp8_format: str = "e4m3", device: object = None) -> Any:
     return T.float8_e4m3fn if one_of(fp8_format, "fp8_format", ("e4m3", "e5m2")) == "e4m3" else T.float8_e5m2
 
 
@@ -180,6 +180,6 @@ def helpers() -> dict[str, dict[str, Any]]:
         },
         ".language.fp8 .utils.target": {
             "determine_fp8_type": _fp8_type,
-            "determine_torch_fp8_type": lambda fp8_format="e4m3": _fp8_type(fp8_format).as_torch(),
+            "determine_torch_fp8_type": lambda fp8_format="e4m3", device=None: _fp8_type(fp8_format).as_torch(),
         },
     }

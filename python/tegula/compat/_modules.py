@@ -39,6 +39,8 @@ class StandIn(ModuleType):
         self._source: ModuleType | None = None  # It has the names of this module of Tegula's too.
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__all__" and self._source is not None:
+            return self._source.__all__
         if name.startswith("__"):
             raise AttributeError(name)
         if self._source is not None and name in vars(self._source):

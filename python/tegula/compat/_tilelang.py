@@ -139,6 +139,7 @@ def _helpers() -> dict[str, dict[str, Any]]:
         " .engine .engine.callback": _REGISTRARS | {f"{name}_callback": value for name, value in _REGISTRARS.items()},
         ".tvm .tvm.ffi": {"register_func": _register_global, "register_global_func": _register_global},
         ".cache": {"cached": tegula.compile},
+        ".cpu.language": {"Kernel": functools.partial(T.Kernel, threads=1)},  # Its blocks have no threads.
         ".dtypes .language.dtypes": {name: value for name, value in vars(T).items() if isinstance(value, T.dtype)},
         ".engine .engine.param": {"KernelParam": KernelParam},
         " .engine .engine.lower": {"lower": _lower},

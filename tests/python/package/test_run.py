@@ -288,3 +288,20 @@ def test_marks_take_a_level_and_a_kernel_with_no_input_gives_a_tensor(run):
             assert torch.equal(tilelang.compile(ones, 0)(), torch.ones(size))
     """
     assert "1 passed, 1 skipped" in printed(run(["-m", "pytest", "test_it.py"], {"test_it.py": script}, torch=True))[-1]
+
+
+def test_a_block_of_the_cpu_dialect_has_one_thread(run):
+    script = """
+        import numpy as np
+        import tilelang
+        from tilelang.cpu.language import *
+
+        @prim_func
+        def count(Total: Tensor((1,), "int32")):
+            with Kernel(3, cpu_num_threads=2) as block:
+                atomic_add(Total[0], block + 1)
+
+        tilelang.compile(count, target="c")(total := np.zeros(1, "int32"))
+        assert total[0] == 6, total
+    """
+    assert printed(run(["main.py"], {"main.py": script})) == []
