@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 
 #include "analysis/form.h"
@@ -74,6 +75,15 @@ bool is_tangled(const Expr& expr, int levels = 8) {
   if (is_opaque && levels-- == 0) return true;
   return expr->size > levels &&
          std::ranges::any_of(expr->operands, [&](const Expr& operand) { return is_tangled(operand, levels); });
+}
+
+/// The end of an integer type that a cast of an infinite constant stands for, on which targets would differ; else null.
+Expr limit_for_infinity(const Expr& expr) {
+  if (expr->op != Op::Cast || !is_integer(expr->type) || expr->operands[0]->op != Op::Real) return {};
+  const double value = expr->operands[0]->real;
+  if (!std::isinf(value)) return {};
+  if (!is_signed(expr->type)) return integer(value < 0 ? 0 : -1, expr->type);
+  return integer(value < 0 ? range_of(expr->type).least : range_of(expr->type).most, expr->type);
 }
 
 /// A UInt64 above INT64_MAX has no place in a form.
@@ -391,6 +401,7 @@ Expr Normaliser::comparison(const Expr& expr) const {
 /// The same operation on simplified operands, each lazy one under the condition that guards it.
 Expr Normaliser::rebuilt(const Expr& expr) const {
   if (expr->operands.empty()) return expr;
+  if (const Expr limit = limit_for_infinity(expr)) return limit;
   Exprs operands;
   for (const Expr& operand : expr->operands) {
     const Expr guard = operands.empty() ? Expr() : guard_of_operand(expr->op, operands[0], operands.size());

@@ -70,6 +70,10 @@ Expr open_counted(Builder& builder, const std::string& name, const Bounds& bound
   const Expr stop = bound_of(builder, bounds.stop);
   const Expr step = bound_of(builder, bounds.step);
   if (step.is(0)) throw Error(builder.where, "a loop's step cannot be 0");
+  if (const Expr ends = either(negation(equal(step, 0)), equal(start, stop));
+      !step.constant() && builder.is_known_at_call(ends)) {
+    builder.require({ends, text("at {}, the loop's step `{}` is 0", builder.where.brief(), to_string(step))});
+  }
   const Expr upward = builder.facts().simplify(step > 0);
   // Constants are folded at once, in their type.
   const Expr end = are_far_apart(start, stop) ? cast(DType::Int64, stop) : stop;

@@ -38,18 +38,20 @@ Expr rounds_between(const Expr& low, const Expr& high, const Expr& stride, DType
   return select(low < high, cast(type, minimum(last, integer(range_of(type).most - 1, counter))) + 1, integer(0, type));
 }
 
+bool may_overflow(const Exprs& span, DType type, const Facts& facts) {
+  const Expr& step = span[2];
+  return (!facts.prove(step < 0) && !distance_fits(span[0], span[1], step, type, facts)) ||
+         (!facts.prove(step > 0) && !distance_fits(span[1], span[0], 0 - step, type, facts));
+}
+
+/// A step of 0 gives no rounds.
 For counted_exactly(For loop, const Exprs& span, const Facts& facts, const SourceLocation& where) {
   const DType type = loop.extent->type;
-  const Expr& start = span[0];
-  const Expr& stop = span[1];
   const Expr& step = span[2];
-  const Expr upward = facts.simplify(step > 0);
-  if ((upward.is(0) || distance_fits(start, stop, step, type, facts)) &&
-      (upward.is(1) || distance_fits(stop, start, 0 - step, type, facts))) {
-    return loop;
-  }
+  const Expr up = rounds_between(span[0], span[1], step, type);
+  const Expr down = rounds_between(span[1], span[0], 0 - step, type);
   loop.body = block({{Assume{loop.variable < loop.extent}, where}, loop.body});
-  loop.extent = select(upward, rounds_between(start, stop, step, type), rounds_between(stop, start, 0 - step, type));
+  loop.extent = select(facts.simplify(step > 0), up, select(facts.simplify(step < 0), down, integer(0, type)));
   return loop;
 }
 
@@ -71,7 +73,9 @@ Launch count_spans(Launch launch, const Context& context) {
       return widens && bound->type == DType::Int32 && !facts.is_data(bound) &&
              !lies_in(facts.bounds(bound), bound->type);
     };
-    if (!on_input.of(loop.extent) || std::ranges::any_of(span, gets_wider)) return {loop, stmt.where()};
+    const bool may_miscount = !facts.prove(binary(Op::NotEqual, span[2], 0)) ||
+                              (on_input.of(loop.extent) && may_overflow(span, loop.extent->type, facts));
+    if (!may_miscount || std::ranges::any_of(span, gets_wider)) return {loop, stmt.where()};
     return {counted_exactly(loop, span, facts, stmt.where()), stmt.where()};
   });
   return launch;

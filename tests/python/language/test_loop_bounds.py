@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import tegula
 import tegula.language as T
 
 MOST_ROUNDS = 50
@@ -83,3 +84,30 @@ def test_a_pipelined_loop_between_the_extremes_of_no_values_is_empty(compile_for
     compile_for(main)(a, np.array([[1, 4], [2**31 - 1, -(2**31)], [2, -(2**31)]], np.int32), c)
     part = a[:, 64:].astype(np.float32)
     np.testing.assert_array_equal(c, [part @ part.T, np.zeros((64, 64)), np.zeros((64, 64))])
+
+
+def test_a_step_of_zero_is_refused_at_the_call():
+    @T.prim_func
+    def main(Out: T.Tensor((1, 2), "int32"), stop: T.int32, step: T.int32):
+        with T.Kernel(1, threads=1):
+            record(Out, 0, 0, stop, step)
+
+    kernel, out = tegula.compile(main, target="cpu"), np.zeros((1, 2), np.int32)
+    with pytest.raises(tegula.Error, match="step `step` is 0"):
+        kernel(out, 9, 0)
+    kernel(out, 0, 0)
+    assert not out.any()
+
+
+def test_quarters_of_an_empty_tensor_are_no_rounds(compile_for):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(A: T.Tensor((n,), "int32"), Out: T.Tensor((1, 2), "int32")):
+        with T.Kernel(1, threads=1):
+            record(Out, 0, 0, n, T.ceildiv(n, 4))
+
+    for length, rounds in [(0, [0, 0]), (10, [4, 9])]:
+        out = np.zeros((1, 2), np.int32)
+        compile_for(main)(np.zeros(length, np.int32), out)
+        assert out.tolist() == [rounds]

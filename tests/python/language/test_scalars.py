@@ -450,3 +450,14 @@ def test_casts_of_casts_are_not_read_as_a_declaration(compile_for):
 
     a = np.arange(-16, 16, dtype="int32")
     np.testing.assert_array_equal(compile_for(main, out_idx=-1)(a), [(a & 7) * 3, a[a % 8]])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "int8", "uint32"])
+def test_a_constant_infinity_is_the_end_of_an_integer_type(compile_for, dtype):
+    @T.prim_func
+    def main(Out: T.Tensor((2, 4), dtype)):
+        with T.Kernel(1, threads=32):
+            T.fill(Out[0, :], T.infinity("float32"))
+            T.fill(Out[1, :], -T.infinity("float16"))
+
+    assert compile_for(main, out_idx=0)().tolist() == [[np.iinfo(dtype).max] * 4, [np.iinfo(dtype).min] * 4]
