@@ -1,10 +1,13 @@
 #include "analysis/in_place.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
+#include <utility>
 
 #include "analysis/effects.h"
 #include "analysis/facts.h"
+#include "analysis/samples.h"
 
 namespace tegula {
 namespace {
@@ -14,16 +17,12 @@ constexpr int64_t kLongestValue = 256;
 /// Two parameters with more pairs of accesses than this clash unseen.
 constexpr size_t kMostPairs = 20'000;
 
-struct Runner {
-  Expr variable;  ///< Null in a While.
-  Expr extent;
-};
-
 /// A loop, or one side of a branch.
 struct Enclosure {
   Stmt stmt;
   bool is_otherwise = false;
   std::vector<Runner> runners;
+  Expr test;  ///< What holds in that side.
 };
 
 /// An access to a parameter.
@@ -122,6 +121,7 @@ class Touches {
   explicit Touches(const Program& program) : program_(program) {
     for (const Launch& launch : program.launches) {
       permutes_.push_back(false);
+      loads_.emplace_back();
       follow(launch.body, Facts::on_entry(program, launch));
     }
   }
@@ -136,11 +136,14 @@ class Touches {
   }
 
  private:
+  using Held = std::map<Buffer, Expr, BufferOrder>;
+
   void follow(const Stmt& stmt, const Facts& facts) {
     for (const Access& access : own_accesses(stmt)) note(stmt, access, facts);
     if (const auto* let = stmt.as<Let>()) {
       if (const Expr value = spelled(let->value); value->size <= kLongestValue) values_[let->variable.get()] = value;
     }
+    if (!stmt.is<Block, If>()) note_variables(stmt);
     Enclosure here{stmt};
     if (const auto* loop = stmt.as<For>()) here.runners.push_back({loop->variable, spelled(loop->extent)});
     if (stmt.is<While>()) here.runners.emplace_back();
@@ -149,22 +152,59 @@ class Touches {
         here.runners.push_back({loop->axes[axis], spelled(loop->extents[axis])});
       }
     }
+    const auto* branch = stmt.as<If>();
+    const Expr condition = branch ? spelled(branch->condition) : Expr();
+    const Held before = branch ? held_ : Held();
+    std::array<Held, 2> sides{before, before};
     map_children(stmt, facts, [&](const Stmt& child, const Facts& inside) {
-      here.is_otherwise = stmt.is<If>() && child.id() == stmt.as<If>()->otherwise.id();
+      here.is_otherwise = branch && child.id() == branch->otherwise.id();
+      if (branch) here.test = here.is_otherwise ? negation(condition) : condition;
       path_.push_back(here);
       follow(child, inside);
       path_.pop_back();
+      if (branch) sides.at(here.is_otherwise ? 1 : 0) = std::exchange(held_, before);
       return child;
     });
+    if (branch) {
+      join_sides(condition, sides[0], sides[1]);
+    } else if (!stmt.is<Block, Store>()) {
+      note_variables(stmt);
+    }
+  }
+
+  /// Follows a store to an integer variable, and forgets those that another statement changes.
+  void note_variables(const Stmt& stmt) {
+    const auto* store = stmt.as<Store>();
+    const bool is_followed = store && store->to.buffer->scope == Scope::Local && !store->to.buffer->base &&
+                             is_integer(store->value->type) && element_count(store->to.buffer).is(1);
+    const Expr value = is_followed ? spelled(store->value) : Expr();
+    if (!held_.empty()) {
+      for (const Buffer& written : effects_of(stmt).writes) held_.erase(written);
+    }
+    if (value && value->size <= kLongestValue) held_[store->to.buffer] = value;
+  }
+
+  void join_sides(const Expr& condition, const Held& then, const Held& otherwise) {
+    held_.clear();
+    for (const auto& [variable, value] : then) {
+      const auto other = otherwise.find(variable);
+      if (other == otherwise.end()) continue;
+      const Expr joined = same(value, other->second) ? value : select(condition, value, other->second);
+      if (joined->size <= kLongestValue) held_[variable] = joined;
+    }
   }
 
   Expr spelled(const Expr& expr) const {
-    return rewrite(expr,
-                   [&](const Expr& part) { return values_.contains(part.get()) ? values_.at(part.get()) : part; });
+    return rewrite(expr, [&](const Expr& part) {
+      if (part->op == Op::Load && held_.contains(part->buffer)) return held_.at(part->buffer);
+      return values_.contains(part.get()) ? values_.at(part.get()) : part;
+    });
   }
 
   void note(const Stmt& stmt, const Access& access, const Facts& facts) {
     const Scope scope = access.buffer->scope;
+    if (access.kind == Access::Kind::Read && !access.starts.empty())
+      loads_.back().push_back(spelled(load({access.buffer, access.starts})));
     // Foreign code cannot be judged, and is trusted.
     if ((scope != Scope::Global && scope != Scope::Fragment) || stmt.is<Foreign>()) return;
     Touch touch{access.kind, access.buffer, permutes_.size() - 1, ++time_, path_};
@@ -211,9 +251,72 @@ class Touches {
     return count.is(volume(shape)) && !facts.simplify(row_major(touch.indices, shape) - position).is(0);
   }
 
+  /// Whether the launch reads data by `variable`, besides that which places `write`. Two blocks that were given one
+  /// place would then race for it even with separate tensors.
+  bool has_own_data(const Touch& write, const Expr& variable) const {
+    std::set<Expr, ExprOrder> placing;
+    for (const Expr& index : write.indices) walk_loads(index, [&](const Expr& node) { placing.insert(node); });
+    const std::function<bool(const Expr&)> names_it = [&](const Expr& expr) {
+      return !placing.contains(expr) && (expr.get() == variable.get() || std::ranges::any_of(expr->operands, names_it));
+    };
+    return std::ranges::any_of(loads_[write.launch], names_it);
+  }
+
+  /// The runners of `outer` whose rounds get different places from data, since the program would otherwise race.
+  Exprs scattered_apart(const Touch& write, const std::vector<Runner>& outer) const {
+    const auto is_serial = [&](const Expr& variable) {
+      return std::ranges::any_of(write.path, [&](const Enclosure& one) {
+        return one.stmt.is<For>() && one.stmt.as<For>()->variable.get() == variable.get();
+      });
+    };
+    const auto has_own_axis = [&](const Expr& variable) {
+      return std::ranges::any_of(
+          write.indices, [&](const Expr& index) { return uses(index, variable) && !is_gathered_by(index, variable); });
+    };
+    Exprs apart;
+    for (const Expr& index : write.indices) {
+      walk_loads(index, [&](const Expr& node) {
+        Exprs named;
+        for (const Runner& runner : outer) {
+          if (uses(node, runner.variable) && !has_own_axis(runner.variable)) named.push_back(runner.variable);
+        }
+        const auto races = [&](const Expr& variable) { return !is_serial(variable) && has_own_data(write, variable); };
+        if (std::ranges::any_of(named, races)) apart.insert(apart.end(), named.begin(), named.end());
+      });
+    }
+    return apart;
+  }
+
+  /// Whether another round of `outer`, the runners above `depth`, may store where `write` does.
+  bool is_repeated(const Touch& write, const std::vector<Touch>& writes, std::vector<Runner> outer,
+                   size_t depth) const {
+    std::erase_if(outer, [&](const Runner& runner) { return !runner.variable || !write.names(runner.variable); });
+    // Only in a serial loop can two statements store to one element from different rounds, and not race.
+    const bool is_serial = std::any_of(write.path.begin(), write.path.begin() + static_cast<ptrdiff_t>(depth),
+                                       [](const Enclosure& one) { return one.stmt.is<For>(); });
+    const Exprs apart = scattered_apart(write, outer);
+    const Launch& launch = program_.launches[write.launch];
+    std::vector<Trail> trails;
+    for (const Touch& other : writes) {
+      const bool is_rival = is_serial && other.launch == write.launch && common_depth(write, other) >= depth &&
+                            are_comparable(write, other) && !are_apart(write, other);
+      if (other.time != write.time && !is_rival) continue;
+      Trail trail{outer, other.runners_from(depth), other.indices};
+      if (other.names(launch.thread)) trail.inner.push_back({launch.thread, launch.threads});
+      trail.coordinates.insert(trail.coordinates.end(), apart.begin(), apart.end());
+      for (const Enclosure& one : other.path) {
+        if (one.test) trail.tests.push_back(one.test);
+      }
+      trails.push_back(std::move(trail));
+    }
+    if (outer.empty()) return false;
+    outer.insert(outer.end(), trails[0].inner.begin(), trails[0].inner.end());
+    return !(trails.size() == 1 && box_of(write, outer)) && rounds_meet(trails);
+  }
+
   /// Whether, in each block and in each round of the loops around both, the two cover the same elements, which no
   /// other block or round does.
-  bool pair_up(const Touch& read, const Touch& write) const {
+  bool pair_up(const Touch& read, const Touch& write, const std::vector<Touch>& writes) {
     if (read.launch != write.launch || !are_comparable(read, write)) return false;
     const Launch& launch = program_.launches[read.launch];
     const size_t depth = common_depth(read, write);
@@ -225,8 +328,13 @@ class Touches {
       in_one_loop |= read.path[level].stmt.is<Parallel>();
     }
     if (!std::ranges::all_of(outer, [&](const Runner& runner) { return write.follows(runner); })) return false;
-    if (permutes_[read.launch] && !in_one_loop) return false;
+    if ((permutes_[read.launch] && !in_one_loop) || !cover_the_same(read, write, depth)) return false;
+    const auto [known, is_new] = repeated_.try_emplace({write.time, depth});
+    if (is_new) known->second = is_repeated(write, writes, outer, depth);
+    return !known->second;
+  }
 
+  static bool cover_the_same(const Touch& read, const Touch& write, size_t depth) {
     const std::vector<Runner> ours = read.runners_from(depth);
     const std::vector<Runner> theirs = write.runners_from(depth);
     if (std::ranges::equal(ours, theirs, are_equal, &Runner::extent, &Runner::extent)) {
@@ -241,7 +349,7 @@ class Touches {
     return one && other && std::ranges::equal(*one, *other, are_equal);
   }
 
-  bool sees_old_value(const Touch& read, const std::vector<Touch>& writes) const {
+  bool sees_old_value(const Touch& read, const std::vector<Touch>& writes) {
     bool may_meet = false;
     for (const Touch& write : writes) {
       if (write.launch > read.launch || are_apart(read, write)) continue;
@@ -252,7 +360,7 @@ class Touches {
       if (write.time < read.time && !exclude_each_other) return false;
       may_meet = true;
     }
-    return !may_meet || std::ranges::any_of(writes, [&](const Touch& write) { return pair_up(read, write); });
+    return !may_meet || std::ranges::any_of(writes, [&](const Touch& write) { return pair_up(read, write, writes); });
   }
 
   /// Whether two results would surely compete for one place. A write in a branch may be to a stand-in for an output
@@ -268,8 +376,11 @@ class Touches {
 
   const Program& program_;
   std::map<Buffer, std::vector<Touch>, BufferOrder> touches_;
-  std::vector<bool> permutes_;  ///< For each launch so far.
+  std::vector<bool> permutes_;                          ///< For each launch so far,
+  std::vector<Exprs> loads_;                            ///< as are these.
+  std::map<std::pair<size_t, size_t>, bool> repeated_;  ///< By a write's time and a depth.
   std::unordered_map<const ExprNode*, Expr> values_;
+  Held held_;  ///< What variables hold, where that is known.
   std::vector<Var> offsets_;
   std::vector<Enclosure> path_;
   size_t time_ = 0;

@@ -14,7 +14,7 @@ using Clashes = std::vector<std::vector<int>>;
 
 /// Two may be one tensor if each element is read only by the block that writes it, and first. That holds in an
 /// elementwise or row-wise kernel, and not in a product, a stencil or a transposition. It takes for granted that no
-/// two blocks write the same element.
+/// two blocks write different values to one element.
 Clashes find_clashes(const Program& program);
 
 /// The other parameters whose memory a call may give to `output` too.
