@@ -1,5 +1,5 @@
 // Starts a tile or a local array from zero, or from the identity of its maximum or minimum, if the program adds into it
-// before anything has written it.
+// before anything has written it. One that the program reads and never writes holds zeros.
 //
 //   for k: gemm(a, b, c)   =>   fill(c, 0); for k: gemm(a, b, c)
 //
@@ -175,6 +175,29 @@ Stmt fill_local(const Buffer& buffer, const Expr& value, const SourceLocation& w
       For::kUnrollFully);
 }
 
+/// The first statement that reads each tile or local array which nothing writes.
+PerBuffer<Stmt> never_written(const Stmt& body) {
+  const BufferSet written = effects_of(body).writes;
+  PerBuffer<Stmt> readers;
+  walk(body, [&](const Stmt& stmt) {
+    // Foreign code may be given a buffer as its own scratch memory.
+    for (const Access& access : stmt.is<Foreign>() ? std::vector<Access>() : own_accesses(stmt)) {
+      const Buffer& buffer = root(access.buffer);
+      const bool is_plain = buffer->scope != Scope::Global && buffer->scope != Scope::Tensor && !buffer->tiles &&
+                            buffer->arrivals.empty() && !element_count(buffer).is(0);
+      if (is_plain && !written.contains(buffer)) readers.try_emplace(buffer, stmt);
+    }
+  });
+  return readers;
+}
+
+Stmt with_start(const Stmt& body, const Buffer& buffer, const Expr& start, int loops, const SourceLocation& where) {
+  if (buffer->scope != Scope::Local) return fill_before_use(body, {Fill{Region::whole(buffer), start}, where}, loops);
+  return rewrite_each<Allocate>(body, [&](const Allocate& node, const Stmt& stmt) {
+    return node.buffer == buffer ? block({stmt, fill_local(buffer, start, where)}) : stmt;
+  });
+}
+
 }  // namespace
 
 Launch clear_accumulators(Launch launch, const Context& context) {
@@ -188,15 +211,12 @@ Launch clear_accumulators(Launch launch, const Context& context) {
     if (is_ever_set && (!found.early.contains(buffer) || (buffer->scope == Scope::Shared && !is_in_order))) continue;
     const SourceLocation& where = entry.second.where();
     const Expr start = identity(combiner_in(entry.second), buffer->type);
-    if (buffer->scope == Scope::Local) {
-      launch.body = rewrite_each<Allocate>(launch.body, [&](const Allocate& node, const Stmt& stmt) {
-        return node.buffer == buffer ? block({stmt, fill_local(buffer, start, where)}) : stmt;
-      });
-    } else {
-      const Stmt fill(Fill{Region::whole(buffer), start}, where);
-      launch.body = fill_before_use(launch.body, fill, is_ever_set ? 0 : buffer->loops_around);
-    }
+    launch.body = with_start(launch.body, buffer, start, is_ever_set ? 0 : buffer->loops_around, where);
     context.report.schedule.push_back({where, buffer->name, "cleared first", "this may add to it before it is set"});
+  }
+  for (const auto& [buffer, reader] : never_written(launch.body)) {
+    launch.body = with_start(launch.body, buffer, number(0, buffer->type), 0, reader.where());
+    context.report.schedule.push_back({reader.where(), buffer->name, "cleared first", "nothing writes it"});
   }
   return launch;
 }

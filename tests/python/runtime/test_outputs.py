@@ -41,6 +41,53 @@ def test_an_allocated_output_that_is_accumulated_into_starts_neutral(compile_for
         assert total[0] == a.sum()
 
 
+def test_an_output_or_a_workspace_that_is_read_before_it_is_set_starts_neutral(compile_for, rng):
+    Row = T.Tensor((N,), "int32")
+
+    @T.prim_func
+    def fold(A: T.Tensor((4, N), "int32"), Highest: Row, Named: Row, Lowest: Row, Total: Row):
+        Scratch = T.alloc_global((N,), "int32")
+        with T.Kernel(1, threads=32):
+            lowest = T.alloc_fragment((N,), "int32")
+            T.copy(Lowest, lowest)
+            for row in T.serial(4):
+                for j in T.Parallel(N):
+                    Highest[j] = T.max(Highest[j], A[row, j])
+                    old = Named[j]
+                    Named[j] = old + A[row, j]
+                    lowest[j] = T.min(lowest[j], -A[row, j])
+                    Scratch[j] += A[row, j]
+            T.copy(lowest, Lowest)
+        with T.Kernel(1, threads=32):
+            T.copy(Scratch, Total)
+
+    kernel = compile_for(fold, out_idx=[1, 2, 3, 4])
+    for a in rng.integers(-9, -1, (2, 4, N), "int32"):
+        np.testing.assert_array_equal(kernel(a), [a.max(0), a.sum(0), -a.max(0), a.sum(0)])
+
+
+def test_a_workspace_that_the_first_round_sets_gets_no_launch_to_clear_it():
+    @T.prim_func
+    def carry(A: T.Tensor((4, N)), beta: T.float32, Out: T.Tensor((N,))):
+        States, Chosen, Late = T.alloc_global((4, N), "float32"), *(T.alloc_global((N,), "float32") for _ in range(2))
+        with T.Kernel(1, threads=32):
+            for k in T.serial(4):
+                for j in T.Parallel(N):
+                    States[k, j] = States[k - 1, j] + A[k, j]
+                    Chosen[j] = (0 if k == 0 else Chosen[j]) + A[k, j]
+                    if k > 0:
+                        Late[j] += A[k, j]
+                    else:
+                        Late[j] = 0
+            for j in T.Parallel(N):
+                old = beta * Out[j] if beta != 0 else 0
+                States[3, j] += old
+            for j in T.Parallel(N):
+                Out[j] = States[3, j] + Chosen[j] + Late[j]
+
+    assert len(tegula.compile(carry, out_idx=-1, target="cpu").report.launches) == 1
+
+
 def doubling(with_bias):
     n, step = T.dynamic("n, step")
 
@@ -176,8 +223,53 @@ def product(A, B, row):
         B[row, j] = total
 
 
-SAFE = [elementwise, less_row_sum, rotated_halves]
+@T.macro
+def in_quarters(A, B, row):
+    for j in T.Parallel(N):
+        B[row // 4 * 4 + j // 8, row % 4 * 8 + j % 8] = 2 * A[row // 4 * 4 + j // 8, row % 4 * 8 + j % 8]
+
+
+@T.macro
+def clamped(A, B, row):
+    for piece in T.serial(3):
+        start = T.min(piece * 12, N - 12)
+        for j in T.Parallel(12):
+            B[row, start + j] = 2 * A[row, start + j]
+
+
+@T.macro
+def clamped_in_a_variable(A, B, row):
+    for piece in T.serial(3):
+        start = T.alloc_var("int32", init=piece * 12)
+        if start > N - 12:
+            start = N - 12
+        for j in T.Parallel(12):
+            B[row, start + j] = 2 * A[row, start + j]
+
+
+@T.macro
+def by_threads(A, B, row):
+    place = T.alloc_var("int32", init=row * N + T.get_thread_binding())
+    B[place // N, place % N] = 2 * A[place // N, place % N]
+
+
+@T.macro
+def windows(A, B, row):
+    for piece in T.serial(3):
+        for j in T.Parallel(16):
+            B[row, piece * 8 + j] = 2 * A[row, piece * 8 + j]
+
+
+@T.macro
+def clearing_ahead(A, B, row):
+    for j in T.serial(N):
+        B[row, j] = 2 * A[row, j]
+        B[row, j + 1] = 0
+
+
+SAFE = [elementwise, less_row_sum, rotated_halves, in_quarters, by_threads]
 UNSAFE = [transposed, stencil, reversed_through_registers, cleared_first, repeated, product]
+UNSAFE += [clamped, clamped_in_a_variable, windows, clearing_ahead]
 
 
 @pytest.mark.parametrize("body", SAFE + UNSAFE, ids=range(len(SAFE + UNSAFE)))
@@ -199,6 +291,51 @@ def test_one_array_as_input_and_output_gives_what_two_would(body, rng):
     else:
         with pytest.raises(tegula.Error, match="`B` is the same tensor as `A`, which the kernel may overwrite"):
             kernel(resident, resident)
+
+
+def test_an_input_is_copied_if_sizes_or_indices_may_repeat_a_store():
+    n = T.dynamic("n")
+    Rows, Places = T.Tensor((n, 8), "int32"), T.Tensor((4,), "int32")
+
+    @T.prim_func
+    def last_tile_overlaps(A: Rows, Index: Places, B: Rows):
+        with T.Kernel(T.ceildiv(n, 4), threads=32) as block:
+            start = T.min(block * 4, n - 4)
+            for i, j in T.Parallel(4, 8):
+                B[start + i, j] = 2 * A[start + i, j]
+
+    @T.prim_func
+    def rows(A: Rows, Index: Places, B: Rows):
+        with T.Kernel(4, threads=32) as block:
+            for j in T.Parallel(8):
+                B[Index[block], j] = 2 * A[Index[block], j]
+
+    @T.prim_func
+    def columns(A: Rows, Index: Places, B: Rows):
+        with T.Kernel(n, threads=32) as block:
+            for k in T.serial(4):
+                B[block, Index[k]] = 2 * A[block, Index[k]]
+
+    index = np.array([1, 3, 1, 1], "int32")
+    for program in [last_tile_overlaps, rows, columns]:
+        kernel, (a, expected) = tegula.compile(program, target="cpu"), np.ones((2, 6, 8), "int32")
+        kernel(a, index, expected)
+        kernel(a, index, a)
+        np.testing.assert_array_equal(a, expected)
+
+
+def test_a_pool_of_states_is_updated_in_place():
+    """Two blocks with one slot would race even with separate tensors, so the slots are taken to differ."""
+
+    @T.prim_func
+    def update(Old: Square, Slots: T.Tensor((2,), "int32"), X: T.Tensor((2, N), "int32"), New: Square):
+        with T.Kernel(2, threads=32) as block:
+            for j in T.Parallel(N):
+                New[Slots[block], j] = Old[Slots[block], j] + X[block, j]
+
+    pool = tegula.to_device(np.ones((N, N), "int32"), "cpu")
+    tegula.compile(update, target="cpu")(pool, np.array([5, 2], "int32"), np.ones((2, N), "int32"), pool)
+    assert pool.numpy().sum() == N * N + 2 * N
 
 
 def test_two_results_cannot_share_one_array():
