@@ -5,13 +5,13 @@
 
 namespace tegula {
 
-struct Collisions {
-  BufferSet buffers;
+struct Collision {
   std::set<size_t> axes;  ///< Iterations that collide differ only on these.
+  /// If not, they collide only on some data or sizes, as in `Y[rows[i]] += x[i]`, where `rows` may be a permutation.
+  bool is_expected = false;
 };
 
-/// Finds those that the indices and tests show. Indices that are read from different places are taken to differ, except
-/// in a histogram.
-Collisions collisions_in(const Parallel& loop);
+/// For each root buffer in which iterations may collide. Rows whose distance is a run-time value are taken to be apart.
+std::map<Buffer, Collision, BufferOrder> collisions_in(const Parallel& loop);
 
 }  // namespace tegula

@@ -7,11 +7,14 @@
 #include "analysis/dependence.h"
 #include "analysis/effects.h"
 #include "analysis/evaluate.h"
+#include "analysis/folds.h"
 #include "analysis/values.h"
 #include "ir/loops.h"
 
 namespace tegula {
 namespace {
+
+constexpr int64_t kLongestName = 256;
 
 /// The variables that some Parallel sets, and that were made outside it.
 BufferSet set_in_parallel(const Stmt& body) {
@@ -27,6 +30,13 @@ BufferSet set_in_parallel(const Stmt& body) {
     });
   });
   return found;
+}
+
+/// Whether each Parallel that writes `local` only gathers into it.
+bool is_only_gathered(const Stmt& body, const Buffer& local) {
+  return !any_of(body, [&](const Stmt& loop) {
+    return loop.is<Parallel>() && effects_of(loop).writes.contains(local) && !only_gathers(loop, local);
+  });
 }
 
 /// The stores in parallel loops that gather into a variable which is not `kept`: running results, and flags.
@@ -53,7 +63,7 @@ class ShareFinder {
         flow_(launch.body, variables),
         meetings_(flow_.values.size()),
         readers_(flow_.values.size()) {
-    index(launch.body, {});
+    index(launch.body, {.runs = boolean(true)});
     for (size_t value = 0; value < flow_.values.size(); ++value) {
       for (const size_t source : flow_.values[value].sources) meetings_[source].push_back(value);
     }
@@ -83,6 +93,8 @@ class ShareFinder {
     int loops = 0;
     bool is_conditional = false;  ///< Within its Parallel.
     bool is_steered = false;      ///< Data that threads disagree on decides which of them get here.
+    Expr runs;                    ///< The tests on the thread's index that it stands under.
+    Exprs counters;               ///< Of the serial loops around it that may run twice.
   };
 
   void index(const Stmt& stmt, Place place) {
@@ -94,13 +106,75 @@ class ShareFinder {
       if (node->op == Op::Variable) users_[node.get()].push_back(step);
     };
     visit_fields(stmt, {.expr = [&](const Expr& expr) { walk(expr, note_user); }});
+    if (const auto* let = stmt.as<Let>()) {
+      if (const Expr value = spelled(let->value); value->size <= kLongestName) names_[let->variable.get()] = value;
+    }
     const auto* branch = stmt.as<If>();
-    const bool picks_threads = branch && evaluate(branch->condition, {{launch_.thread, {0}}}, 1);
+    const Expr test = branch ? spelled(branch->condition) : Expr();
+    const bool picks_threads = branch && evaluate(test, {{launch_.thread, {0}}}, 1);
     place.is_steered = place.is_steered || (once_whole_.steers(stmt) && !picks_threads);
     place.is_conditional = place.is_conditional || (place.parallel && !stmt.is<Block>());
-    place.loops += stmt.is<For, While>() ? 1 : 0;
+    const auto* serial = stmt.as<For>();
+    if (serial && !serial->extent.is(1)) place.counters.push_back(serial->variable);
+    place.loops += repeats(stmt) ? 1 : 0;
     if (stmt.is<Parallel>()) place.parallel = stmt;
-    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { index(inner, place); }});
+    const Expr outer = place.runs;
+    const auto enter = [&](const Stmt& inner) {
+      if (picks_threads) place.runs = both(outer, inner.id() == branch->then.id() ? test : negation(test));
+      index(inner, place);
+    };
+    visit_fields(stmt, {.stmt = enter});
+  }
+
+  static bool repeats(const Stmt& stmt) {
+    return stmt.is<While>() || (stmt.is<For>() && !stmt.as<For>()->extent.is(1));
+  }
+
+  Expr spelled(const Expr& expr) const {
+    return rewrite(expr, [&](const Expr& part) { return names_.contains(part.get()) ? names_.at(part.get()) : part; });
+  }
+
+  bool is_in_one_thread(const Place& place) const {
+    const auto runs = evaluate(place.runs, all_points({launch_.thread}, {launch_.threads}), launch_.threads);
+    return runs && std::ranges::count(*runs, 1) == 1;
+  }
+
+  /// The loads of a statement in a Parallel, also through names, that differ between its iterations.
+  Exprs loads_by_iteration(const Place& place) const {
+    Exprs found;
+    const auto note = [&](const Expr& node) {
+      const auto is_used = [&](const Var& axis) { return uses(node, axis); };
+      if (std::ranges::any_of(place.parallel.as<Parallel>()->axes, is_used)) found.push_back(node);
+    };
+    visit_fields(place.stmt, {.expr = [&](const Expr& expr) { walk_loads(spelled(expr), note); }});
+    return found;
+  }
+
+  enum class Meaning : uint8_t { Share, Whole, Unclear };
+
+  /// What a sum means to a later loop of the same shape, after each iteration has added to it several times. The sum of
+  /// a column is a share, as in `Y[j] = total + Bias[j]` after `total += A[k, j]`. The sum of a row that was taken in
+  /// chunks is whole, as in `Y[j] = X[j] / total` after `total += X[k * 128 + j]`.
+  Meaning meaning_of_sum(const Place& use, const Share& share) const {
+    BufferSet combined;
+    for (const Expr& node : loads_by_iteration(use)) combined.insert(root(node->buffer));
+    for (const Buffer& result : effects_of(use.stmt).writes) combined.erase(result);
+    if (combined.empty() || !is_only_gathered(launch_.body, share.variable)) return Meaning::Share;
+    bool is_in_chunks = false, is_read_again = false;
+    for (const Place& place : places_) {
+      const auto* store = place.stmt.as<Store>();
+      if (place.parallel.id() != share.loop.id() || !store || store->to.buffer != share.variable) continue;
+      const auto mixes_loops = [&](const Expr& index) {
+        const auto is_used = [&](const Expr& counter) { return uses(index, counter); };
+        return std::ranges::any_of(place.counters, is_used) &&
+               std::ranges::any_of(share.loop.as<Parallel>()->axes, is_used);
+      };
+      for (const Expr& node : loads_by_iteration(place)) {
+        is_in_chunks = is_in_chunks || std::ranges::any_of(node->operands, mixes_loops);
+        is_read_again = is_read_again || combined.contains(root(node->buffer));
+      }
+    }
+    return is_in_chunks != is_read_again ? Meaning::Unclear : is_in_chunks ? Meaning::Whole : Meaning::Share;
   }
 
   bool may_differ(const Place& store) const {
@@ -111,24 +185,34 @@ class ShareFinder {
            std::ranges::any_of(store.parallel.as<Parallel>()->axes, is_used);
   }
 
-  /// Whether a later Parallel has one iteration for each thread, and hands on what that thread gathered.
-  bool takes_each_share(const Place& use, const Share& share, int loops) const {
+  /// A later Parallel takes the shares if it has one iteration for each thread, and hands on what that thread gathered.
+  Meaning meaning_in_parallel(const Place& use, const Share& share, int loops) const {
     const auto shape = constant_extents(*use.parallel.as<Parallel>());
-    if (use.parallel.as<Parallel>()->layout && share.loop.as<Parallel>()->layout) return true;
-    if (!shape || volume(*shape) > launch_.threads) return false;
+    if (use.parallel.as<Parallel>()->layout && share.loop.as<Parallel>()->layout) return Meaning::Share;
+    if (!shape || volume(*shape) > launch_.threads) return Meaning::Whole;
     if (shape == constant_extents(*share.loop.as<Parallel>())) {
-      const bool gathers_once = loops <= use.loops && !contains<For, While>(share.loop) &&
-                                effects_of(share.loop).reads.contains(share.variable);
-      return !gathers_once;
+      if (!effects_of(share.loop).reads.contains(share.variable)) return Meaning::Share;
+      return loops <= use.loops && !any_of(share.loop, repeats) ? Meaning::Whole : meaning_of_sum(use, share);
     }
     const auto is_local = [](const Buffer& buffer) { return buffer->scope == Scope::Local; };
-    return volume(*shape) == launch_.threads && std::ranges::all_of(effects_of(use.stmt).reads, is_local);
+    const bool hands_on =
+        volume(*shape) == launch_.threads && std::ranges::all_of(effects_of(use.stmt).reads, is_local);
+    return hands_on ? Meaning::Share : Meaning::Whole;
+  }
+
+  /// Whether the shares of all threads but one would be lost.
+  bool takes_one_value(const Atomic& atomic, const Place& use) const {
+    const auto differs = [&](const Expr& index) { return once_whole_.of(index); };
+    return is_in_one_thread(use) ||
+           (atomic.kind == Atomic::Kind::Store && !use.is_steered && std::ranges::none_of(atomic.at.indices, differs));
   }
 
   void judge(const Place& use, int loops, Share& share) const {
     const auto* store = use.stmt.as<Store>();
     if (use.parallel) {
-      share.is_kept = share.is_kept || use.stmt.is<Shuffle>() || takes_each_share(use, share, loops);
+      const Meaning meaning = use.stmt.is<Shuffle>() ? Meaning::Share : meaning_in_parallel(use, share, loops);
+      if (meaning == Meaning::Unclear) share.unclear_use = use.stmt;
+      share.is_kept = share.is_kept || meaning == Meaning::Share;
       // A flag or a running result, which no choice of threads could hand to each iteration of another loop.
       const bool gathers = contains<If>(share.loop) || effects_of(share.loop).reads.contains(share.variable);
       if (gathers && !uses(use.parallel, launch_.thread)) share.needs_whole = use.stmt;
@@ -136,6 +220,8 @@ class ShareFinder {
       const auto differs = [&](const Expr& index) { return once_whole_.of(index); };
       const bool is_own = store->to.buffer->scope == Scope::Local || std::ranges::any_of(store->to.indices, differs);
       share.is_kept = share.is_kept || is_own || use.is_steered;
+      share.needs_whole = use.stmt;
+    } else if (const auto* atomic = use.stmt.as<Atomic>(); atomic && takes_one_value(*atomic, use)) {
       share.needs_whole = use.stmt;
     } else if (use.stmt.is<Shuffle, Atomic, Foreign>()) {
       share.is_kept = true;
@@ -162,7 +248,9 @@ class ShareFinder {
       steps.pop_back();
       const Place& use = places_[step];
       if (!seen_steps.insert(step).second || use.parallel.id() == share.loop.id()) continue;
-      if (const auto written = flow_.steps[step].written) {
+      const auto written = flow_.steps[step].written;
+      const Buffer to = written ? flow_.values[*written].variable : Buffer();
+      if (to && (to == share.variable || same(to->shape, Exprs{1}))) {
         values.push_back(*written);
       } else if (const auto* let = use.stmt.as<Let>()) {
         const auto users = users_.find(let->variable.get());
@@ -172,6 +260,8 @@ class ShareFinder {
         judge(use, loops, share);
       }
     }
+    if (share.is_kept) share.unclear_use = {};  // Another use has settled it.
+    if (share.unclear_use) share.is_kept = true;
     return is_read ? std::optional(share) : std::nullopt;
   }
 
@@ -183,13 +273,18 @@ class ShareFinder {
   std::vector<std::vector<size_t>> meetings_;  ///< For each value, those that it flows into,
   std::vector<std::vector<size_t>> readers_;   ///< and the steps that read it.
   std::unordered_map<const ExprNode*, std::vector<size_t>> users_;
+  std::unordered_map<const ExprNode*, Expr> names_;
 };
 
 }  // namespace
 
 std::vector<Share> shares_in(const Launch& launch) {
-  if (launch.threads == 1 || set_in_parallel(launch.body).empty()) return {};
-  const BufferSet variables = plain_variables(launch.body);
+  const BufferSet set = launch.threads == 1 ? BufferSet() : set_in_parallel(launch.body);
+  if (set.empty()) return {};
+  BufferSet variables = plain_locals(launch.body);
+  std::erase_if(variables, [&](const Buffer& local) {
+    return !same(local->shape, Exprs{1}) && !(set.contains(local) && is_only_gathered(launch.body, local));
+  });
   // A variable that stays apart for each thread may choose a place for another, which then stays apart too.
   for (BufferSet kept;;) {
     std::vector<Share> shares = ShareFinder(launch, variables, kept).shares();

@@ -1,4 +1,5 @@
-// Variables that a Parallel sets and a later statement reads. Each thread then has its own share of the loop's work.
+// Variables that a Parallel sets, or local arrays that it adds into, and that a later statement reads. Each thread then
+// has its own share of the loop's work.
 #pragma once
 
 #include "ir/program.h"
@@ -12,6 +13,8 @@ struct Share {
   bool is_kept = false;
   /// Otherwise, a statement that needs all threads to agree on the variable, if there is one.
   Stmt needs_whole;
+  /// A statement that could mean either the share or the whole. The share then counts as kept.
+  Stmt unclear_use;
 };
 
 std::vector<Share> shares_in(const Launch& launch);

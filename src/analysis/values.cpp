@@ -42,7 +42,9 @@ void VariableValues::follow(const Stmt& stmt) {
   if (const auto* allocate = stmt.as<Allocate>(); allocate && variables_.contains(allocate->buffer)) {
     add_value(allocate->buffer);
   } else if (const auto* store = stmt.as<Store>(); store && held_.contains(store->to.buffer)) {
-    steps[step].written = add_value(store->to.buffer);
+    const Buffer& variable = store->to.buffer;
+    const bool keeps_rest = !same(variable->shape, Exprs{1});
+    steps[step].written = add_value(variable, keeps_rest ? std::vector{held_.at(variable)} : std::vector<size_t>());
   } else if (stmt.is<Jump>()) {
     meet(loops_.back());
   }
@@ -77,12 +79,12 @@ std::vector<bool> VariableValues::flowing_into(std::vector<size_t> wanted) const
   return found;
 }
 
-BufferSet plain_variables(const Stmt& body) {
+BufferSet plain_locals(const Stmt& body) {
   BufferSet variables;
   walk(body, [&](const Stmt& stmt) {
     if (const auto* allocate = stmt.as<Allocate>()) {
       const Buffer& buffer = allocate->buffer;
-      if (buffer->scope == Scope::Local && same(buffer->shape, Exprs{1})) variables.insert(buffer);
+      if (buffer->scope == Scope::Local) variables.insert(buffer);
       return;
     }
     if (variables.empty()) return;
@@ -94,6 +96,12 @@ BufferSet plain_variables(const Stmt& body) {
     };
     visit_fields(stmt, {.expr = [&](const Expr& expr) { walk_loads(expr, in_load); }, .buffer = in_field});
   });
+  return variables;
+}
+
+BufferSet plain_variables(const Stmt& body) {
+  BufferSet variables = plain_locals(body);
+  std::erase_if(variables, [](const Buffer& local) { return !same(local->shape, Exprs{1}); });
   return variables;
 }
 

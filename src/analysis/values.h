@@ -6,7 +6,8 @@
 
 namespace tegula {
 
-/// Which value a variable holds at each of its reads, as in static single assignment.
+/// Which value a variable holds at each of its reads, as in static single assignment. An array counts as one
+/// variable, whose old value flows into each new one.
 class VariableValues {
  public:
   using Held = std::map<Buffer, size_t, BufferOrder>;  ///< For each variable, an index into `values`.
@@ -44,7 +45,9 @@ class VariableValues {
   std::vector<Held> loops_;
 };
 
-/// The Local buffers of one element that only loads and stores name, and through no view.
+/// The Local buffers that only loads and stores name, and through no view.
+BufferSet plain_locals(const Stmt& body);
+/// Those of them that have one element.
 BufferSet plain_variables(const Stmt& body);
 
 }  // namespace tegula

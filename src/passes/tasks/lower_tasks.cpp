@@ -202,8 +202,9 @@ class GemmStager {
 };
 
 Stmt lower_parallel(const Parallel& loop, const SourceLocation& where) {
+  const auto is_along_last_axis = [&](const auto& entry) { return entry.second.axes.contains(loop.axes.size() - 1); };
   const bool iterations_meet =
-      contains<Update, Atomic>(loop.body) || collisions_in(loop).axes.contains(loop.axes.size() - 1);
+      contains<Update, Atomic>(loop.body) || std::ranges::any_of(collisions_in(loop), is_along_last_axis);
   For::Kind kind = iterations_meet ? For::Kind::Serial : For::Kind::Independent;
   Stmt nest = rewrite_each<Update>(loop.body, [](const Update& update, const Stmt& stmt) {
     return assign(update.to, combine(update.combiner, load(update.to), update.value), stmt.where());

@@ -234,3 +234,183 @@ def test_a_sum_is_whole_where_it_chooses_a_place_or_a_branch(compile_for, rng):
     compile_for(main)(x, marks, large)
     np.testing.assert_array_equal(marks, x.sum() * (np.arange(201) == (x > 0).sum()))
     assert large[0] == (x > 2).sum()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "float16"])
+def test_a_histogram_counts_every_iteration_wherever_it_is_kept(compile_for, dtype, rng):
+    @T.prim_func
+    def main(Keys: T.Tensor((64,), "int32"), Counts: T.Tensor((5, 128), dtype)):
+        with T.Kernel(1, threads=64):
+            for row, counts in enumerate([T.alloc_shared((128,), dtype), T.alloc_fragment((128,), dtype)]):
+                for i in T.Parallel(64):
+                    if Keys[i] >= 0:
+                        counts[Keys[i]] += 1
+                T.copy(counts, Counts[row, :])
+            for i in T.Parallel(64):
+                Counts[2, Keys[i]] += 1
+            for i in T.Parallel(64):
+                key = Keys[i]
+                old = Counts[3, key]
+                Counts[3, key] = old + 1
+            for i in T.Parallel(64):
+                place = T.alloc_var("int32", init=Keys[i])
+                Counts[4, place] += 1
+
+    keys, counts = rng.integers(-1, 8, 64).astype("int32"), np.zeros((5, 128), dtype)
+    compile_for(main)(keys, counts)
+    np.testing.assert_array_equal(counts, [np.bincount(keys[keys >= 0], minlength=128)] * 5)
+
+
+def test_iterations_that_meet_through_a_size_a_loop_or_two_statements_all_count(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((128,), "int32"), n: T.int32, length: T.int32, Out: T.Tensor((7, 136), "int32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_fragment((136,), "int32")
+            for i in T.Parallel(128):
+                Out[0, i % n] += A[i]
+            for i in T.Parallel(128):
+                Out[1, T.min(i, n)] += A[i]
+            for i in T.Parallel(length):
+                Out[2, i % 100] += A[i]
+            for i in T.Parallel(128):
+                for j in T.serial(3):
+                    Out[3, i + j] += A[i]
+                    tile[i + j] += A[i]
+            T.copy(tile, Out[4, :])
+            for i in T.Parallel(32):
+                for j in T.serial(n):
+                    Out[5, i * 4 + j] += A[i]
+            for i in T.Parallel(128):
+                Out[6, i] += A[i]
+                Out[6, i + 1] += A[i]
+
+    a, i = rng.integers(1, 99, 128, "int32"), np.arange(128)
+    out, expected = np.zeros((2, 7, 136), "int32")
+    places = [[i % 5], [np.minimum(i, 5)], [i % 100], *[[i, i + 1, i + 2]] * 2, [i[:32] * 4 + j for j in range(5)]]
+    for row, statements in zip(expected, [*places, [i, i + 1]], strict=True):
+        for at in statements:
+            np.add.at(row, at, a[: len(at)])
+    compile_for(main)(a, 5, 128, out)
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_loops_and_sizes_that_keep_iterations_apart_cost_nothing():
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(Labels: T.Tensor((128,), "int32"), width: T.int32, Y: T.Tensor((n,)), Z: T.Tensor((n, n))):
+        with T.Kernel(1, threads=128):
+            base = T.alloc_var("int32", init=Labels[0])
+            for i in T.Parallel(128):
+                Z[i // width, i % width] += 1
+            for i in T.Parallel(128):
+                for j in T.serial(n):
+                    Y[base + j * 128 + i] += 1
+            for i in T.Parallel(128):
+                for j in T.serial(width):
+                    Y[i * width + j] += 1
+            for i in T.Parallel(128):
+                Y[2 * i] += 1
+                Y[2 * i + 1] += 2
+            for i in T.Parallel(128):
+                Y[i * width + Labels[i]] += 1
+            for i, j in T.Parallel(128, 256):
+                Y[i * 256 + j] += 1
+
+    assert not {"Y", "Z"} & set(choices(main))
+
+
+@pytest.mark.parametrize("threads", [32, 64, 128])
+def test_a_sum_taken_in_chunks_is_whole_for_any_number_of_threads(compile_for, threads, rng):
+    @T.prim_func
+    def main(X: T.Tensor((256,), "int32"), Rest: T.Tensor((2, 64), "int32"), Total: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=threads):
+            total, first, added = (T.alloc_var("int32") for _ in range(3))
+            for chunk in T.serial(4):
+                for j in T.Parallel(64):
+                    total += X[chunk * 64 + j]
+                    added += X[chunk * 64 + j]
+            for _ in T.serial(1):
+                for j in T.Parallel(64):
+                    first += X[j]
+            for j in T.Parallel(64):
+                Rest[0, j] = total - X[j]
+                Rest[1, j] = first - X[j]
+            if T.shuffle_elect(0):
+                T.atomic_add(Total[0], added)
+
+    x = rng.integers(0, 1000, 256, "int32")
+    rest, total = compile_for(main, out_idx=[1, 2])(x)
+    np.testing.assert_array_equal(rest, [x.sum() - x[:64], x[:64].sum() - x[:64]])
+    assert total[0] == x.sum()
+
+
+def test_shares_stay_apart_for_columns_and_for_atomics_of_every_thread(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((4, 64), "int32"), Bias: T.Tensor((64,), "int32"), Out: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            column, share, pair = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_local((2,), "int32")
+            for k in T.serial(4):
+                for j in T.Parallel(64):
+                    column += A[k, j]
+                    share += A[k, j]
+                    pair[k % 2] += A[k, j]
+            for j in T.Parallel(64):
+                Out[0, j] = column + Bias[j]
+                Out[1, j] = pair[1]
+            T.atomic_add(Out[2, 0], share)
+
+    a, bias, out = rng.integers(0, 99, (4, 64), "int32"), rng.integers(0, 99, 64, "int32"), np.zeros((3, 64), "int32")
+    compile_for(main)(a, bias, out)
+    np.testing.assert_array_equal(out[:2], [a.sum(0) + bias, a[1] + a[3]])
+    assert out[2, 0] == a.sum()
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
+def test_a_sum_that_could_be_a_column_or_the_whole_is_refused(target):
+    @T.prim_func
+    def main(A: T.Tensor((2, 64)), Out: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            total = T.alloc_var("float32")
+            for k in T.serial(2):
+                for j in T.Parallel(64):
+                    total += A[k, j]
+            for j in T.Parallel(64):
+                Out[j] = A[0, j] / total
+
+    with pytest.raises(tegula.Error, match=r"(?s)`total` could mean the result of all iterations.*T.alloc_reducer"):
+        tegula.lower(main, target)
+
+
+def test_sums_in_a_local_array_are_whole(compile_for, rng):
+    @T.prim_func
+    def main(A: T.Tensor((2, 128), "int32"), Out: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1, threads=64):
+            moments, rows, counts = (T.alloc_local((4,), "int32") for _ in range(3))
+            T.fill(moments, 1)
+            for j in T.Parallel(128):
+                moments[0] += A[0, j]
+                moments[1] += A[0, j] * A[0, j]
+                moments[2] = T.max(moments[2], A[0, j])
+                counts[A[0, j] % 4] += 1
+                for k in T.serial(2):
+                    rows[k] += A[k, j]
+            for row, local in enumerate([moments, rows, counts]):
+                T.copy(local, Out[row, :])
+
+    a = rng.integers(0, 99, (2, 128), "int32")
+    moments = [a[0].sum() + 1, a[0] @ a[0] + 1, a[0].max(), 1]
+    np.testing.assert_array_equal(compile_for(main, out_idx=-1)(a), [moments, [*a.sum(1), 0, 0], np.bincount(a[0] % 4)])
+
+
+def test_a_buffer_that_nothing_writes_holds_zeros(compile_for):
+    @T.prim_func
+    def main(Out: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            T.copy(T.alloc_fragment((64,), "int32"), Out[0, :])
+            T.copy(T.alloc_shared((64,), "int32"), Out[1, :])
+            T.copy(T.alloc_local((64,), "int32"), Out[2, :])
+
+    out = np.ones((3, 64), "int32")
+    compile_for(main)(out)
+    assert not out.any()
