@@ -5,6 +5,7 @@ import math
 import random
 
 from by_hand import ByHand
+from idioms import Idioms
 from lockstep import Lockstep
 from long_rows import LongRows
 from program import COUNT, Declaration, Node, Program
@@ -26,10 +27,10 @@ SIZES = {
 GRIDS = [(1, 1), (1, 2), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (4, 1), (2, 2), (2, 2), (3, 2), (4, 2)]
 USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
 # What some programs have besides.
-FEATURES = ("asynchronous", "teams", "vectors", "returns", "gathers", "sparse", "huge", "rows")
+FEATURES = ("asynchronous", "teams", "vectors", "returns", "gathers", "sparse", "huge", "rows", "idioms", "twins")
 
 
-class Generator(ByHand, LongRows, Tiles):
+class Generator(ByHand, Idioms, LongRows, Tiles):
     def __init__(self, rng, kind, features):
         extents, threads = SIZES[kind]
         super().__init__(rng, rng.choice([(3, 101), (4, 101)] if kind == "tall" else GRIDS), rng.choice(threads))
@@ -562,6 +563,8 @@ class Generator(ByHand, LongRows, Tiles):
             "gathers": [self.load],
             "sparse": [self.sparse_gemm],
             "rows": [self.along_rows],
+            "idioms": self.idioms(),
+            "twins": [self.replaced_tile, self.replaced_elements, self.reordered_row, self.advanced_length],
         }
         return [kind for feature in self.features for kind in kinds.get(feature, [])]
 
