@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "analysis/evaluate.h"
+#include "ir/visit.h"
 
 namespace tegula {
 namespace {
@@ -36,7 +37,7 @@ class SampledTrail {
       if (varies(counter.extent)) tests.push_back(counter.variable < counter.extent);
     }
     for (const Expr& test : tests) {
-      if (varies(test) && !test->reads_memory) tests_.push_back(sampled(test));
+      if (varies(test) && !test->reads_memory) tests_.push_back({sampled(test), has_size(test)});
     }
   }
 
@@ -47,7 +48,8 @@ class SampledTrail {
     Shape counts;
     for (size_t which = 0; which < counters(); ++which) {
       const auto names_it = [&](const Expr& expr) { return uses(expr, variables_[which]); };
-      const bool matters = std::ranges::any_of(coordinates_, names_it) || std::ranges::any_of(tests_, names_it);
+      const bool matters =
+          std::ranges::any_of(coordinates_, names_it) || std::ranges::any_of(tests_, names_it, &Test::condition);
       counts.push_back(std::min(extents_[which], matters ? budget : 2));
     }
     const auto points = [&] {
@@ -83,9 +85,11 @@ class SampledTrail {
       for (size_t point = 0; point < points; ++point) places[point] = mixed_with(places[point], (*values)[point]);
     }
     std::vector<bool> runs(points, true);
-    for (const Expr& test : tests_) {
-      const auto values = evaluate(test, columns, points);
-      for (size_t point = 0; values && point < points; ++point) runs[point] = runs[point] && (*values)[point] != 0;
+    for (const Test& test : tests_) {
+      const auto values = evaluate(test.condition, columns, points);
+      // A large value for a block's index fails a bounds test everywhere, which says nothing of the real ones.
+      if (!values || (test.has_size && std::ranges::count(*values, 0) == std::ssize(*values))) continue;
+      for (size_t point = 0; point < points; ++point) runs[point] = runs[point] && (*values)[point] != 0;
     }
     for (size_t point = 0; point < points; ++point) {
       if (runs[point] && rounds.try_emplace(places[point], owners[point]).first->second != owners[point]) return true;
@@ -94,8 +98,19 @@ class SampledTrail {
   }
 
  private:
+  struct Test {
+    Expr condition;
+    bool has_size = false;  ///< Some value in it was made up.
+  };
+
   bool varies(const Expr& expr) const {
     return std::ranges::any_of(variables_, [&](const Expr& variable) { return uses(expr, variable); });
+  }
+
+  bool has_size(const Expr& expr) const {
+    bool has = false;
+    walk(expr, [&](const Expr& part) { has = has || (is_unknown(part) && !varies(part)); });
+    return has;
   }
 
   Expr sampled(const Expr& expr) {
@@ -121,7 +136,7 @@ class SampledTrail {
   Exprs variables_;
   Shape extents_;
   Exprs coordinates_;
-  Exprs tests_;
+  std::vector<Test> tests_;
 };
 
 }  // namespace

@@ -414,3 +414,23 @@ def test_a_buffer_that_nothing_writes_holds_zeros(compile_for):
     out = np.ones((3, 64), "int32")
     compile_for(main)(out)
     assert not out.any()
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_sum_under_a_test_of_the_tiles_bounds_counts_every_iteration(compile_for, is_dynamic, rng):
+    rows = T.dynamic("rows") if is_dynamic else 50
+
+    @T.prim_func
+    def main(X: T.Tensor((rows, 100), "int32"), Sums: T.Tensor((rows,), "int32")):
+        with T.Kernel(T.ceildiv(rows, 32), threads=128) as block:
+            sums = T.alloc_fragment((32,), "int32")
+            T.clear(sums)
+            for step in range(2):
+                for i, j in T.Parallel(32, 64):
+                    if block * 32 + i < rows and step * 64 + j < 100:
+                        sums[i] += X[block * 32 + i, step * 64 + j]
+            T.copy(sums, Sums[block * 32])
+
+    x = rng.integers(-9, 9, (50, 100), "int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), x.sum(axis=1))
+    assert "gathered as a reducer" in str(tegula.lower(main, "cuda:sm_90a").report)
