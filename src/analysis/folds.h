@@ -8,6 +8,12 @@
 
 namespace tegula {
 
+/// What a reduction in `type` starts from. The largest magnitude among values that are all NaN is 0.
+inline Expr start_of(const Reduce& reduce, DType type) {
+  const bool is_largest = reduce.combiner == Combiner::Max;
+  return reduce.absolute && is_largest && is_float(type) ? real(0, type) : identity(reduce.combiner, type);
+}
+
 /// The x for which `value` is `old` combined with x; null if it has another form.
 Expr contribution(const Expr& value, const Expr& old, Combiner combiner);
 

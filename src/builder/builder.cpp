@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "analysis/effects.h"
 #include "builder/annotations.h"
 #include "builder/reducers.h"
 #include "builder/scalars.h"
@@ -11,6 +12,21 @@
 
 namespace tegula::builder {
 namespace {
+
+/// Only a tensor keeps its values from one launch to the next.
+void refuse_carried_tiles(const std::vector<Launch>& launches) {
+  const Launch& last = launches.back();
+  if (launches.size() == 1 || !last.body) return;
+  const Effects effects = effects_of(last.body);
+  for (const Buffer& tile : effects.reads) {
+    // One that an earlier launch could name was made before them both.
+    if (tile->scope == Scope::Global || effects.writes.contains(tile)) continue;
+    const auto writes = [&](const Launch& other) { return other.body && effects_of(other.body).writes.contains(tile); };
+    if (std::ranges::none_of(launches, writes)) continue;
+    throw Error(last.where, "this launch reads `{}`, but what an earlier launch put there is lost", tile->name)
+        .hint("pass values between launches in a T.alloc_global");
+  }
+}
 
 constexpr int64_t kMostThreads = 1024;
 constexpr int64_t kMostStatements = 100'000;
@@ -170,6 +186,7 @@ Exprs Builder::open_launch(const Exprs& grid, const Shape& threads, const std::v
   Frame& frame = open(Frame::Kind::Launch, [this](const Frame& finished) {
     program_.launches.back().body = apply_global_layouts(block(finished.body), notes.global_layouts);
     settle_overruns(*this, program_.launches.back());
+    refuse_carried_tiles(program_.launches);
     notes.global_layouts.clear();
     notes.generator = nullptr;
     return Stmt();

@@ -2,6 +2,7 @@
 #include <bit>
 #include <cmath>
 
+#include "analysis/folds.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/normalise/normalise.h"
@@ -48,7 +49,7 @@ Stmt expand(const Reduce& reduce, const SourceLocation& where) {
     return assign({reduce.to, at}, reduce.clear ? total : combine(reduce.combiner, load({reduce.to, at}), total),
                   where);
   };
-  return block({{Fill{Region::whole(partial), identity(reduce.combiner, held)}, where},
+  return block({{Fill{Region::whole(partial), start_of(reduce, held)}, where},
                 parallel(shape, update, where),
                 {Combine{partial, reduce.combiner}, where},
                 parallel(result_shape, finish, where)});

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "analysis/collisions.h"
+#include "analysis/folds.h"
 #include "ir/loops.h"
 #include "ir/visit.h"
 #include "passes/shared/sparse_operands.h"
@@ -72,7 +73,7 @@ Stmt lower_reduce(const Reduce& reduce, const Stmt& stmt) {
     };
     Stmts steps{
         {Allocate{partials}, where},
-        {Fill{Region::whole(partials), identity(reduce.combiner, type)}, where},
+        {Fill{Region::whole(partials), start_of(reduce, type)}, where},
         repeat("chunk", row_length / width, [&](const Expr& chunk) { return fold_input(chunk * width, width); }),
         fold_input(row_length / width * width, row_length % width)};
     for (int64_t half = width / 2; half >= results; half /= 2) {

@@ -275,3 +275,17 @@ def test_views_of_dynamic_sizes_are_compared_as_products():
         program(lambda a, b, c, other: (c * a, 8 * b))
         with pytest.raises(tegula.Error, match="differs in size"):
             program(lambda a, b, c, other: (a * b * other, 8))
+
+
+def test_the_largest_magnitude_is_never_negative(compile_for):
+    @T.prim_func
+    def main(X: T.Tensor((2, 32), "float32"), Out: T.Tensor((2,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, largest = T.alloc_fragment((2, 32), "float32"), T.alloc_fragment((2,), "float32")
+            T.copy(X, tile)
+            T.reduce_absmax(tile, largest)
+            T.copy(largest, Out)
+
+    x = np.full((2, 32), np.nan, np.float32)
+    x[1, 7] = -3
+    assert compile_for(main, out_idx=1)(x).tolist() == [0, 3]

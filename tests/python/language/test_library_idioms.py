@@ -253,6 +253,18 @@ def test_buffers_made_before_the_launches_serve_each_of_them(compile_for, rng):
     np.testing.assert_array_equal(z, y.sum(axis=1))
 
 
+def test_a_tile_carries_nothing_to_the_next_launch():
+    def program(X: T.Tensor((4,), "int32"), Y: T.Tensor((4,), "int32")):
+        tile = T.alloc_shared((4,), "int32")
+        with T.Kernel(1):
+            T.copy(X, tile)
+        with T.Kernel(1):
+            T.copy(tile, Y)
+
+    with pytest.raises(tegula.Error, match="reads `tile`, but what an earlier launch put there is lost"):
+        T.prim_func(program)
+
+
 def test_each_thread_multiplies_into_its_own_array(compile_for, rng):
     @T.prim_func
     def program(A: T.Tensor((32, 6, 3), "float16"), B: T.Tensor((5, 6), "float16"), C: T.Tensor((32, 3, 5))):
