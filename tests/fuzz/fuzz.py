@@ -13,8 +13,8 @@ seed. The run ends by counting the targets and the compiler's choices, to show w
 --target        It may be repeated. `simulated` takes those of `ROTATION` in compare.py in turn.
 --kind          `large` aims at Hopper's scheduling and `deep` at split sums. `tall` has more blocks than a GPU holds.
 --feature       Half of the programs have some of these: asynchronous copies and products, teams that meet at phase or
-                named barriers, vector types, early returns, gathers, sparse GEMMs, long rows, and tensors past 2^31
-                elements.
+                named barriers, vector types, early returns, gathers, sparse GEMMs, long rows, tensors past 2^31
+                elements, libraries' idioms, and one array as both input and output.
 --python        A seed is 24 pieces of Python with names, containers, helpers and logic. Each must agree or be refused.
 --hang-seconds  Compiling counts too, and NVRTC can take over 20 s for a program that spills.
 --inspect       It follows every path of the Hopper machine code, looking for a register of a running wgmma that ptxas
