@@ -179,7 +179,8 @@ Stmt fill_local(const Buffer& buffer, const Expr& value, const SourceLocation& w
 PerBuffer<Stmt> never_written(const Stmt& body) {
   const BufferSet written = effects_of(body).writes;
   PerBuffer<Stmt> readers;
-  walk(body, [&](const Stmt& stmt) {
+  const std::function<void(const Stmt&)> visit = [&](const Stmt& stmt) {
+    if (const auto* loop = stmt.as<For>(); loop && loop->extent.constant().value_or(1) <= 0) return;
     // Foreign code may be given a buffer as its own scratch memory.
     for (const Access& access : stmt.is<Foreign>() ? std::vector<Access>() : own_accesses(stmt)) {
       const Buffer& buffer = root(access.buffer);
@@ -187,7 +188,9 @@ PerBuffer<Stmt> never_written(const Stmt& body) {
                             buffer->arrivals.empty() && !element_count(buffer).is(0);
       if (is_plain && !written.contains(buffer)) readers.try_emplace(buffer, stmt);
     }
-  });
+    visit_fields(stmt, {.stmt = visit});
+  };
+  if (body) visit(body);
   return readers;
 }
 
