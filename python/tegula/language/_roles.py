@@ -64,7 +64,11 @@ class WSSyncKind(enum.Enum):
 
 
 def _step(kind: WSSyncKind) -> Any:
-    return classmethod(lambda cls, pipeline, stage=0: cls(kind, pipeline, stage))
+    def step(cls: Any, pipeline: str, stage: int = 0) -> Any:
+        """A step of the kind that this method is named for."""
+        return cls(kind, pipeline, stage)
+
+    return classmethod(step)
 
 
 @dataclass

@@ -153,7 +153,7 @@ UNSUPPORTED = [
     ("T.sync_threads(arrive_count=64)", "64 threads"),
 ]
 
-REFUSED_NAMES = "tcgen05_mma tvm_mfma call_packed vscale float6_e2m3fnx2 WSRole match_buffer clc_try_cancel".split()
+REFUSED_NAMES = "tcgen05_mma tvm_mfma call_packed vscale float6_e2m3fnx2 match_buffer clc_try_cancel".split()
 UNSUPPORTED += [(f"T.{name}(X)", f"T.{name} is not supported\n  hint: use ") for name in REFUSED_NAMES]
 
 
