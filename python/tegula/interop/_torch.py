@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from tegula._core import Error, UnsupportedError
 from tegula.interop._outputs import torch_dtype
@@ -37,6 +37,9 @@ def _increment_each(tensors: Sequence[Any]) -> None:
 increment_versions = torch._C._increment_version if torch.__version__ >= (2, 5) else _increment_each
 
 _HINT = "\n  hint: register the kernel with tegula.custom_op"
+_MOST_REUSES = 16
+"""Of a buffer, after which it forgets an input."""
+_MOST_INHERITED = 64
 
 
 def check_unwatched(kernel: str, arguments: Sequence[Any]) -> None:
@@ -52,12 +55,29 @@ def check_unwatched(kernel: str, arguments: Sequence[Any]) -> None:
         raise UnsupportedError(f"{kernel}() has no forward-mode derivative, but an argument has a tangent")
 
 
-class KernelOutput(torch.autograd.Function):  # type: ignore[misc]
-    """Stands for a kernel in the graph of one of its results."""
+class _Edge(NamedTuple):
+    """Leads to an origin, which is a leaf or a node, without holding the tensor that it came from."""
+
+    stub: Any
+    """An empty tensor whose graph has the origin."""
+    reuses: int
+    """The most times that a buffer has been written again on a path through here."""
+
+
+class _Stub(torch.autograd.Function):  # type: ignore[misc]
+    """No backward pass reaches it, since it is always behind a `KernelOutput`."""
 
     @staticmethod
-    def forward(ctx: Any, result: Any, kernel: str, origins: set[Any], *_sources: Any) -> Any:
-        ctx.kernel, ctx.origins = kernel, origins
+    def forward(_ctx: Any, *_sources: Any) -> Any:
+        return torch.empty(0, device="cpu")
+
+
+class KernelOutput(torch.autograd.Function):  # type: ignore[misc]
+    """Stands for a kernel in the graph of one of its results. Its edges make `torch.autograd.grad` reach it."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Any, kernel: str, edges: dict[Any, _Edge], *_sources: Any) -> Any:
+        ctx.kernel, ctx.kernel_edges = kernel, edges
         ctx.mark_dirty(result)
         return result
 
@@ -73,28 +93,56 @@ def _whole(tensor: Any) -> Any:
     return tensor if tensor._base is None else tensor._base
 
 
-def _has_node(result: Any, origins: set[Any]) -> bool:
-    """Whether a call with these origins has written it before, so that a loop need not lengthen its graph."""
-    known = getattr(result.grad_fn, "origins", None)
-    return known is not None and all(each in known or getattr(each, "origins", None) is known for each in origins)
+def _edges_of(origin: Any) -> dict[Any, _Edge]:
+    """Empty unless it is a `KernelOutput`."""
+    return getattr(origin, "kernel_edges", {})
+
+
+def _inherited(read: Iterable[Any], replaced: Iterable[Any]) -> dict[Any, _Edge]:
+    """The latest edges of the nodes that a call replaces, and those that leave the kernels whose results it reads."""
+    pairs = [pair for node in read for pair in _edges_of(node).items() if not _edges_of(pair[0])]
+    for node in replaced:
+        pairs += [(origin, _Edge(stub, reuses + 1)) for origin, (stub, reuses) in _edges_of(node).items()]
+    edges: dict[Any, _Edge] = {}
+    for origin, edge in sorted(pairs, key=lambda pair: pair[1].reuses):
+        if edge.reuses <= _MOST_REUSES and len(edges) < _MOST_INHERITED:
+            edges.setdefault(origin, edge)
+    return edges
 
 
 def block_gradients(kernel: str, arguments: Sequence[Any], written: Sequence[Any], allocated: Any) -> None:
-    """Gives each result a backward that raises, since its gradient would otherwise be dropped."""
-    sources = [one for one in arguments if isinstance(one, Tensor) and one.requires_grad]
-    origins = {one.grad_fn or one for one in map(_whole, sources)}
+    """Gives each result a backward that raises, since its gradient would otherwise be dropped.
+
+    A buffer's new node replaces the one from an earlier kernel, so that a loop does not lengthen its graph for ever.
+    """
+    replaced = {one.grad_fn for one in map(_whole, written) if _edges_of(one.grad_fn)}
     updated = {one for one in map(_whole, written) if one.requires_grad and one.is_leaf}
+    sources = [one for one in arguments if isinstance(one, Tensor) and one.requires_grad]
+    sources = [one for one in sources if _whole(one).grad_fn not in replaced]
+    read: dict[Any, list[Any]] = {}
+    for source in sources:
+        read.setdefault(_whole(source).grad_fn or _whole(source), []).append(source)
+    edges: dict[Any, _Edge] = {}
+    for origin, views in read.items():
+        reuses = max((edge.reuses for edge in _edges_of(origin).values()), default=0)
+        edges[origin] = _Edge(_Stub.apply(*views), reuses)
+    edges |= {origin: edge for origin, edge in _inherited(read, replaced).items() if origin not in edges}
+    if not edges:  # All its inputs are forgotten, but its results must still raise.
+        edges[None] = _Edge(torch.empty(0, device="cpu", requires_grad=True), 0)
+    is_update = all(origin in updated or origin is None or _edges_of(origin) for origin in edges)
     results = [
         _whole(result)
         for result in [*written, *(allocated if isinstance(allocated, list) else [allocated])]
         if isinstance(result, Tensor) and result.is_floating_point() and not result.is_inference()
     ]
-    for result in results:
+    for result in dict.fromkeys(results):
         if result in updated:
             # What an optimiser updates stays a leaf. Any other is an output that was made to require a gradient.
-            if isinstance(result, Parameter) or origins <= updated:
+            if isinstance(result, Parameter) or is_update:
                 continue
-            if result.is_leaf:
-                result.requires_grad_(False)
-        if not _has_node(result, origins):
-            KernelOutput.apply(result, kernel, origins, *sources)
+            result.requires_grad_(False)
+        if known := _edges_of(result.grad_fn):
+            if edges.keys() <= known.keys() and all(known[origin].reuses <= edges[origin].reuses for origin in read):
+                continue
+            result.detach_()
+        KernelOutput.apply(result, kernel, edges, *(edge.stub for edge in edges.values()))

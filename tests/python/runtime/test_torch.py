@@ -1,5 +1,6 @@
 """PyTorch tensors as arguments."""
 
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -98,6 +99,42 @@ def test_a_gradient_is_not_dropped_at_a_buffer_that_is_used_again_or_requires_on
             torch.autograd.grad(source.sum() + result.sum(), source)
     add_into(weight, x, weight)
     assert weight.is_leaf and weight.requires_grad
+
+
+def test_a_leaf_that_is_updated_beside_a_momentum_stays_a_leaf(device):
+    @T.prim_func
+    def step(W: T.Tensor(4), G: T.Tensor(4), M: T.Tensor(4)):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                M[i] += G[i]
+                W[i] -= M[i]
+
+    kernel = tegula.compile(step, target=device)
+    weight, momentum = torch.ones(4, device=device, requires_grad=True), torch.zeros(4, device=device)
+    for _ in range(3):
+        weight.grad = None
+        weight.sum().backward()
+        kernel(weight, weight.grad, momentum)
+    assert weight.is_leaf and weight.tolist() == [-5] * 4
+
+
+def test_buffers_that_are_used_again_keep_only_their_latest_inputs(add, add_into, device):
+    weight, inputs = torch.ones(8, device=device, requires_grad=True), []
+    first, second, constant = (torch.zeros(8, device=device) for _ in range(3))
+    for _ in range(100):
+        x = torch.ones(8, device=device)
+        inputs.append(weakref.ref(x))
+        y = x * weight
+        add_into(y, y, first)
+        add_into(first, first, second)
+        add_into(second, second, first)
+    assert sum(each() is not None for each in inputs) <= 17
+    z = add(weight, weight)
+    add_into(z, z, second)
+    add_into(second, constant, second)
+    for source, result in [(y, first), (y, second), (z, second)]:
+        with pytest.raises(tegula.Error, match="the backward pass reached"):
+            torch.autograd.grad((source + result).sum(), source)
 
 
 def test_a_jit_function_sees_a_change_to_a_tensor_that_pytorch_does_not_count():
