@@ -137,9 +137,21 @@ def is_constant(value: Any) -> bool:
     return bool(((values == first) | (values != values)).all())
 
 
-def randomised(array: Any, stream: int) -> Any:
+def is_float(value: Any) -> bool:
+    return is_array(value) and "float" in dtype_name(value)
+
+
+def is_finite(value: Any) -> bool:
+    """Whether it holds no NaN and no infinity."""
+    if not is_float(value):
+        return not isinstance(value, (float, np.floating)) or bool(np.isfinite(value))
+    values = _widened(value, value, "float64" if dtype_name(value) == "float64" else "float32")
+    return bool((abs(values) < np.inf).all())
+
+
+def randomised(array: Any, stream: int, kind: TensorSupplyType = TensorSupplyType.Auto) -> Any:
     """A copy with the values that the tuner would make."""
-    return _assign(copy(array), _values(TensorSupplyType.Auto, array.shape, dtype_name(array), stream))
+    return _assign(copy(array), _values(kind, array.shape, dtype_name(array), stream))
 
 
 def _widened(value: Any, beside: Any, dtype: str) -> Any:

@@ -1,8 +1,8 @@
 """Finds the result of a search that has been run before, and otherwise runs it and keeps the result.
 
 Calls share a result if their dynamic sizes round up to the same powers of two, which is a bucket. A configuration may
-be right only for multiples of its tile, or only up to some size. So the winner is checked, though not timed, on each
-new size, and the other candidates are if it fails.
+be right only for multiples of its tile, or only up to some size. So the winner is checked, though not timed, on a size
+that is unlike those that it has been checked on, and the other candidates are if it fails.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ import copy
 import functools
 import hashlib
 import json
+import math
 import os
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -25,13 +27,15 @@ from tegula.jit.kernel import JITKernel
 from tegula.math import next_power_of_2
 from tegula.tuning import _tuning_file
 from tegula.tuning._search import Candidate, Search, Settings
-from tegula.tuning._trial import gpu_of
+from tegula.tuning._trial import Runner, gpu_of
 from tegula.tuning._tuning_file import Record
 
 Buckets = dict[Hashable, tuple[Record, dict[int, JITKernel]]]
 """The results that one tuned function has in memory, each with the kernels of its `_witnesses`."""
 _MOST_CHECKED = 256
 """Of the sizes that a result remembers."""
+_STEPS = 32
+"""Into which a bucket is divided. A size that only grows is checked once in each."""
 
 
 def _describe(value: Any, dynamic_axes: Sequence[int] = ()) -> str:
@@ -100,6 +104,20 @@ def _stored(name: str, key: str, settings: Settings, count: int) -> Record | Non
     return record
 
 
+def _step(size: int) -> int:
+    """Which part of its bucket it is in. Like a bucket, a part ends at a round number."""
+    return (2 * _STEPS * size - 1) // next_power_of_2(max(size, 1))
+
+
+def _covers(record: Record, sizes: Sequence[int]) -> bool:
+    """Whether each size is no more ragged than those checked, and in a step from their smallest to their largest."""
+    for size, checked in zip(sizes, zip(*record.checked, strict=False), strict=False):
+        divisor = math.gcd(*checked)
+        if math.gcd(size, divisor) != divisor or not _step(min(checked)) <= _step(size) <= _step(max(checked)):
+            return False
+    return bool(record.checked) or not sizes
+
+
 def _witnesses(record: Record, settings: Settings) -> set[int]:
     """The winner. With no reference it must agree with the slowest, which is the least likely to skip work."""
     ranking = record.ranking()
@@ -129,7 +147,7 @@ def best_kernel(
     programs = ((key_of("configs", each.config), each.failure or each.program) for each in candidates)
     bucket = device, *described, *programs
     record, kernels = buckets.get(bucket, (None, {}))
-    if record and (settings.skip_check or sizes in record.checked):
+    if record and (settings.skip_check or _covers(record, sizes)):
         return kernels[record.ranking()[0]]
 
     about: dict[str, object] = {"device": device, "arguments": described}
@@ -142,13 +160,24 @@ def best_kernel(
         record = record and record._replace(checked=[sizes])
     if record and not _loads(candidates, record.ranking()[0], record, kernels):
         record = None
-    if record is None or (sizes and not settings.skip_check and sizes not in record.checked):
-        search = Search(name, candidates, settings, inputs)
-        if record is None or not _is_still_right(name, candidates, settings, inputs, record, kernels):
-            earlier, record = record, search.run(record)
-            if earlier and (earlier.ranking()[0], earlier.schedule) == (record.ranking()[0], record.schedule):
-                record = record._replace(checked=earlier.checked)
-        record = record._replace(checked=[*record.checked, sizes][-_MOST_CHECKED:] if sizes else ())
+    search, found = Search(name, candidates, settings, inputs), None
+    if record is None:
+        found = record = search.run()
+    elif not settings.skip_check and not _covers(record, sizes):
+        is_right = _is_still_right(name, candidates, settings, inputs, record, kernels)
+        if is_right is not None:
+            found = record if is_right else search.run_again(record)
+        else:  # These values cannot tell, but the caller keeps the kernel for every later call with this shape.
+            with suppress(Exception):
+                exact_inputs = Runner(candidates[record.ranking()[0]].kernel._kernel).with_whole_numbers(arrays)
+                search = Search(name, candidates, settings, exact_inputs)
+                is_right = _is_still_right(name, candidates, settings, exact_inputs, record, kernels)
+                if is_right is not None:
+                    found = record if is_right else search.run(record)
+    if found:
+        is_same = (found.ranking()[0], found.schedule) == (record.ranking()[0], record.schedule)
+        checked = [*(record.checked if is_same else ()), sizes][-_MOST_CHECKED:]
+        record = found._replace(checked=checked if sizes else ())
         if (path := _tuning_file.path_for(key)) and not search.was_disturbed:
             _tuning_file.write(path, key, record, {"function": name, **about})
     if sizes:
@@ -164,8 +193,8 @@ def _is_still_right(
     inputs: Sequence[Any] | None,
     record: Record,
     kernels: dict[int, JITKernel],
-) -> bool:
-    """Whether the winner passes on these inputs, which costs far less than to check every candidate."""
+) -> bool | None:
+    """Whether the winner passes, which costs far less than to check every candidate. None if the inputs cannot tell."""
     others = _witnesses(record, settings) - {record.ranking()[0]}
     if not all(_loads(candidates, index, record, kernels) for index in others):
         return False

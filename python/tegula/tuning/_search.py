@@ -185,13 +185,36 @@ class Search:
         trials = [Trial(each.config, each.latency, each.failure) for each in self._candidates]
         return Record(trials, ref_latency, self._settings.defaults, schedule=schedule)
 
-    def confirms(self) -> bool:
-        """Whether all the candidates, which have been compiled, are right beyond doubt."""
+    def run_again(self, earlier: Record) -> Record:
+        """Rounding or overflow on a caller's values can tie or fail them all. Sums of small whole numbers are exact."""
+        failures = [candidate.failure for candidate in self._candidates]
+        try:
+            return self.run(earlier)
+        except Error:
+            runner = next((each.runner for each in self._candidates if hasattr(each, "runner")), None)
+            if runner and not self.was_disturbed:
+                self._given = runner.with_whole_numbers(self._given or ())
+                for candidate, failure in zip(self._candidates, failures, strict=True):
+                    candidate.failure, candidate.excess, candidate.expected = failure, 0, {}
+                self._most_excess = math.inf
+                with suppress(Exception):  # The first error is the one about the caller's values.
+                    return self.run(earlier)
+            raise
+
+    def confirms(self) -> bool | None:
+        """Whether all the candidates, which are compiled, are right beyond doubt. None if a value is not finite."""
         for candidate in self._candidates:
             candidate.runner = Runner(candidate.kernel._kernel)
         with _Timing.lock, suppress(Error):
             self._supply()
+            first = self._candidates[0]
+            written = first.runner.written(first.inputs)  # An output may start as anything.
+            inputs = zip(first.runner.passed, first.inputs, strict=False)
+            if not all(_arrays.is_finite(value) for index, value in inputs if index not in written):
+                return None
             self._check_all()
+            if not all(map(_arrays.is_finite, first.expected.values())):
+                return None
             is_sound = self._check_on_other_values()
             return is_sound and all(each.failure is None and each.excess <= _NOISE for each in self._candidates)
         return False

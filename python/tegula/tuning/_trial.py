@@ -88,6 +88,17 @@ class Runner:
         pairs = zip(self.passed, inputs, strict=False)
         return {index: value for index, value in pairs if self.parameters[index].written and _arrays.is_array(value)}
 
+    def with_whole_numbers(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs, with small whole numbers for the floats. A sum may need its output to start as it is."""
+        given = dict(zip(self.passed, inputs, strict=False))
+        floats = {index for index, value in given.items() if _arrays.is_float(value)}
+        kept = {index for index, value in self.written(inputs).items() if _arrays.is_finite(value)}
+        varied = floats - kept or floats
+        return [
+            _arrays.randomised(value, index, TensorSupplyType.Integer) if index in varied else value
+            for index, value in given.items()
+        ]
+
     def arguments(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         """One for each parameter: copies of what the kernel may change, and poisoned outputs."""
         made = self.kernel.outputs_for(tuple(inputs))

@@ -452,13 +452,56 @@ def test_a_warm_up_on_zeros_hides_no_mistake(reference):
 
 
 @pytest.mark.parametrize("reference", [lambda a: a.sum(1), None], ids=["reference", "vote"])
-def test_the_winner_is_checked_on_each_new_size(reference, rng, timings):
+def test_the_winner_is_checked_on_a_larger_size(reference, rng, timings):
     function = tuned_sums(reference)
     for size, is_short in [(600, True), (601, True), (1000, False), (602, False)]:
         a = rng.integers(1, 4, (4, size)).astype("float32")
         np.testing.assert_array_equal(function(a), a.sum(1))
         assert (function.compile(a).config["most"] == 768) == is_short and bool(timings) == (size == 600)
         timings.clear()
+
+
+def test_a_growing_size_is_checked_once_in_each_step(rng):
+    sizes = []
+    function = tuned_sums(lambda a: sizes.append(a.shape[1]) or a.sum(1))
+    for size in range(720, 775):
+        a = rng.integers(1, 4, (4, size)).astype("float32")
+        a[:, -1] = 100
+        np.testing.assert_array_equal(function(a), a.sum(1))
+    assert set(sizes) == {720, 721, 737, 753, 769, 770}  # 721 and 770 are ragged for their winners.
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_values_that_are_not_finite_neither_fail_nor_pass_the_winner(value, rng):
+    function, a = tuned_sums(lambda a: a.sum(1)), rng.integers(1, 4, (4, 1000)).astype("float32")
+    function(a[:, :600].copy())
+    assert function.compile(np.full((4, 701), value, "float32")).config["most"] == 768
+    function(np.full_like(a, value))
+    np.testing.assert_array_equal(function(a), a.sum(1))
+
+
+@pytest.mark.parametrize("reference", [lambda a: a.sum(keepdims=True, dtype="float64"), None], ids=["fail", "tie"])
+def test_rounding_on_a_later_call_is_no_error_but_a_mistake_is(reference, rng):
+    @tegula.autotune(configs=[{"backwards": False}, {"backwards": True}], ref_prog=reference, **QUICK)
+    @tegula.jit(target="cpu")
+    def total(A, backwards=False):
+        n = T.dynamic("n")
+        A: T.Tensor(n)
+        B = T.empty(1)
+        with T.Kernel(1, threads=1):
+            value = T.alloc_var("float32")
+            for i in T.serial(n):
+                value += A[n - 1 - i if backwards else i]
+            B[0] = value + T.if_then_else(n > 60, 50.0 + 50 * backwards, 0.0)
+        return B
+
+    a = rng.integers(1, 4, 64).astype("float32")
+    total(a[:40])
+    a[10], a[20] = 1e12, -1e12
+    total(a[:50])
+    with pytest.raises(tegula.Error, match=r"no configuration|none has a majority"):
+        total(a)
 
 
 def test_a_file_for_exact_dynamic_sizes_still_matches(timings, monkeypatch):
