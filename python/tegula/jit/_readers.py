@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from tegula.language._state import same
+
 MISSING = object()
 CONTAINERS = (dict, list, UserDict, ChainMap, MappingProxyType)
 Reader = Callable[[], object]
@@ -137,11 +139,44 @@ def first_entries(owner: dict[Any, Any], count: int) -> tuple[object, ...]:
     return *islice(dict.keys(owner), count), *islice(dict.values(owner), count)
 
 
-def memory_of(cached: object) -> tuple[dict[Any, Any], list[object]]:
-    """The entries of a function under `functools.lru_cache`, and objects among which are its results."""
-    held = [each for each in gc.get_referents(cached) if not callable(each) and each is not attributes(cached)]
-    entries = next(each for each in reversed(held) if type(each) is dict)
-    return entries, [*entries.values(), *(each for each in held if each is not entries)]
+def memory_of(cached: Any) -> dict[Any, object]:
+    """The results of a function under `functools.lru_cache`, by their keys."""
+    held = gc.get_referents(cached)
+    entries = next(each for each in reversed(held) if type(each) is dict and each is not attributes(cached))
+    if cached.cache_info().maxsize is None:
+        return entries.copy()
+    keys, rest = set(map(id, entries)), iter(held)  # The collector gives each key, and then its result.
+    return {each: next(rest, None) for each in rest if id(each) in keys}
+
+
+def _parts(value: object) -> tuple[object, ...] | None:
+    """All that a container or a plain object holds, or None if that cannot be told."""
+    own = tuple(attributes(value).items())
+    if isinstance(value, tuple):
+        return *tuple.__iter__(value), *own
+    if isinstance(value, (dict, list, set, deque)):
+        return *_items(value), *own
+    is_opaque = callable(value) or hasattr(type(value), "__slots__") or hasattr(type(value), "__dlpack__")
+    return None if is_opaque else own or None
+
+
+def _are_alike(first: object, second: object, depth: int = 8) -> bool:
+    if same(first, second):
+        return True
+    if depth == 0 or type(first) is not type(second):
+        return False
+    ours, theirs = _parts(first), _parts(second)
+    if ours is None or theirs is None or len(ours) != len(theirs):
+        return False
+    return all(map(partial(_are_alike, depth=depth - 1), ours, theirs))
+
+
+def replaced_results(cached: Any, known: dict[Any, object]) -> tuple[object, ...]:
+    """What an `lru_cache` has instead of those `known`. A full one may drop a result, and make its like again."""
+    now = memory_of(cached)
+    is_full = len(now) == cached.cache_info().maxsize
+    pairs = ((result, now.get(key, result if is_full else MISSING)) for key, result in known.items())
+    return tuple(new for old, new in pairs if new is not old and not (is_full and _are_alike(old, new)))
 
 
 def _checksum(array: Reader) -> object:

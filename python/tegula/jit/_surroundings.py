@@ -12,13 +12,13 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import is_dataclass
 from functools import cached_property, lru_cache, partial
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, ClassVar
 
-from tegula.jit import _readers
+from tegula.jit import _readers, _special
 from tegula.jit._readers import MISSING, Reader, attributes, weakly
 from tegula.jit._scopes import Names, lookups
 from tegula.language._decorators import wrappers
@@ -29,6 +29,7 @@ _METADATA = ("shape", "dtype", "ndim", "device")
 _GROWING = ("append", "extend", "add", "setdefault")
 _MEASURES = (*_METADATA, "size", "stride", "strides", "numel", "dim", "element_size", "is_contiguous")
 _CONSUMING = {"float", "int", "bool", "sum", "min", "max", "any", "all", "list", "tuple", "sorted", "zip", "enumerate"}
+_INSPECTING = ("isinstance", "getattr", "hasattr", "type", "id")
 _ENVIRONMENT = ("environ", "environb", "getenv", "getenvb")
 _CACHED = type(lru_cache(len))
 _MAKING = ("__new__", "__init__", "__post_init__")
@@ -128,6 +129,17 @@ def _reflects(node: ast.AST) -> bool:
     return is_computed or name in ("vars", "asdict", "astuple")
 
 
+def _is_plain(node: ast.AST, values: Mapping[ast.AST, object]) -> bool:
+    """Whether the expression is surely none of the user's objects. A name may have been assigned anew."""
+    if isinstance(node, ast.Call):
+        module = values.get(getattr(node.func, "value", node))
+        is_language = isinstance(module, ModuleType) and module.__name__ == "tegula.language"
+        return is_language or _name_of(node.func) in ("range", "isinstance", "hasattr")
+    if isinstance(node, ast.Attribute):
+        return type(values.get(node, MISSING)) in (bool, int, float, str, type(None))
+    return isinstance(node, (ast.Constant, ast.Compare))
+
+
 def _kept(value: object) -> Reader:
     """A value to compare with later. One that is compared by identity is not kept alive."""
     if value is None or isinstance(value, (int, float, str, tuple)):
@@ -166,6 +178,10 @@ class Surroundings:
         self._optional: set[str] = set()
         """The attributes that the functions ask about, which may be made later."""
         self._reflects = False
+        self._waiting: list[tuple[str, FunctionType, object]] = []
+        """The special methods that nothing has been seen to call, each with its name and its object."""
+        self._called: set[str | int] = set()
+        """The names of those that the functions may call, and the ids of the objects that they give to a library."""
         self._visited: dict[tuple[int, int], object] = {}
         self._described: dict[ast.AST, str] = {}
         """The expressions of which only such an attribute is read. A new array may take their place."""
@@ -179,6 +195,7 @@ class Surroundings:
         for value in arguments.values():
             self._enter(value)
         self._watch_escaped()
+        self._waiting.clear()
         self.attributes |= self._mentioned
         if known:  # Arguments must be free to go. Other objects stay, so that their ids mean them to `of_arguments`.
             self._visited.clear()
@@ -243,13 +260,16 @@ class Surroundings:
             for item in filter(callable, list(value.values() if kind is dict else value)):
                 self._enter(item)
         elif kind is _CACHED and not _is_from_library(value):
-            entries, results = _readers.memory_of(value)
-            self._watch_cache(entries, [each for each in results if _is_record(each) or _readers.contents(each)])
+            entries = _readers.memory_of(value)
+            results = [each for each in entries.values() if _is_record(each) or _readers.contents(each)]
+            self._watch_cache(value, partial(_readers.replaced_results, value, entries), results)
         else:
             for owner in _classes(value):  # Operators and calls run the special methods, and name none.
                 for name, member in list(vars(owner).items()):
                     if name in _MAKING:
                         self._enter(member if issubclass(kind, type) else MISSING)
+                    elif type(member) is FunctionType and name in _special.ON_DEMAND:
+                        self._waiting.append((name, member, value))
                     elif type(member) is FunctionType and name.endswith("__") and name not in _UNTRACED:
                         self._enter(member, value)
         self._enter(attributes(value).get("__wrapped__", MISSING), instance)  # Macros, jit functions and decorators.
@@ -268,19 +288,40 @@ class Surroundings:
             values = {node: self._follow(node, names, function, arguments) for node, names in nodes}
             for value in values.values():
                 self._enter(value)
-            self._note_escapes(values, Names(class_of(function)))
+            outer = {node for node, names in nodes if isinstance(node, ast.Name) and node.id not in names.own}
+            self._note_escapes(values, Names(class_of(function)), outer)
+            self._note_special_calls(values)
             for node in values:
                 found_modules = map(sys.modules.get, _modules(node, function.__globals__.get("__package__")))
                 self._escaped += [(module, False) for module in found_modules if module]
 
-    def _watch_cache(self, entries: dict[Any, Any], results: Sequence[object]) -> None:
+    def _note_special_calls(self, values: Mapping[ast.AST, object]) -> None:
+        for node in values:
+            methods, operands = _special.called_by(node)
+            if not all(_is_plain(operand, values) for operand in operands):
+                self._called.update(methods)
+            if isinstance(node, ast.Call) and _name_of(node.func) not in _INSPECTING:
+                called: Any = values.get(node.func)
+                if type(called) is not FunctionType or _is_from_library(called):
+                    given = [*node.args, *(keyword.value for keyword in node.keywords)]
+                    self._called.update(id(values.get(each)) for each in given)
+
+    def _enter_special_methods(self) -> None:
+        """Those that may be called, which may call more."""
+        while due := [each for each in self._waiting if each[0] in self._called or id(each[2]) in self._called]:
+            entered = set(map(id, due))
+            self._waiting = [each for each in self._waiting if id(each) not in entered]
+            for _, method, instance in due:
+                self._enter(method, instance)
+
+    def _watch_cache(self, cache: object, read: Reader, results: Sequence[object]) -> None:
         if results:
-            self._watched[id(entries), _readers.first_entries] = partial(_readers.first_entries, entries, len(entries))
-            self._assigned.add((id(entries), _readers.first_entries))
+            self._watched[id(cache), _readers.first_entries] = read
+            self._assigned.add((id(cache), _readers.first_entries))
             self._escaped += [(result, False) for result in results]
 
-    def _note_escapes(self, values: Mapping[ast.AST, object], names: Names) -> None:
-        """`values` has what each node of one function stands for."""
+    def _note_escapes(self, values: Mapping[ast.AST, object], names: Names, outer: Container[object]) -> None:
+        """`values` has what each node of one function stands for. The `outer` ones name globals and closure values."""
         parents = {node.value: node for node in values if isinstance(node, (ast.Attribute, ast.Subscript))}
         calls = [node for node in values if isinstance(node, ast.Call)]
         consumed = {each for call in calls if _name_of(call.func) in _CONSUMING for each in call.args}
@@ -305,13 +346,14 @@ class Surroundings:
             parent = parents.get(node)  # type: ignore[call-overload]
             member = getattr(parent, "attr", None)
             if _is_environment(node, value):
-                variable = _text(keys.get(node))
+                named = values[keys[node]] if keys.get(node) in outer else None
+                variable = named if type(named) is str else _text(keys.get(node))
                 read = partial(os.environ.get, variable) if variable else _readers.environment
                 self._watched[id(os.environ), variable] = read
             elif (node in stores and member != "setdefault") or values.get(parent, MISSING) is not MISSING:
                 continue
             elif isinstance(value, dict) and node in keys and (id(value), ast.dump(keys[node])) in filled:
-                self._watch_cache(value, list(dict.values(value)))
+                self._watch_cache(value, partial(_readers.first_entries, value, len(value)), list(dict.values(value)))
             elif value is not MISSING and member not in _MEASURES:
                 self._escaped.append((value, parent is not None or node in consumed))
 
@@ -321,6 +363,7 @@ class Surroundings:
         done: set[tuple[int, str]] = set()
         records: list[object] = []
         room: float = _readers.MOST_ITEMS
+        self._enter_special_methods()
         while self._escaped:
             while self._escaped:
                 value, is_read = self._escaped.pop()
@@ -343,6 +386,7 @@ class Surroundings:
                         done.add((id(record), name))
                         self._enter(value := self._attribute(_ANY_LOOKUP, record, name))
                         self._escaped.append((value, False))
+            self._enter_special_methods()
 
     def _follow(self, node: ast.AST, names: Names, function: FunctionType, arguments: _Values) -> object:
         """The value of an expression that only looks something up, which is watched from now on."""

@@ -419,6 +419,60 @@ def test_threads_contexts_inner_imports_and_any_use_of_the_environment_are_watch
         del sys.modules["tile_settings"]
 
 
+def test_a_special_method_is_watched_only_if_something_may_call_it():
+    class History:
+        width, length = 4, 2
+
+        def __len__(self):
+            return self.length
+
+        def __iter__(self):
+            return iter([self.length])
+
+    def measured(value):
+        return len(value)
+
+    def unpacked(value):
+        (size,) = value
+        return size
+
+    history = History()
+    function = tegula.jit(lambda given: filler(given.width))
+    program = function.get_tir(history)
+    history.length += 1
+    assert function.get_tir(history) is program
+    edit = functools.partial(setattr, history, "length")
+    check_that_it_follows(lambda: measured(history), edit)
+    check_that_it_follows(lambda: unpacked(history), edit)
+    check_that_it_follows(lambda: collections.deque(history).pop(), edit)
+    check_that_it_follows(lambda: 3 if history else 2, lambda value: edit(value - 2))
+
+
+def test_an_eviction_from_a_cache_is_no_change_but_an_edit_after_it_is():
+    settings, traces = functools.lru_cache(2)(lambda size: {"size": size}), []
+    function = tegula.jit(lambda size: traces.append(size) or filler(settings(size)["size"]))
+    for size in (1, 2, 3) * 3:
+        settings(size)
+        function.get_tir(size)
+    assert traces == [1, 2, 3]
+    settings(1), settings(2)
+    settings(3)["size"] = 5
+    assert str(function.get_tir(3)) == str(filler(5))
+    settings.cache_clear()
+    assert str(function.get_tir(3)) == str(filler(3))
+
+
+def test_an_environment_variable_that_a_closure_names_is_watched_alone(monkeypatch):
+    name = "TILE"
+    check_that_it_follows(lambda: int(os.environ.get(name)), lambda value: monkeypatch.setenv(name, str(value)))
+    function = tegula.jit(lambda: filler(int(os.environ.get(name))))
+    program = function.get_tir()
+    monkeypatch.setenv("OTHER_TILE", "5")
+    assert function.get_tir() is program
+    name = "OTHER_TILE"
+    assert str(function.get_tir()) == str(filler(5))
+
+
 def test_functions_that_fill_one_cache_are_outdated_only_by_an_edit_of_it():
     known, traces = {}, []
 
