@@ -94,7 +94,6 @@ class ShareFinder {
     bool is_conditional = false;  ///< Within its Parallel.
     bool is_steered = false;      ///< Data that threads disagree on decides which of them get here.
     Expr runs;                    ///< The tests on the thread's index that it stands under.
-    Exprs counters;               ///< Of the serial loops around it that may run twice.
   };
 
   void index(const Stmt& stmt, Place place) {
@@ -114,8 +113,6 @@ class ShareFinder {
     const bool picks_threads = branch && evaluate(test, {{launch_.thread, {0}}}, 1);
     place.is_steered = place.is_steered || (once_whole_.steers(stmt) && !picks_threads);
     place.is_conditional = place.is_conditional || (place.parallel && !stmt.is<Block>());
-    const auto* serial = stmt.as<For>();
-    if (serial && !serial->extent.is(1)) place.counters.push_back(serial->variable);
     place.loops += repeats(stmt) ? 1 : 0;
     if (stmt.is<Parallel>()) place.parallel = stmt;
     const Expr outer = place.runs;
@@ -139,44 +136,6 @@ class ShareFinder {
     return runs && std::ranges::count(*runs, 1) == 1;
   }
 
-  /// The loads of a statement in a Parallel, also through names, that differ between its iterations.
-  Exprs loads_by_iteration(const Place& place) const {
-    Exprs found;
-    const auto note = [&](const Expr& node) {
-      const auto is_used = [&](const Var& axis) { return uses(node, axis); };
-      if (std::ranges::any_of(place.parallel.as<Parallel>()->axes, is_used)) found.push_back(node);
-    };
-    visit_fields(place.stmt, {.expr = [&](const Expr& expr) { walk_loads(spelled(expr), note); }});
-    return found;
-  }
-
-  enum class Meaning : uint8_t { Share, Whole, Unclear };
-
-  /// What a sum means to a later loop of the same shape, after each iteration has added to it several times. The sum of
-  /// a column is a share, as in `Y[j] = total + Bias[j]` after `total += A[k, j]`. The sum of a row that was taken in
-  /// chunks is whole, as in `Y[j] = X[j] / total` after `total += X[k * 128 + j]`.
-  Meaning meaning_of_sum(const Place& use, const Share& share) const {
-    BufferSet combined;
-    for (const Expr& node : loads_by_iteration(use)) combined.insert(root(node->buffer));
-    for (const Buffer& result : effects_of(use.stmt).writes) combined.erase(result);
-    if (combined.empty() || !is_only_gathered(launch_.body, share.variable)) return Meaning::Share;
-    bool is_in_chunks = false, is_read_again = false;
-    for (const Place& place : places_) {
-      const auto* store = place.stmt.as<Store>();
-      if (place.parallel.id() != share.loop.id() || !store || store->to.buffer != share.variable) continue;
-      const auto mixes_loops = [&](const Expr& index) {
-        const auto is_used = [&](const Expr& counter) { return uses(index, counter); };
-        return std::ranges::any_of(place.counters, is_used) &&
-               std::ranges::any_of(share.loop.as<Parallel>()->axes, is_used);
-      };
-      for (const Expr& node : loads_by_iteration(place)) {
-        is_in_chunks = is_in_chunks || std::ranges::any_of(node->operands, mixes_loops);
-        is_read_again = is_read_again || combined.contains(root(node->buffer));
-      }
-    }
-    return is_in_chunks != is_read_again ? Meaning::Unclear : is_in_chunks ? Meaning::Whole : Meaning::Share;
-  }
-
   bool may_differ(const Place& store) const {
     const Expr& value = store.stmt.as<Store>()->value;
     const auto is_used = [&](const Var& axis) { return uses(value, axis); };
@@ -186,18 +145,15 @@ class ShareFinder {
   }
 
   /// A later Parallel takes the shares if it has one iteration for each thread, and hands on what that thread gathered.
-  Meaning meaning_in_parallel(const Place& use, const Share& share, int loops) const {
+  bool takes_each_share(const Place& use, const Share& share, int loops) const {
     const auto shape = constant_extents(*use.parallel.as<Parallel>());
-    if (use.parallel.as<Parallel>()->layout && share.loop.as<Parallel>()->layout) return Meaning::Share;
-    if (!shape || volume(*shape) > launch_.threads) return Meaning::Whole;
+    if (use.parallel.as<Parallel>()->layout && share.loop.as<Parallel>()->layout) return true;
+    if (!shape || volume(*shape) > launch_.threads) return false;
     if (shape == constant_extents(*share.loop.as<Parallel>())) {
-      if (!effects_of(share.loop).reads.contains(share.variable)) return Meaning::Share;
-      return loops <= use.loops && !any_of(share.loop, repeats) ? Meaning::Whole : meaning_of_sum(use, share);
+      return loops > use.loops || any_of(share.loop, repeats) || !effects_of(share.loop).reads.contains(share.variable);
     }
     const auto is_local = [](const Buffer& buffer) { return buffer->scope == Scope::Local; };
-    const bool hands_on =
-        volume(*shape) == launch_.threads && std::ranges::all_of(effects_of(use.stmt).reads, is_local);
-    return hands_on ? Meaning::Share : Meaning::Whole;
+    return volume(*shape) == launch_.threads && std::ranges::all_of(effects_of(use.stmt).reads, is_local);
   }
 
   /// Whether the shares of all threads but one would be lost.
@@ -210,9 +166,7 @@ class ShareFinder {
   void judge(const Place& use, int loops, Share& share) const {
     const auto* store = use.stmt.as<Store>();
     if (use.parallel) {
-      const Meaning meaning = use.stmt.is<Shuffle>() ? Meaning::Share : meaning_in_parallel(use, share, loops);
-      if (meaning == Meaning::Unclear) share.unclear_use = use.stmt;
-      share.is_kept = share.is_kept || meaning == Meaning::Share;
+      share.is_kept = share.is_kept || use.stmt.is<Shuffle>() || takes_each_share(use, share, loops);
       // A flag or a running result, which no choice of threads could hand to each iteration of another loop.
       const bool gathers = contains<If>(share.loop) || effects_of(share.loop).reads.contains(share.variable);
       if (gathers && !uses(use.parallel, launch_.thread)) share.needs_whole = use.stmt;
@@ -260,8 +214,6 @@ class ShareFinder {
         judge(use, loops, share);
       }
     }
-    if (share.is_kept) share.unclear_use = {};  // Another use has settled it.
-    if (share.unclear_use) share.is_kept = true;
     return is_read ? std::optional(share) : std::nullopt;
   }
 

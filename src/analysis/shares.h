@@ -13,8 +13,6 @@ struct Share {
   bool is_kept = false;
   /// Otherwise, a statement that needs all threads to agree on the variable, if there is one.
   Stmt needs_whole;
-  /// A statement that could mean either the share or the whole. The share then counts as kept.
-  Stmt unclear_use;
 };
 
 std::vector<Share> shares_in(const Launch& launch);

@@ -176,12 +176,6 @@ void gather_variable(Gathered& gathered, const Share& share, Report& report) {
 Launch gather_sums(Launch launch, const Context& context) {
   std::multimap<const void*, Share> shares;
   for (const Share& share : shares_in(launch)) {
-    if (share.unclear_use) {
-      throw Error(share.unclear_use.where(),
-                  "`{}` could mean the result of all iterations of the T.Parallel at {} here, or one for each of them",
-                  share.variable->name, share.loop.where().brief())
-          .hint("for one result use T.alloc_reducer; for one each, use a fragment that the loop's variable indexes");
-    }
     if (!share.is_kept) shares.emplace(share.loop.id(), share);
   }
   const std::function<Stmt(const Stmt&)> visit = [&](const Stmt& stmt) {

@@ -321,28 +321,41 @@ def test_loops_and_sizes_that_keep_iterations_apart_cost_nothing():
 
 
 @pytest.mark.parametrize("threads", [32, 64, 128])
-def test_a_sum_taken_in_chunks_is_whole_for_any_number_of_threads(compile_for, threads, rng):
+def test_a_sum_that_one_thread_hands_on_is_whole_for_any_number_of_threads(compile_for, threads, rng):
     @T.prim_func
-    def main(X: T.Tensor((256,), "int32"), Rest: T.Tensor((2, 64), "int32"), Total: T.Tensor((1,), "int32")):
+    def main(X: T.Tensor((256,), "int32"), Rest: T.Tensor((64,), "int32"), Total: T.Tensor((1,), "int32")):
         with T.Kernel(1, threads=threads):
-            total, first, added = (T.alloc_var("int32") for _ in range(3))
+            first, added = T.alloc_var("int32"), T.alloc_var("int32")
             for chunk in T.serial(4):
                 for j in T.Parallel(64):
-                    total += X[chunk * 64 + j]
                     added += X[chunk * 64 + j]
             for _ in T.serial(1):
                 for j in T.Parallel(64):
                     first += X[j]
             for j in T.Parallel(64):
-                Rest[0, j] = total - X[j]
-                Rest[1, j] = first - X[j]
+                Rest[j] = first - X[j]
             if T.shuffle_elect(0):
                 T.atomic_add(Total[0], added)
 
     x = rng.integers(0, 1000, 256, "int32")
     rest, total = compile_for(main, out_idx=[1, 2])(x)
-    np.testing.assert_array_equal(rest, [x.sum() - x[:64], x[:64].sum() - x[:64]])
+    np.testing.assert_array_equal(rest, x[:64].sum() - x[:64])
     assert total[0] == x.sum()
+
+
+def test_a_stencil_with_a_residual_keeps_a_sum_for_each_column(compile_for, rng):
+    @T.prim_func
+    def main(X: T.Tensor((66,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            total = T.alloc_var("int32")
+            for k in T.serial(3):
+                for j in T.Parallel(64):
+                    total += X[j + k]
+            for j in T.Parallel(64):
+                Y[j] = total + X[j + 2]
+
+    x = rng.integers(0, 1000, 66, "int32")
+    np.testing.assert_array_equal(compile_for(main, out_idx=1)(x), x[:64] + x[1:65] + 2 * x[2:])
 
 
 def test_shares_stay_apart_for_columns_and_for_atomics_of_every_thread(compile_for, rng):
@@ -364,22 +377,6 @@ def test_shares_stay_apart_for_columns_and_for_atomics_of_every_thread(compile_f
     compile_for(main)(a, bias, out)
     np.testing.assert_array_equal(out[:2], [a.sum(0) + bias, a[1] + a[3]])
     assert out[2, 0] == a.sum()
-
-
-@pytest.mark.parametrize("target", ["cpu", "cuda:sm_80"])
-def test_a_sum_that_could_be_a_column_or_the_whole_is_refused(target):
-    @T.prim_func
-    def main(A: T.Tensor((2, 64)), Out: T.Tensor((64,))):
-        with T.Kernel(1, threads=64):
-            total = T.alloc_var("float32")
-            for k in T.serial(2):
-                for j in T.Parallel(64):
-                    total += A[k, j]
-            for j in T.Parallel(64):
-                Out[j] = A[0, j] / total
-
-    with pytest.raises(tegula.Error, match=r"(?s)`total` could mean the result of all iterations.*T.alloc_reducer"):
-        tegula.lower(main, target)
 
 
 def test_sums_in_a_local_array_are_whole(compile_for, rng):
