@@ -36,7 +36,7 @@ Backend gpu_backend(const Gpu* gpu, const std::string& architecture, const std::
               return hip::compile_code_object(artifact, architecture, flags, report);
             }};
   }
-  return {architecture + (gpu != nullptr ? gpu->compiler() : cuda::nvrtc_identity(INT_MAX)),
+  return {architecture + (gpu != nullptr ? gpu->compiler() : cuda::nvrtc_identity(INT_MAX, architecture)),
           [=](const Artifact& artifact, Report& report) {
             return gpu != nullptr ? gpu->compile(artifact, architecture, flags, report)
                                   : cuda::compile_cubin(artifact, architecture, flags, report);

@@ -88,7 +88,7 @@ Card::Card(const DriverApi& api, int index)
   cuda_version /= 1000;
 }
 
-std::string Card::compiler() const { return nvrtc_identity(cuda_version); }
+std::string Card::compiler() const { return nvrtc_identity(cuda_version, architecture); }
 
 std::string Card::compile(const Artifact& artifact, const std::string& wanted, const std::vector<std::string>& flags,
                           Report& report) const {

@@ -86,7 +86,9 @@ class Nvrtc {
     const std::string remedy = text("run `pip install --upgrade {}`, or set CUDA_HOME to a CUDA toolkit",
                                     newest_version == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc");
     if (best == nullptr) {
-      throw UnsupportedError({}, "compiling for CUDA needs NVRTC, and {} was not found", join(names, " or "))
+      throw UnsupportedError({}, "compiling for {} needs NVRTC, and {} was not found{}",
+                             need.reason.empty() ? "CUDA" : need.reason, join(names, " or "),
+                             names.size() < std::size(kVersions) ? "; the driver is too old for a later one" : "")
           .hint(remedy);
     }
     throw UnsupportedError({}, "{} needs NVRTC {}.{} or later, but the newest that was found is {}", need.reason,
@@ -95,11 +97,11 @@ class Nvrtc {
   }
 
   /// Of all the files that `get` chooses from.
-  static std::string identity(int newest_version) {
+  static std::string identity(int newest_version, const std::string& architecture) {
     std::unique_lock lock(registry().mutex);
     const std::string all = registry().installed_for(newest_version).identity;
     lock.unlock();
-    return all.empty() ? file_identity(get(newest_version).path()) : all;
+    return all.empty() ? file_identity(get(newest_version, {.reason = architecture}).path()) : all;
   }
 
   Nvrtc(const SharedLibrary& library, const std::string& prefix)
@@ -188,7 +190,9 @@ std::string run_nvrtc(const Artifact& artifact, const std::string& architecture,
 
 std::string nvrtc_name(int cuda_version) { return Nvrtc::get(cuda_version).name(); }
 
-std::string nvrtc_identity(int cuda_version) { return Nvrtc::identity(cuda_version); }
+std::string nvrtc_identity(int cuda_version, const std::string& architecture) {
+  return Nvrtc::identity(cuda_version, architecture);
+}
 
 std::string compile_cubin(const Artifact& artifact, const std::string& architecture,
                           const std::vector<std::string>& flags, Report& report, int cuda_version) {

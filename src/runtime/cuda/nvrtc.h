@@ -24,7 +24,8 @@ std::string compile_ptx(const Artifact& artifact, const std::string& architectur
 /// The version and the file of the NVRTC that `compile_cubin` prefers.
 std::string nvrtc_name(int cuda_version);
 
-/// Changes with any NVRTC that `compile_cubin` might use, patch releases included.
-std::string nvrtc_identity(int cuda_version);
+/// Changes with any NVRTC that `compile_cubin` might use, patch releases included. If there is none, the error names
+/// `architecture`.
+std::string nvrtc_identity(int cuda_version, const std::string& architecture);
 
 }  // namespace tegula::cuda
