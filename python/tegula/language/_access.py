@@ -15,6 +15,7 @@ import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import BuiltinFunctionType, FunctionType, MethodType, MethodWrapperType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -59,6 +60,22 @@ def _is_record(kind: object) -> bool:
     if not isinstance(kind, type):
         return False
     return kind in (dict, deque, SimpleNamespace) or dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
+
+
+class _Managed:
+    """A context manager of the user's. If it swallows an exception, `on_swallow` is called while that is current."""
+
+    def __init__(self, manager: Any, on_swallow: Callable[[], None]) -> None:
+        self._manager, self._on_swallow = manager, on_swallow
+
+    def __enter__(self) -> Any:
+        return self._manager.__enter__()
+
+    def __exit__(self, kind: object, *details: object) -> Any:
+        swallows = self._manager.__exit__(kind, *details)
+        if kind is not None and swallows:
+            self._on_swallow()
+        return swallows
 
 
 class Access:
@@ -395,6 +412,11 @@ class Access:
         is_answer = isinstance(failure, (WrongName, UnsupportedError, AssertionError)) or failure is self._trace.answer
         if isinstance(failure, Error) and not is_answer and self._trace.builder.in_launch:
             raise failure
+
+    def managed(self, manager: Any) -> Any:
+        """That of a `with`, which may end an exception as `except` does."""
+        is_foreign = not type(manager).__module__.startswith("tegula.")
+        return _Managed(manager, self.catch) if is_foreign and isinstance(manager, AbstractContextManager) else manager
 
     def _next(self, iterator: Iterator[Any], *default: Any) -> Any:
         _containers.advance(self._state, iterator)

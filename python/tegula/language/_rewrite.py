@@ -293,7 +293,8 @@ class _Rewriter(Observer):
         bindings: list[ast.stmt] = []
         item, *others = node.items
         value = self._temporary()
-        manager = ast.withitem(_named(item.optional_vars, self.visit(item.context_expr)), ast.Name(value, ast.Store()))
+        entered = _named(item.optional_vars, self._manager(item.context_expr))
+        manager = ast.withitem(entered, ast.Name(value, ast.Store()))
         if item.optional_vars:
             bindings = self._bind(item.optional_vars, load(value), "introduce")
         body = self.visit_With(ast.With(others, node.body)) if others else self.statements(node.body)

@@ -104,6 +104,11 @@ def _name_of(node: ast.AST) -> str:
     return getattr(node, "attr", getattr(node, "id", ""))
 
 
+def _names_error(node: ast.expr | None) -> bool:
+    """Whether it names tegula.Error, so that the program means to catch one."""
+    return node is not None and any(_name_of(part) == "Error" for part in ast.walk(node))
+
+
 def _may_choose(call: ast.Call) -> bool:
     """Whether it may be of T.if_then_else or T.Select, also under a name of the user's, and must then be lazy."""
     operands = [*call.args, *(keyword.value for keyword in call.keywords)]
@@ -278,12 +283,22 @@ class Observer(ast.NodeTransformer):
         return node
 
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
-        is_meant = node.type is not None and any(_name_of(part) == "Error" for part in ast.walk(node.type))
+        is_meant = _names_error(node.type)
         self.generic_visit(node)
         if not is_meant:
             node.body.insert(0, ast.Expr(invoke("catch")))
             _at_line(node.body, node)
         return node
+
+    def _manager(self, value: ast.expr) -> ast.expr:
+        if _names_error(value):
+            return self.visit(value)  # type: ignore[no-any-return]
+        managed = invoke("managed", self.visit(value))
+        _at_line([managed], value)
+        return managed
+
+    def visit_withitem(self, node: ast.withitem) -> ast.AST:
+        return ast.withitem(self._manager(node.context_expr), node.optional_vars and self.visit(node.optional_vars))
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
         return node  # An inner function is rewritten when it is called, and a pattern cannot hold a call.

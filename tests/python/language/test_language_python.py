@@ -40,6 +40,7 @@ def traced(folder, body):
 
 
 BUMP = "k = 0\n@T.macro\ndef bump():\n  nonlocal k\n  k += 1\n"
+SUPPRESS = "from contextlib import suppress\n"
 CURSOR = """class Cursor:
   at = 0
   def __getitem__(self, offset):
@@ -160,6 +161,8 @@ MISTAKES = [
     ),
     ("match 1, X[0] > 1:\n  case 1, True:\n    Y[0] = 1", 1, "`match` cannot choose"),
     ("try:\n  Y[0] = pair[X[0]]\nexcept Exception:\n  Y[0] = 0", 2, "Python needs a number"),
+    (SUPPRESS + "with suppress(Exception):\n  Y[0] = pair[X[0]]", 3, "Python needs a number"),
+    (SUPPRESS + "def put():\n  with suppress(Exception):\n    Y[0] = pair[X[0]]\nput()", 4, "Python needs a number"),
     ("if X == 1:\n  Y[0] = 1", 1, "`X` cannot be compared with a number"),
 ]
 
@@ -261,6 +264,19 @@ try:
 except AttributeError:
   out += [known(X[0]), known(5), masked(X[1]), masked(X[1], X[0] > 0)]"""
     assert results(tmp_path, body) == [-1, 5, 3, 9]
+
+
+def test_a_context_manager_may_end_the_exceptions_that_except_may(tmp_path):
+    body = """import contextlib, tegula
+with suppress(KeyError), contextlib.nullcontext(4) as given:
+  out += [given]
+  out += [table["b"]]
+with suppress(Exception):
+  out += [int(X[0])]
+with suppress(tegula.Error):
+  out += [pair[X[0]]]
+out += [X[1]]"""
+    assert results(tmp_path, SUPPRESS + body) == [4, 3]
 
 
 def test_and_and_or_give_one_of_their_operands(tmp_path):
