@@ -97,6 +97,7 @@ void bind_buffers(nb::module_& module) {
                return Operand::whole(make_view(builder, name, source, shape, static_cast<DType>(type)));
              });
   module.def("pinned", &pinned);
+  module.def("is_negative", &is_negative);
   module.def("load", [](Builder& builder, const Operand& point) {
     return read(element_at(builder, point, "an expression"), builder.where);
   });

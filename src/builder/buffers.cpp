@@ -58,14 +58,7 @@ void check_packed_strides(const BufferNode& tensor) {
       .hint("make the last stride 1, and the other strides and the last extent even");
 }
 
-/// Whether `position` is negative for certain.
-bool is_negative(const Builder* builder, const Expr& position) {
-  if (!builder) return position.constant().value_or(0) < 0;
-  const Facts& facts = builder->facts();
-  return facts.bounds(position).most < 0 && facts.bounds(facts.hide_hashes(position)).most < 0;
-}
-
-/// Whether it would be so on a grid of any size, so that a block's box is the same however many blocks there are.
+/// Whether `position` is negative on a grid of any size, so that a block's box does not depend on the number of blocks.
 bool is_negative_on_any_grid(const Builder* builder, const Expr& position) {
   if (!is_negative(builder, position)) return false;
   if (!builder || !builder->in_launch()) return true;
@@ -249,6 +242,12 @@ Operand pinned(Builder& builder, Operand operand) {
     if (extent) extent = builder.snapshot("extent", builder.facts().simplify(extent));
   }
   return operand;
+}
+
+bool is_negative(const Builder* builder, const Expr& position) {
+  if (!builder) return position.constant().value_or(0) < 0;
+  const Facts& facts = builder->facts();
+  return facts.bounds(position).most < 0 && facts.bounds(facts.hide_hashes(position)).most < 0;
 }
 
 Exprs resolve_starts(Builder& builder, const Buffer& buffer, Exprs starts, const Exprs& extents) {

@@ -46,6 +46,8 @@ Operand subscript(const Operand& operand, const std::vector<Subscript>& subscrip
                   const SourceLocation& where);
 /// `operand` with the bounds that it has now, whatever happens later to the memory that they read.
 Operand pinned(Builder& builder, Operand operand);
+/// Whether `position` is negative for certain, so that as an index it counts from the end.
+bool is_negative(const Builder* builder, const Expr& position);
 /// Counts from the end on each axis where the box with these extents provably lies before 0, and refuses one that
 /// provably leaves a buffer that has no guard.
 Exprs resolve_starts(Builder& builder, const Buffer& buffer, Exprs starts, const Exprs& extents);

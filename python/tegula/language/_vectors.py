@@ -199,6 +199,8 @@ def _vector_at(buffer: Buffer, indices: tuple[Any, ...]) -> Any:
     if buffer.dtype.lanes == 1:
         places = [buffer[own] for own in zip(*_spread(indices), strict=True)]
         is_run = not any(map(is_vector, indices[:-1])) and indices[-1]._stride == 1
+        # Each lane counts from the end by itself, so the lanes of a ramp that starts below zero may lie apart.
+        is_run = is_run and not (is_tracing() and core.is_negative(builder(), node(indices[-1]._lanes()[0])))
         return VectorPoint(places, places[0], is_run=is_run)
     if len(indices) != len(buffer.shape):
         raise error(f"`{buffer.name}` has {len(buffer.shape)} axes, but was given {len(indices)} indices")

@@ -87,6 +87,25 @@ def test_loads_and_stores_of_several_words(compile_for, start):
     np.testing.assert_array_equal(y, expected)
 
 
+@pytest.mark.parametrize(("base", "stride"), [(-4, 1), (-1, 1), (-2, 2), (1, -1)])
+def test_each_negative_lane_of_an_index_counts_from_the_end(base, stride):
+    @T.prim_func
+    def main(X: T.Tensor((2, 16), "int32"), Y: T.Tensor((3, 16), "int32")):
+        with T.Kernel(1, threads=1):
+            lanes = T.Ramp(base, stride, 4)
+            Y[0, 0:4] = X[0, lanes]
+            Y[1, 0:4] = X[1, :][lanes]
+            Y[2, lanes] = X[0, T.Ramp(0, 1, 4)]
+
+    x, places = np.arange(1, 33, dtype="int32").reshape(2, 16), base + stride * np.arange(4)
+    expected = np.zeros((3, 16), "int32")
+    expected[:2, :4], expected[2, places] = x[:, places], x[0, :4]
+    for settings in EVERYWHERE:
+        y = np.zeros_like(expected)
+        tegula.compile(main, **settings)(x, y)
+        np.testing.assert_array_equal(y, expected)
+
+
 def test_they_are_single_accesses_on_cuda():
     @T.prim_func
     def main(X: T.Tensor((128,), "float32x4"), Y: T.Tensor((512,), "float32"), Z: T.Tensor((1024,), "float16")):
