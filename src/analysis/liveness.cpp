@@ -4,6 +4,7 @@
 
 #include "analysis/definitions.h"
 #include "analysis/effects.h"
+#include "ir/traits.h"
 
 namespace tegula {
 namespace {
@@ -121,9 +122,15 @@ bool reads_old_contents(const Stmt& stmt, const Buffer& buffer) {
 
 bool uses_definitions_of(const Expr& expr, const Stmt& stmt) { return Definitions(stmt).are_used_by(expr); }
 
+static bool itself_reads(const Stmt& stmt, const Buffer& buffer) {
+  return std::ranges::any_of(own_accesses(stmt), [&](const Access& access) {
+    return access.kind != Access::Kind::Write && root(access.buffer) == buffer;
+  });
+}
+
 void Liveness::add(const Stmt& stmt, size_t parent) {
   const size_t position = nodes_.size();
-  nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>()});
+  nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>(), .signals = signals_team(stmt)});
   if (const auto [first, is_new] = positions_.emplace(stmt.id(), position); !is_new)
     any_recurs_ = nodes_[first->second].recurs = true;
   if (stmt.is<Jump>()) jumps_.push_back(position);
@@ -132,6 +139,7 @@ void Liveness::add(const Stmt& stmt, size_t parent) {
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, position); }});
   nodes_[position].end = nodes_.size();
   if (nodes_[position].jumps_out && !nodes_[parent].stmt.is<For, While>()) nodes_[parent].jumps_out = true;
+  if (nodes_[position].signals) nodes_[parent].signals = true;
 }
 
 size_t Liveness::next_use(size_t position, const Buffer& buffer) const {
@@ -183,9 +191,7 @@ Liveness::Fate Liveness::fate(size_t position, const Buffer& buffer) const {
   if (next_use(position, buffer) >= node.end) return Fate::Kept;
   if (node.stmt.is<Allocate>() && node.stmt.as<Allocate>()->buffer == buffer) return Fate::Lost;
   if (bool may_jump = false; node.stmt.is<Block>()) return fate_in_sequence(position + 1, node.end, buffer, may_jump);
-  bool read = std::ranges::any_of(own_accesses(node.stmt), [&](const Access& access) {
-    return access.kind != Access::Kind::Write && root(access.buffer) == buffer;
-  });
+  bool read = itself_reads(node.stmt, buffer);
   int losing = 0;
   for (size_t inner = position + 1; inner < node.end; inner = nodes_[inner].end) {
     const Fate found = fate(inner, buffer);
@@ -200,9 +206,25 @@ bool Liveness::reads_old_contents(const Stmt& stmt, const Buffer& buffer) const 
   return fate(positions_.at(stmt.id()), buffer) == Fate::Read;
 }
 
+bool Liveness::is_handed_over(size_t position, const Buffer& buffer) const {
+  if (buffer->scope != Scope::Shared || !nodes_.front().signals) return false;
+  for (; position != 0; position = nodes_[position].parent) {
+    const Node& team = nodes_[position];
+    if (!team.stmt.is<Team>() || !team.signals) continue;
+    for (size_t use = next_use(0, buffer); use != SIZE_MAX; use = next_use(use + 1, buffer)) {
+      if (use >= position && use < team.end) {
+        use = team.end - 1;
+      } else if (itself_reads(nodes_[use].stmt, buffer)) {
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
 bool Liveness::is_live_after(const Stmt& point, const Buffer& buffer) const {
   const auto found = positions_.find(point.id());
-  if (found == positions_.end() || nodes_[found->second].recurs) return true;
+  if (found == positions_.end() || nodes_[found->second].recurs || is_handed_over(found->second, buffer)) return true;
   bool may_jump = false;
   for (size_t at = found->second; at != 0; at = nodes_[at].parent) {
     const Node& parent = nodes_[nodes_[at].parent];

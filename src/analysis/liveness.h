@@ -44,7 +44,8 @@ class Liveness {
     Stmt stmt;
     size_t parent = 0, end = 0;
     bool jumps_out = false;
-    bool recurs = false;  ///< The same statement stands at a later place too.
+    bool recurs = false;   ///< The same statement stands at a later place too.
+    bool signals = false;  ///< It, or a statement in it, signals another team.
   };
   /// Statements of one Block, from `first` up to `stop`, that are known to keep a buffer's contents.
   struct Gap {
@@ -54,6 +55,8 @@ class Liveness {
   void add(const Stmt& stmt, size_t parent);
   /// The first node from `position` on that names `buffer` itself; SIZE_MAX if there is none.
   size_t next_use(size_t position, const Buffer& buffer) const;
+  /// Whether a team around `position` signals others, and they read the buffer. They keep no order with its statements.
+  bool is_handed_over(size_t position, const Buffer& buffer) const;
   Fate fate(size_t position, const Buffer& buffer) const;
   Fate fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const;
 

@@ -176,6 +176,30 @@ def test_tiles_that_only_carry_a_fragment_are_dropped(compile_for, rng):
     assert "staged" not in kernel_text(main)
 
 
+def test_a_tile_that_another_team_reads_is_kept(rng):
+    tile = T.Tensor((64, 64), "float32")
+
+    @T.prim_func
+    def handed(A: T.Tensor((64, 64), "float16"), C: tile, D: tile):
+        with T.Kernel(1, threads=256):
+            a = T.alloc_shared((64, 64), "float16")
+            staged = T.alloc_shared((64, 64), "float32")
+            c = T.alloc_fragment((64, 64), "float32")
+            ready = T.alloc_barrier(128)
+            with T.ws(0):  # The reader stands first in the text.
+                T.barrier_wait(ready, 0)
+                T.copy(staged, D)
+            with T.ws(1):
+                T.copy(A, a)
+                T.gemm(a, a, c, clear_accum=True)
+                T.copy(c, staged)
+                T.copy(staged, C)
+                T.barrier_arrive(ready)
+
+    a = rng.integers(-2, 3, (64, 64)).astype("float16")
+    np.testing.assert_array_equal(tegula.compile(handed, [1, 2], target="cuda:sm_90a", simulate=True)(a), [a @ a] * 2)
+
+
 def test_teams_side_by_side_meet_before_either_starts(compile_for):
     @T.prim_func
     def main(X: T.Tensor((32,), "int32"), Y: T.Tensor((2, 32), "int32")):
