@@ -325,14 +325,13 @@ void CallArguments::view_as(const std::vector<Argument>& views, size_t results) 
 }
 
 Allocator CallArguments::allocator() {
-  if (!torch_gpu_) return {};
+  if (!on_torch_gpu_) return {};
   return [this](size_t bytes) {
     const nb::gil_scoped_acquire with_gil;
-    const nb::object torch = imported("torch");
-    const nb::object device = torch.attr("device")("cuda", torch_gpu_.value_or(0));
-    kept_.push_back(torch.attr("empty")(std::max<size_t>(bytes, 1), nb::arg("dtype") = torch.attr("uint8"),
-                                        nb::arg("device") = device));
-    return nb::cast<uint64_t>(kept_.back().attr("data_ptr")());
+    const Torch& torch = Torch::get();
+    const nb::tuple shape = nb::make_tuple(std::max<size_t>(bytes, 1));
+    const nb::tuple blueprint = torch.blueprint(on_torch_gpu_, shape, nb::make_tuple(1), name_of(DType::UInt8));
+    return torch.address_of(kept_.emplace_back(torch.allocate(blueprint, torch_gpu_)));
   };
 }
 
@@ -370,7 +369,9 @@ void CallArguments::read_torch(nb::handle object, Argument& argument) {
       stream_ = PyLong_AsVoidPtr(nb::object(stream.attr("cuda_stream")).ptr());
     }
   }
-  if (argument.device.has_streams()) torch_gpu_ = argument.device.index;
+  if (!argument.device.has_streams()) return;
+  on_torch_gpu_ = object;
+  torch_gpu_ = argument.device;
 }
 
 bool CallArguments::read_directly(nb::handle object, Argument& argument) try {

@@ -52,7 +52,8 @@ class CallArguments {
   std::optional<void*> stream_;
   const Torch* torch_ = nullptr;
   bool any_needs_gradient_ = false;
-  std::optional<int> torch_gpu_;
+  nanobind::handle on_torch_gpu_;  ///< A tensor of PyTorch's that is on a GPU, if there is one,
+  Device torch_gpu_;               ///< and that GPU.
   bool must_wait_ = false;
   std::vector<nanobind::object> kept_;  ///< Capsules and workspaces.
 };

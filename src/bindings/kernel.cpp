@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "bindings/arguments.h"
 #include "bindings/parts.h"
@@ -15,6 +16,13 @@
 
 namespace tegula {
 namespace {
+
+using Objects = std::span<const nb::handle>;
+
+Objects items_of(const nb::tuple& tuple) {
+  static_assert(sizeof(nb::handle) == sizeof(void*));
+  return {reinterpret_cast<const nb::handle*>(PySequence_Fast_ITEMS(tuple.ptr())), tuple.size()};
+}
 
 Shape element_strides(const Argument& tensor) {
   Shape strides = tensor.byte_strides;
@@ -109,12 +117,11 @@ class CallableKernel {
   const Executable& kernel() const { return *kernel_; }
   const std::vector<size_t>& outputs() const { return kernel_->outputs(); }
 
-  void refuse_keywords(const nb::args& /*given*/, const nb::kwargs& keywords) const {
-    throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
-                nb::str(keywords.keys()[0]).c_str());
-  }
-
-  nb::object call(const nb::args& given) {
+  nb::object call(const nb::tuple& given, nb::handle keywords) {
+    if (keywords && nb::len(keywords) > 0) {
+      throw Error({}, "{}() takes its arguments by position, but got `{}=`", lowered().artifact.name,
+                  nb::str(*keywords.begin()).c_str());
+    }
     return with_arguments(
         given, [&](CallArguments& call) { kernel_->run(call.arguments(), call.stream(), call.allocator()); });
   }
@@ -176,9 +183,12 @@ class CallableKernel {
   /// output is copied first, if the kernel needs that.
   template <class Use>
   nb::object with_arguments(const nb::tuple& given, const Use& use) const {
-    std::vector<nb::handle> objects = spread(given);
+    check_count(given);
+    // The caller's own tuple serves until an object is added or replaced.
+    std::vector<nb::handle> changed = outputs().empty() ? std::vector<nb::handle>() : spread(given);
     std::vector<nb::object> copies;
     while (true) {
+      const Objects objects = changed.empty() ? items_of(given) : changed;
       try {
         CallArguments arguments(objects);
         const Artifact& artifact = lowered().artifact;
@@ -193,7 +203,8 @@ class CallableKernel {
         if (torch != nullptr) torch->note_writes(artifact, objects, result, arguments.any_needs_gradient());
         return result;
       } catch (const OverwrittenInput& clash) {
-        nb::handle& input = objects[clash.parameter];
+        if (changed.empty()) changed = spread(given);
+        nb::handle& input = changed[clash.parameter];
         copies.push_back(nb::module_::import_("tegula.interop._arrays").attr("copy")(input));
         if (copies.back().is(input)) throw;
         input = copies.back();
@@ -201,35 +212,35 @@ class CallableKernel {
     }
   }
 
-  std::vector<nb::handle> every_object(const nb::tuple& all) const {
-    std::vector<nb::handle> objects;
-    for (const nb::handle object : all) objects.push_back(object);
-    if (objects.size() != lowered().artifact.parameters.size()) internal_error("a parameter has no argument");
-    return objects;
+  Objects every_object(const nb::tuple& all) const {
+    if (all.size() != lowered().artifact.parameters.size()) internal_error("a parameter has no argument");
+    return items_of(all);
   }
 
   bool is_output(size_t index) const { return std::ranges::count(outputs(), index) != 0; }
 
+  void check_count(const nb::tuple& given) const {
+    const Artifact& artifact = lowered().artifact;
+    if (given.size() == artifact.parameters.size() - outputs().size()) return;
+    std::vector<std::string> names;
+    for (size_t index = 0; index < artifact.parameters.size(); ++index) {
+      if (!is_output(index)) names.push_back(text("`{}`", artifact.parameters[index].name));
+    }
+    const Error error({}, "{}() takes {} argument{} ({}), but got {}", artifact.name, names.size(),
+                      names.size() == 1 ? "" : "s", join(names), given.size());
+    throw outputs().empty() ? error : error.hint("the outputs that the kernel allocates are left out of the call");
+  }
+
   /// One object for each parameter, null for an output.
   std::vector<nb::handle> spread(const nb::tuple& given) const {
-    const Artifact& artifact = lowered().artifact;
-    std::vector<nb::handle> objects(artifact.parameters.size());
-    if (given.size() != objects.size() - outputs().size()) {
-      std::vector<std::string> names;
-      for (size_t index = 0; index < objects.size(); ++index) {
-        if (!is_output(index)) names.push_back(text("`{}`", artifact.parameters[index].name));
-      }
-      const Error error({}, "{}() takes {} argument{} ({}), but got {}", artifact.name, names.size(),
-                        names.size() == 1 ? "" : "s", join(names), given.size());
-      throw outputs().empty() ? error : error.hint("the outputs that the kernel allocates are left out of the call");
-    }
+    std::vector<nb::handle> objects(lowered().artifact.parameters.size());
     for (size_t index = 0, next = 0; index < objects.size(); ++index) {
       if (!is_output(index)) objects[index] = given[next++];
     }
     return objects;
   }
 
-  nb::object allocate_outputs(const std::vector<nb::handle>& objects, CallArguments& arguments) const {
+  nb::object allocate_outputs(Objects objects, CallArguments& arguments) const {
     const Artifact& artifact = lowered().artifact;
     const Binding binding = bind_arguments(artifact, arguments.arguments());
     std::vector<nb::handle> inputs;
@@ -254,9 +265,39 @@ class CallableKernel {
   std::unique_ptr<Executable> kernel_;
 };
 
+/// A kernel's `call`, as a function of Python's own kind. It takes the caller's tuple as it is, where nanobind would
+/// unpack it and build another.
+nb::object call_of(nb::pointer_and_handle<CallableKernel> kernel) {
+  static constexpr PyCFunctionWithKeywords kCall = [](PyObject* self, PyObject* given, PyObject* keywords) {
+    try {
+      return nb::inst_ptr<CallableKernel>(self)->call(nb::borrow<nb::tuple>(given), keywords).release().ptr();
+    } catch (...) {  // Only a function of nanobind's translates exceptions.
+      return PyObject_CallNoArgs(
+          nb::cpp_function([thrown = std::current_exception()] { std::rethrow_exception(thrown); }).ptr());
+    }
+  };
+  static PyMethodDef definition{"call", std::bit_cast<PyCFunction>(kCall), METH_VARARGS | METH_KEYWORDS};
+  return nb::steal(PyCFunction_New(&definition, kernel.h.ptr()));
+}
+
+/// A base for Python classes. Calling one of their objects calls its `_call`, with no Python frame or descriptor
+/// between.
+nb::object forwarder_type() {
+  static PyObject* const name = PyUnicode_InternFromString("_call");
+  constexpr ternaryfunc kForward = [](PyObject* self, PyObject* given, PyObject* keywords) -> PyObject* {
+    const nb::object function = nb::steal(PyObject_GetAttr(self, name));
+    return function ? PyObject_Call(function.ptr(), given, keywords) : nullptr;
+  };
+  std::array<PyType_Slot, 2> slots{{{Py_tp_call, std::bit_cast<void*>(kForward)}}};
+  PyType_Spec spec{"tegula._core.Forwarder", sizeof(PyObject), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+                   slots.data()};
+  return nb::steal(PyType_FromSpec(&spec));
+}
+
 }  // namespace
 
 void bind_kernel(nb::module_& module) {
+  module.attr("Forwarder") = forwarder_type();
   nb::class_<CallableKernel>(module, "Kernel")
       .def(
           "__init__",
@@ -288,8 +329,7 @@ void bind_kernel(nb::module_& module) {
             return CallableKernel(std::make_unique<LoadedKernel>(std::move(bundle), self.lowered().artifact.name));
           },
           WithoutGil())
-      .def("call", &CallableKernel::call)
-      .def("call", &CallableKernel::refuse_keywords)
+      .def_prop_ro("call", call_of)
       .def("plan", &CallableKernel::plan)
       .def("symbols", &CallableKernel::symbols)
       .def("time", &CallableKernel::time)

@@ -51,6 +51,7 @@ Torch::Torch()
       requires_grad_(tensor_type_.attr("requires_grad")),
       storage_of_(tensor_type_.attr("untyped_storage")),
       offset_of_(tensor_type_.attr("storage_offset")),
+      address_of_(tensor_type_.attr("data_ptr")),
       is_meta_(tensor_type_.attr("is_meta")),
       current_gpu_(helpers_.attr("current_gpu")),
       empty_on_host_(helpers_.attr("empty_on_host")),
@@ -121,6 +122,8 @@ nb::object Torch::allocate(const nb::tuple& blueprint, Device device) const {
     return checked(PyObject_Vectorcall(quick.ptr(), arguments, 3, nullptr));
   return checked(PyObject_Vectorcall(empty_strided_.ptr(), arguments, 2, empty_keywords_.ptr()));
 }
+
+uint64_t Torch::address_of(nb::handle tensor) const { return as_number(address_of_(tensor)); }
 
 void Torch::check_unwatched(const std::string& kernel, nb::handle arguments) const {
   if (is_recording() || has_tangents()) helpers_.attr("check_unwatched")(kernel, arguments);

@@ -42,6 +42,7 @@ class Torch {
                             std::string_view type) const;
   /// An uninitialised tensor. `device` is that neighbour's.
   nanobind::object allocate(const nanobind::tuple& blueprint, Device device) const;
+  uint64_t address_of(nanobind::handle tensor) const;
 
   /// Who must see a call of an operation. Tracers, transforms and subclasses see only what passes the dispatcher.
   enum class Watcher : uint8_t { None, Autograd, Dispatcher };
@@ -78,7 +79,7 @@ class Torch {
   nanobind::dict forward_ad_;  ///< That module's globals.
   Question has_function_mode_, dispatch_modes_, is_tracing_, is_transforming_, is_grad_enabled_;
   nanobind::object increment_versions_;
-  Question is_neg_, requires_grad_, storage_of_, offset_of_, is_meta_, current_gpu_;
+  Question is_neg_, requires_grad_, storage_of_, offset_of_, address_of_, is_meta_, current_gpu_;
   nanobind::object empty_on_host_, empty_on_gpu_, empty_strided_, empty_keywords_, dtype_named_;
   nanobind::str current_level_, device_;
 };

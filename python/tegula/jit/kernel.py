@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 import sys
 import warnings
@@ -32,7 +31,7 @@ __all__ = ["JITKernel", "LoweredKernel", "compile", "load", "lower"]
 _core.set_package_folders([os.fsencode(path).decode(errors="replace") for path in sys.path if os.path.isabs(path)])
 
 
-class JITKernel(LoweredKernel):
+class JITKernel(LoweredKernel, _core.Forwarder):
     """A kernel, made by `compile` or `load`. Call it with one argument for each parameter outside `out_idx`."""
 
     # Set on a kernel that the autotuner chose. Times are in milliseconds.
@@ -68,7 +67,7 @@ class JITKernel(LoweredKernel):
 
     else:
         # A call goes straight to the extension: a Python frame would be a good part of a launch's cost.
-        __call__ = property(operator.attrgetter("_call"))
+        __call__ = _core.Forwarder.__call__
 
     def time(self, *arguments: object, repeats: int = 10) -> float:
         """The mean seconds of `repeats` runs, back to back after one more. Copies to and from a GPU are not counted."""

@@ -52,13 +52,13 @@ class CubinModule final : public streams::StreamModule {
     }
   }
 
-  Result start(const Artifact::Launch& launch, Handle function, unsigned blocks, std::vector<void*> arguments,
+  Result start(const Artifact::Launch& launch, Handle function, unsigned blocks, std::span<void*> arguments,
                const Call& call) const override {
     const Card& gpu = gpu_at(call.device);
     std::vector<EncodedTensorMap> maps(launch.tensor_maps.size());
     for (size_t index = 0; index < maps.size(); ++index) {
       encode(gpu, launch.tensor_maps[index], call, maps[index]);
-      arguments.push_back(&maps[index]);
+      arguments[call.words.size() + index] = &maps[index];
     }
     using Kind = LaunchAttribute::Kind;
     std::array<LaunchAttribute, 2> attributes{};

@@ -116,7 +116,7 @@ class CodeObject final : public streams::StreamModule {
  private:
   const AmdGpu& gpu_at(int index) const override { return Driver::get().at(index); }
 
-  Result start(const Artifact::Launch& launch, Handle function, unsigned blocks, std::vector<void*> arguments,
+  Result start(const Artifact::Launch& launch, Handle function, unsigned blocks, std::span<void*> arguments,
                const Call& call) const override {
     const RuntimeApi& hip = gpu_at(call.device).hip;
     const auto threads = static_cast<unsigned>(launch.threads);

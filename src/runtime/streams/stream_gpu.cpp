@@ -31,16 +31,15 @@ bool StreamGpu::failed(Result result) const {
   return result != 0;
 }
 
-void StreamGpu::check(Result result, std::string_view kernel, std::string_view action) const {
-  if (!failed(result)) return;
+void StreamGpu::raise(Result result, std::string_view kernel, std::string_view action) const {
   const std::string message =
       text("{}(): {} failed on {}: {}", kernel, action, to_string(device), describe(api, result));
   if (result == kOutOfMemory) throw UnsupportedError({}, "{}", message);
   if (!is_fault(result)) throw Error({}, "{}", message);
-  const std::lock_guard lock(last_kernel_mutex_);
+  const std::string* last = last_kernel_;
   throw Error({}, "{}. A device reports a fault late, and is unusable after it; {}", message,
-              last_kernel_.empty() ? "Tegula had launched no kernel on it"
-                                   : text("the last kernel that Tegula launched on it was `{}`", last_kernel_))
+              last == nullptr ? "Tegula had launched no kernel on it"
+                              : text("the last kernel that Tegula launched on it was `{}`", *last))
       .hint(text("{}=1 reports a fault at its own launch, and simulate=True gives its line", blocking_variable_));
 }
 
@@ -67,10 +66,9 @@ void StreamGpu::wait(void* stream, std::string_view kernel) const {
   check(api.synchronise(stream), kernel, "the kernel");
 }
 
-void StreamGpu::note_launch(const std::string& kernel, Handle stream) const {
-  if (stream != nullptr) used_other_streams_.store(true, std::memory_order_relaxed);
-  const std::lock_guard lock(last_kernel_mutex_);
-  last_kernel_ = kernel;
+const std::string& StreamGpu::lasting(const std::string& kernel) const {
+  const std::lock_guard lock(modules_mutex_);
+  return *names_.insert(kernel).first;
 }
 
 Result StreamGpu::reserve(Address& address, size_t bytes, Handle /*stream*/) const {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -64,12 +65,19 @@ class StreamGpu : public Gpu {
   /// Whether `result` is a failure. The driver forgets it, or PyTorch would later take it for one of its own.
   bool failed(Result result) const;
   /// Throws an Error unless `result` is success: "`kernel`(): `action` failed", with the driver's words.
-  void check(Result result, std::string_view kernel, std::string_view action) const;
+  void check(Result result, std::string_view kernel, std::string_view action) const {
+    if (failed(result)) raise(result, kernel, action);
+  }
   /// Loads code, once for each text and for good: a graph may still hold it, and unloading spoils any capture that is
   /// under way. The device must have been entered.
   Handle module_of(const std::string& binary, std::string_view kernel) const;
-  /// Remembers whom to suspect when a later call reports a fault.
-  void note_launch(const std::string& kernel, Handle stream) const;
+  /// A copy of a kernel's name that outlives the kernel.
+  const std::string& lasting(const std::string& kernel) const;
+  /// Remembers whom to suspect when a later call reports a fault. The name must be a lasting one.
+  void note_launch(const std::string& kernel, Handle stream) const {
+    if (stream != nullptr) used_other_streams_.store(true, std::memory_order_relaxed);
+    last_kernel_.store(&kernel, std::memory_order_release);
+  }
   /// The default stream does not wait for those that were made non-blocking, as PyTorch's are.
   bool has_used_other_streams() const { return used_other_streams_; }
 
@@ -86,11 +94,13 @@ class StreamGpu : public Gpu {
   int handle_ = 0;  ///< The driver's for the device.
 
  private:
+  [[noreturn]] void raise(Result result, std::string_view kernel, std::string_view action) const;
+
   const char* blocking_variable_;
   mutable std::mutex modules_mutex_;
   mutable std::unordered_map<std::string, Handle> modules_;
-  mutable std::mutex last_kernel_mutex_;
-  mutable std::string last_kernel_;
+  mutable std::set<std::string> names_;
+  mutable std::atomic<const std::string*> last_kernel_ = nullptr;
   mutable std::atomic<bool> used_other_streams_ = false;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/streams/stream_module.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "support/error.h"
@@ -22,7 +23,7 @@ std::vector<StreamModule::Entry> StreamModule::load(const StreamGpu& gpu) const 
   Handle module = gpu.module_of(binary_, name_);
   std::vector<Entry> entries;
   for (const Artifact::Launch& launch : launches_) {
-    Entry& entry = entries.emplace_back();
+    Entry& entry = entries.emplace_back(Entry{.kernel = &gpu.lasting(name_)});
     gpu.check(gpu.api.function(&entry.function, module, launch.entry.c_str()), name_, "finding the entry point");
     prepare(launch, entry.function, gpu.device.index);
     if (!launch.persistent && !launch.cooperative) continue;
@@ -49,12 +50,14 @@ void StreamModule::launch(const StreamGpu& gpu, const Artifact::Launch& launch, 
                            to_string(gpu.device), entry.resident_blocks)
         .hint("launch fewer blocks, and loop over the work with T.Persistent");
   }
-  const auto attempt = [&] {
-    std::vector<void*> arguments;
-    arguments.reserve(call.words.size() + launch.tensor_maps.size());
-    for (const uint64_t& word : call.words) arguments.push_back(const_cast<uint64_t*>(&word));
-    return start(launch, entry.function, static_cast<unsigned>(blocks), std::move(arguments), call);
-  };
+  // The usual call allocates nothing.
+  std::array<void*, 32> few;
+  const size_t count = call.words.size() + launch.tensor_maps.size();
+  std::vector<void*> many(count > few.size() ? count : 0);
+  const std::span<void*> arguments(many.empty() ? few.data() : many.data(), count);
+  std::ranges::transform(call.words, arguments.begin(),
+                         [](const uint64_t& word) { return const_cast<uint64_t*>(&word); });
+  const auto attempt = [&] { return start(launch, entry.function, static_cast<unsigned>(blocks), arguments, call); };
   Result result = attempt();
   // A stream or a context may have only some of the processors. Any number of persistent blocks will do the work.
   while (gpu.failed(result) && result == kCooperativeLaunchTooLarge && launch.persistent && blocks > 1) {
@@ -62,7 +65,7 @@ void StreamModule::launch(const StreamGpu& gpu, const Artifact::Launch& launch, 
     result = attempt();
   }
   gpu.check(result, name_, "the launch");
-  gpu.note_launch(name_, call.stream);
+  gpu.note_launch(*entry.kernel, call.stream);
 }
 
 }  // namespace tegula::streams

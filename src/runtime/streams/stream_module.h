@@ -19,14 +19,15 @@ class StreamModule : public Module {
   virtual const StreamGpu& gpu_at(int index) const = 0;
   /// Readies an entry point that has just been found.
   virtual void prepare(const Artifact::Launch& /*launch*/, Handle /*function*/, int /*device*/) const {}
-  /// Puts one launch in the call's stream. `arguments` points at each of the call's words, and may be added to.
-  virtual Result start(const Artifact::Launch& launch, Handle function, unsigned blocks, std::vector<void*> arguments,
+  /// Puts one launch in the call's stream. `arguments` points at each of the call's words, and has room for the maps.
+  virtual Result start(const Artifact::Launch& launch, Handle function, unsigned blocks, std::span<void*> arguments,
                        const Call& call) const = 0;
 
   std::string name_;
 
  private:
   struct Entry {
+    const std::string* kernel = nullptr;  ///< Its lasting name.
     Handle function = nullptr;
     int64_t resident_blocks = 0;  ///< How many the device runs at once; only if the launch needs to know.
   };
