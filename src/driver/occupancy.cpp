@@ -27,7 +27,14 @@ int more_blocks(const Launch& launch, const Report::Resources& used, const Targe
   // A thread with so few registers has few loads in flight, and only a full processor then keeps the memory busy.
   const int64_t most = std::min<int64_t>(target.max_processor_threads / threads, target.max_processor_blocks);
   if (gains(most)) return static_cast<int>(most);
-  return blocks * threads < target.rates.busy_threads && gains(blocks + 1) ? static_cast<int>(blocks + 1) : 0;
+  // Without products, a kernel mostly waits for memory, and gains by blocks until the processor is half full.
+  const bool is_short = contains<Gemm, MatrixMultiply>(launch.body)
+                            ? blocks * threads < target.rates.busy_threads
+                            : 2 * blocks * threads <= target.max_processor_threads;
+  for (int64_t wanted = std::min(most, std::max(blocks + 1, blocks * 4 / 3)); is_short && wanted > blocks; --wanted) {
+    if (gains(wanted)) return static_cast<int>(wanted);
+  }
+  return 0;
 }
 
 }  // namespace

@@ -47,6 +47,8 @@ struct Launch {
   /// How many blocks along each axis of the grid make a cluster, which runs together; empty if there are no clusters.
   Shape cluster;
   bool waits_first = false;  ///< Every thread starts with a GridDependency that waits.
+  /// Its teams loop over all positions of the user's grid, until `draw_tickets` shares those out among the blocks.
+  bool draws_tickets = false;
 
   /// The place of a block in its cluster, x fastest.
   Expr rank() const {

@@ -8,9 +8,11 @@ namespace tegula {
 Pass cheapen_casts;
 Pass test_addresses;
 Pass lower_tiles;
+Pass draw_tickets;
 Pass copy_words;
 Pass pair_conversions;
 Pass sink_products;
+Pass follow_rows;
 Pass order_blocks;
 Pass place_accesses;
 Pass simplify;

@@ -17,31 +17,16 @@
 #include "passes/overlap/boxes.h"
 #include "passes/overlap/corners.h"
 #include "passes/overlap/overlap.h"
-#include "passes/overlap/unordered_stores.h"
 #include "passes/shared/bulk_copies.h"
 #include "passes/shared/in_place_calls.h"
 #include "passes/shared/teams.h"
+#include "passes/shared/unordered_stores.h"
 
 namespace tegula {
 namespace {
 
 /// Room for barriers, and for the gaps that alignment leaves.
 constexpr int64_t kSpareBytes = 1024;
-
-/// The region that a loop of two axes stores to, if its rows and columns are the loop's own.
-std::optional<Region> stored_region(const Parallel& loop, const Element& to, const Facts& facts, const Launch& launch) {
-  Region region{to.buffer};
-  Exprs steps;
-  for (const Expr& index : to.indices) {
-    region.starts.push_back(facts.simplify(substitute(index, {{loop.axes[kRow], 0}, {loop.axes[kColumn], 0}})));
-    const Expr step = facts.simplify(index - region.starts.back());
-    if (index->reads_memory || uses(index, launch.thread) || uses_definitions_of(index, loop.body)) return std::nullopt;
-    if (!step.is(0)) steps.push_back(step);
-    region.extents.push_back(step.is(0) || steps.size() > 2 ? 1 : loop.extents[steps.size() - 1]->integer);
-  }
-  const bool plain = same(steps, {loop.axes[kRow], loop.axes[kColumn]}) && region.extents.back() > 1;
-  return plain ? std::optional(region) : std::nullopt;
-}
 
 /// The store that a statement is, or that would hold its terms if it is such a sum.
 std::optional<Store> as_store(const Stmt& stmt) {

@@ -99,7 +99,7 @@ class Model {
   const std::optional<Sharing>& sharing() const { return sharing_; }
 
   /// Whether data picks the tiles, as it does an expert's weights. Those come from memory, and only blocks
-  /// that start together find each other's in the cache. In a persistent grid they drift apart.
+  /// that start together find each other's in the cache. With a fixed share of the grid each, they drift apart.
   bool loads_picked_tiles() const { return loads_picked_tiles_; }
 
   /// Whether a producer would make nearly all the loads of the pipelined loops.
@@ -263,7 +263,9 @@ std::optional<Schedule> choose_schedule(const Launch& launch, const Producer& pr
   std::ranges::transform(candidates, cycles.begin(), predict);
   size_t chosen = std::ranges::min_element(cycles) - cycles.begin();
   const bool suits_producer = contains<Gemm, MatrixMultiply>(launch.body) && model.covers_loads();
-  const size_t usual = !suits_producer ? 2 : model.loads_picked_tiles() ? 1 : 0;
+  // Blocks that are alone on their processors can keep their order by tickets.
+  const bool keeps_order = model.loads_picked_tiles() && model.resident_blocks(kSchedules[0]) == 1;
+  const size_t usual = !suits_producer ? 2 : model.loads_picked_tiles() && !keeps_order ? 1 : 0;
   const double least_gain = kSchedules[chosen].teams    ? (model.covers_loads() ? kLeastGain : kLeastGainBesideLoads)
                             : !suits_producer           ? kLeastGain
                             : model.wants_many_blocks() ? kTie
@@ -272,6 +274,7 @@ std::optional<Schedule> choose_schedule(const Launch& launch, const Producer& pr
   const int forced = context.program.options.schedule;
   if (forced > 0) chosen = (forced - 1) % candidates.size();
   Schedule schedule = kSchedules[chosen];
+  schedule.starts_in_order = keeps_order && !schedule.shares;
   schedule.extra_slots = model.extra_slots(schedule, blocks.value_or(INT32_MAX));
   // A tie goes to the rings, since the model takes blocks to hide each other's waits perfectly.
   const bool loses = forced == 0 && (1 - kTie) * cycles[chosen] > predict(kAsWritten);

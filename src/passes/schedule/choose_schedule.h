@@ -15,6 +15,7 @@ struct Schedule {
   std::optional<size_t> sharing_axis;  ///< along this axis of the grid.
   int64_t resident_blocks = 1;         ///< How many a processor is expected to hold.
   int extra_slots = 0;                 ///< Of each ring, beyond its loop's stages.
+  bool starts_in_order = false;        ///< Neighbours among the user's blocks should start together.
 };
 
 /// What a producer team could do for a launch.

@@ -71,6 +71,25 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
   launch.grid[axis] = (extent + 1) / 2;
 }
 
+/// Why blocks that cannot have fixed shares of the grid should not draw tickets either; null if they should.
+const char* obstacle_to_tickets(const Launch& launch, const Schedule& schedule, bool is_forced, const Target& target) {
+  if (!launch.cluster.empty()) return "its clusters run for different times";
+  if (is_forced) return nullptr;
+  if (schedule.resident_blocks > 1) return "its blocks run for different times, and hide each other's starts";
+  return block_count(launch).constant().value_or(INT64_MAX) > 2 * target.processors ? nullptr : "it has few blocks";
+}
+
+/// Has both teams loop over all the user's blocks, of which `draw_tickets` later picks some for each launched one.
+void leave_to_tickets(Launch& launch, Slices& slices) {
+  const Var position("position");
+  const Expr count = block_count(launch);
+  for (Stmt* slice : {&slices.producer, &slices.consumer})
+    *slice = over_blocks(position, cast(DType::Int32, count), block({locate_block(launch, position), *slice}));
+  launch.blocks = {Var("block")};
+  launch.grid = {count};
+  launch.persistent = launch.draws_tickets = true;
+}
+
 }  // namespace
 
 Launch::Order cache_friendly_order(const Launch& launch, const std::vector<EarlyLoad>& loads, const Target& target) {
@@ -129,27 +148,34 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
                                        "each block loads half of the tiles that both need"});
     if (*schedule.sharing_axis == (launch.order.by_columns ? 0 : 1)) launch.order.panel /= 2;
   }
+  if (block_count(launch).is(0)) return;
+  const bool is_forced = context.program.options.schedule > 0;
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
-  if (block_count(launch).is(0)) return;
-  if (!schedule.tile_loop || !uneven || uneven->size() > 1) {
+  const bool shares_out = uneven && uneven->size() <= 1 && !schedule.starts_in_order;
+  const char* obstacle = shares_out ? nullptr : obstacle_to_tickets(launch, schedule, is_forced, context.target);
+  if (!schedule.tile_loop || obstacle) {
     if (launch.order.panel > 1)
       context.report.schedule.push_back({launch.where, "grid", text("in panels of {}", launch.order.panel)});
-    if (schedule.tile_loop)
-      skip(uneven ? "several of its axes decide how long a block runs" : "data decides how long a block runs");
+    if (schedule.tile_loop) skip(obstacle);
     return;
   }
-  const bool is_forced = context.program.options.schedule > 0;
   const auto runs_at_once = [&](int64_t resident) {
     const bool does =
         !is_forced && block_count(launch).constant().value_or(INT64_MAX) <= resident * context.target.processors;
     if (does) context.report.schedule.push_back({launch.where, "grid", "one round", "all its blocks run at once"});
     return does;
   };
-  if (!uneven->empty() && runs_at_once(schedule.resident_blocks)) return;
+  if (shares_out && !uneven->empty() && runs_at_once(schedule.resident_blocks)) return;
   // A block may end with its stores in flight, but the next one reuses their sources.
   if (any_of(slices.consumer, is_bulk_store))
     slices.consumer = block({slices.consumer, {Wait{Queue::Stores}, launch.where}});
+  const std::string order =
+      launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";
+  if (!shares_out) {
+    context.report.schedule.push_back({launch.where, "grid", "persistent", "a free block takes the next, " + order});
+    return leave_to_tickets(launch, slices);
+  }
   if (!uneven->empty()) {
     context.report.schedule.push_back(
         {launch.where, launch.blocks[uneven->front()]->name, "paired", "long blocks run with short ones"});
@@ -182,8 +208,6 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   launch.grid = {deal.launched_at_most};
   launch.persistent = true;
   if (!launch.cluster.empty()) launch.cluster = {volume(launch.cluster)};
-  const std::string order =
-      launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";
   context.report.schedule.push_back({launch.where, "grid", "persistent", "blocks run " + order});
 }
 

@@ -158,6 +158,7 @@ Stmt hold_back(const Stmts& earlier, size_t pending) {
 /// releases each slot of its rings one iteration late. Null for any other loop.
 Stmt overlap_iterations(const Stmt& stmt, const Quirks& quirks) {
   const For& loop = *stmt.as<For>();
+  if (loop.kind == For::Kind::Blocks) return {};  // A block need not start at its first position.
   const SourceLocation& where = stmt.where();
   Stmts gemms, releases, rest;
   Stmts followers;  // `rest` as it runs once products are in flight.

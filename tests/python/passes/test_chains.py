@@ -61,6 +61,28 @@ def test_atomic_sums_leave_as_bulk_reductions_unless_the_launch_watches_them(is_
     assert ("cp.reduce.async.bulk" in kernel.kernel_source) != is_read_back
 
 
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_a_sum_skips_a_tile_that_only_carries_it(is_read_again, rng):
+    @T.prim_func
+    def summed(A: T.Tensor((64, 64), "float16"), C: T.Tensor((70, 64), "float32"), D: T.Tensor((64, 64), "float32")):
+        with T.Kernel(3) as x:
+            c = T.alloc_fragment((64, 64), "float32")
+            staged = T.alloc_shared((64, 64), "float32")
+            T.gemm(A[:, :], A[:, :], c, clear_accum=True)
+            T.copy(c, staged)
+            T.atomic_add(C[x * 8 : x * 8 + 64, :], staged)
+            if is_read_again and x == 0:
+                T.copy(staged, D)
+
+    a = rng.integers(-2, 3, (64, 64)).astype("float16")
+    c, d = np.zeros((70, 64), "float32"), np.zeros((64, 64), "float32")
+    kernel = tegula.compile(summed, target="cuda:sm_90a", simulate=True)
+    kernel(a, c, d)
+    np.testing.assert_array_equal(c, sum(np.pad(a @ a, [(top, 16 - top), (0, 0)]) for top in (0, 8, 16))[:70])
+    np.testing.assert_array_equal(d, a @ a * is_read_again)
+    assert ("cp.reduce.async.bulk" in kernel.kernel_source) != is_read_again
+
+
 def test_attention_gradients_with_a_head_that_strips_do_not_divide(rng):
     torch = pytest.importorskip("torch")
     q, k, v, dout = torch.from_numpy(rng.standard_normal((4, 1, 1, 40, 20), "float32"))

@@ -1,23 +1,10 @@
 #include "passes/schedule/last_wave/exchange.h"
 
 #include "ir/loops.h"
+#include "passes/shared/flags.h"
 #include "target/target.h"
 
 namespace tegula::last_wave {
-namespace {
-
-/// What a raised flag holds. Its owner lowers it again, and no other 64 bits in a fresh workspace are likelier to equal
-/// it than two hashes are to collide, so flags need no clearing before a launch.
-constexpr int64_t kRaised = 0x5be0'9d47'c3a1'68f3;
-
-Buffer workspace(const std::string& name, DType type, const Shape& shape) {
-  return changed(make_buffer(name, type, Scope::Global, shape), [&](BufferNode& node) {
-    node.alignment = kVectorBytes;
-    node.small = volume(shape) <= INT32_MAX;
-  });
-}
-
-}  // namespace
 
 Exchange::Exchange(const Gemm& gemm, int64_t slots) : sums_(gemm.c), digits_(gemm.unit->c.slot) {
   const MatrixUnit& unit = *gemm.unit;
@@ -27,7 +14,7 @@ Exchange::Exchange(const Gemm& gemm, int64_t slots) : sums_(gemm.c), digits_(gem
   const int64_t columns = digits_.empty() ? 1 : unit.n;
   digits_.push_back({ceil_divide(gemm.n(), columns), 1, columns});
   digits_.push_back({ceil_divide(gemm.m(), rows), 0, rows});
-  memory_ = workspace(sums_.buffer->name + "_parts", sums_.buffer->type, {slots, span_of(digits_)});
+  memory_ = make_workspace(sums_.buffer->name + "_parts", sums_.buffer->type, {slots, span_of(digits_)});
 }
 
 Stmt Exchange::store(const Expr& slot, const SourceLocation& where) const {
@@ -54,20 +41,6 @@ Stmt Exchange::for_each(const Expr& slot, const std::function<Stmt(const Element
     return move(sums_.at(at[0], at[1]), {memory_, {slot, offset}});
   };
   return parallel({sums_.extents.end()[-2], sums_.extents.back()}, each, where);
-}
-
-Buffer make_flags(int64_t slots) { return workspace("flags", DType::Int64, {slots}); }
-
-Stmt raise_flag(const Element& flag, const SourceLocation& where) {
-  return {Atomic{Atomic::Kind::Store, flag, kRaised, {}, MemoryOrder::Release}, where};
-}
-
-Stmt await_and_lower(const Element& flag, const SourceLocation& where) {
-  const Var seen("seen", DType::Int64);
-  const Stmt poll = block({{Atomic{Atomic::Kind::Load, flag, {}, seen, MemoryOrder::Acquire}, where},
-                           when(equal(seen, kRaised), {Jump{}, where})});
-  return block(
-      {{While{boolean(true), poll}, where}, {Atomic{Atomic::Kind::Store, flag, integer(0, DType::Int64)}, where}});
 }
 
 }  // namespace tegula::last_wave

@@ -26,9 +26,4 @@ class Exchange {
   Buffer memory_;
 };
 
-/// A workspace with a flag for each slot, which says that the slot is full.
-Buffer make_flags(int64_t slots);
-Stmt raise_flag(const Element& flag, const SourceLocation& where);
-Stmt await_and_lower(const Element& flag, const SourceLocation& where);
-
 }  // namespace tegula::last_wave

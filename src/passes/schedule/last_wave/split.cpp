@@ -15,6 +15,7 @@
 #include "passes/schedule/last_wave/costs.h"
 #include "passes/schedule/last_wave/exchange.h"
 #include "passes/shared/block_order.h"
+#include "passes/shared/flags.h"
 
 namespace tegula::last_wave {
 namespace {
@@ -130,7 +131,9 @@ std::optional<Deal> split(Launch& launch, Slices& slices, const std::vector<Earl
                   when(equal(launch.thread, 0), raise), leave});
   });
   const auto slot_of = [&](const Expr& part) { return part * waves.owners + owner; };
-  const auto await = [&](const Expr& slot) { return await_and_lower({flags, {slot}}, where); };
+  const auto await = [&](const Expr& slot) {
+    return block({await_flag({flags, {slot}}, where), lower_flag({flags, {slot}}, where)});
+  };
   // Small parts are read several at a time, since each would otherwise cost the memory's whole latency.
   constexpr int64_t kBytesAtATime = 256;
   const int64_t batch = std::clamp<int64_t>(kBytesAtATime * launch.threads / sum_bytes, 1, costs.most_helpers);

@@ -6,6 +6,9 @@
 
 namespace tegula {
 
+/// The region that a loop of two axes stores to, if its rows and columns are the loop's own.
+std::optional<Region> stored_region(const Parallel& loop, const Element& to, const Facts& facts, const Launch& launch);
+
 /// Whether no other access of the block, nor this one again, touches the same elements.
 bool is_only_access(const Region& region, const Site& site, const std::vector<Access>& of_tensor);
 

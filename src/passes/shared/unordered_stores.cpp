@@ -1,12 +1,28 @@
-#include "passes/overlap/unordered_stores.h"
+#include "passes/shared/unordered_stores.h"
 
 #include <algorithm>
 
+#include "analysis/liveness.h"
 #include "analysis/slices.h"
 #include "ir/traits.h"
 #include "ir/visit.h"
 
 namespace tegula {
+
+std::optional<Region> stored_region(const Parallel& loop, const Element& to, const Facts& facts, const Launch& launch) {
+  const Var &row = loop.axes[0], &column = loop.axes[1];
+  Region region{to.buffer};
+  Exprs steps;
+  for (const Expr& index : to.indices) {
+    region.starts.push_back(facts.simplify(substitute(index, {{row, 0}, {column, 0}})));
+    const Expr step = facts.simplify(index - region.starts.back());
+    if (index->reads_memory || uses(index, launch.thread) || uses_definitions_of(index, loop.body)) return std::nullopt;
+    if (!step.is(0)) steps.push_back(step);
+    region.extents.push_back(step.is(0) || steps.size() > 2 ? 1 : loop.extents[steps.size() - 1]->integer);
+  }
+  const bool plain = same(steps, {row, column}) && region.extents.back() > 1;
+  return plain ? std::optional(region) : std::nullopt;
+}
 
 bool is_only_access(const Region& region, const Site& site, const std::vector<Access>& of_tensor) {
   const Buffer& tensor = root(region.buffer);

@@ -1,0 +1,94 @@
+"""Which of the user's blocks run when: tickets for uneven ones, and an order that follows the tensors' rows."""
+
+import numpy as np
+import pytest
+
+import tegula
+import tegula.language as T
+from support.devices import PERSISTENT
+
+
+def choices(report):
+    return [(entry.subject, entry.choice, entry.reason.partition(",")[0]) for entry in report.schedule]
+
+
+def ragged_sums(blocks, stages=3, columns=64, gathers=False):
+    """Block x sums `Steps[x]` products, and stores nothing if that is negative."""
+
+    @T.prim_func
+    def ragged(
+        A: T.Tensor((64, 256), "float16"),
+        B: T.Tensor((256, columns), "float16"),
+        Rows: T.Tensor((64,), "int32"),
+        Steps: T.Tensor((blocks,), "int32"),
+        C: T.Tensor((blocks, 64, columns), "float32"),
+    ):
+        with T.Kernel(blocks, threads=128) as x:
+            a = T.alloc_shared((64, 64), "float16")
+            b = T.alloc_shared((64, columns), "float16")
+            c = T.alloc_fragment((64, columns), "float32")
+            if Steps[x] >= 0:
+                T.clear(c)
+                for k in T.Pipelined(Steps[x], num_stages=stages):
+                    if gathers:
+                        for i, j in T.Parallel(64, 64):
+                            a[i, j] = A[Rows[i], k * 64 + j]
+                    else:
+                        T.copy(A[0, k * 64], a)
+                    T.copy(B[k * 64, 0], b)
+                    T.gemm(a, b, c)
+                T.copy(c, C[x, :, :])
+
+    return ragged
+
+
+TICKETS = ("grid", "persistent", "a free block takes the next")
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_uneven_blocks_each_run_once_however_many_there_are(compile_for, gathers, rng):
+    kernel = compile_for(ragged_sums(T.dynamic("blocks"), gathers=gathers), pass_configs=PERSISTENT)
+    assert (TICKETS in choices(kernel.report)) == kernel.target.startswith("cuda:sm_90")
+    a, b = (rng.integers(-2, 3, shape).astype("float16") for shape in [(64, 256), (256, 64)])
+    rows = rng.permutation(64).astype("int32") if gathers else np.arange(64, dtype="int32")
+    sums = np.stack([a[rows, : 64 * k] @ b[: 64 * k] for k in range(5)] + [np.full((64, 64), 7)])
+    for count in (1, 3, 4, 23, 23) if kernel._is_simulated else (1, 3, 4, 23, 2000, 2000):
+        steps, found = rng.integers(-1, 5, count).astype("int32"), np.full((count, 64, 64), 7, "float32")
+        kernel(a, b, rows, steps, found)
+        np.testing.assert_array_equal(found, sums[steps])
+
+
+@pytest.mark.parametrize(
+    ("blocks", "columns", "draws"),
+    [(1000, 256, True), (T.dynamic("n"), 256, True), (200, 256, False), (1000, 64, False)],
+)
+def test_tickets_are_for_many_blocks_that_are_alone_on_their_processors(blocks, columns, draws):
+    report = tegula.lower(ragged_sums(blocks, 4, columns), "cuda:sm_90a").report
+    assert (TICKETS in choices(report)) == draws
+
+
+def tiled_copy(rows, piece, transposes=False, takes_turns=False):
+    result = T.Tensor((2048, rows) if transposes else (rows, 2048), "float16")
+
+    @T.prim_func
+    def copy(A: T.Tensor((rows, 2048), "float16"), Turns: T.Tensor((1,), "int32"), B: result):
+        with T.Kernel(T.ceildiv(rows, 16), 2048 // piece) as (x, y):
+            if takes_turns:
+                T.device_assert(T.atomic_add(Turns[0], 1, return_prev=True) >= 0)
+            for i, j in T.Parallel(16, piece):
+                row, column = x * 16 + i, y * piece + j
+                B[(column, row) if transposes else (row, column)] = A[row, column]
+
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("piece", "options", "follows"),
+    [(64, {}, True), (1024, {}, False), (64, {"transposes": True}, False), (64, {"takes_turns": True}, False)],
+)
+def test_blocks_that_take_short_pieces_of_rows_run_along_them(compile_for, piece, options, follows, rng):
+    kernel = compile_for(tiled_copy(T.dynamic("rows"), piece, **options), out_idx=-1)
+    is_first = any(entry[:2] == ("y", "the fastest axis of the grid") for entry in choices(kernel.report))
+    assert is_first == (follows and kernel.target != "cpu")
+    a = rng.standard_normal((40, 2048)).astype("float16")
+    np.testing.assert_array_equal(kernel(a, np.zeros(1, "int32")), a.T if options.get("transposes") else a)
