@@ -126,6 +126,7 @@ Launch draw_tickets(Launch launch, const Context& context) {
     });
   });
   if (!fits) return launch;
+  context.report.schedule.push_back({launch.where, "blocks", "drawn by ticket", "whichever is free takes the next"});
   launch.shared_bytes = bytes;
   launch.workspaces = tickets.workspaces();
   launch.blocks_wait = true;

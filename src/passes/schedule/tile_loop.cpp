@@ -173,7 +173,7 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   const std::string order =
       launch.order.panel > 1 ? text("in panels of {}", launch.order.panel) : "in the grid's order";
   if (!shares_out) {
-    context.report.schedule.push_back({launch.where, "grid", "persistent", "a free block takes the next, " + order});
+    context.report.schedule.push_back({launch.where, "grid", "persistent", "blocks run " + order});
     return leave_to_tickets(launch, slices);
   }
   if (!uneven->empty()) {

@@ -9,7 +9,7 @@ from support.devices import PERSISTENT
 
 
 def choices(report):
-    return [(entry.subject, entry.choice, entry.reason.partition(",")[0]) for entry in report.schedule]
+    return [(entry.subject, entry.choice) for entry in report.schedule]
 
 
 def ragged_sums(blocks, stages=3, columns=64, gathers=False):
@@ -42,7 +42,7 @@ def ragged_sums(blocks, stages=3, columns=64, gathers=False):
     return ragged
 
 
-TICKETS = ("grid", "persistent", "a free block takes the next")
+TICKETS = ("blocks", "drawn by ticket")
 
 
 @pytest.mark.parametrize("gathers", [False, True])
@@ -88,7 +88,7 @@ def tiled_copy(rows, piece, transposes=False, takes_turns=False):
 )
 def test_blocks_that_take_short_pieces_of_rows_run_along_them(compile_for, piece, options, follows, rng):
     kernel = compile_for(tiled_copy(T.dynamic("rows"), piece, **options), out_idx=-1)
-    is_first = any(entry[:2] == ("y", "the fastest axis of the grid") for entry in choices(kernel.report))
+    is_first = ("y", "the fastest axis of the grid") in choices(kernel.report)
     assert is_first == (follows and kernel.target != "cpu")
     a = rng.standard_normal((40, 2048)).astype("float16")
     np.testing.assert_array_equal(kernel(a, np.zeros(1, "int32")), a.T if options.get("transposes") else a)
