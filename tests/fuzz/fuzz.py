@@ -11,7 +11,8 @@ seed. The run ends by counting the targets and the compiler's choices, to show w
 --seed          To resume, start at the first seed plus the number of programs done.
 --jobs          A program takes about a second of one core, most of it in the host's compiler.
 --target        It may be repeated. `simulated` takes those of `ROTATION` in compare.py in turn.
---kind          `large` aims at Hopper's scheduling and `deep` at split sums. `tall` has more blocks than a GPU holds.
+--kind          `large` aims at Hopper's scheduling, `deep` at split sums and `ending` at epilogues. `tall` has more
+                blocks than a GPU holds.
 --feature       Half of the programs have some of these: asynchronous copies and products, teams that meet at phase or
                 named barriers, vector types, early returns, gathers, sparse GEMMs, long rows, tensors past 2^31
                 elements, libraries' idioms, and one array as both input and output.
@@ -125,7 +126,7 @@ def parse(arguments):
     parser.add_argument("--jobs", type=int, default=1, help="programs at a time")
     parser.add_argument("--target", action="append", help="NAME, NAME,simulate or, by default, simulated: one in turn")
     parser.add_argument(
-        "--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but tall and deep"
+        "--kind", action="append", choices=[*SIZES, "all"], help="sizes; default: all but the last three"
     )
     parser.add_argument("--feature", action="append", choices=FEATURES, help="give every program this")
     parser.add_argument("--shrink-seconds", type=float, default=60, help="for each failure")

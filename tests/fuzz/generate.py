@@ -5,6 +5,7 @@ import math
 import random
 
 from by_hand import ByHand
+from endings import Endings
 from idioms import Idioms
 from lockstep import Lockstep
 from long_rows import LongRows
@@ -23,6 +24,7 @@ SIZES = {
     "large": ([64, 128, 128], [256, 256, 384]),
     "tall": ([64, 64, 128], [128, 256, 256]),  # More blocks than a real GPU runs at once, and too many to simulate.
     "deep": ([64], [128]),  # Sums so long that several blocks share one.
+    "ending": ([64, 128, 192, 256], [256, 256, 384]),  # One loop of products, and what becomes of its sums.
 }
 GRIDS = [(1, 1), (1, 2), (2, 1), (2, 1), (3, 1), (3, 1), (4, 1), (4, 1), (2, 2), (2, 2), (3, 2), (4, 2)]
 USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
@@ -30,7 +32,7 @@ USUAL_KINDS = ("odd", "warps", "warpgroups", "large")
 FEATURES = ("asynchronous", "teams", "vectors", "returns", "gathers", "sparse", "huge", "rows", "idioms", "twins")
 
 
-class Generator(ByHand, Idioms, LongRows, Tiles):
+class Generator(ByHand, Endings, Idioms, LongRows, Tiles):
     def __init__(self, rng, kind, features):
         extents, threads = SIZES[kind]
         super().__init__(rng, rng.choice([(3, 101), (4, 101)] if kind == "tall" else GRIDS), rng.choice(threads))
@@ -40,7 +42,7 @@ class Generator(ByHand, Idioms, LongRows, Tiles):
         if kind == "warpgroups":
             self.m = rng.choice([64, self.threads // 2])
             self.untidiness /= 2
-        elif kind in ("large", "tall", "deep"):  # Tidy enough for every step of scheduling to apply.
+        elif kind in ("large", "tall", "deep", "ending"):  # Tidy enough for every step of scheduling to apply.
             self.m, self.operand_type, self.depths = self.threads // 2, "float16", [2, 3, 4]
             self.untidiness = self.annotation_rate = 0
             self.oddity = 0.25
@@ -601,7 +603,10 @@ def generate(seed, kinds=USUAL_KINDS, features=None):
     if generator.chance(0.3):
         generator.declarations.append(Declaration("v", 'v = T.alloc_var("int32", init=y % 4)'))
         generator.counters.append("v")
-    if kind == "deep":
+    if kind == "ending":
+        generator.features, generator.counters, generator.oddity = (), [], 0.1
+        body = generator.finished_product()
+    elif kind == "deep":
         body = (
             generator.statements(generator.chance(0.3))
             + generator.deep_loop()
@@ -636,6 +641,6 @@ def generate(seed, kinds=USUAL_KINDS, features=None):
         generator.declarations,
         body,
         hints,
-        kind in ("tall", "deep"),
+        kind in ("tall", "deep", "ending"),
         generator.features,
     )

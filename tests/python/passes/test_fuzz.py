@@ -20,6 +20,11 @@ def test_random_programs_agree_with_cpu_on_the_simulated_targets():
     assert output.endswith("56 programs from seed 0, 0 failed\n"), output
 
 
+def test_random_epilogues_agree_with_cpu():
+    output = fuzz("--count=8", "--kind=ending", "--target=cuda:sm_90a,simulate", "--shrink-seconds=30")
+    assert output.endswith("8 programs from seed 0, 0 failed\n"), output
+
+
 def test_random_python_agrees_with_plain_python_or_is_refused():
     output = fuzz("--count=4", "--python")
     assert "agreed" in output and output.endswith("4 programs from seed 0, 0 failed\n"), output
