@@ -130,7 +130,8 @@ static bool itself_reads(const Stmt& stmt, const Buffer& buffer) {
 
 void Liveness::add(const Stmt& stmt, size_t parent) {
   const size_t position = nodes_.size();
-  nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>(), .signals = signals_team(stmt)});
+  nodes_.push_back({.stmt = stmt, .parent = parent, .jumps_out = stmt.is<Jump>()});
+  any_signals_ = any_signals_ || traits_of(stmt).signals >= Peers::OtherTeams;
   if (const auto [first, is_new] = positions_.emplace(stmt.id(), position); !is_new)
     any_recurs_ = nodes_[first->second].recurs = true;
   if (stmt.is<Jump>()) jumps_.push_back(position);
@@ -139,7 +140,6 @@ void Liveness::add(const Stmt& stmt, size_t parent) {
   visit_fields(stmt, {.stmt = [&](const Stmt& inner) { add(inner, position); }});
   nodes_[position].end = nodes_.size();
   if (nodes_[position].jumps_out && !nodes_[parent].stmt.is<For, While>()) nodes_[parent].jumps_out = true;
-  if (nodes_[position].signals) nodes_[parent].signals = true;
 }
 
 size_t Liveness::next_use(size_t position, const Buffer& buffer) const {
@@ -207,10 +207,10 @@ bool Liveness::reads_old_contents(const Stmt& stmt, const Buffer& buffer) const 
 }
 
 bool Liveness::is_handed_over(size_t position, const Buffer& buffer) const {
-  if (buffer->scope != Scope::Shared || !nodes_.front().signals) return false;
+  if (buffer->scope != Scope::Shared || !any_signals_) return false;
   for (; position != 0; position = nodes_[position].parent) {
     const Node& team = nodes_[position];
-    if (!team.stmt.is<Team>() || !team.signals) continue;
+    if (!team.stmt.is<Team>()) continue;
     for (size_t use = next_use(0, buffer); use != SIZE_MAX; use = next_use(use + 1, buffer)) {
       if (use >= position && use < team.end) {
         use = team.end - 1;

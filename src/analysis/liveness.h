@@ -44,8 +44,7 @@ class Liveness {
     Stmt stmt;
     size_t parent = 0, end = 0;
     bool jumps_out = false;
-    bool recurs = false;   ///< The same statement stands at a later place too.
-    bool signals = false;  ///< It, or a statement in it, signals another team.
+    bool recurs = false;  ///< The same statement stands at a later place too.
   };
   /// Statements of one Block, from `first` up to `stop`, that are known to keep a buffer's contents.
   struct Gap {
@@ -55,7 +54,7 @@ class Liveness {
   void add(const Stmt& stmt, size_t parent);
   /// The first node from `position` on that names `buffer` itself; SIZE_MAX if there is none.
   size_t next_use(size_t position, const Buffer& buffer) const;
-  /// Whether a team around `position` signals others, and they read the buffer. They keep no order with its statements.
+  /// Whether teams signal each other, and one outside `position` reads the buffer. They keep no order of the text.
   bool is_handed_over(size_t position, const Buffer& buffer) const;
   Fate fate(size_t position, const Buffer& buffer) const;
   Fate fate_in_sequence(size_t first, size_t end, const Buffer& buffer, bool& may_jump) const;
@@ -63,6 +62,7 @@ class Liveness {
   std::vector<Node> nodes_;
   std::unordered_map<const void*, size_t> positions_;  ///< The first of each statement.
   bool any_recurs_ = false;
+  bool any_signals_ = false;  ///< To another team, or farther.
   std::map<Buffer, std::vector<size_t>, BufferOrder> uses_;
   std::vector<size_t> jumps_;
   mutable std::map<std::pair<size_t, int64_t>, Gap> gaps_;  ///< The latest for each Block and buffer.

@@ -25,22 +25,31 @@ bool is_elected(const Expr& condition) {
   return found;
 }
 
-/// Whether one thread alone runs the team's loop.
-bool is_one_thread(const Team& team) {
-  return any_of(team.body, [](const Stmt& stmt) {
-    return stmt.is<If>() && is_elected(stmt.as<If>()->condition) && any_of(stmt, is_over_blocks);
-  });
+/// A team's loop over blocks, and whether one elected thread runs it alone.
+struct Reader {
+  const Team& team;
+  const For& loop;
+  bool is_one_thread;
+};
+
+/// Replaces each team's loop. An issuer stands inside the producer team, and has a loop of its own.
+Stmt map_readers(const Stmt& stmt, const std::function<Stmt(const Reader&)>& change, const Team* team = nullptr,
+                 bool is_one_thread = false) {
+  if (is_over_blocks(stmt)) return change({*team, *stmt.as<For>(), is_one_thread});
+  if (stmt.is<Team>()) team = stmt.as<Team>();
+  is_one_thread = is_one_thread || (stmt.is<If>() && is_elected(stmt.as<If>()->condition));
+  return map_fields(stmt, {.stmt = [&](const Stmt& inner) { return map_readers(inner, change, team, is_one_thread); }});
 }
 
 class Tickets {
  public:
   static constexpr int64_t kSharedBytes = 2 * Placement::kChunkBytes;
 
-  Tickets(const Launch& launch, int warp_size) : launch_(launch), where_(launch.where), warp_size_(warp_size) {
+  Tickets(const Launch& launch, int warp_size) : launch_(launch), where_(launch.where) {
     int readers = 0;
-    walk(launch.body, [&](const Stmt& stmt) {
-      const auto* team = stmt.as<Team>();
-      if (team && any_of(stmt, is_over_blocks)) readers += is_one_thread(*team) ? 1 : team->count / warp_size;
+    map_readers(launch.body, [&](const Reader& reader) {
+      readers += reader.is_one_thread ? 1 : reader.team.count / warp_size;
+      return Stmt();
     });
     const auto at = [&](const Buffer& buffer, int64_t offset) {
       return changed(buffer, [&](BufferNode& node) { node.offset = start(launch) + offset; });
@@ -52,14 +61,15 @@ class Tickets {
   static int64_t start(const Launch& launch) { return round_up(launch.shared_bytes, Placement::kChunkBytes); }
   std::vector<Buffer> workspaces() const { return {flag_.buffer, counter_.buffer}; }
 
-  Stmt in_team(const Team& team, const For& loop) const {
+  Stmt drawn_by(const Reader& reader) const {
+    const auto& [team, loop, is_one_thread] = reader;
     const Expr leads = team.role != Team::Role::Producer ? boolean(false)
-                       : is_one_thread(team)             ? boolean(true)
+                       : is_one_thread                   ? boolean(true)
                                                          : equal(launch_.thread, team.first);
     const Var round("round");
     const Element own{make_buffer("drawn", DType::Int32, Scope::Local, {1}, where_), {0}};
     const Stmt arrive(Arrive{free()}, where_);
-    const Stmt release = is_one_thread(team)
+    const Stmt release = is_one_thread
                              ? arrive
                              : block({{Barrier{Barrier::Span::Warp}, where_}, when(call(Function::Elect, {}), arrive)});
     const Expr has_more = launch_.launched < loop.extent;
@@ -97,7 +107,6 @@ class Tickets {
 
   const Launch& launch_;
   SourceLocation where_;
-  int warp_size_;
   Buffer barriers_, shown_;
   Element flag_{make_flags(1), {0}};
   Element counter_{make_workspace("tickets", DType::Int32, {1}), {0}};
@@ -120,10 +129,8 @@ Launch draw_tickets(Launch launch, const Context& context) {
   const Tickets tickets(launch, context.target.warp_size);
   const int64_t bytes = Tickets::start(launch) + Tickets::kSharedBytes;
   const bool fits = bytes <= context.target.shared_bytes;
-  launch.body = rewrite_each<Team>(launch.body, [&](const Team& team, const Stmt& stmt) {
-    return rewrite_each<For>(stmt, [&](const For& loop, const Stmt& same) {
-      return !is_over_blocks(same) ? same : fits ? tickets.in_team(team, loop) : in_turn(loop, launch);
-    });
+  launch.body = map_readers(launch.body, [&](const Reader& reader) {
+    return fits ? tickets.drawn_by(reader) : in_turn(reader.loop, launch);
   });
   if (!fits) return launch;
   context.report.schedule.push_back({launch.where, "blocks", "drawn by ticket", "whichever is free takes the next"});

@@ -107,8 +107,8 @@ class Deferred {
     shape.insert(shape.begin(), send_.boxes);
     Digits slot = on_next_axes(layout.slot_digits());
     slot.push_back({shape[0], 0, 1});
-    const Buffer held =
-        changed(make_buffer(send_.staging->name + "_held", type, Scope::Fragment, shape, where_), [&](BufferNode& node) {
+    const Buffer held = changed(
+        make_buffer(send_.staging->name + "_held", type, Scope::Fragment, shape, where_), [&](BufferNode& node) {
           node.layout = Layout(shape, on_next_axes(layout.thread_digits()), slot, layout.first_thread());
         });
     Element own{held, {send_.box}};
@@ -170,8 +170,7 @@ Stmt defer(const Stmt& stmt, int64_t most_registers, bool may_keep_sums, const L
   const For& blocks = *stmt.as<For>();
   Stmts body = statements_of(blocks.body);
   const size_t place = std::ranges::find_if(body, only_multiplies) - body.begin();
-  if (place == body.size() || !body.back().is<StagedStore>() ||
-      std::ranges::count_if(body, &Stmt::is<StagedStore>) > 1)
+  if (place == body.size() || !body.back().is<StagedStore>() || std::ranges::count_if(body, &Stmt::is<StagedStore>) > 1)
     return stmt;
   const Stmt products = body[place];
   const For& loop = *products.as<For>();
@@ -201,8 +200,8 @@ Stmt defer(const Stmt& stmt, int64_t most_registers, bool may_keep_sums, const L
       jumps_out(blocks.body) ? assign(element_of(deferred.is_held()), boolean(false), stmt.where()) : Stmt();
   const Stmt left_over = deferred.tasks([&](const Expr& task) { return task >= loop.extent; });
   body[place] = block({busy, if_held(loop.extent, left_over), sent});
-  context.report.schedule.push_back(
-      {where, "stores", late ? "deferred with their epilogue" : "deferred", "they run under the next block's products"});
+  context.report.schedule.push_back({where, "stores", late ? "deferred with their epilogue" : "deferred",
+                                     "they run under the next block's products"});
   body.back() = deferred.hold();
   return block({deferred.set_up(), stmt.with(&For::body, block(body)), when(deferred.is_held(), all)});
 }

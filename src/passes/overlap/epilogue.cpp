@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "analysis/evaluate.h"
 #include "analysis/liveness.h"
 #include "ir/loops.h"
 #include "passes/shared/in_place_calls.h"
@@ -14,13 +15,27 @@ namespace {
 bool works_on(const Stmt& steps, const Element& sum, const Effects& changing) {
   bool fits = !any_of(steps, [](const Stmt& stmt) { return !stmt.is<Block, Let, Store, If, Assume>(); });
   rewrite_elements(steps, [&](const Element& element) {
-    fits = fits && (element.buffer == sum.buffer
-                        ? same(element.indices, sum.indices)
-                        : element.buffer->scope == Scope::Global && !root(element.buffer)->at_address &&
-                              !changing.clobbers(element.buffer));
+    fits = fits &&
+           (element.buffer == sum.buffer ? same(element.indices, sum.indices)
+                                         : element.buffer->scope == Scope::Global &&
+                                               !root(element.buffer)->at_address && !changing.clobbers(element.buffer));
     return element;
   });
   return fits;
+}
+
+/// Whether no two of the values that a store sends come from the same element of the sums.
+bool takes_each_once(const StagedStore& store, const Element& sum) {
+  const Parallel& loop = *store.compute.as<Parallel>();
+  Exprs axes(loop.axes.begin(), loop.axes.end());
+  Shape extents = loop.layout.value().shape();
+  axes.push_back(store.box);
+  extents.push_back(store.boxes);
+  auto places =
+      evaluate(row_major(sum.indices, constant_shape(sum.buffer)), all_points(axes, extents), volume(extents));
+  if (!places) return false;
+  std::ranges::sort(*places);
+  return std::ranges::adjacent_find(*places) == places->end();
 }
 
 }  // namespace
@@ -46,7 +61,8 @@ std::optional<Epilogue> find_epilogue(const Stmts& body, const Launch& launch, c
     return std::nullopt;
   }
   const DType type = sum->buffer->type;
-  const Expr& value = staged.value->type != type && staged.value->op == Op::Cast ? staged.value->operands[0] : staged.value;
+  const Expr& value =
+      staged.value->type != type && staged.value->op == Op::Cast ? staged.value->operands[0] : staged.value;
   if (value->type != type) return std::nullopt;
   steps.back() = same(value, load(*sum)) ? Stmt() : assign(*sum, value, steps.back().where());
 
@@ -60,9 +76,10 @@ std::optional<Epilogue> find_epilogue(const Stmts& body, const Launch& launch, c
         !works_on(loop->body, {sum->buffer, {loop->axes.begin(), loop->axes.end()}}, changing)) {
       break;
     }
-    steps.insert(steps.begin(), duplicate(substitute(loop->body, {{loop->axes[0], sum->indices[0]},
-                                                                  {loop->axes[1], sum->indices[1]}})));
+    steps.insert(steps.begin(), duplicate(substitute(
+                                    loop->body, {{loop->axes[0], sum->indices[0]}, {loop->axes[1], sum->indices[1]}})));
   }
+  if (!block(steps) || !takes_each_once(store, *sum)) return std::nullopt;
   return Epilogue{first, *sum, block(steps)};
 }
 

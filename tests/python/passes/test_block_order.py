@@ -58,6 +58,30 @@ def test_uneven_blocks_each_run_once_however_many_there_are(compile_for, gathers
         np.testing.assert_array_equal(found, sums[steps])
 
 
+@pytest.mark.parametrize("target", ["cuda:sm_100a+tcgen05", "cuda:sm_120"])
+def test_every_team_follows_the_tickets(target, rng):
+    @T.prim_func
+    def picked(
+        A: T.Tensor((4, 128, 128), "float16"), Which: T.Tensor((7,), "int32"), C: T.Tensor((7, 128, 64), "float32")
+    ):
+        with T.Kernel(7, threads=128) as x:
+            a = T.alloc_shared((128, 64), "float16")
+            b = T.alloc_shared((64, 64), "float16")
+            c = T.alloc_fragment((128, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(Which[x] % 2 + 1, num_stages=3):
+                T.copy(A[Which[x], 0, k * 64], a)
+                T.copy(A[0, k * 64, 0], b)
+                T.gemm(a, b, c)
+            T.copy(c, C[x, :, :])
+
+    kernel = tegula.compile(picked, -1, target=target, simulate=True, pass_configs=PERSISTENT)
+    a, which = rng.integers(-2, 3, (4, 128, 128)).astype("float16"), rng.integers(4, size=7).astype("int32")
+    expected = [a[one, :, : (depth := one % 2 * 64 + 64)] @ a[0, :depth, :64] for one in which]
+    np.testing.assert_array_equal(kernel(a, which), expected)
+    assert TICKETS in choices(kernel.report)
+
+
 @pytest.mark.parametrize(
     ("blocks", "columns", "draws"),
     [(1000, 256, True), (T.dynamic("n"), 256, True), (200, 256, False), (1000, 64, False)],

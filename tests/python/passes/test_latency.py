@@ -176,7 +176,8 @@ def test_tiles_that_only_carry_a_fragment_are_dropped(compile_for, rng):
     assert "staged" not in kernel_text(main)
 
 
-def test_a_tile_that_another_team_reads_is_kept(rng):
+@pytest.mark.parametrize("signals_apart", [False, True])
+def test_a_tile_that_another_team_reads_is_kept(signals_apart, rng):
     tile = T.Tensor((64, 64), "float32")
 
     @T.prim_func
@@ -194,7 +195,11 @@ def test_a_tile_that_another_team_reads_is_kept(rng):
                 T.gemm(a, a, c, clear_accum=True)
                 T.copy(c, staged)
                 T.copy(staged, C)
-                T.barrier_arrive(ready)
+                if not signals_apart:
+                    T.barrier_arrive(ready)
+            if signals_apart:
+                with T.ws(1):
+                    T.barrier_arrive(ready)
 
     a = rng.integers(-2, 3, (64, 64)).astype("float16")
     np.testing.assert_array_equal(tegula.compile(handed, [1, 2], target="cuda:sm_90a", simulate=True)(a), [a @ a] * 2)
