@@ -151,10 +151,10 @@ class CallableKernel {
     for (const auto& workspace : artifact.workspaces)
       workspaces.append(tensor_for(workspace, binding.symbols).span().last);
     for (const Artifact::Launch& launch : artifact.launches) {
-      launches.append(nb::make_tuple(launch.entry, launch.blocks.evaluate(binding.symbols), launch.threads));
+      launches.append(nb::make_tuple(as_text(launch.entry), launch.blocks.evaluate(binding.symbols), launch.threads));
     }
-    return nb::make_tuple(artifact.source, Shape(binding.words.begin(), binding.words.end()), workspaces, launches,
-                          failures);
+    return nb::make_tuple(as_text(artifact.source), Shape(binding.words.begin(), binding.words.end()), workspaces,
+                          launches, failures);
   }
 
   /// Takes an object for every parameter, and gives each dynamic size and integer scalar by name.

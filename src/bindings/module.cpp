@@ -1,6 +1,4 @@
 // The extension's entry point.
-#include <cstring>
-
 #include "bindings/parts.h"
 #include "support/error.h"
 
@@ -17,10 +15,7 @@ nb::handle bind_error(nb::module_& module, const char* name, const char* descrip
     try {
       std::rethrow_exception(thrown);
     } catch (const Failure& failure) {
-      // A message may quote a path or a compiler, neither of which need be UTF-8.
-      const auto length = static_cast<Py_ssize_t>(std::strlen(failure.what()));
-      const nb::object message = nb::steal(PyUnicode_DecodeUTF8(failure.what(), length, "replace"));
-      PyErr_SetObject(static_cast<PyObject*>(python_type), message.ptr());
+      PyErr_SetObject(static_cast<PyObject*>(python_type), as_text(failure.what()).ptr());
     }
   };
   nb::register_exception_translator(translate, type);

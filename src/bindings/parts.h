@@ -32,6 +32,10 @@ void bind_interrupts(nb::module_& module);
 
 /// Paths, and so the messages that quote them, need not be UTF-8.
 inline nb::bytes as_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+/// For text that may quote a path, a compiler or a damaged file, none of which need be UTF-8.
+inline nb::str as_text(std::string_view bytes) {
+  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
 
 inline Program with_options(Program program, const Options& options) {
   program.options = options;

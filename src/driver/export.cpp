@@ -17,7 +17,8 @@ namespace {
 
 using Waivers = std::vector<std::vector<int>>;
 
-/// The assumptions that ordinary calls break: that no tensor is huge, and that a dynamic size is a round number.
+/// The assumptions that ordinary calls break: that no tensor is huge or passed twice, and that a dynamic size is a
+/// round number.
 Waivers likely_waivers(const Artifact::Assumptions& assumptions) {
   constexpr size_t kMost = 4;
   std::map<std::string, std::vector<int>> by_cause;
@@ -28,9 +29,11 @@ Waivers likely_waivers(const Artifact::Assumptions& assumptions) {
     ++number;
   }
   Waivers likely;
+  if (assumptions.distinct) likely.push_back({number});
   for (const auto& cause : by_cause) {
     // With every assumption gone, it would only repeat the general code.
-    if (likely.size() < kMost && std::ssize(cause.second) < number) likely.push_back(cause.second);
+    if (likely.size() < kMost + assumptions.distinct && std::ssize(cause.second) < number)
+      likely.push_back(cause.second);
   }
   return likely;
 }

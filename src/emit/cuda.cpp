@@ -170,7 +170,7 @@ std::vector<std::string> CudaPrinter::declare_parameters() {
     const std::string element = storage_name(parameter.tensor->type);
     const bool is_shared =
         written ? threads_communicate || starts_early(*launch_) : running_.may_change(parameter.tensor);
-    const std::string type = parameter.tensor->may_overlap || is_shared
+    const std::string type = parameter.tensor->may_overlap || is_shared || program_.twins == Program::Twins::Here
                                  ? text("Aliased<{}{}>", written ? "" : "const ", element)
                                  : text("{}<{}>", written ? "Output" : "Input", element);
     parameters.push_back(text("tg::{} {}", type, declare(parameter.tensor)));

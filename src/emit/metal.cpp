@@ -65,7 +65,8 @@ std::vector<std::string> MetalPrinter::declare_parameters(const Stmt& body) {
   std::vector<std::string> parameters;
   for (const auto& [tensor, scalar] : entry_arguments(program_)) {
     require_type(tensor ? tensor->type : scalar->type);
-    const bool aliased = tensor && (tensor->may_overlap || (written_.contains(tensor) && threads_communicate));
+    const bool aliased = tensor && (tensor->may_overlap || program_.twins == Program::Twins::Here ||
+                                    (written_.contains(tensor) && threads_communicate));
     const std::string declaration = tensor ? text("{} {}* {}{}", space_of(tensor), storage_name(tensor->type),
                                                   aliased ? "" : "__restrict ", declare(tensor))
                                            : text("constant {}& {}", type_name(scalar->type), declare(scalar));

@@ -217,6 +217,7 @@ Artifact plan_artifact(const Program& program, const Target& target) {
   for (const Assumption& fact : program.assumptions) {
     artifact.assumptions.ranges.push_back({formula_of(fact.value, program), fact.least, fact.most, fact.multiple_of});
   }
+  artifact.assumptions.distinct = program.twins == Program::Twins::NotHere;
   return artifact;
 }
 

@@ -98,6 +98,14 @@ struct Program {
   Options options;
   std::vector<Assumption> assumptions;  ///< Set by the passes, as is each tensor's `alignment`.
   std::vector<std::string> sources;     ///< The user's own text for the target's compiler, which Foreign calls into.
+
+  /// Whether a call may pass one tensor for an output and for another parameter, without a copy. Set by the passes.
+  enum class Twins : uint8_t {
+    Never,
+    NotHere,  ///< It may, but other code then runs.
+    Here,     ///< So the device's compiler must not be told that the parameters are apart.
+  };
+  Twins twins = Twins::Never;
 };
 
 }  // namespace tegula

@@ -253,7 +253,7 @@ Program run_pipeline(Program program, const Clashes& clashes, const Target& targ
                      Report& report, const PassObserver& observer) {
   const Pipeline pipeline(target, clashes, observer);
   pipeline.show("build", program, Phase::Build);
-  program = assume_alignment(std::move(program), target, variant, report);
+  program = assume_alignment(std::move(program), clashes, target, variant, report);
   program = realign_operands(std::move(program), target, report);
   Attempt state{std::move(program), report};
   std::vector<Launch> launches = std::exchange(state.program.launches, {});

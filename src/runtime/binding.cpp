@@ -351,7 +351,7 @@ class Binder {
     }
   }
 
-  void check_output(size_t index) const {
+  void check_output(size_t index) {
     const Argument& output = arguments_[index];
     if (output.read_only) {
       throw refusal(index, "is written by the kernel and must be writable, but is read-only")
@@ -366,6 +366,7 @@ class Binder {
       if (other == index || !is_given_tensor(other) || parameter(other).unused) continue;
       if (parameter(index).may_overlap && parameter(other).may_overlap) continue;
       if (same_elements(output, arguments_[other])) {
+        binding_.has_twins = true;
         if (std::ranges::count(parameter(index).clashes, other) != 0) refuse_clash(index, other);
       } else if (share_memory(output, arguments_[other])) {
         throw refusal(index, "is written by the kernel, but partly overlaps `{}`", parameter(other).name)
@@ -410,6 +411,7 @@ std::vector<int> broken_by(const Binding& binding, const Artifact::Assumptions& 
     if (value < range.least || value > range.most || value % range.multiple_of != 0) broken.push_back(number);
     ++number;
   }
+  if (assumptions.distinct && binding.has_twins) broken.push_back(number);
   return broken;
 }
 

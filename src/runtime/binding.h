@@ -14,7 +14,8 @@ struct Binding {
   /// The parameters and size symbols, as Call::words starts.
   std::vector<uint64_t> words;
   std::vector<int64_t> symbols;
-  Device device;  ///< Where all the tensors are; the host if there is none.
+  bool has_twins = false;  ///< An output is the same tensor as another parameter.
+  Device device;           ///< Where all the tensors are; the host if there is none.
 };
 
 /// The refusal of a call that would be right with a copy of one input, which is also an output.

@@ -85,6 +85,7 @@ struct Artifact {
     };
     std::vector<int> aligned_parameters;
     std::vector<Range> ranges;
+    bool distinct = false;  ///< No tensor is passed for an output and also for another parameter.
   };
 
   /// A call for which `condition` is 0 is refused.

@@ -1,5 +1,6 @@
 // Records what a variant takes for granted about its arguments, so that the passes can prove vector and bulk copies
-// legal and keep offsets in 32 bits. The runtime checks these at each call.
+// legal and keep offsets in 32 bits, and the emitters can call the parameters distinct. The runtime checks these at
+// each call.
 #include <algorithm>
 
 #include "analysis/effects.h"
@@ -106,9 +107,19 @@ std::vector<Premise> premises_of(const Program& program, const Target& target) {
   return distinct;
 }
 
+bool may_get_twins(const Program& program, const Clashes& clashes) {
+  const auto has_twin = [&](const Buffer& written) {
+    return written->scope == Scope::Global && !passed_alike(written, program, clashes).empty();
+  };
+  return std::ranges::any_of(program.launches, [&](const Launch& launch) {
+    return std::ranges::any_of(effects_of(launch.body).writes, has_twin);
+  });
+}
+
 }  // namespace
 
-Program assume_alignment(Program program, const Target& target, const Variant& variant, Report& report) {
+Program assume_alignment(Program program, const Clashes& clashes, const Target& target, const Variant& variant,
+                         Report& report) {
   BufferSet aligned;
   int number = 0;
   for (const Premise& premise : premises_of(program, target)) {
@@ -122,6 +133,12 @@ Program assume_alignment(Program program, const Target& target, const Variant& v
     } else {
       aligned.insert(premise.tensor);
     }
+  }
+  if (!target.blocks_are_tasks && may_get_twins(program, clashes)) {
+    const bool is_waived = std::ranges::binary_search(variant.waived, number);
+    if (is_waived) report.call.push_back({{}, "one tensor", "is passed twice"});
+    program.twins =
+        is_waived || variant.trust != Variant::Trust::Usual ? Program::Twins::Here : Program::Twins::NotHere;
   }
   if (variant.trust != Variant::Trust::Usual) report.call.push_back({{}, "any tensor", "may be misaligned or empty"});
 

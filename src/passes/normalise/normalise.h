@@ -6,7 +6,8 @@
 namespace tegula {
 
 /// Comes before the passes, for the whole program.
-Program assume_alignment(Program program, const Target& target, const Variant& variant, Report& report);
+Program assume_alignment(Program program, const Clashes& clashes, const Target& target, const Variant& variant,
+                         Report& report);
 
 Pass fit_launch;
 Pass drop_product_waits;

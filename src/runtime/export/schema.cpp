@@ -25,8 +25,8 @@
 // Tensor map   `tensor` (counting parameters, then workspaces), `element_bytes`, `shape`, `strides`, `box` and
 //              `swizzle_bytes`. If it is `of_floats`, the driver is told that the elements are float32.
 // Assumptions  `aligned_parameters` lie at a multiple of 16 bytes. Each of `ranges` is a Formula `value` with `least`,
-//              `most` and `multiple_of`. They are numbered in that order. A call that breaks some runs the variant
-//              that waives the fewest others, or else the general code.
+//              `most` and `multiple_of`. If `distinct`, no output is also another parameter. They are numbered in that
+//              order. A call that breaks some runs the variant that waives the fewest others, or else the general code.
 // Requirement  A call for which the Formula `condition` is 0 is refused with the `message`.
 // Message      What SPIR-V or MSL asks to have printed: `pieces` of text, the types of the `values` between them, and
 //              whether it `fails` the call.
@@ -116,7 +116,8 @@ auto fields(Tag<Artifact::Assumptions::Range>) {
 }
 auto fields(Tag<Artifact::Assumptions>) {
   using Self = Artifact::Assumptions;
-  return all(field("aligned_parameters", &Self::aligned_parameters), field("ranges", &Self::ranges));
+  return all(field("aligned_parameters", &Self::aligned_parameters), field("ranges", &Self::ranges),
+             field("distinct", &Self::distinct));
 }
 auto fields(Tag<Artifact::Requirement>) {
   return all(field("condition", &Artifact::Requirement::condition), field("message", &Artifact::Requirement::message));

@@ -1,5 +1,7 @@
 """One tensor that a call passes as an input and as an output gives the result that two would."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,30 @@ def test_a_branch_overwrites_what_it_tested(compile_for, rng):
     x = both.copy()
     np.testing.assert_array_equal(compile_for(main, 2)(both, both), x >= 0)
     np.testing.assert_array_equal(both, np.maximum(x, 0))
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90a", "hip:gfx942", "metal"])
+def test_the_devices_compiler_is_not_told_that_one_tensor_is_two(target, rng):
+    """It could else put the read off until its use, which comes after the store."""
+    Row = T.Tensor((256,), "float16")
+
+    @T.prim_func
+    def main(X: Row, Y: Row, Old: T.Tensor((256,), "float32")):
+        with T.Kernel(1):
+            old = T.alloc_fragment((256,), "float16")
+            T.copy(X, old)
+            T.fill(Y, 1)
+            T.copy(old, Old)
+
+    kernel = tegula.compile(main, target=target, simulate=True)
+    x, y, old = small(rng, 256), small(rng, 256), np.zeros(256, "float32")
+    for arguments, is_restricted in [((x, y, old), True), ((x, x, old), False)]:
+        source = kernel._kernel.plan(arguments)[0]
+        assert bool(re.search(r"(Input<\S+>|__restrict) X\b", source)) == is_restricted
+    expected = x.copy()
+    kernel(x, x, old)
+    np.testing.assert_array_equal([x, old], [np.ones(256), expected])
+    assert [entry.choice for entry in kernel.report.call] == ["is passed twice"]
 
 
 def test_a_serial_loop_uses_a_value_that_was_replaced_before_it(compile_for, rng):
