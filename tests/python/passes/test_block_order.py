@@ -12,8 +12,8 @@ def choices(report):
     return [(entry.subject, entry.choice) for entry in report.schedule]
 
 
-def ragged_sums(blocks, stages=3, columns=64, gathers=False):
-    """Block x sums `Steps[x]` products, and stores nothing if that is negative."""
+def ragged_sums(blocks, stages=3, columns=64, gathers=False, spare=0):
+    """Block x sums `Steps[x]` products, and stores nothing if that is negative. It takes `spare` more shared bytes."""
 
     @T.prim_func
     def ragged(
@@ -38,6 +38,10 @@ def ragged_sums(blocks, stages=3, columns=64, gathers=False):
                     T.copy(B[k * 64, 0], b)
                     T.gemm(a, b, c)
                 T.copy(c, C[x, :, :])
+            if spare:
+                padding = T.alloc_shared((spare,), "int8")
+                padding[x] = 1
+                T.device_assert(padding[x] == 1)
 
     return ragged
 
@@ -56,6 +60,16 @@ def test_uneven_blocks_each_run_once_however_many_there_are(compile_for, gathers
         steps, found = rng.integers(-1, 5, count).astype("int32"), np.full((count, 64, 64), 7, "float32")
         kernel(a, b, rows, steps, found)
         np.testing.assert_array_equal(found, sums[steps])
+
+
+def test_blocks_take_fixed_shares_where_shared_memory_has_no_room_for_a_ticket(rng):
+    program = ragged_sums(7, stages=2, spare=195 * 1024 - 32)
+    full = tegula.compile(program, target="cuda:sm_90a", simulate=True, pass_configs=PERSISTENT)
+    assert ("grid", "persistent") in choices(full.report) and TICKETS not in choices(full.report)
+    a, b = (rng.integers(-2, 3, shape).astype("float16") for shape in [(64, 256), (256, 64)])
+    steps, found = rng.integers(5, size=7).astype("int32"), np.full((7, 64, 64), 7, "float32")
+    full(a, b, np.zeros(64, "int32"), steps, found)
+    np.testing.assert_array_equal(found, [a[:, : 64 * k] @ b[: 64 * k] for k in steps])
 
 
 @pytest.mark.parametrize("target", ["cuda:sm_100a+tcgen05", "cuda:sm_120"])
