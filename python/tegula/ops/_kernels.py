@@ -94,11 +94,13 @@ def _matmul_program(
 def matmul(device: _tiles.Device, dtype: str, batch: int, M: int, N: int, K: int, transposes: _Transposes) -> Any:
     # A size of 0 is read at the call. The length of a stored row seldom is, since it decides which copies are legal.
     transpose_a, transpose_b = transposes or (False, False)
-    sizes = _M(M) if transpose_a else 0, _N(N), _K(K) if transpose_b or not transpose_a else 0
     row_lengths = M if transpose_a else K, K if transpose_b else N
     tile = _tiles.gemm(device, dtype, batch, M, N, K, any(length * DType(dtype).bytes % 128 for length in row_lengths))
     # Splitting sums costs a workspace at each call, and the tile seldom leaves it enough idle blocks to gain.
     splits = 2 * tile.blocks(batch, M, N) <= device.processors and K >= _tiles.LEAST_SPLIT_DEPTH
+    # So short a kernel would spend a good part of its time working out how to share its sums.
+    knows_rows = transpose_a or (splits and tile.block_M < 32)
+    sizes = _M(M) if knows_rows else 0, _N(N), _K(K) if transpose_b or not transpose_a else 0
     return _matmul_program, dtype, (int(batch == 1), *sizes), transposes, tile, splits
 
 
