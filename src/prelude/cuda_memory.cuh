@@ -4,6 +4,22 @@ namespace tg {
 // for: shared_address
 TG_FUNCTION u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// for: min max
+#ifdef TG_CHOOSES_EXTREMES  // Set where ptxas would lose a negation in the instructions for them.
+TG_FUNCTION int choose_if_less(int a, int b, int then, int otherwise) {
+  asm("{.reg .pred p; setp.lt.s32 p, %1, %2; selp.b32 %0, %3, %4, p;}"
+      : "=r"(then)
+      : "r"(a), "r"(b), "r"(then), "r"(otherwise));
+  return then;
+}
+#define TG_EXTREMES(T)                                                  \
+  TG_FUNCTION T min(T a, T b) { return T(choose_if_less(b, a, b, a)); } \
+  TG_FUNCTION T max(T a, T b) { return T(choose_if_less(a, b, b, a)); }
+TG_EXTREMES(i8)
+TG_EXTREMES(i16)
+TG_EXTREMES(int)
+#endif
+
 // for: afresh
 // `common + own`, computed where it is used. The compiler would otherwise hold each such address in a register of its
 // own throughout a loop; this way all that have one `own` share a register.

@@ -9,6 +9,7 @@
 #include "runtime/cuda/compiler_need.h"
 #include "runtime/cuda/flags.h"
 #include "runtime/cuda/headers.h"
+#include "runtime/cuda/lost_negation.h"
 #include "runtime/identity.h"
 #include "runtime/shared_library.h"
 #include "runtime/streams/rtc.h"
@@ -179,11 +180,22 @@ std::string run_nvrtc(const Artifact& artifact, const std::string& architecture,
   std::ranges::copy(flags_for_nvrtc(flags), std::back_inserter(options));
   for (const std::string& folder : toolkit_header_folders(nvrtc.path())) options.push_back("-I" + folder);
 
-  std::string code = streams::run_rtc(nvrtc.library(), {"nvrtc", "kernel.cu", std::move(options), getter},
-                                      artifact.source, standard_headers(), report.compiler_log);
-  if (code.empty())
-    throw Error({}, "NVRTC could not compile `{}` for {}:\n{}", artifact.name, architecture, report.compiler_log);
-  return code;
+  // The first remedy spells the prelude's minima and maxima otherwise. NVRTC may also make them of a user's choices.
+  constexpr std::array kRemedies{"-DTG_CHOOSES_EXTREMES", "--ptxas-options=-O0"};
+  for (size_t tried = 0;; options.emplace_back(kRemedies.at(tried++))) {
+    const auto results = streams::run_rtc(nvrtc.library(), {"nvrtc", "kernel.cu", options, {getter, "GetPTX"}},
+                                          artifact.source, standard_headers(), report.compiler_log);
+    if (results[0].empty())
+      throw Error({}, "NVRTC could not compile `{}` for {}:\n{}", artifact.name, architecture, report.compiler_log);
+    if (tried == kRemedies.size()) {
+      report.skipped.push_back(
+          {{},
+           artifact.name,
+           "not optimised by ptxas",
+           "it would lose a negation in a chain of choices; write T.min or T.max, or use CUDA 13.5"});
+    }
+    if (tried == kRemedies.size() || nvrtc.is_at_least(13, 5) || !may_lose_negation(results[1])) return results[0];
+  }
 }
 
 }  // namespace

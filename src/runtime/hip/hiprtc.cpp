@@ -99,9 +99,9 @@ std::string compile_code_object(const Artifact& artifact, const std::string& arc
                               "kernel.hip",
                               {"--offload-arch=" + architecture, "-O3", "-std=c++20", "-fno-strict-aliasing", "-Xclang",
                                "-no-enable-noundef-analysis"},
-                              "GetCode"};
+                              {"GetCode"}};
   std::ranges::copy(cuda::flags_for_host(flags), std::back_inserter(request.options));
-  std::string code = streams::run_rtc(library, request, artifact.source, {}, report.compiler_log);
+  std::string code = streams::run_rtc(library, request, artifact.source, {}, report.compiler_log).front();
   if (code.empty())
     throw Error({}, "hiprtc could not compile `{}` for {}:\n{}", artifact.name, architecture, report.compiler_log);
   read_notes(artifact, code, report);

@@ -37,8 +37,8 @@ std::string output_of(Program program, const SharedLibrary& library, const std::
 
 }  // namespace
 
-std::string run_rtc(const SharedLibrary& library, const RtcRequest& request, const std::string& source,
-                    const std::map<std::string, std::string>& headers, std::string& log) {
+std::vector<std::string> run_rtc(const SharedLibrary& library, const RtcRequest& request, const std::string& source,
+                                 const std::map<std::string, std::string>& headers, std::string& log) {
   using Create = int (*)(Program*, const char*, const char*, int, const char* const*, const char* const*);
   const std::string& prefix = request.prefix;
   const auto destroy = library.get<int (*)(Program*)>(prefix + "DestroyProgram");
@@ -68,7 +68,11 @@ std::string run_rtc(const SharedLibrary& library, const RtcRequest& request, con
   if (interruption.happened) std::rethrow_exception(interruption.reason);
   log = output_of(program, library, prefix + "GetProgramLog");
   std::erase(log, '\0');
-  return failure == 0 ? output_of(program, library, prefix + request.getter) : "";
+  std::vector<std::string> results;
+  results.reserve(request.getters.size());
+  for (const std::string& getter : request.getters)
+    results.push_back(failure == 0 ? output_of(program, library, prefix + getter) : "");
+  return results;
 }
 
 }  // namespace tegula::streams

@@ -13,11 +13,12 @@ struct RtcRequest {
   std::string prefix;  ///< "nvrtc" or "hiprtc".
   std::string file_name;
   std::vector<std::string> options;
-  std::string getter;  ///< The function that gives the result, without the prefix: "GetCode".
+  std::vector<std::string> getters;  ///< The functions that give the results, without the prefix: "GetCode".
 };
 
-/// What the getter gives, or nothing if the text was refused. `headers` are texts that the source may include, by name.
-std::string run_rtc(const SharedLibrary& library, const RtcRequest& request, const std::string& source,
-                    const std::map<std::string, std::string>& headers, std::string& log);
+/// What each getter gives, or nothing if the text was refused. `headers` are texts that the source may include, by
+/// name.
+std::vector<std::string> run_rtc(const SharedLibrary& library, const RtcRequest& request, const std::string& source,
+                                 const std::map<std::string, std::string>& headers, std::string& log);
 
 }  // namespace tegula::streams

@@ -238,6 +238,25 @@ def test_a_clamp_and_its_test_stay_separate_instructions(rng):
     assert "VIMNMX.RELU" not in checked_machine_code(assemble(main))
 
 
+@pytest.mark.parametrize("dtype", ["int16", "int32"])
+@pytest.mark.parametrize(
+    "least", [T.min, T.max, lambda a, b: T.if_then_else(b < a, b, a)], ids=["min", "max", "choice"]
+)
+def test_no_negation_is_lost_in_a_chain_of_minima(compile_for, least, dtype, rng):
+    @T.prim_func
+    def main(X: T.Tensor((5, 32), dtype), Y: T.Tensor((32,), dtype)):
+        with T.Kernel(1, threads=32):
+            for j in T.Parallel(32):
+                value = T.alloc_var(dtype, init=X[4, j])
+                for row in T.unroll(4):
+                    value = least(value, -X[row, j])
+                Y[j] = value
+
+    x = rng.integers(-99, 99, (5, 32)).astype(dtype)
+    np.testing.assert_array_equal(compile_for(main, -1)(x), (np.max if least is T.max else np.min)([x[4], *-x[:4]], 0))
+    assert len(re.findall(r"-R\d+", checked_machine_code(assemble(main)))) >= 4
+
+
 CLEARS = {"first": lambda k: k == 0, "always": lambda k: True, "in turn": lambda k: k % 2 == 0}
 
 
