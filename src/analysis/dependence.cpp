@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "analysis/effects.h"
+#include "analysis/facts.h"
 #include "ir/loops.h"
 
 namespace tegula {
@@ -40,6 +41,21 @@ Dependence Dependence::on_thread(const Launch& launch, std::unordered_set<const 
     return node.get() == thread.get() || node.get() == warp.get() || node.get() == lane.get();
   };
   return {launch.body, names_thread, true, std::move(ignored)};
+}
+
+Dependence Dependence::on_lane(const Launch& launch, int warp_size) {
+  const Facts facts =
+      Facts().within(launch.lane, warp_size).within(launch.warp, ceil_divide(launch.threads, warp_size));
+  const Substitution apart{{launch.thread, launch.warp * warp_size + launch.lane}};
+  const auto in_lanes = [&](const Expr& expr) {
+    return uses(expr, launch.thread) ? facts.simplify(substitute(expr, apart)) : expr;
+  };
+  const Stmt body = rewrite(launch.body, [&](const Stmt& stmt) {
+    const auto* team = stmt.as<Team>();
+    if (team && team->first % warp_size == 0 && team->count % warp_size == 0) return team->body;
+    return map_fields(stmt, {.expr = in_lanes});
+  });
+  return {body, [lane = launch.lane](const Expr& node) { return node.get() == lane.get(); }, true, {}};
 }
 
 bool Dependence::of(const Expr& expr) const {

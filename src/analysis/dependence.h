@@ -19,6 +19,8 @@ class Dependence {
   /// What may differ between the threads of a team. Control flow around a tile operation is the same for all of them,
   /// since the language demands that. The statements whose ids are `ignored` count as absent.
   static Dependence on_thread(const Launch& launch, std::unordered_set<const void*> ignored = {});
+  /// The values that may differ within a warp. It cannot be asked about statements.
+  static Dependence on_lane(const Launch& launch, int warp_size);
 
   bool of(const Expr& expr) const;
   bool of(const Buffer& local) const { return marked_.contains(root(local).get()); }

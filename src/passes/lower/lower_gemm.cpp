@@ -39,9 +39,10 @@ class Feed {
     };
     const Site site{facts, threads_of(layout)};
     std::vector<std::string> methods;
-    const Stmt loads =
-        lower_loop(parallel(layout.shape(), body, where).with(&Parallel::layout, layout),
-                   {lowering_.launch, lowering_.context, site, lowering_.liveness, lowering_.early_reads}, methods);
+    const Stmt loads = lower_loop(
+        parallel(layout.shape(), body, where).with(&Parallel::layout, layout),
+        {lowering_.launch, lowering_.context, site, lowering_.liveness, lowering_.early_reads, lowering_.on_lane},
+        methods);
     lowering_.context.report.copies.push_back(
         {where, view_.region.buffer->name + " -> matrix unit", methods.empty() ? "scalar" : join(methods)});
     return block({{Allocate{registers_}, where}, replace_buffers(loads, {{fetched_, registers_}})});

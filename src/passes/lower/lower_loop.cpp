@@ -114,6 +114,21 @@ bool is_harmless_elsewhere(const Parallel& loop) {
          !any_of(loop.body, [](const Stmt& stmt) { return !stmt.is<Block, Let, Store, Update>(); });
 }
 
+/// Whether the place of some shared element depends on a value that each lane holds for itself.
+bool has_private_rows(const Stmt& body, const Lowering& lowering) {
+  bool found = false;
+  const auto test = [&](const Expr& node) {
+    const bool is_local = node->op == Op::Load && node->buffer->scope == Scope::Local;
+    found = found || (is_local && (node->buffer->speculative || lowering.on_lane.of(node->buffer))) ||
+            (node->op == Op::Variable && node.get() != lowering.launch.lane.get() && lowering.on_lane.of(node));
+  };
+  rewrite_elements(body, [&](const Element& element) {
+    for (const Expr& index : element.buffer->scope == Scope::Shared ? element.indices : Exprs()) walk(index, test);
+    return element;
+  });
+  return found;
+}
+
 }  // namespace
 
 Expr Lowering::thread_from(int first) const { return launch.warp * context.target.warp_size + launch.lane - first; }
@@ -164,6 +179,7 @@ Stmt lower_loop(const Stmt& stmt, const Lowering& lowering, std::vector<std::str
       .lane = whole_warps && !loop.annotated ? lowering.launch.lane : Var(),
       .overwritten = overwritten_inputs(effects_of(without_last_store(body)), lowering.context)};
   const Stmt reads = lowering.early_reads.take_from(thread_loop, slot_extents(layout), facts);
+  if (thread_loop.lane && has_private_rows(thread_loop.body, lowering)) thread_loop.lane = {};
   const BufferSet scratch = scratch_of(stmt, lowering.liveness);
   const Stmt slots = block({reads, over_slots(thread_loop, scratch, facts, lowering.context.target, methods)});
   const bool recurs_with_gaps = !lowering.site.loops.empty() && !both(takes_part, exists).is(1);

@@ -177,6 +177,7 @@ Stmt with_registers(const Stmt& body, const SourceLocation& where) {
 Launch lower_tiles(Launch launch, const Context& context) {
   BarrierNumbers barriers;
   const Liveness liveness(launch.body);
+  const Dependence on_lane = Dependence::on_lane(launch, context.target.warp_size);
   EarlyReads early_reads(launch, context.target);
   const bool needs_fences = context.target.has(CopyInstruction::Bulk) && any_of(launch.body, [](const Stmt& stmt) {
                               return stmt.is<Arrive>() && stmt.as<Arrive>()->after_loads;
@@ -186,7 +187,7 @@ Launch lower_tiles(Launch launch, const Context& context) {
     if (runs_along_rows(stmt)) along_rows.insert(stmt.as<For>()->variable.get());
   });
   const Stmt lowered = context.rewrite(launch, [&](const Stmt& stmt, const Site& site) {
-    const Lowering lowering{launch, context, site, liveness, early_reads};
+    const Lowering lowering{launch, context, site, liveness, early_reads, on_lane};
     if (stmt.is<Parallel>()) {
       std::vector<std::string> methods;
       Stmt loop = lower_loop(stmt, lowering, methods);

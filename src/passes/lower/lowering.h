@@ -1,6 +1,7 @@
 // What the passes that lower to thread level share, mostly the parts of `lower_tiles`.
 #pragma once
 
+#include "analysis/dependence.h"
 #include "analysis/liveness.h"
 #include "passes/lower/early_reads.h"
 #include "passes/shared/context.h"
@@ -14,6 +15,7 @@ struct Lowering {
   const Site& site;
   const Liveness& liveness;
   EarlyReads& early_reads;
+  const Dependence& on_lane;
 
   /// The running thread's number, counted from `first`.
   Expr thread_from(int first) const;

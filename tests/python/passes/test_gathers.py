@@ -155,3 +155,27 @@ def test_a_tile_that_a_parallel_loop_uses_beside_its_view_stays_one_tile(use, co
     compile_for(program)(x, y, z)
     np.testing.assert_array_equal(y, x.reshape(16, 32) * (-1 if use == "write" else 1))
     np.testing.assert_array_equal(z, x * (use != "write"))
+
+
+@pytest.mark.parametrize("source", ["tensor", "name", "variable"])
+def test_rows_that_differ_between_lanes_are_not_loaded_as_matrices(compile_for, source, rng):
+    """Each lane gives such a load the address of a row that other lanes receive, so it must know their indices."""
+
+    @T.prim_func
+    def main(A: T.Tensor((32, 64), "float16"), Rows: T.Tensor((16,), "int32"), B: T.Tensor((16, 64), "float16")):
+        with T.Kernel(1, threads=32):
+            a = T.alloc_shared((32, 64), "float16")
+            b = T.alloc_fragment((16, 64), "float16")
+            pairs = T.Fragment((16, 64), lambda i, j: (i % 8 * 4 + j % 8 // 2, j % 2 + i // 8 * 2 + j // 8 * 4))
+            T.annotate_layout({b: pairs})
+            own = Rows[T.get_thread_binding() // 4]
+            held = T.alloc_var("int32", init=own)
+            T.copy(A, a)
+            for i, j in T.Parallel(16, 64):
+                b[i, j] = a[
+                    (Rows[i % 8] if source == "tensor" else own if source == "name" else held) % 16 + i // 8 * 16, j
+                ]
+            T.copy(b, B)
+
+    a, rows = rng.standard_normal((32, 64)).astype("float16"), rng.permutation(16).astype("int32")
+    np.testing.assert_array_equal(compile_for(main, -1)(a, rows), a[[*rows[:8], *rows[:8] + 16]])
