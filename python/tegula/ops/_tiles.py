@@ -87,7 +87,6 @@ _GEMMS = {
 }
 _TALL = Gemm(256, 128, 64, 4, 256)  # Blocks side by side then share the larger tile, which matters if rows are awkward.
 _NARROW = [Gemm(32, 32, 256, 6, 128), Gemm(16, 32, 256, 6, 128)]  # For sums too short for blocks to share.
-_SLIVERS = [Gemm(16, 32, 256, 6, 128), Gemm(16, 16, 256, 8, 64)]  # Few blocks share each sum, so they hand little over.
 _LARGE_FMA = Gemm(128, 128, 16, 3, 256)  # For large GPUs, where float32 does without the matrix unit.
 # With scales, a step is 128 deep, and a tile is a multiple or a part of 128 wide.
 _SCALED_GEMMS = {
@@ -124,7 +123,7 @@ def gemm(device: Device, dtype: str, batch: int, M: int, N: int, K: int = 0, spl
     if device.unit == "fma" and device.shared_bytes > 64 * 1024:
         listed = [_LARGE_FMA, *listed]
     if device.unit == "wgmma":
-        listed = [_TALL] * splits_lines + listed + (_NARROW if K < LEAST_SPLIT_DEPTH else _SLIVERS)
+        listed = [_TALL] * splits_lines + listed + _NARROW * (K < LEAST_SPLIT_DEPTH)
     tile = _quickest(listed, device, batch, M, N)
     return tile._replace(block_K=tile.block_K * 2 // DType(dtype).bytes)
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <utility>
 
 #include "ir/loops.h"
 #include "ir/visit.h"
@@ -70,19 +69,6 @@ void pair_ends(Launch& launch, Slices& slices, size_t axis) {
   }
   launch.blocks[axis] = pair;
   launch.grid[axis] = (extent + 1) / 2;
-}
-
-/// Whether fixed shares would be so long that blocks drift apart, and no longer find each other's tiles in the cache.
-bool has_many_rounds(const Launch& launch, const Target& target) {
-  constexpr double kManyRounds = 32;
-  constexpr int64_t kLikelyExtent = 16;
-  double blocks = 1;
-  bool has_guessed = false;
-  for (const Expr& extent : launch.grid) {
-    if (extent.constant() || !std::exchange(has_guessed, true))
-      blocks *= static_cast<double>(extent.constant().value_or(kLikelyExtent));
-  }
-  return blocks >= kManyRounds * target.processors && launch.order.panel > 1 && !getenv("TG_FEW");
 }
 
 /// Why blocks that cannot have fixed shares of the grid should not draw tickets either; null if they should.
@@ -166,9 +152,7 @@ void loop_over_blocks(Launch& launch, Slices& slices, const std::vector<EarlyLoa
   const bool is_forced = context.program.options.schedule > 0;
   // A fixed share of uneven blocks would leave processors idle, where the device's own dispatch evens them out.
   const auto uneven = uneven_axes(launch);
-  const bool drifts = uneven && uneven->empty() && schedule.resident_blocks == 1 && launch.cluster.empty() &&
-                      has_many_rounds(launch, context.target);
-  const bool shares_out = uneven && uneven->size() <= 1 && !schedule.starts_in_order && !drifts;
+  const bool shares_out = uneven && uneven->size() <= 1 && !schedule.starts_in_order;
   const char* obstacle = shares_out ? nullptr : obstacle_to_tickets(launch, schedule, is_forced, context.target);
   if (!schedule.tile_loop || obstacle) {
     if (launch.order.panel > 1)
