@@ -107,10 +107,13 @@ TEST(HardwareBarriers, TeamsAndTurnsNeverShareOne) {
   const Context context{program, target, report};
   const Liveness liveness(launch.body);
   EarlyReads early_reads(launch, target);
+  const Dependence on_lane = Dependence::on_lane(launch, kLanes);
   BarrierNumbers numbers;
   const auto number = [&](const Barrier& barrier, int warp) {
     const Site site{.team = {warp * kLanes, kLanes}};
-    return numbers.number(planted(barrier), {launch, context, site, liveness, early_reads}).as<Barrier>()->name;
+    return numbers.number(planted(barrier), {launch, context, site, liveness, early_reads, on_lane})
+        .as<Barrier>()
+        ->name;
   };
   EXPECT_EQ(number({.owner = Barrier::Owner::Turn, .key = 1}, 0), 14);
   for (int warp = 0; warp < 13; ++warp) EXPECT_EQ(number({}, warp), warp + 1);
