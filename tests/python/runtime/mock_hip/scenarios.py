@@ -226,18 +226,28 @@ def exchange_api(torch, stream):
     return [capsule_of(("PyCapsule_New", ctypes.pythonapi))(table, name, None), name, table, borrow, current_stream]
 
 
+@pytest.fixture(scope="module")
+def asked():
+    """The devices on which PyTorch is asked for memory, while another is current. The extension looks these up once."""
+    torch, devices = pytest.importorskip("torch"), []
+    helpers = pytest.importorskip("tegula.interop._torch")
+    helpers.current_gpu = lambda: 1
+    helpers.empty_strided = lambda shape, _, dtype, device: (
+        devices.append(str(device)) or torch.empty(shape, dtype=dtype)
+    )
+    return devices
+
+
 @pytest.mark.parametrize("is_recent", [True, False])
-def test_pytorch_gives_its_stream_and_the_workspaces(is_recent, monkeypatch):
+def test_pytorch_gives_its_stream_and_the_workspaces(is_recent, asked, monkeypatch):
     """Its tensors are really on the host, and say otherwise through DLPack, as those of a build for ROCm do."""
     torch = pytest.importorskip("torch")
     kept = exchange_api(torch, 96) if is_recent else [None]
-    rocm_tensor = type("Tensor", (torch.Tensor,), {"__dlpack_c_exchange_api__": kept[0], "kept": kept})
-    to_dlpack, empty, asked = torch.utils.dlpack.to_dlpack, torch.empty, []
+    members = {"__dlpack_c_exchange_api__": kept[0], "kept": kept, "device": torch.device("cuda:0")}
+    rocm_tensor, to_dlpack = type("Tensor", (torch.Tensor,), members), torch.utils.dlpack.to_dlpack
+    asked.clear()
     monkeypatch.setattr(torch.utils.dlpack, "to_dlpack", lambda tensor: mock_gpus.moved(to_dlpack(tensor), (ROCM, 0)))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda index: SimpleNamespace(cuda_stream=96 + index))
-    monkeypatch.setattr(
-        torch, "empty", lambda size, dtype, device: asked.append(str(device)) or empty(size, dtype=dtype)
-    )
     tegula.compile(reversal())(*(torch.zeros(8).as_subclass(rocm_tensor) for _ in range(2)))
     seen = [event for event in events() if event["call"] not in ("compile", "load")]
     assert [(event["call"], event["stream"]) for event in seen] == [("launch", 96)] * 2
