@@ -7,8 +7,8 @@
 #include "ir/traits.h"
 #include "ir/visit.h"
 #include "passes/cost/traffic.h"
-#include "passes/cost/trips.h"
 #include "passes/lower/lower.h"
+#include "passes/lower/tensor_accesses.h"
 
 namespace tegula {
 namespace {
@@ -24,7 +24,10 @@ class Votes {
         sampler_(launch, context),
         cache_bytes_(context.target.rates.cache_bytes),
         bytes_(launch.blocks.size()) {
-    visit(launch.body, {});
+    for (const TensorAccess& access : tensor_accesses(launch.body)) {
+      const bool is_bulk = access.kind == TensorAccess::Kind::Bulk;
+      vote(access.element, (is_bulk ? ceil_divide(access.count, launch.threads) : access.count) * access.times);
+    }
   }
 
   /// The axis that has nearly all of them; else the first.
@@ -34,24 +37,6 @@ class Votes {
   }
 
  private:
-  void visit(const Stmt& stmt, Stmts loops) {
-    const auto note = [&](const Element& element, int64_t count) {
-      if (element.buffer->scope == Scope::Global) vote(element, count * trips(loops));
-    };
-    visit_fields(stmt, {.expr = [&](const Expr& expr) {
-                   walk_loads(expr, [&](const Expr& node) { note(element_of(node), 1); });
-                 }});
-    if (const auto* move = stmt.as<Move>()) {
-      for (const Element& side : {move->from, move->to}) note(side, move->count);
-    }
-    if (const auto* bulk = stmt.as<BulkMove>())
-      note({bulk->tensor, bulk->corner}, ceil_divide(volume(bulk->box), launch_.threads));
-    if (stmt.is<Store>()) note(stmt.as<Store>()->to, 1);
-    if (stmt.is<Atomic>()) note(stmt.as<Atomic>()->at, 1);
-    if (stmt.is<For, While>()) loops.push_back(stmt);
-    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner, loops); }});
-  }
-
   void vote(const Element& element, int64_t count) {
     const int64_t size = bytes_of(element.buffer->type);
     // A small tensor stays in the cache whatever the order.

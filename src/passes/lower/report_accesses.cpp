@@ -4,8 +4,8 @@
 
 #include "ir/visit.h"
 #include "passes/cost/traffic.h"
-#include "passes/cost/trips.h"
 #include "passes/lower/lower.h"
+#include "passes/lower/tensor_accesses.h"
 
 namespace tegula {
 namespace {
@@ -15,20 +15,11 @@ class AccessList {
   AccessList(const Launch& launch, const Context& context)
       : launch_(launch), warp_size_(context.target.warp_size), sampler_(launch, context) {}
 
-  void visit(const Stmt& stmt, Stmts loops) {
-    const auto* move = stmt.as<Move>();
-    const auto note = [&](const char* verb, const Element& element, int64_t count) {
-      if (element.buffer->scope == Scope::Global) add(verb, element, count, trips(loops), stmt.where());
-    };
-    visit_fields(stmt, {.expr = [&](const Expr& expr) {
-                   walk_loads(expr, [&](const Expr& node) { note("load", element_of(node), 1); });
-                 }});
-    if (move) note("load", move->from, move->count);
-    if (move) note(move->adds ? "update" : "store", move->to, move->count);
-    if (stmt.is<Store>()) note("store", stmt.as<Store>()->to, 1);
-    if (stmt.is<Atomic>()) note("update", stmt.as<Atomic>()->at, 1);
-    if (stmt.is<For, While>()) loops.push_back(stmt);
-    visit_fields(stmt, {.stmt = [&](const Stmt& inner) { visit(inner, loops); }});
+  void note(const TensorAccess& access) {
+    using Kind = TensorAccess::Kind;
+    if (access.kind == Kind::Bulk) return;  // The report lists those among the copies.
+    const char* verb = access.kind == Kind::Load ? "load" : access.kind == Kind::Store ? "store" : "update";
+    add(verb, access.element, access.count, access.times, access.where);
   }
 
   void write(Report& report) const {
@@ -77,7 +68,7 @@ class AccessList {
 
 Launch report_accesses(Launch launch, const Context& context) {
   AccessList list(launch, context);
-  if (launch.body) list.visit(launch.body, {});
+  for (const TensorAccess& access : tensor_accesses(launch.body)) list.note(access);
   list.write(context.report);
   return launch;
 }
